@@ -41,6 +41,7 @@ def judge(folder):
         ("cpu", 4, "rolling"),
         pytest.param("cuda", 2, "rolling", marks=pytest.mark.gpu),
         pytest.param("cuda", 2, "paused", marks=pytest.mark.gpu),
+        pytest.param("cuda", 4, "rolling", marks=pytest.mark.gpu),
     ],
 )
 def test_processes_agree_with_transformers(judge, device, processes, mode):

@@ -10,12 +10,13 @@
 
 #ifdef MOEBIUS_CUDA
 #include "backend/cuda/cuda_backend.h"
+#include "support/host_links.h"
 #endif
 
 namespace moebius {
 
 std::ostream& operator<<(std::ostream& out, BackendKind kind) {
-  constexpr std::array kNames{"cpu", "cpu_collective", "cuda", "cuda_portable"};
+  constexpr std::array kNames{"cpu", "cpu_collective", "cuda", "cuda_portable", "cuda_collective"};
   return out << kNames.at(static_cast<std::size_t>(kind));
 }
 
@@ -34,8 +35,12 @@ void BackendTest::SetUp() {
 
 std::unique_ptr<Backend> BackendTest::make_backend(const BackendOptions& options) {
 #ifdef MOEBIUS_CUDA
+  if (GetParam() == BackendKind::kCudaCollective && options.ranks > 1) {
+    return make_cuda_backend(options, CudaKernels::kBest, host_links(options));
+  }
   if (!on_cpu()) {
-    return make_cuda_backend(options, GetParam() == BackendKind::kCuda ? CudaKernels::kBest : CudaKernels::kPortable);
+    return make_cuda_backend(options,
+                             GetParam() == BackendKind::kCudaPortable ? CudaKernels::kPortable : CudaKernels::kBest);
   }
 #endif
   BackendOptions chosen = options;

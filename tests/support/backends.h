@@ -12,9 +12,9 @@
 
 namespace moebius {
 
-enum class BackendKind : std::uint8_t { kCpu, kCpuCollective, kCuda, kCudaPortable };
+enum class BackendKind : std::uint8_t { kCpu, kCpuCollective, kCuda, kCudaPortable, kCudaCollective };
 
-// "cpu", "cpu_collective", "cuda" or "cuda_portable".
+// "cpu", "cpu_collective", "cuda", "cuda_portable" or "cuda_collective".
 std::ostream& operator<<(std::ostream& out, BackendKind kind);
 
 // Skips the CUDA cases where there is no GPU or the CUDA back end is not built.
@@ -39,9 +39,11 @@ void on_every_rank(Backend& backend, const std::function<void(int rank)>& body);
                                            ::moebius::BackendKind::kCudaPortable),                      \
                            testing::PrintToStringParamName())
 
-// Adds Suite.Case/cpu_collective. NCCL needs a process or a card for each rank, so tests/e2e/test_nodes.py has CUDA's.
-#define MOEBIUS_ON_EVERY_TRANSPORT(Suite)                                                                         \
-  INSTANTIATE_TEST_SUITE_P(, Suite,                                                                               \
-                           testing::Values(::moebius::BackendKind::kCpu, ::moebius::BackendKind::kCpuCollective,  \
-                                           ::moebius::BackendKind::kCuda, ::moebius::BackendKind::kCudaPortable), \
+// Adds Suite.Case/cpu_collective and Suite.Case/cuda_collective. The latter has neither graphs nor NCCL, which needs a
+// process or a card for each rank: tests/e2e/test_nodes.py has those.
+#define MOEBIUS_ON_EVERY_TRANSPORT(Suite)                                                                        \
+  INSTANTIATE_TEST_SUITE_P(, Suite,                                                                              \
+                           testing::Values(::moebius::BackendKind::kCpu, ::moebius::BackendKind::kCpuCollective, \
+                                           ::moebius::BackendKind::kCuda, ::moebius::BackendKind::kCudaPortable, \
+                                           ::moebius::BackendKind::kCudaCollective),                             \
                            testing::PrintToStringParamName())

@@ -28,8 +28,9 @@ namespace {
 
 class CudaBackend final : public Backend {
  public:
-  CudaBackend(const BackendOptions& options, CudaKernels kernels, Seating seating)
+  CudaBackend(const BackendOptions& options, CudaKernels kernels, StandInLinks stand_in, Seating seating)
       : options_(options),
+        stand_in_(std::move(stand_in)),
         seating_(std::move(seating)),
         partitions_(partition_cards(seating_.cards, seating_.local_ranks.count)) {
     hardware_ = {.multiprocessors = std::numeric_limits<int>::max(), .hopper = kernels == CudaKernels::kBest};
@@ -67,9 +68,9 @@ class CudaBackend final : public Backend {
   [[nodiscard]] int ranks() const override { return seating_.ranks; }
   [[nodiscard]] Range local_ranks() const override { return seating_.local_ranks; }
   [[nodiscard]] Network* network() const override { return options_.network; }
-  [[nodiscard]] bool has_links() const override { return seating_.collective; }
+  [[nodiscard]] bool has_links() const override { return seating_.collective || stand_in_; }
   [[nodiscard]] bool has_card_for_each_rank() const override { return cards() == local_ranks().count; }
-  [[nodiscard]] bool has_graphs() const override { return true; }
+  [[nodiscard]] bool has_graphs() const override { return !stand_in_; }
   [[nodiscard]] bool uses_host_memory() const override { return false; }
 
   Ceilings measure_ceilings() override {
@@ -84,7 +85,7 @@ class CudaBackend final : public Backend {
 
   [[nodiscard]] std::size_t workspace_bytes(const Dimensions& dimensions) const override {
     return carve_workspace(nullptr, dimensions, hardware_.multiprocessors).bytes +
-           (seating_.collective ? CollectiveBuffers(dimensions, nullptr).bytes : 0);
+           (has_links() ? CollectiveBuffers(dimensions, nullptr).bytes : 0);
   }
 
   void start(const Dimensions& dimensions, std::span<const std::size_t> part_ends) override {
@@ -104,7 +105,7 @@ class CudaBackend final : public Backend {
                         .alarm = alarm_,
                         .deadline_ns = std::chrono::nanoseconds(options_.peer_deadline).count()};
       devices_.push_back(make_device(partition, hardware_, {dimensions, arena, workspace}, peers,
-                                     seating_.collective ? communicators_[i].get() : nullptr));
+                                     seating_.collective ? communicators_[i].get() : nullptr, stand_in_));
     }
     must(cudaSetDevice(seating_.cards.front()));
   }
@@ -162,6 +163,7 @@ class CudaBackend final : public Backend {
   }
 
   BackendOptions options_;
+  StandInLinks stand_in_;
   Seating seating_;
   Hardware hardware_;
   std::vector<std::unique_ptr<Partition>> partitions_;
@@ -205,12 +207,12 @@ void read_cuda_memory(int card, const void* source, std::span<std::byte> target)
   cuda::must(cudaMemcpy(target.data(), source, target.size(), cudaMemcpyDeviceToHost));
 }
 
-std::unique_ptr<Backend> make_cuda_backend(const BackendOptions& options, CudaKernels kernels) {
+std::unique_ptr<Backend> make_cuda_backend(const BackendOptions& options, CudaKernels kernels, StandInLinks stand_in) {
   const int visible = count_cuda_devices();
   if (visible == 0) {
     throw Error("no NVIDIA GPU is visible; check nvidia-smi and CUDA_VISIBLE_DEVICES, or pass --device cpu");
   }
-  return std::make_unique<cuda::CudaBackend>(options, kernels, cuda::seat_ranks(options, visible));
+  return std::make_unique<cuda::CudaBackend>(options, kernels, std::move(stand_in), cuda::seat_ranks(options, visible));
 }
 
 }  // namespace moebius

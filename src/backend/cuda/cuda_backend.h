@@ -2,10 +2,12 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <span>
 
 #include "device/backend.h"
+#include "network/links.h"
 
 namespace moebius {
 
@@ -20,6 +22,10 @@ enum class CudaKernels : bool {
   kPortable,  // what Ampere runs, on any card
 };
 
-std::unique_ptr<Backend> make_cuda_backend(const BackendOptions& options, CudaKernels kernels = CudaKernels::kBest);
+// Makes a rank's links in place of NCCL's, so that tests can run the collective transport on one card, without graphs.
+using StandInLinks = std::function<std::unique_ptr<Links>(Device&, int rank)>;
+
+std::unique_ptr<Backend> make_cuda_backend(const BackendOptions& options, CudaKernels kernels = CudaKernels::kBest,
+                                           StandInLinks stand_in = {});
 
 }  // namespace moebius

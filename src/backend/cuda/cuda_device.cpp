@@ -63,19 +63,20 @@ class CudaEvent final : public Event {
 class CudaDevice final : public Device {
  public:
   CudaDevice(const Partition& partition, const Hardware& hardware, const RankMemory& memory, const Peers& peers,
-             Communicator* communicator)
+             Communicator* communicator, const StandInLinks& stand_in)
       : partition_(partition),
         queue_(partition.stream(), hardware),
         memory_(memory),
         peers_(peers),
         communicator_(communicator) {
     partition_.make_current();
-    if (communicator == nullptr) {
+    if (communicator == nullptr && !stand_in) {
       exchange_ = make_exchange(queue_, memory_, peers_);
     } else {
-      exchange_ = make_collective_exchange(peers.rank, memory_.dimensions, &memory_.arena[memory_.workspace.bytes],
-                                           make_packer(queue_, memory_, peers.rank),
-                                           make_nccl_links(queue_, memory_, *communicator));
+      exchange_ = make_collective_exchange(
+          peers.rank, memory_.dimensions, &memory_.arena[memory_.workspace.bytes],
+          make_packer(queue_, memory_, peers.rank),
+          communicator == nullptr ? stand_in(*this, peers.rank) : make_nccl_links(queue_, memory_, *communicator));
     }
     load_kernels(partition_.card());
     must(cudaMemsetAsync(memory_.arena.data(), 0, memory_.arena.size(), queue_.stream()));
@@ -145,8 +146,8 @@ class CudaDevice final : public Device {
 }  // namespace
 
 std::unique_ptr<Device> make_device(const Partition& partition, const Hardware& hardware, const RankMemory& memory,
-                                    const Peers& peers, Communicator* communicator) {
-  return std::make_unique<CudaDevice>(partition, hardware, memory, peers, communicator);
+                                    const Peers& peers, Communicator* communicator, const StandInLinks& stand_in) {
+  return std::make_unique<CudaDevice>(partition, hardware, memory, peers, communicator, stand_in);
 }
 
 }  // namespace moebius::cuda

@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "backend/cuda/cuda_backend.h"
 #include "backend/cuda/kernels/exchange.h"
 #include "backend/cuda/partition.h"
 #include "backend/cuda/queue.h"
@@ -14,9 +15,9 @@ namespace moebius::cuda {
 
 class Communicator;
 
-// Loads the kernels and zeroes the arena. Without a communicator, the transport is the direct one.
+// Loads the kernels and zeroes the arena. Without a communicator or a stand-in, the transport is the direct one.
 std::unique_ptr<Device> make_device(const Partition& partition, const Hardware& hardware, const RankMemory& memory,
-                                    const Peers& peers, Communicator* communicator);
+                                    const Peers& peers, Communicator* communicator, const StandInLinks& stand_in);
 
 std::unique_ptr<Ops> make_ops(Queue& queue, const RankMemory& memory);
 std::unique_ptr<Exchange> make_exchange(Queue& queue, const RankMemory& memory, const Peers& peers);

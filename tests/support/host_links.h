@@ -1,0 +1,15 @@
+// Links that pass every parcel through the host. They stand in for NCCL, which puts no two ranks on one card.
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "device/backend.h"
+#include "network/links.h"
+
+namespace moebius {
+
+// Returns what makes each rank's.
+std::function<std::unique_ptr<Links>(Device&, int rank)> host_links(const BackendOptions& options);
+
+}  // namespace moebius
