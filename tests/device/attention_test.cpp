@@ -426,6 +426,7 @@ TEST_P(OpsAttention, RealShapes) {
   if (!on_cpu()) {
     run({2048, 128, 4, 8, true}, steps);
     run({4096, 128, 4, 16, true}, steps);
+    run({.hidden = 2048, .head_size = 128, .kv_heads = 4, .group = 1, .head_norms = true, .spanned_ranks = 4}, steps);
   }
 }
 

@@ -49,12 +49,13 @@ class CudaOps final : public Ops {
         std::min(kMaxSplits, workspace_.term_rows / std::max(batch.rows, 1)));
     if (weights.output_bias != nullptr) {  // to each row's first term
       const int hidden = dimensions_.hidden;
-      finish_rows(queue_, {.inputs = workspace_.terms,
-                           .input_stride = splits * hidden,
-                           .outputs = workspace_.terms,
-                           .output_stride = splits * hidden,
-                           .rows = batch.rows,
-                           .parts = {RowPart{.columns = hidden, .bias = weights.output_bias, .kept = {0, hidden}}}});
+      finish_rows<Bf16>(queue_,
+                        {.inputs = workspace_.terms,
+                         .input_stride = splits * hidden,
+                         .outputs = workspace_.terms,
+                         .output_stride = splits * hidden,
+                         .rows = batch.rows,
+                         .parts = {RowPart{.columns = hidden, .bias = weights.output_bias, .kept = {0, hidden}}}});
     }
     return {.terms = workspace_.terms, .terms_per_row = splits};
   }
@@ -187,19 +188,28 @@ class CudaOps final : public Ops {
   void project_heads(const Bf16* inputs, int rows, const AttentionWeights& weights) {
     const bool spans = weights.norms_span_heads;
     check(!spans || dimensions_.norms_span_heads, "all heads fit the workspace");
-    Bf16* projected = spans ? workspace_.all_heads : workspace_.qkv;
-    linear(
-        {.weights = {weights.query, weights.key, weights.value}, .inputs = inputs, .rows = rows, .outputs = projected});
-    if (!spans && weights.query_bias == nullptr) {
-      return;
+    linear({.weights = {weights.query, weights.key, weights.value},
+            .inputs = inputs,
+            .rows = rows,
+            .outputs = spans ? nullptr : workspace_.qkv,
+            .float_outputs = spans ? workspace_.all_heads : nullptr});
+    if (spans) {
+      finish_heads(workspace_.all_heads, rows, weights);
+    } else if (weights.query_bias != nullptr) {
+      finish_heads(workspace_.qkv, rows, weights);
     }
+  }
+
+  template <typename Input>
+  void finish_heads(const Input* projected, int rows, const AttentionWeights& weights) {
+    const bool spans = weights.norms_span_heads;
     const auto part = [&](const Matrix& matrix, const Bf16* bias, const Norm& norm, int first_head, int own_columns) {
       return RowPart{
           matrix.rows, bias, spans ? norm : Norm{}, {spans ? first_head * dimensions_.head_size : 0, own_columns}};
     };
     const int queries = weights.output.columns;
     const int keys = weights.value.rows;
-    finish_rows(
+    finish_rows<Input>(
         queue_,
         {.inputs = projected,
          .input_stride = weights.query.rows + weights.key.rows + keys,

@@ -41,7 +41,7 @@ Workspace carve_workspace(std::byte* base, const Dimensions& dimensions, int mul
 
   w.tile_counter = carver.take<unsigned>(1);
   const std::size_t qkv_width = std::size_t{1} * (d.query_heads + (2 * d.kv_heads)) * d.head_size;
-  w.all_heads = carver.take<Bf16>(d.norms_span_heads ? rows : 0, qkv_width);
+  w.all_heads = carver.take<float>(d.norms_span_heads ? rows : 0, qkv_width);
   w.qkv = carver.take<Bf16>(rows, qkv_width);
   w.attended = carver.take<Bf16>(rows, std::size_t{1} * d.query_heads * d.head_size);
   w.partials = {.split_heads = carver.take<SplitHead>(decode_blocks),

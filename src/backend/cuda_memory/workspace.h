@@ -19,7 +19,7 @@ struct Workspace {
 
   unsigned* tile_counter = nullptr;
 
-  Bf16* all_heads = nullptr;  // what is projected where norms span heads, of which qkv gets the rank's own
+  float* all_heads = nullptr;  // what is projected where norms span heads, of which qkv gets the rank's own
   Bf16* qkv = nullptr;
   Bf16* attended = nullptr;
   DecodePartials partials;

@@ -9,11 +9,15 @@ namespace {
 
 constexpr int kActivateThreads = 256;
 
+__device__ Floats load_floats(const Bf16* row, int vector) { return Floats::of(load_vector(row, vector)); }
+__device__ Floats load_floats(const float* row, int vector) { return Floats::load(row, vector); }
+
 // A block for each row and part.
-__global__ __launch_bounds__(kMaxRowThreads) void finish_kernel(const __grid_constant__ Finishing finishing) {
+template <typename Input>
+__global__ __launch_bounds__(kMaxRowThreads) void finish_kernel(const __grid_constant__ Finishing<Input> finishing) {
   release_next_kernel();
   const RowPart& part = finishing.parts[blockIdx.y];
-  const Bf16* inputs = row_of(finishing.inputs, blockIdx.x, finishing.input_stride);
+  const Input* inputs = row_of(finishing.inputs, blockIdx.x, finishing.input_stride);
   Bf16* outputs = row_of(finishing.outputs, blockIdx.x, finishing.output_stride);
   for (int before = 0; before < blockIdx.y; ++before) {
     inputs += finishing.parts[before].columns;
@@ -28,7 +32,7 @@ __global__ __launch_bounds__(kMaxRowThreads) void finish_kernel(const __grid_con
   await_inputs();
 
   const auto biased = [&](int vector) {
-    Floats x = Floats::of(load_vector(inputs, vector));
+    Floats x = load_floats(inputs, vector);
     if (part.bias != nullptr) {
       x.add(Floats::of(load_vector(part.bias, vector)));
     }
@@ -89,11 +93,15 @@ __global__ __launch_bounds__(kMaxRowThreads) void sum_kernel(const Branch first,
 
 }  // namespace
 
-void finish_rows(Queue& queue, const Finishing& finishing) {
+template <typename Input>
+void finish_rows(Queue& queue, const Finishing<Input>& finishing) {
   const auto parts = std::count_if(finishing.parts.begin(), finishing.parts.end(),
                                    [](const RowPart& part) { return part.columns > 0; });
-  launch<finish_kernel>(queue, {dim3(finishing.rows, parts), row_threads(finishing.parts[0].columns)}, finishing);
+  launch<finish_kernel<Input>>(queue, {dim3(finishing.rows, parts), row_threads(finishing.parts[0].columns)},
+                               finishing);
 }
+template void finish_rows(Queue&, const Finishing<Bf16>&);
+template void finish_rows(Queue&, const Finishing<float>&);
 
 void activate(Queue& queue, const Activation& activation) {
   const int vectors = activation.neurons / 8;

@@ -19,8 +19,9 @@ struct RowPart {
 
 // A row of `inputs` starts with the parts, and the same row of `outputs` gets what is kept of them. The two may be
 // the same if all is kept.
+template <typename Input>
 struct Finishing {
-  const Bf16* inputs = nullptr;
+  const Input* inputs = nullptr;
   int input_stride = 0;
   Bf16* outputs = nullptr;
   int output_stride = 0;
@@ -28,7 +29,9 @@ struct Finishing {
   std::array<RowPart, 3> parts;
 };
 
-void finish_rows(Queue& queue, const Finishing& finishing);
+// For Bf16 and float.
+template <typename Input>
+void finish_rows(Queue& queue, const Finishing<Input>& finishing);
 
 // A row of `products` is gate, up and, if `scaled`, kMlpScaleColumns more.
 struct Activation {
