@@ -36,7 +36,7 @@ void BackendTest::SetUp() {
 std::unique_ptr<Backend> BackendTest::make_backend(const BackendOptions& options) {
 #ifdef MOEBIUS_CUDA
   if (GetParam() == BackendKind::kCudaCollective && options.ranks > 1) {
-    return make_cuda_backend(options, CudaKernels::kBest, host_links(options));
+    return make_cuda_backend(options, CudaKernels::kBest, host_links(options.ranks));
   }
   if (!on_cpu()) {
     return make_cuda_backend(options,

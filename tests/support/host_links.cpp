@@ -1,20 +1,24 @@
 #include "support/host_links.h"
 
 #include <array>
+#include <atomic>
+#include <cstdint>
 #include <deque>
+#include <thread>
 #include <utility>
 #include <vector>
 
-#include "backend/cpu/meeting.h"
 #include "base/error.h"
+#include "base/limits.h"
 
 namespace moebius {
 namespace {
 
 struct PostOffice {
-  explicit PostOffice(const BackendOptions& options) : meeting(options.ranks, options.peer_deadline, false) {}
+  explicit PostOffice(int ranks) : ranks(ranks) {}
 
-  cpu::Meeting meeting;
+  int ranks;
+  std::atomic<std::int64_t> arrivals = 0;
   std::array<std::array<std::deque<std::vector<std::byte>>, kMaxLocalRanks>, kMaxLocalRanks> boxes;  // [to][from]
 };
 
@@ -30,7 +34,7 @@ class HostLinks final : public Links {
       device_.download(office_->boxes.at(peer)[rank_].emplace_back(bytes).data(), data, bytes);
     }
     device_.wait();
-    office_->meeting.meet(rank_);
+    meet();
     for (const auto& [peer, data, bytes] : swap_.receives) {
       auto& box = office_->boxes[rank_].at(peer);
       check(!box.empty() && box.front().size() == bytes, "a rank receives what its peers send it");
@@ -38,20 +42,30 @@ class HostLinks final : public Links {
       device_.wait();
       box.pop_front();
     }
-    office_->meeting.meet(rank_);
+    meet();
   }
 
  private:
+  void meet() {
+    arrivals_due_ += office_->ranks;
+    ++office_->arrivals;
+    while (office_->arrivals < arrivals_due_) {
+      device_.wait();  // throws once the back end is aborted
+      std::this_thread::yield();
+    }
+  }
+
   Device& device_;
   int rank_;
   std::shared_ptr<PostOffice> office_;
   Swap swap_;
+  std::int64_t arrivals_due_ = 0;
 };
 
 }  // namespace
 
-std::function<std::unique_ptr<Links>(Device&, int rank)> host_links(const BackendOptions& options) {
-  return [office = std::make_shared<PostOffice>(options)](Device& device, int rank) -> std::unique_ptr<Links> {
+std::function<std::unique_ptr<Links>(Device&, int rank)> host_links(int ranks) {
+  return [office = std::make_shared<PostOffice>(ranks)](Device& device, int rank) -> std::unique_ptr<Links> {
     return std::make_unique<HostLinks>(device, rank, office);
   };
 }

@@ -4,12 +4,12 @@
 #include <functional>
 #include <memory>
 
-#include "device/backend.h"
+#include "device/device.h"
 #include "network/links.h"
 
 namespace moebius {
 
 // Returns what makes each rank's.
-std::function<std::unique_ptr<Links>(Device&, int rank)> host_links(const BackendOptions& options);
+std::function<std::unique_ptr<Links>(Device&, int rank)> host_links(int ranks);
 
 }  // namespace moebius
