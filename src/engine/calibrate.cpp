@@ -85,8 +85,8 @@ class Prober {
     const int pages = with_pages ? pages_for(probe.tokens) : 0;
     for (int seat = 0; seat < probe.requests; ++seat) {
       const int first_page = pages * (layout_ == Layout::kTp ? seat : seat / capacity_.ranks);
-      for (int index = 0; index < pages; ++index) {
-        plan.pages.push_back({seat, index, first_page + index, layout_});
+      if (pages > 0) {
+        plan.pages.push_back({.seat = seat, .page = first_page, .layout = layout_, .count = pages});
       }
       plan.segments.push_back({seat, seat % capacity_.ranks, probe.tokens - probe.rows, probe.rows, seat * probe.rows});
       plan.scores.push_back({.segment = seat, .offset = probe.rows - 1});

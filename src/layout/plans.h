@@ -13,13 +13,15 @@
 
 namespace moebius {
 
-// Entry `index` of a seat's page table in `layout` is now `page`. In EP, pages are numbered within the home's pool.
-// Every rank keeps both tables whole. A plan assigns no entry twice. Several seats may have a page that is full.
+// In a seat's page table in `layout`, `count` entries from `index` on are now as many pages from `page` on. In EP,
+// pages are numbered within the home's pool. Every rank keeps both tables whole. A plan assigns no entry twice. Several
+// seats may have a page that is full.
 struct PageAssignment {
   std::int32_t seat = 0;
   std::int32_t index = 0;
   std::int32_t page = 0;
   Layout layout = Layout::kTp;
+  std::int32_t count = 1;
 };
 
 // Consecutive tokens of one request. A step has at most one segment for a seat.

@@ -1,37 +1,38 @@
 #include "runtime/page_writer.h"
 
-#include <algorithm>
+#include <utility>
 
 #include "base/error.h"
 
 namespace moebius {
-namespace {
-
-TableWrite to_write(const PageAssignment& assignment, const Capacity& capacity) {
-  const int pages = assignment.layout == Layout::kTp ? capacity.tp_pages : capacity.ep_pages;
-  check(assignment.seat >= 0 && assignment.seat < capacity.seats && assignment.index >= 0 &&
-            assignment.index < capacity.pages_per_seat() && assignment.page >= 0 && assignment.page < pages,
-        "a page that exists is assigned to an entry that exists");
-  return {.index = page_table_index(capacity, assignment.layout, assignment.seat, assignment.index),
-          .value = assignment.page};
-}
-
-}  // namespace
 
 void PageWriter::write(std::span<const PageAssignment> pages) {
-  const Deployment& deployment = context_.deployment;
-  auto* on_device = context_.at<TableWrite>(deployment.memory.plan);
-  for (std::size_t first = 0; first < pages.size(); first += max_writes_) {
-    if (first > 0) {
-      context_.device.wait();
+  const Capacity& capacity = context_.deployment.capacity;
+  std::size_t count = 0;
+  for (const PageAssignment& run : pages) {
+    check(run.seat >= 0 && run.seat < capacity.seats && run.count > 0 && run.index >= 0 &&
+              run.index <= capacity.pages_per_seat() - run.count && run.page >= 0 &&
+              run.page <= (run.layout == Layout::kTp ? capacity.tp_pages : capacity.ep_pages) - run.count,
+          "pages that exist are assigned to entries that exist");
+    const int first = page_table_index(capacity, run.layout, run.seat, run.index);
+    for (int i = 0; i < run.count; ++i) {
+      if (count == max_writes_) {
+        queue(std::exchange(count, 0));
+        context_.device.wait();
+      }
+      writes_[count++] = {.index = first + i, .value = run.page + i};
     }
-    const auto batch = pages.subspan(first, std::min(max_writes_, pages.size() - first));
-    std::ranges::transform(batch, writes_.data(),
-                           [&](const PageAssignment& page) { return to_write(page, deployment.capacity); });
-    context_.device.upload(on_device, writes_.data(), batch.size() * sizeof(TableWrite));
-    context_.device.ops().write_table(context_.at<std::int32_t>(deployment.memory.page_tables), on_device,
-                                      static_cast<int>(batch.size()));
   }
+  if (count > 0) {
+    queue(count);
+  }
+}
+
+void PageWriter::queue(std::size_t count) {
+  const MemoryMap& memory = context_.deployment.memory;
+  auto* on_device = context_.at<TableWrite>(memory.plan);
+  context_.device.upload_in_pieces(on_device, writes_.data(), count * sizeof(TableWrite));
+  context_.device.ops().write_table(context_.at<std::int32_t>(memory.page_tables), on_device, static_cast<int>(count));
 }
 
 }  // namespace moebius

@@ -22,6 +22,8 @@ class PageWriter {
   void write(std::span<const PageAssignment> pages);
 
  private:
+  void queue(std::size_t count);
+
   RankContext context_;
   std::size_t max_writes_;
   HostArray<TableWrite> writes_;

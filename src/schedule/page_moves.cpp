@@ -38,16 +38,13 @@ void PageTables::begin_switch(Layout to, std::span<const SeatHome> homes, std::v
     const int pool = pool_of(to, home);
     std::vector<std::int32_t>& pages = holding.pages(to);
     pages.reserve(holding.count);
-    for (const PrefixId id : holding.prefix) {
-      if (tree_.is_in(id, pool)) {
-        pools_[pool].hold(pages.emplace_back(tree_.page(id, pool)));
-      } else {
-        tree_.put_in(id, pool, pages.emplace_back(pools_[pool].take()));
-      }
+    auto id = holding.prefix.begin();
+    for (; id != holding.prefix.end() && tree_.is_in(*id, pool); ++id) {
+      pools_[pool].hold(pages.emplace_back(tree_.page(*id, pool)));
     }
-    while (std::ssize(pages) < holding.count) {
-      pages.push_back(pools_[pool].take());
-    }
+    const auto found = static_cast<int>(pages.size());
+    pools_[pool].take(holding.count - found, pages);
+    tree_.put_in({id, holding.prefix.end()}, pool, std::span(pages).subspan(found));
     tell(seat, to, 0, assignments);
   }
 
@@ -92,7 +89,7 @@ void PageTables::carry_idle(PrefixId id, Layout to) {
     }
   }
   if (best) {
-    tree_.put_in(id, *best, pools_[*best].take_idle(id));
+    tree_.put_in({&id, 1}, *best, std::array{pools_[*best].take_idle(id)});
   }
 }
 

@@ -1,26 +1,35 @@
 #include "schedule/page_pool.h"
 
+#include <algorithm>
+#include <numeric>
+
 #include "base/error.h"
 
 namespace moebius {
 
-std::int32_t PagePool::take() {
-  const std::int32_t page = next_blank();
-  pages_[page].users = 1;
-  ++used_;
-  return page;
+void PagePool::take(int count, std::vector<std::int32_t>& pages) {
+  check(count <= blank(), "One writer: only blank pages are given out");
+  for (; count > 0 && !returned_.empty(); --count, ++used_) {
+    users_[pages.emplace_back(next_blank())] = 1;
+  }
+  // All at once, because a switch takes every page this way.
+  pages.resize(pages.size() + count);
+  std::iota(pages.end() - count, pages.end(), untouched_);
+  std::fill_n(users_.begin() + untouched_, count, 1);
+  untouched_ += count;
+  used_ += count;
 }
 
 void PagePool::hold(std::int32_t page) {
-  if (pages_[page].users++ == 0) {
+  if (users_[page]++ == 0) {
     unlink(page);
     ++used_;
   }
 }
 
 void PagePool::release(std::int32_t page, PrefixId prefix) {
-  check(pages_[page].users > 0, "One writer: a page is released by those who hold it");
-  if (--pages_[page].users > 0) {
+  check(users_[page] > 0, "One writer: a page is released by those who hold it");
+  if (--users_[page] > 0) {
     return;
   }
   --used_;
@@ -33,12 +42,13 @@ void PagePool::release(std::int32_t page, PrefixId prefix) {
 
 std::int32_t PagePool::take_idle(PrefixId prefix) {
   const std::int32_t page = next_blank();
+  users_[page] = 0;
   link(page, {.prefix = prefix, .newer = oldest_});
   return page;
 }
 
 void PagePool::discard_idle(std::int32_t page) {
-  check(pages_[page].users == 0, "Idle is free: only a page that no seat holds is evicted");
+  check(users_[page] == 0, "Idle is free: only a page that no seat holds is evicted");
   unlink(page);
   returned_.push_back(page);
 }
@@ -59,17 +69,17 @@ std::int32_t PagePool::next_blank() {
   return page;
 }
 
-void PagePool::link(std::int32_t page, const Page& idle) {
-  pages_[page] = idle;
-  (idle.older == kNone ? oldest_ : pages_[idle.older].newer) = page;
-  (idle.newer == kNone ? newest_ : pages_[idle.newer].older) = page;
+void PagePool::link(std::int32_t page, const Link& idle) {
+  links_[page] = idle;
+  (idle.older == kNone ? oldest_ : links_[idle.older].newer) = page;
+  (idle.newer == kNone ? newest_ : links_[idle.newer].older) = page;
   ++idle_;
 }
 
 void PagePool::unlink(std::int32_t page) {
-  const Page& idle = pages_[page];
-  (idle.older == kNone ? oldest_ : pages_[idle.older].newer) = idle.newer;
-  (idle.newer == kNone ? newest_ : pages_[idle.newer].older) = idle.older;
+  const Link& idle = links_[page];
+  (idle.older == kNone ? oldest_ : links_[idle.older].newer) = idle.newer;
+  (idle.newer == kNone ? newest_ : links_[idle.newer].older) = idle.older;
   --idle_;
 }
 

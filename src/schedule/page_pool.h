@@ -13,22 +13,22 @@ class PagePool {
  public:
   static constexpr std::int32_t kNone = -1;
 
-  explicit PagePool(int size = 0) : pages_(size) {}
+  explicit PagePool(int size = 0) : users_(size), links_(size) {}
 
-  [[nodiscard]] int size() const { return static_cast<int>(pages_.size()); }
+  [[nodiscard]] int size() const { return static_cast<int>(users_.size()); }
   [[nodiscard]] int used() const { return used_; }
   [[nodiscard]] int idle() const { return idle_; }
   [[nodiscard]] int blank() const { return size() - used_ - idle_; }
-  [[nodiscard]] int users(std::int32_t page) const { return pages_[page].users; }
+  [[nodiscard]] int users(std::int32_t page) const { return users_[page]; }
 
   // The idle pages, in order of last use.
   [[nodiscard]] std::int32_t oldest() const { return oldest_; }
   [[nodiscard]] std::int32_t newest() const { return newest_; }
-  [[nodiscard]] std::int32_t older_than(std::int32_t page) const { return pages_[page].older; }
-  [[nodiscard]] PrefixId prefix_in(std::int32_t idle_page) const { return pages_[idle_page].prefix; }
+  [[nodiscard]] std::int32_t older_than(std::int32_t page) const { return links_[page].older; }
+  [[nodiscard]] PrefixId prefix_in(std::int32_t idle_page) const { return links_[idle_page].prefix; }
 
-  // A blank page, with one user.
-  std::int32_t take();
+  // Appends so many blank pages, each with one user.
+  void take(int count, std::vector<std::int32_t>& pages);
   // One more user for a page that is idle or in use.
   void hold(std::int32_t page);
   // One user fewer. After the last, the page is blank; or, given a prefix, the newest idle page.
@@ -40,18 +40,19 @@ class PagePool {
   void clear();
 
  private:
-  struct Page {
-    std::int32_t users = 0;
-    PrefixId prefix = kNoPrefix;  // these three only while it is idle
+  // Of an idle page.
+  struct Link {
+    PrefixId prefix = kNoPrefix;
     std::int32_t older = kNone;
     std::int32_t newer = kNone;
   };
 
   std::int32_t next_blank();
-  void link(std::int32_t page, const Page& idle);
+  void link(std::int32_t page, const Link& idle);
   void unlink(std::int32_t page);
 
-  std::vector<Page> pages_;
+  std::vector<std::int32_t> users_;
+  std::vector<Link> links_;
   std::vector<std::int32_t> returned_;  // blank, as are all from `untouched_` on
   std::int32_t untouched_ = 0;
   std::int32_t oldest_ = kNone;

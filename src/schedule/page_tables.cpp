@@ -51,9 +51,7 @@ void PageTables::grow(int seat, int count) {
     while (pools_[pool].blank() < count) {
       evict_oldest(pool);
     }
-    for (int page = 0; page < count; ++page) {
-      holding.pages(layout).push_back(pools_[pool].take());
-    }
+    pools_[pool].take(count, holding.pages(layout));
   }
   holding.count += count;
 }
@@ -72,7 +70,7 @@ void PageTables::share_next(int seat, std::span<const TokenId, kPageTokens> toke
       pools_[pool].hold(page);
       holding.told = std::min(holding.told, index);
     } else {
-      tree_.put_in(id, pool, page);
+      tree_.put_in({&id, 1}, pool, {&page, 1});
     }
   }
 }
@@ -88,8 +86,12 @@ void PageTables::tell(int seat, std::vector<PageAssignment>& assignments) {
 
 void PageTables::tell(int seat, Layout layout, int first, std::vector<PageAssignment>& assignments) const {
   const std::span<const std::int32_t> pages = seats_[seat].pages(layout);
-  for (int index = first; index < std::ssize(pages); ++index) {
-    assignments.push_back({.seat = seat, .index = index, .page = pages[index], .layout = layout});
+  for (int end = first + 1; first < std::ssize(pages); ++end) {
+    if (end == std::ssize(pages) || pages[end] != pages[end - 1] + 1) {
+      assignments.push_back(
+          {.seat = seat, .index = first, .page = pages[first], .layout = layout, .count = end - first});
+      first = end;
+    }
   }
 }
 

@@ -12,7 +12,8 @@ namespace moebius {
 PrefixTree::PrefixTree(int ranks, std::size_t most_prefixes) : ranks_(ranks) {
   const std::size_t count = std::min(most_prefixes, std::size_t{1} << 20U);
   pools_.reserve(count);
-  pages_.reserve(count * (ranks + 1));
+  places_.reserve(count);
+  further_pages_.reserve(count * ranks);
   nodes_.reserve(count);
   spare_.reserve(count);
   index_.reserve(count);
@@ -51,9 +52,19 @@ PrefixId PrefixTree::find_or_add(PrefixId parent, std::span<const TokenId, kPage
   return id;
 }
 
-void PrefixTree::put_in(PrefixId id, int pool, std::int32_t page) {
-  pools_[id] |= pool_bit(pool);
-  pages_[place_of(id, pool)] = page;
+void PrefixTree::put_in(PrefixPath path, int pool, std::span<const std::int32_t> pages) {
+  for (std::size_t i = 0; i < path.size(); ++i) {
+    const PoolSet before = std::exchange(pools_[path[i]], pools_[path[i]] | pool_bit(pool));
+    Places& places = places_[path[i]];
+    if (pool == kTpPool) {
+      places.tp_page = pages[i];
+    } else if ((before & pools_of(Layout::kEp)) == 0 || pool == places.first_home) {
+      places.first_home = pool;
+      places.first_home_page = pages[i];
+    } else {
+      further_pages_[further_index(path[i], pool)] = pages[i];
+    }
+  }
 }
 
 void PrefixTree::take_from(PrefixId id, PoolSet pools) {
@@ -82,7 +93,8 @@ PrefixId PrefixTree::find(const Key& key) const {
 PrefixId PrefixTree::spare_id() {
   if (spare_.empty()) {
     pools_.emplace_back();
-    pages_.resize(pages_.size() + ranks_ + 1);
+    places_.emplace_back();
+    further_pages_.resize(further_pages_.size() + ranks_);
     nodes_.emplace_back();
     return end() - 1;
   }

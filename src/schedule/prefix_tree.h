@@ -2,7 +2,6 @@
 // prefix, or after none.
 #pragma once
 
-#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -49,11 +48,18 @@ class PrefixTree {
   [[nodiscard]] PrefixId end() const { return static_cast<PrefixId>(pools_.size()); }
   [[nodiscard]] PoolSet pools(PrefixId id) const { return pools_[id]; }
   [[nodiscard]] bool is_in(PrefixId id, int pool) const { return (pools_[id] & pool_bit(pool)) != 0; }
-  [[nodiscard]] std::int32_t page(PrefixId id, int pool) const { return pages_[place_of(id, pool)]; }
+  [[nodiscard]] std::int32_t page(PrefixId id, int pool) const {
+    const Places& places = places_[id];
+    if (pool == kTpPool) {
+      return places.tp_page;
+    }
+    return pool == places.first_home ? places.first_home_page : further_pages_[further_index(id, pool)];
+  }
   [[nodiscard]] PrefixId parent(PrefixId id) const { return nodes_[id].parent; }
   [[nodiscard]] const PageRoutes& routes(PrefixId id) const { return nodes_[id].routes; }
 
-  void put_in(PrefixId id, int pool, std::int32_t page);
+  // Gives each prefix the page at the same index.
+  void put_in(PrefixPath path, int pool, std::span<const std::int32_t> pages);
   void take_from(PrefixId id, PoolSet pools);
 
  private:
@@ -66,6 +72,12 @@ class PrefixTree {
   struct KeyHash {
     std::size_t operator()(const Key& key) const;
   };
+  // Few prefixes are on several of EP's ranks, so this is all that a switch reads of most.
+  struct Places {
+    std::int32_t tp_page = 0;
+    std::int32_t first_home = 0;
+    std::int32_t first_home_page = 0;
+  };
   struct Node {
     std::uint64_t serial = 0;
     PrefixId parent = kNoPrefix;
@@ -76,15 +88,14 @@ class PrefixTree {
   [[nodiscard]] Key key_of(PrefixId parent, std::span<const TokenId, kPageTokens> tokens) const;
   [[nodiscard]] PrefixId find(const Key& key) const;
   PrefixId spare_id();
-  [[nodiscard]] std::size_t place_of(PrefixId id, int pool) const {
-    return (std::size_t{1} * id * (ranks_ + 1)) + std::min(pool, ranks_);
-  }
+  [[nodiscard]] std::size_t further_index(PrefixId id, int home) const { return (std::size_t{1} * id * ranks_) + home; }
 
   int ranks_;
 
   // [id], and apart, because a switch sweeps the first two.
   std::vector<PoolSet> pools_;
-  std::vector<std::int32_t> pages_;  // for each of the ranks' pools, and then TP's
+  std::vector<Places> places_;
+  std::vector<std::int32_t> further_pages_;  // [id][home]
   std::vector<Node> nodes_;
 
   // A spare id leaves the index only when it is used again, so that a switch can drop many quickly.

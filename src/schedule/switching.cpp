@@ -69,15 +69,12 @@ std::variant<PlannedSwitch, Refusal> Scheduler::plan_switch(SwitchKind kind, int
       return std::move(*refusal);
     }
     std::vector<SeatHome> homes;
-    std::size_t entries = 0;
     for (std::size_t index = 0; index < running_.size(); ++index) {
       Sequence& sequence = *running_[index];
       const int home = std::get<std::vector<int>>(placement)[index];  // going to TP changes none
       seats_.rehome(std::exchange(sequence.home, home), home);
       homes.push_back({.seat = sequence.seat, .home = home});
-      entries += tables_.page_count(sequence.seat);
     }
-    pages.reserve(entries);
     tables_.begin_switch(other(layout_), homes, pages);
   }
   layout_ = other(layout_);

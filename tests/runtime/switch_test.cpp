@@ -154,8 +154,14 @@ TEST_P(RuntimeSwitch, WritesMorePageAssignmentsThanItsStagingHolds) {
   SwitchPlan plan{.from_tp_layers = 3, .to_tp_layers = 3};
   std::vector<std::int32_t> expected(kSeats * 64);
   for (int i = 0; i < std::ssize(expected); ++i) {
-    expected[i] = i % kSeats;
-    plan.pages.push_back({.seat = i / 64, .index = i % 64, .page = expected[i]});
+    expected[i] = (i / 64 % 1000) + (i % 64);
+  }
+  // Two runs a seat, of which some straddle the end of a batch.
+  for (int seat = 0; seat < kSeats; ++seat) {
+    for (const Range run : {Range{0, 5}, Range{5, 59}}) {
+      plan.pages.push_back(
+          {.seat = seat, .index = run.first, .page = expected[(seat * 64) + run.first], .count = run.count});
+    }
   }
   group.run_switch(plan);
 

@@ -197,9 +197,12 @@ void FakeRanks::run(const SwitchPlan& plan) {
 void FakeRanks::assign(std::span<const PageAssignment> assignments) {
   std::set<std::tuple<Layout, int, int>> entries;
   for (const PageAssignment& assignment : assignments) {
-    check(entries.emplace(assignment.layout, assignment.seat, assignment.index).second,
-          "a plan assigns no entry twice");
-    table(assignment.layout).at(assignment.seat).at(assignment.index) = assignment.page;
+    check(assignment.count > 0, "an assignment is not empty");
+    for (int i = 0; i < assignment.count; ++i) {
+      check(entries.emplace(assignment.layout, assignment.seat, assignment.index + i).second,
+            "a plan assigns no entry twice");
+      table(assignment.layout).at(assignment.seat).at(assignment.index + i) = assignment.page + i;
+    }
   }
 }
 

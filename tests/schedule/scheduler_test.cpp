@@ -9,7 +9,9 @@
 namespace moebius {
 namespace {
 
+using testing::Each;
 using testing::ElementsAre;
+using testing::Field;
 using testing::HasSubstr;
 
 constexpr Capacity kTwoRanks{.ranks = 2,
@@ -157,7 +159,7 @@ TEST(Switching, MovesOnlyThePagesOfAPrefillThatHoldKv) {
   rig.add(request_of(10, 10));
   ASSERT_TRUE(rig.launch());
   const SwitchPlan plan = std::get<PlannedSwitch>(rig.switch_layout(SwitchKind::kForced)).plan;
-  EXPECT_EQ(plan.pages.size(), 7);
+  EXPECT_THAT(plan.pages, ElementsAre(Field(&PageAssignment::count, 7)));
   EXPECT_EQ(plan.moves.size(), 2);
   EXPECT_THAT(each(rig.step(), &Segment::position), ElementsAre(20, 0));
   rig.drain();
@@ -198,9 +200,9 @@ TEST(Rolling, ANewRequestObeysBothBudgetsAndGetsPagesInBothTables) {
   const StepPlan plan = rig.step();
   EXPECT_EQ(plan.tp_layers, 2);
   EXPECT_THAT(each(plan, &Segment::length), ElementsAre(30));
-  for (const Layout layout : kLayouts) {
-    EXPECT_EQ(std::ranges::count(plan.pages, layout, &PageAssignment::layout), 3);
-  }
+  EXPECT_THAT(plan.pages,
+              ElementsAre(Field(&PageAssignment::layout, Layout::kTp), Field(&PageAssignment::layout, Layout::kEp)));
+  EXPECT_THAT(plan.pages, Each(Field(&PageAssignment::count, 3)));
   rig.move(kEveryLayer);
   EXPECT_EQ(rig.step().tp_layers, 0);
   rig.drain();

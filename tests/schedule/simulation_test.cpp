@@ -6,8 +6,10 @@
 #include <algorithm>
 #include <cstdint>
 #include <format>
+#include <functional>
 #include <iterator>
 #include <map>
+#include <numeric>
 #include <string>
 
 #include "base/random.h"
@@ -220,7 +222,10 @@ class Simulation {
     if (planned != nullptr) {
       count(is_forced ? "forced_switches" : "automatic_switches");
       count("switches_in_flight", scheduler.steps_in_flight() > 0);
-      count("switches_in_prefill", planned->plan.moves.size() < planned->plan.pages.size());
+      const std::vector<PageAssignment>& runs = planned->plan.pages;
+      const int entries =
+          std::transform_reduce(runs.begin(), runs.end(), 0, std::plus(), std::mem_fn(&PageAssignment::count));
+      count("switches_in_prefill", std::ssize(planned->plan.moves) < entries);
       count(std::format("took_idle_pages_to_{}", name(other(from))), scheduler.cached_pages() > 0);
     }
   }
