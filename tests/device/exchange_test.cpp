@@ -201,16 +201,17 @@ class ExchangeSwitch : public ExchangeTest {
     return reinterpret_cast<std::byte*>(buffer.on(rank));
   }
 
-  // Runs `move` between meetings, with a different rank late each time.
+  // Ranks meet between moves, with a different one late each time. In a single move no kernel waits for a peer.
   static void move_and_expect(const Rig& rig, int times, const std::function<void(int rank)>& move,
                               const Buffer<std::uint32_t>& buffer, const std::vector<Words>& expected,
                               std::size_t block_words) {
     on_every_rank(rig.backend(), [&](int rank) {
-      rig.exchange(rank).meet();
       for (int time = 0; time < times; ++time) {
+        if (time > 0) {
+          rig.exchange(rank).meet();
+        }
         std::this_thread::sleep_for(rank == time % rig.ranks() ? 1ms : 0ms);
         move(rank);
-        rig.exchange(rank).meet();
       }
       rig.device(rank).wait();
     });
@@ -219,33 +220,42 @@ class ExchangeSwitch : public ExchangeTest {
                   block_words);
     }
   }
+
+  // An odd number of times, and then as often again.
+  static void transpose_there_and_back(int times) {
+    for_every_size(64, [times](Rig& rig) {
+      const int ranks = rig.ranks();
+      for (const auto& [groups, words] : {std::pair<int, std::size_t>{1, 8}, {48, 24}, {3, 49'160}}) {
+        const auto blocks = rig.reserve<std::uint32_t>(std::size_t{1} * groups * ranks, words);
+        const std::vector<Words> start = write_random(rig, blocks, groups);
+        std::vector<Words> transposed = start;
+        for (int rank = 0; rank < ranks; ++rank) {
+          for (int block = 0; block < groups * ranks; ++block) {
+            const int peer = block % ranks;
+            std::ranges::copy(row_of(start[peer], block - peer + rank, words), &transposed[rank][block * words]);
+          }
+        }
+        const auto transpose = [&](int rank) {
+          rig.exchange(rank).transpose_blocks(bytes(blocks, rank), groups, 4 * words);
+        };
+        move_and_expect(rig, times, transpose, blocks, transposed, words);
+        move_and_expect(rig, times, transpose, blocks, start, words);
+      }
+      rig.expect_guards_intact();
+    });
+  }
 };
 MOEBIUS_ON_EVERY_BACKEND(ExchangeSwitch);
 
-TEST_P(ExchangeSwitch, TransposingBlocksTwiceRestoresThem) {
-  for_every_size(64, [](Rig& rig) {
-    const int ranks = rig.ranks();
-    for (const auto& [groups, words] : {std::pair<int, std::size_t>{1, 8}, {48, 24}, {3, 49'160}}) {
-      const auto blocks = rig.reserve<std::uint32_t>(std::size_t{1} * groups * ranks, words);
-      const std::vector<Words> start = write_random(rig, blocks, groups);
-      std::vector<Words> transposed = start;
-      for (int rank = 0; rank < ranks; ++rank) {
-        for (int block = 0; block < groups * ranks; ++block) {
-          const int peer = block % ranks;
-          std::ranges::copy(row_of(start[peer], block - peer + rank, words), &transposed[rank][block * words]);
-        }
-      }
-      const auto transpose = [&](int rank) {
-        rig.exchange(rank).transpose_blocks(bytes(blocks, rank), groups, 4 * words);
-      };
-      move_and_expect(rig, 1, transpose, blocks, transposed, words);
-      move_and_expect(rig, 9, transpose, blocks, start, words);
-    }
-    rig.expect_guards_intact();
-  });
-}
+TEST_P(ExchangeSwitch, AMeetingKeepsTranspositionsApart) { transpose_there_and_back(9); }
 
-TEST_P(ExchangeSwitch, CopyBlocks) {
+// Named so that compute-sanitizer's run includes it.
+class OpsMoves : public ExchangeSwitch {};
+MOEBIUS_ON_EVERY_BACKEND(OpsMoves);
+
+TEST_P(OpsMoves, TransposingBlocksTwiceRestoresThem) { transpose_there_and_back(1); }
+
+TEST_P(OpsMoves, CopyBlocks) {
   for_every_size(64, [](Rig& rig) {
     const int ranks = rig.ranks();
     for (const auto& [blocks, words] : {std::pair<int, std::size_t>{3000, 8}, {100, 2048}, {4, 50'008}}) {
