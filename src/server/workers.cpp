@@ -1,5 +1,7 @@
 #include "server/workers.h"
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <array>
 #include <condition_variable>
@@ -32,7 +34,7 @@ class WorkerLane {
     }
     queue_.push_back(std::move(work));
     if (queue_.size() > idle_ && threads_.size() < most_threads) {
-      threads_.emplace_back([this] { serve(); });
+      pthread_setname_np(threads_.emplace_back([this] { serve(); }).native_handle(), "worker");
     }
     posted_.notify_one();
   }

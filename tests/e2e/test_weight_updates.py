@@ -228,10 +228,11 @@ def test_other_ways_to_update_point_to_the_disk(scripted):
 
 
 def held_by(server):
-    """Resident MiB, open files and threads."""
+    """Resident MiB, open files and threads. Workers are left out: their pools grow with the load, up to a limit."""
     process = Path("/proc") / str(server.process.pid)
     pages = int((process / "statm").read_text().split()[1])
-    return pages * os.sysconf("SC_PAGE_SIZE") / 2**20, *(len(os.listdir(process / part)) for part in ("fd", "task"))
+    threads = sum(name.read_text() != "worker\n" for name in process.glob("task/*/comm"))
+    return pages * os.sysconf("SC_PAGE_SIZE") / 2**20, len(os.listdir(process / "fd")), threads
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -3,7 +3,11 @@
 
 #include <atomic>
 #include <future>
+#include <latch>
 #include <limits>
+#include <set>
+#include <thread>
+#include <vector>
 
 #include "server/api_error.h"
 #include "server/grammar_cost.h"
@@ -73,6 +77,24 @@ TEST(Workers, LargeWorkHoldsUpNeitherSmallWorkNorOtherChores) {
   written.get_future().wait();
   EXPECT_LE(large_begun, 1);
   release.set_value();
+}
+
+TEST(Workers, APoolStopsGrowingAtSixteenThreads) {
+  constexpr int kJobs = 100;
+  std::latch posted(1);
+  std::latch done(kJobs);
+  std::vector<std::thread::id> threads(kJobs);
+  Workers workers;
+  for (std::thread::id& thread : threads) {
+    workers.post(Chore::kRead, 100, [&] {
+      posted.wait();
+      thread = std::this_thread::get_id();
+      done.count_down();
+    });
+  }
+  posted.count_down();
+  done.wait();
+  EXPECT_LE(std::set(threads.begin(), threads.end()).size(), 16);
 }
 
 TEST(OpenAiRequest, MapsFieldsOntoTheEngines) {
