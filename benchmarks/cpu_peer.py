@@ -42,7 +42,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a Hugging Face id or a folder")
     for phase in ["decode", "prefill"]:
-        parser.add_argument(f"--{phase}", nargs="+", default=[], metavar="REQUESTSxTOKENS")
+        parser.add_argument(f"--{phase}", type=lambda text: text.split(","), default=[], metavar="NxTOKENS,...")
     parser.add_argument("--dtypes", nargs="+", default=["bfloat16", "float32"])
     arguments = parser.parse_args()
 
