@@ -61,9 +61,9 @@ double copy_rate(Team& team, int threads) {
 
 // The back end's own product, on operands that stay in cache.
 double product_rate(Team& team, int threads) {
-  constexpr int kFeatures = 128;
+  constexpr int kFeatures = 512;
   constexpr int kDepth = 1024;
-  constexpr int kRepeats = 1000;
+  constexpr int kRepeats = 250;
   const hwy::AlignedVector<Bf16> weights(std::size_t{kFeatures} * kDepth, to_bf16(0.5F));
   std::vector rows(threads, hwy::AlignedVector<float>(std::size_t{kBlockRows} * (kDepth + kRowPadding + kFeatures), 1));
   const double seconds = best_seconds(team, threads, [&](int task) {

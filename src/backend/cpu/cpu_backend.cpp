@@ -161,7 +161,7 @@ class CpuBackend final : public Backend {
   // All ranks must get the same bits from what each of them computes, and have arenas that are laid out alike.
   void share_machines(std::size_t memory_bytes) {
     agree(*network_, {{"their processors' instructions", std::string(kernels().instruction_set)}},
-          "use machines of one kind");
+          "use machines of one kind, with one version of Linux");
     const std::vector<int> neighbours = network_->neighbours();
     const std::vector<int> first_cores = gather_values(*network_, first_core());
     const auto on_same_cores = std::ranges::count_if(

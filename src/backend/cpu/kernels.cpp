@@ -5,6 +5,7 @@
 #include <array>
 #include <cstdint>
 #include <limits>
+#include <vector>
 
 #include "device/seeded.h"
 
@@ -18,6 +19,9 @@
 #include <hwy/highway.h>
 
 #include "backend/cpu/products-inl.h"
+#if HWY_TARGET == HWY_AVX3
+#include "backend/cpu/amx-inl.h"
+#endif
 
 HWY_BEFORE_NAMESPACE();
 namespace moebius::cpu::HWY_NAMESPACE {
@@ -108,18 +112,27 @@ HWY_FLATTEN void fill_row(const SeededFill& fill, int row, Bf16* values) {
   }
 }
 
-Kernels table() {
-  return {.instruction_set = hwy::TargetName(HWY_TARGET),
-          .dot = dot,
-          .axpy = axpy,
-          .pack = pack,
-          .unsplit = unsplit,
-          .activate = activate,
-          .sum_of_squares = sum_of_squares,
-          .largest = largest,
-          .exponentiate = exponentiate,
-          .weight_above = weight_above,
-          .fill_row = fill_row};
+std::vector<Kernels> tables() {
+  std::vector<Kernels> usable = {{.instruction_set = hwy::TargetName(HWY_TARGET),
+                                  .dot = dot,
+                                  .axpy = axpy,
+                                  .pack = pack,
+                                  .unsplit = unsplit,
+                                  .activate = activate,
+                                  .sum_of_squares = sum_of_squares,
+                                  .largest = largest,
+                                  .exponentiate = exponentiate,
+                                  .weight_above = weight_above,
+                                  .fill_row = fill_row}};
+#if HWY_TARGET == HWY_AVX3
+  if (amx::request_registers()) {
+    Kernels& with_amx = usable.emplace_back(usable.front());
+    with_amx.instruction_set = "AMX";
+    with_amx.dot = amx::dot;
+    with_amx.axpy = amx::axpy;
+  }
+#endif
+  return usable;
 }
 
 }  // namespace
@@ -129,10 +142,12 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace moebius::cpu {
 
-HWY_EXPORT(table);
+HWY_EXPORT(tables);
+
+std::vector<Kernels> usable_kernels() { return HWY_DYNAMIC_DISPATCH(tables)(); }
 
 const Kernels& kernels() {
-  static const Kernels chosen = HWY_DYNAMIC_DISPATCH(table)();
+  static const Kernels chosen = usable_kernels().back();
   return chosen;
 }
 

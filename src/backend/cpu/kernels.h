@@ -7,6 +7,7 @@
 
 #include <cstddef>
 #include <span>
+#include <vector>
 
 #include "device/operands.h"
 
@@ -53,7 +54,9 @@ struct Kernels {
   void (*fill_row)(const SeededFill& fill, int row, Bf16* values);
 };
 
-// For the widest vectors that this processor has.
+// Those for the widest vectors that this processor has, and then, if Linux grants AMX, the same with AMX's products.
+std::vector<Kernels> usable_kernels();
+// The last of those.
 const Kernels& kernels();
 
 }  // namespace moebius::cpu

@@ -1,0 +1,118 @@
+// Both products, in each form that this processor can run. Small whole numbers make every sum exact, and NaN
+// surrounds the inputs.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <iterator>
+#include <limits>
+#include <numeric>
+#include <random>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "backend/cpu/kernels.h"
+
+namespace moebius::cpu {
+namespace {
+
+constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
+constexpr float kUntouched = 0.5F;  // around results, since adding to NaN would not show
+constexpr int kMargin = 64;
+
+// Values of -1, 0 and 1, with `margin` after each row and in a row after the last.
+class Grid {
+ public:
+  Grid(int rows, int columns, float margin = kNan)
+      : rows_(rows), columns_(columns), floats_((rows + 1) * stride(), margin) {
+    std::minstd_rand random((rows * 4099) + columns);
+    for (int row = 0; row < rows; ++row) {
+      std::generate_n(floats()[row], columns, [&] { return static_cast<float>(random() % 3) - 1.0F; });
+    }
+    std::ranges::transform(floats_, std::back_inserter(bits_), to_bf16);
+  }
+
+  FloatRows floats() { return {floats_.data(), rows_, stride()}; }
+  [[nodiscard]] Matrix matrix() const { return {bits_.data(), rows_, columns_, stride()}; }
+  [[nodiscard]] const Bf16* bits(int row) const { return &bits_[row * stride()]; }
+
+  [[nodiscard]] bool has_its_margins() const {
+    return std::ranges::count(floats_, kUntouched) == std::ssize(floats_) - (rows_ * columns_);
+  }
+
+ private:
+  [[nodiscard]] int stride() const { return columns_ + kMargin; }
+
+  int rows_;
+  int columns_;
+  std::vector<float> floats_;
+  std::vector<Bf16> bits_;
+};
+
+struct Shape {
+  int rows = 0;
+  int columns = 0;
+};
+
+class Products : public testing::TestWithParam<std::tuple<Kernels, int>> {
+ protected:
+  const Kernels& kernels_ = std::get<0>(GetParam());
+  const int count_ = std::get<1>(GetParam());  // rows of x
+};
+
+TEST_P(Products, DotMultipliesByTheTranspose) {
+  for (const auto [rows, columns] : {Shape{1, 64}, {15, 128}, {16, 64}, {33, 192}, {48, 1024}, {87, 2112}}) {
+    Grid x(count_, columns);
+    Grid w(rows, columns);
+    Grid packed(count_, columns);
+    Grid y(count_, rows, kUntouched);
+    for (int i = 0; i < count_; ++i) {
+      kernels_.pack(x.bits(i), columns, packed.floats()[i]);
+    }
+    kernels_.dot(packed.floats(), w.matrix(), rows <= 16 ? w.bits(0) : nullptr, y.floats());
+    for (int i = 0; i < count_; ++i) {
+      for (int row = 0; row < rows; ++row) {
+        ASSERT_EQ(y.floats()[i][row], std::inner_product(x.floats()[i], x.floats()[i] + columns, w.floats()[row], 0.0F))
+            << "row " << i << " by row " << row << " of " << rows << " x " << columns;
+      }
+    }
+    EXPECT_TRUE(y.has_its_margins()) << rows << " x " << columns;
+  }
+}
+
+TEST_P(Products, AxpyAddsToWhatIsThere) {
+  for (const auto [rows, columns] : {Shape{1, 64}, {7, 128}, {16, 64}, {17, 64}, {96, 192}, {128, 64}, {291, 320}}) {
+    Grid x(count_, rows);
+    Grid w(rows, columns);
+    Grid y(count_, columns, kUntouched);
+    std::vector<Bf16> before(count_ * columns);
+    std::vector<Bf16> after(columns);
+    for (int i = 0; i < count_; ++i) {
+      kernels_.unsplit(y.floats()[i], columns, 1.0F, &before[i * columns]);
+    }
+    kernels_.axpy(x.floats(), w.matrix(), rows <= 16 ? w.bits(0) : nullptr, y.floats());
+    for (int i = 0; i < count_; ++i) {
+      kernels_.unsplit(y.floats()[i], columns, 1.0F, after.data());
+      for (int column = 0; column < columns; ++column) {
+        float sum = to_float(before[(i * columns) + column]);
+        for (int row = 0; row < rows; ++row) {
+          sum += x.floats()[i][row] * w.floats()[row][column];
+        }
+        ASSERT_EQ(to_float(after[column]), sum)
+            << "row " << i << ", column " << column << " of " << rows << " x " << columns;
+      }
+    }
+    EXPECT_TRUE(y.has_its_margins()) << rows << " x " << columns;
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Cpu, Products,
+                         testing::Combine(testing::ValuesIn(usable_kernels()),
+                                          testing::Values(1, 5, 6, 16, 17, 40, 64, kBlockRows)),
+                         [](const auto& test) {
+                           return std::string(std::get<0>(test.param).instruction_set) + "_" +
+                                  std::to_string(std::get<1>(test.param));
+                         });
+
+}  // namespace
+}  // namespace moebius::cpu
