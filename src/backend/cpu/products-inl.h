@@ -5,7 +5,7 @@
 // the next panel, so that memory stays busy while they compute.
 //
 // A core reads a few long, distant streams nearly twice as fast as it reads neighbouring rows side by side. So the
-// rows of weights that are multiplied together come from different quarters of the matrix.
+// rows of weights that are multiplied together come from distant parts of the matrix.
 #if defined(MOEBIUS_BACKEND_CPU_PRODUCTS_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef MOEBIUS_BACKEND_CPU_PRODUCTS_INL_H
 #undef MOEBIUS_BACKEND_CPU_PRODUCTS_INL_H
@@ -36,7 +36,7 @@ inline constexpr FloatTag kFloats;
 inline constexpr int kLanes = hn::MaxLanes(kFloats);
 inline constexpr int kPairLanes = 2 * kLanes;  // BF16 values in a vector
 
-inline constexpr int kStreams = 4;
+inline constexpr int kStreams = HWY_TARGET == HWY_AVX3 ? 8 : 4;  // Intel's server cores need more to reach their rate
 inline constexpr int kStreamLead = 256;  // elements by which a lone pass prefetches ahead of itself
 
 inline constexpr int kTileRows = 5;
@@ -176,7 +176,7 @@ HWY_INLINE void dot_tile(const Pass& pass, int column, const Bf16* ahead, int ah
 // pass.w is the panel's part of the first stream.
 template <int Rows>
 void dot_pass(Pass pass) {
-  constexpr int kColumns = 2 * kTileWidening<Rows>;
+  constexpr int kColumns = Rows <= 2 ? kStreams : 2 * kTileWidening<Rows>;
   const int ahead_step = ceil_div(kPairLanes, pass.count);
   const int ahead_elements = ceil_div(pass.w.columns, pass.count);
   for (int stream = 0; stream < kStreams; stream += kColumns) {
@@ -280,8 +280,8 @@ inline void dot(FloatRows x, const Matrix& w, const Bf16* next, FloatRows y) {
   static constexpr PassOfRows kPasses = {dot_pass<1>, dot_pass<2>, dot_pass<3>, dot_pass<4>, dot_pass<5>};
   const int spacing = w.rows / kStreams;
   const bool is_lone_pass = x.count <= kTileRows;
-  const int panel_rows = is_lone_pass ? spacing : 8;  // of each stream
-  const int depth = is_lone_pass ? w.columns : 1024;  // keeps a tile of x in the first-level cache
+  const int panel_rows = is_lone_pass ? spacing : 32 / kStreams;  // of each stream
+  const int depth = is_lone_pass ? w.columns : 1024;              // keeps a tile of x in the first-level cache
   for (int row = 0; row < spacing; row += panel_rows) {
     const Bf16* ahead = is_lone_pass ? w.data + kStreamLead : row_of(w, std::min(row + panel_rows, spacing - 1));
     for (int k = 0; k < w.columns; k += depth) {
