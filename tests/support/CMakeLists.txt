@@ -1,6 +1,6 @@
 add_library(moebius_test_support STATIC backends.cpp host_links.cpp)
 target_include_directories(moebius_test_support PUBLIC "${PROJECT_SOURCE_DIR}/tests")
-target_link_libraries(moebius_test_support PUBLIC moebius::cpu GTest::gtest)
+target_link_libraries(moebius_test_support PUBLIC moebius::cpu moebius::network GTest::gtest)
 if(MOEBIUS_CUDA)
   target_compile_definitions(moebius_test_support PRIVATE MOEBIUS_CUDA)
   target_link_libraries(moebius_test_support PRIVATE moebius::cuda)
