@@ -47,7 +47,7 @@ use_toolchain() {
   export PATH=$env_dir/toolchain/bin:$PATH
   export CC=x86_64-conda-linux-gnu-gcc CXX=x86_64-conda-linux-gnu-g++ CUDAHOSTCXX=x86_64-conda-linux-gnu-g++
   export CMAKE_PREFIX_PATH=$env_dir/toolchain CMAKE_GENERATOR=Ninja CMAKE_BUILD_TYPE=Release
-  export CMAKE_CXX_COMPILER_LAUNCHER=ccache CMAKE_CUDA_COMPILER_LAUNCHER=ccache
+  export CMAKE_CXX_COMPILER_LAUNCHER=ccache
   export CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1
 }
 
