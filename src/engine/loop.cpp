@@ -67,6 +67,7 @@ void Engine::Loop::run() {
   try {
     serve();
   } catch (const Watchdog::TakenOver&) {
+    ranks_.await_end();  // the wait may have ended with the failure of a rank other than the stuck one
     return;
   } catch (const std::exception& error) {
     fail(error.what());

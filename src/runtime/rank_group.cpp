@@ -192,4 +192,6 @@ void RankGroup::abort(const std::string& cause) {
   }
 }
 
+void RankGroup::await_end() { state_->threads.join(); }
+
 }  // namespace moebius

@@ -75,6 +75,8 @@ class RankGroup {
 
   // Fails the ranks, so that none goes on waiting for a stuck one. This alone may be called from any thread.
   void abort(const std::string& cause);
+  // After abort(): waits until every device is idle, which for a stuck one is never. Destruction then does not wait.
+  void await_end();
 
  private:
   struct State;

@@ -34,6 +34,9 @@ class RankThreads {
   // Any thread.
   std::exception_ptr fail(std::exception_ptr failure);
 
+  // Waits for what the destructor would. Nothing may be posted afterwards.
+  void join() { threads_.clear(); }
+
  private:
   static constexpr std::size_t kMaxJobs = 4;
 

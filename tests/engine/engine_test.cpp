@@ -1,6 +1,7 @@
 // The life of requests in the real engine: validation, replies, cancellation, shutdown and failure.
 #include <gmock/gmock.h>
 
+#include <array>
 #include <atomic>
 #include <cmath>
 #include <limits>
@@ -264,17 +265,24 @@ TEST_P(Requests, AnEngineWithAStuckRankCanBeDestroyed) {
   if (!on_cpu()) {
     GTEST_SKIP() << "it would leave a share of the card behind";
   }
-  static std::atomic<Fault> fault = Fault::kNone;  // the rank that is left behind goes on reading it
+  static std::array<std::atomic<Fault>, 2> faults{};  // the ranks that are left behind go on reading them
   EngineOptions options = pinned_to(Layout::kTp);
   options.stall_seconds = 1.0;
-  std::future<Reply> reply;
-  {
-    Engine engine(std::make_unique<FailingBackend>(make_backend({.ranks = 2}), fault), tiny_model(), options);
-    fault = Fault::kStuck;
-    reply = start(engine, seeded_request(1, 4, 4));
-    reply.wait();
+  for (const bool thread_returns : {false, true}) {
+    std::atomic<Fault>& fault = faults.at(thread_returns ? 1 : 0);
+    std::future<Reply> reply;
+    {
+      Engine engine(std::make_unique<FailingBackend>(make_backend({.ranks = 2}), fault), tiny_model(), options);
+      fault = Fault::kStuck;
+      reply = start(engine, seeded_request(1, 4, 4));
+      reply.wait();
+      if (thread_returns) {  // as it does when a kernel is what is stuck
+        fault = Fault::kNeverIdle;
+        fault.notify_all();
+      }
+    }
+    EXPECT_EQ(reply.get().finish, Finish::kFailed);
   }
-  EXPECT_EQ(reply.get().finish, Finish::kFailed);
 }
 
 MOEBIUS_ON_EVERY_BACKEND(Requests);

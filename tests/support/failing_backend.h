@@ -15,6 +15,7 @@ enum class Fault : int {
   kNone,
   kBroken,
   kStuck,      // until the fault changes, and that is notified
+  kNeverIdle,  // takes work, but a wait for all of it is stuck
   kFlipsABit,  // of one logprob, once
   kSkews,      // every logprob
 };
@@ -48,7 +49,10 @@ class FailingDevice final : public Device {
       }
     }
   }
-  void wait() override { inner_.wait(); }
+  void wait() override {
+    fault_.wait(Fault::kNeverIdle);
+    inner_.wait();
+  }
   std::unique_ptr<Event> make_event() override { return inner_.make_event(); }
   std::unique_ptr<Graph> capture(const std::function<void()>& step) override { return inner_.capture(step); }
 
