@@ -13,7 +13,7 @@ namespace {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-enum class Logits : std::uint8_t { kPeaked, kFlat, kTied };
+enum class Logits : std::uint8_t { kPeaked, kFlat, kTied, kFew };
 
 Floats make_logits(Logits kind, int vocabulary) {
   Floats logits(vocabulary);
@@ -21,6 +21,8 @@ Floats make_logits(Logits kind, int vocabulary) {
     const float tail = -std::log(random_unit(mix_seed(vocabulary, static_cast<int>(kind)), token));
     if (kind == Logits::kPeaked) {
       logits[token] = (1.5F * tail) - 9.0F;
+    } else if (kind == Logits::kFew) {  // as after a mask, and side by side, as digits are
+      logits[token] = token >= 15 && token < 40 ? tail : -200.0F;
     } else {
       logits[token] = kind == Logits::kFlat ? -0.1F * tail : std::min(std::floor(tail), 4.0F) - 1.0F;
     }
@@ -166,10 +168,10 @@ class OpsSample : public DeviceTest {
 
   // Each setting on each kind of logits, with several seeds where the vocabulary is small.
   static void run(std::initializer_list<Sampling> settings, bool given = false) {
-    for (const int vocabulary : {50, 1000, 49'155, 151'936}) {
+    for (const int vocabulary : {50, 1000, 4000, 49'155, 151'936}) {
       Rig rig = rig_for(vocabulary);
       const std::vector rows = {make_logits(Logits::kPeaked, vocabulary), make_logits(Logits::kFlat, vocabulary),
-                                make_logits(Logits::kTied, vocabulary)};
+                                make_logits(Logits::kTied, vocabulary), make_logits(Logits::kFew, vocabulary)};
       const std::vector<Distribution> distributions(rows.begin(), rows.end());
       std::vector<Draw> draws(vocabulary < 10'000 ? kMaxDraws - 1 : settings.size() * rows.size());
       for (int i = 0; i < std::ssize(draws); ++i) {
@@ -181,7 +183,7 @@ class OpsSample : public DeviceTest {
       const Results results = sample(rig, rows, draws);
       for (std::size_t i = 0; i < draws.size(); ++i) {
         const Sampling& sampling = draws[i].sampling;
-        constexpr std::array kKinds = {"peaked", "flat", "tied"};
+        constexpr std::array kKinds = {"peaked", "flat", "tied", "few"};
         SCOPED_TRACE(testing::Message() << "vocabulary " << vocabulary << ", draw " << i << ", "
                                         << kKinds.at(i % rows.size()) << " logits, temperature " << sampling.temperature
                                         << ", top-k " << sampling.top_k << ", top-p " << sampling.top_p);
@@ -201,10 +203,13 @@ MOEBIUS_ON_EVERY_BACKEND(OpsSample);
 TEST_P(OpsSample, Greedy) { run({{.temperature = 0.0F}, {.temperature = 0.0F, .top_p = 0.5F, .top_k = 3}}); }
 TEST_P(OpsSample, Temperature) { run({{.temperature = 1.0F}, {.temperature = 0.6F}, {.temperature = 2.0F}}); }
 TEST_P(OpsSample, TinyTemperature) {
-  run({{.temperature = 0.01F, .top_p = 0.3F}, {.temperature = 1e-6F}, {.temperature = 1e-30F}});
+  run({{.temperature = 0.01F, .top_p = 0.3F},
+       {.temperature = 1e-6F},
+       {.temperature = 1e-6F, .top_k = 3000},
+       {.temperature = 1e-30F}});
 }
 TEST_P(OpsSample, TopK) {
-  run({{.top_k = 1}, {.temperature = 2.0F, .top_k = 20}, {.top_k = 3000}, {.top_k = 1'000'000}});
+  run({{.top_k = 1}, {.temperature = 2.0F, .top_k = 20}, {.top_k = 3000}, {.top_k = 9000}, {.top_k = 1'000'000}});
 }
 TEST_P(OpsSample, TopP) {
   run({{.top_p = 1e-6F}, {.temperature = 2.0F, .top_p = 0.1F}, {.top_p = 0.5F}, {.temperature = 0.7F, .top_p = 0.95F}});

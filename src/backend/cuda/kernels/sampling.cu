@@ -1,8 +1,10 @@
 // Many blocks survey a row, which settles a greedy or plain draw. For the rest, one block a row makes a few more
-// passes, with no sort. Top-k finds its threshold by radix selection. Top-p takes the plain draw, and draws again from
-// only the likelier tokens if that lies outside the nucleus; each token's noise stays the same, so the result is
-// exactly the nucleus's own winner. A row with edits is surveyed as the model gave it, for its logprobs, and then
-// edited in place.
+// passes, with no sort. Top-k finds its threshold by radix selection, among each thread's few likeliest. Top-p takes
+// the plain draw, and draws again from only the likelier tokens if that lies outside the nucleus; each token's noise
+// stays the same, so the result is exactly the nucleus's own winner. A row with edits is surveyed as the model gave it,
+// for its logprobs, and then edited in place.
+#include <cuda/std/utility>
+
 #include "backend/cuda/kernels/reduce.cuh"
 #include "backend/cuda/kernels/sampling.h"
 #include "base/random.h"
@@ -70,6 +72,45 @@ struct Row {
   }
 };
 
+// Each thread's few likeliest tokens. Those that a draw with top-k can reach are nearly always among them, and then it
+// needs no further pass over the row.
+class Shortlist {
+ public:
+  static constexpr int kLength = 4;  // a thread's tokens come in fours, and neighbours are often alike
+
+  __device__ explicit Shortlist(const Row& row) {
+    row.for_each([&](float logit, TokenId token) {
+      if (logit > logits_[kLength - 1]) {
+#pragma unroll
+        for (int i = 0; i < kLength; ++i) {
+          if (logit > logits_[i]) {
+            logit = ::cuda::std::exchange(logits_[i], logit);
+            token = ::cuda::std::exchange(tokens_[i], token);
+          }
+        }
+      }
+      likeliest_left_out_ = fmaxf(likeliest_left_out_, logit);
+    });
+  }
+
+  // Of this thread's tokens.
+  __device__ float likeliest_left_out() const { return likeliest_left_out_; }
+
+  // Places that no token took have a logit of minus infinity.
+  template <typename Visit>
+  __device__ void for_each(Visit visit) const {
+#pragma unroll
+    for (int i = 0; i < kLength; ++i) {
+      visit(logits_[i], tokens_[i]);
+    }
+  }
+
+ private:
+  float logits_[kLength] = {-INFINITY, -INFINITY, -INFINITY, -INFINITY};
+  TokenId tokens_[kLength] = {};
+  float likeliest_left_out_ = -INFINITY;
+};
+
 __device__ bool has_top_k(const Draw& draw, int vocabulary) {
   return draw.sampling.top_k > 0 && draw.sampling.top_k < vocabulary;
 }
@@ -86,7 +127,8 @@ struct Outcome {
 };
 
 // A draw among the tokens from logit `lowest` up to `best`.
-__device__ Outcome race(const Row& row, const Draw& draw, Candidate best, float lowest) {
+template <typename Tokens>
+__device__ Outcome race(const Tokens& tokens, const Draw& draw, Candidate best, float lowest) {
   const float highest = score_of(best);
   const float coldness = coldness_of(draw);
   const std::uint64_t seed = mix_seed(draw.sampling.seed, draw.position);
@@ -94,7 +136,7 @@ __device__ Outcome race(const Row& row, const Draw& draw, Candidate best, float 
   TokenId winner = token_of(best);
   float best_score = -__logf(-logf(random_unit(seed, winner)));
   float bar = 1.01F * __expf(-best_score);
-  row.for_each([&](float logit, TokenId token) {
+  tokens.for_each([&](float logit, TokenId token) {
     const float scaled = (logit - highest) * coldness;
     const float weight = logit >= lowest ? fast_exp(scaled) : 0.0F;
     mass += weight;
@@ -162,9 +204,9 @@ __device__ Summary summarize(const Survey& survey, const Draw& draw) {
            reduce_lanes(survey.mass * __expf(scaled), Sum{})}};
 }
 
-// The k-th largest of the values that each(visit) goes through, found a digit at a time.
-template <typename Each>
-__device__ float kth_largest(int k, Each each) {
+// The k-th largest logit, which is known to be at least `bound`, found a digit at a time.
+template <typename Tokens>
+__device__ float kth_largest(const Tokens& tokens, int k, float bound) {
   constexpr int kBits = 11;
   __shared__ int counts[1 << kBits];
   __shared__ int2 found;
@@ -176,8 +218,8 @@ __device__ float kth_largest(int k, Each each) {
     counts[high] = 0;
     counts[high - 1] = 0;
     __syncthreads();
-    each([&](float value) {
-      if (const std::uint32_t bits = ordered_bits(value); (bits & known) == prefix) {
+    tokens.for_each([&](float logit, TokenId) {
+      if (const std::uint32_t bits = ordered_bits(logit); logit >= bound && (bits & known) == prefix) {
         atomicAdd(&counts[(bits >> shift) % (1 << kBits)], 1);
       }
     });
@@ -194,46 +236,44 @@ __device__ float kth_largest(int k, Each each) {
   return from_ordered_bits(prefix);
 }
 
-__device__ float top_k_threshold(const Row& row, int k) {
-  // k threads each have a logit at least as large as the k-th of their bests, so nearly all others need no counting.
-  const Candidate mine = row.own_best();
-  const float own_best = mine == 0 ? -INFINITY : score_of(mine);
-  const float bound = k > kThreads ? -INFINITY : kth_largest(k, [&](auto visit) { visit(own_best); });
-  return kth_largest(k, [&](auto visit) {
-    if (own_best >= bound) {
-      row.for_each([&](float logit, TokenId) {
-        if (logit >= bound) {
-          visit(logit);
-        }
-      });
-    }
-  });
-}
-
-__device__ TokenId draw_token(const Row& row, Candidate best, Outcome outcome, const Draw& draw) {
-  if (draw.sampling.temperature == 0.0F) {
-    return token_of(best);
-  }
+// The nucleus's winner, given the outcome of a race among all of `tokens` that top-k and min-p let through.
+template <typename Tokens>
+__device__ TokenId apply_top_p(const Row& row, const Tokens& tokens, const Draw& draw, Candidate best,
+                               Outcome outcome) {
   const float highest = score_of(best);
   const float coldness = coldness_of(draw);
-  if (!is_plain(draw, row.end)) {
-    const float by_top_k = has_top_k(draw, row.end) ? top_k_threshold(row, draw.sampling.top_k) : -INFINITY;
-    const float by_min_p = highest + (draw.sampling.temperature * logf(draw.sampling.min_p));
-    outcome = race(row, draw, best, fmaxf(by_top_k, by_min_p));
-  }
   for (TokenId winner = token_of(outcome.winner);;) {
     const float logit = row.at(winner);
     if (draw.sampling.top_p >= 1.0F || logit == highest) {
       return winner;
     }
     float likelier = 0.0F;
-    row.for_each(
+    tokens.for_each(
         [&](float other, TokenId) { likelier += other > logit ? fast_exp((other - highest) * coldness) : 0.0F; });
     if (sum_of_block(likelier) < draw.sampling.top_p * outcome.mass) {
       return winner;
     }
-    winner = token_of(race(row, draw, best, nextafterf(logit, INFINITY)).winner);
+    winner = token_of(race(tokens, draw, best, nextafterf(logit, INFINITY)).winner);
   }
+}
+
+__device__ TokenId draw_token(const Row& row, Candidate best, Outcome outcome, const Draw& draw) {
+  if (draw.sampling.temperature == 0.0F) {
+    return token_of(best);
+  }
+  float lowest = score_of(best) + (draw.sampling.temperature * logf(draw.sampling.min_p));
+  if (has_top_k(draw, row.end)) {
+    const int k = draw.sampling.top_k;
+    const Shortlist shortlist(row);
+    const float bound = k > Shortlist::kLength * kThreads ? -INFINITY : kth_largest(shortlist, k, -INFINITY);
+    lowest = fmaxf(lowest, bound);
+    const float left_out = shortlist.likeliest_left_out();
+    if (!__syncthreads_or(left_out >= lowest && fast_exp((left_out - score_of(best)) * coldness_of(draw)) > 0.0F)) {
+      return apply_top_p(row, shortlist, draw, best, race(shortlist, draw, best, lowest));
+    }
+    lowest = fmaxf(lowest, kth_largest(row, k, bound));
+  }
+  return apply_top_p(row, row, draw, best, is_plain(draw, row.end) ? outcome : race(row, draw, best, lowest));
 }
 
 // In the row as it now is. A greedy draw counts as one at temperature 1.
