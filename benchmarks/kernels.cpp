@@ -139,7 +139,9 @@ void time_experts(std::string_view shape, int hidden, int width, int own, int fe
                                                                                  {700, false},
                                                                                  {2048, false},
                                                                                  {2048, true},
-                                                                                 {8192, false}}) {
+                                                                                 {3000, false},
+                                                                                 {8192, false},
+                                                                                 {8192, true}}) {
     if (tokens < fewest_tokens) {
       continue;
     }

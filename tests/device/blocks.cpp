@@ -24,7 +24,9 @@ Indices choose_row(const Dimensions& dimensions, Routing routing, std::uint64_t 
       experts[i] = dimensions.experts - 1 - experts[i];
     } else if (routing == Routing::kFar) {
       experts[i] = (dimensions.experts - (4 * experts[i])) % dimensions.experts;
-    } else if (routing == Routing::kSparse && (is_empty || random_below(3, seed, i) > 0)) {
+    } else if (routing == Routing::kScarce
+                   ? random_below(100, seed, 0) > 0
+                   : routing == Routing::kSparse && (is_empty || random_below(3, seed, i) > 0)) {
       experts[i] = -1;
     }
   }

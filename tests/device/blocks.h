@@ -14,6 +14,7 @@ enum class Routing : std::uint8_t {
   kSkewed,  // a few experts get every token, and most get none
   kSparse,  // most choices are -1, as after a dispatch, and so are some whole rows
   kFar,     // only the first expert and a few of the last, all multiples of 4
+  kScarce,  // one row in a hundred has any expert
 };
 
 struct Choices {

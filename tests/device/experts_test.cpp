@@ -161,7 +161,7 @@ class OpsExperts : public DeviceTest {
         }
         routed.write(experts, choices);
         const Floats actual = read_branch(rig, rig.ops().experts(routed.on(0, rows), weights), rows);
-        constexpr std::array kNames = {", uniform", ", skewed", ", sparse", ", far"};
+        constexpr std::array kNames = {", uniform", ", skewed", ", sparse", ", far", ", scarce"};
         expect_rows("experts, " + shape.with_rows(rows) + kNames.at(static_cast<int>(routing)), experts.apply(choices),
                     actual, shape.hidden, kRoundedStages);
         std::set<int> used(choices.experts.begin(), choices.experts.end());
@@ -187,6 +187,49 @@ TEST_P(OpsExperts, Width768) {
 }
 
 TEST_P(OpsExperts, Width14336) { run({.hidden = on_cpu() ? 64 : 1024, .experts = 2, .per_token = 2, .width = 14336}); }
+
+// Tiles are sized by the tokens that experts can expect. On Hopper, two blocks share each of these.
+TEST_P(OpsExperts, LargeTilesHoweverFewTokensCome) {
+  for (const int width : {192, 256}) {
+    run({.hidden = on_cpu() ? 64 : 1024, .experts = 64, .per_token = 8, .width = width},
+        {Routing::kUniform, Routing::kScarce}, std::array{1400, 2500});
+  }
+  run({.hidden = 64, .experts = 2, .per_token = 2}, {Routing::kScarce}, std::array{170, 171, 172, 173, 174, 175, 1650});
+}
+
+// Ranks that share a card hold up each other's warps at random, which brings out races between a kernel's roles.
+TEST_P(OpsExperts, SameBitsOnEveryRankOfABusyCard) {
+  const int rows = on_cpu() ? 48 : kRowCounts.back();
+  const int rounds = on_cpu() ? 2 : 4000;
+  for (const int width : {192, 256}) {
+    Dimensions dimensions = ExpertShape{.hidden = 512, .experts = 64, .per_token = 8, .width = width}.dimensions();
+    dimensions.ranks = 8;
+    Rig rig = make_rig(dimensions);
+    const TestExperts experts(dimensions, width);
+    const std::size_t spacing = experts.matrix_size() * dimensions.experts;
+    const auto arrays = rig.reserve<Bf16>(3 * spacing);
+    const std::array routed{RoutedBuffers(rig, rows), RoutedBuffers(rig, rows)};  // or a lost tile would not show
+    TestHidden hidden(rig, rows);
+    hidden.reset(1);
+    for (int rank = 0; rank < rig.ranks(); ++rank) {
+      for (int expert = 0; expert < dimensions.experts; ++expert) {
+        experts.write(expert, arrays, spacing, rank, expert);
+      }
+      routed[0].write(experts, experts.choose(rows, Routing::kUniform, 1), rank);
+      routed[1].write(experts, experts.choose(rows, Routing::kSparse, 2), rank);
+    }
+    on_every_rank(rig.backend(), [&](int rank) {
+      const Bf16* gate = arrays.on(rank);
+      const ExpertWeights weights{gate, gate + spacing, gate + (2 * spacing), dimensions.experts, width};
+      for (int round = 0; round < rounds; ++round) {
+        const Branch branch = rig.ops(rank).experts(routed.at(round % 2).on(rank, rows), weights);
+        rig.ops(rank).add_norm(hidden.step(branch, rank, rows));
+      }
+      rig.device(rank).wait();
+    });
+    hidden.expect_same_on_all_ranks();
+  }
+}
 
 TEST_P(OpsExperts, BeyondElement2To31) {
   run({.hidden = 4096, .experts = kMaxExperts, .per_token = 1, .width = 1152}, {Routing::kFar}, std::array{3, 48, 700});

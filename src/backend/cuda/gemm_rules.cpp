@@ -88,7 +88,7 @@ int expert_tile_tokens(const Queue& queue, double mean_tokens) {
     return kThinTokens;
   }
   if (queue.hopper()) {
-    return kWgmmaTokens;
+    return mean_tokens > kWgmmaTokens ? 2 * kWgmmaTokens : kWgmmaTokens;
   }
   return mean_tokens <= 40.0 ? 32 : 128;
 }

@@ -16,7 +16,7 @@ std::vector<CUdevResource> split_card(int card, unsigned parts) {
   std::vector<CUdevResource> shares(parts);
   for (unsigned size = whole.sm.smCount / parts; size > 0; --size) {
     unsigned made = parts;
-    // No kernel uses clusters, so a share need not keep to the card's processing clusters.
+    // No kernel clusters more than two blocks, so a share need not keep to the card's processing clusters.
     must(MOEBIUS_DRIVER(cuDevSmResourceSplitByCount)(shares.data(), &made, &whole, nullptr,
                                                      CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING, size));
     if (made == parts) {

@@ -1,5 +1,6 @@
 #include "backend/cuda/queue.h"
 
+#include <array>
 #include <vector>
 
 #include "backend/cuda/api.h"
@@ -18,14 +19,21 @@ void Queue::launch(const void* kernel, const Launch& launch, void** arguments) {
   if (launch.grid.x == 0 || launch.grid.y == 0) {
     return;
   }
-  cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-  overlap.val.programmaticStreamSerializationAllowed = 1;
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  unsigned count = 0;
+  if (hopper() && !launch.alone && !last_was_alone_) {
+    attributes.at(count++) = {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
+                              .val = {.programmaticStreamSerializationAllowed = 1}};
+  }
+  if (launch.twins) {
+    attributes.at(count++) = {.id = cudaLaunchAttributeClusterDimension, .val = {.clusterDim = {2, 1, 1}}};
+  }
   const cudaLaunchConfig_t config{.gridDim = launch.grid,
                                   .blockDim = dim3(launch.threads),
                                   .dynamicSmemBytes = launch.shared_bytes,
                                   .stream = stream_,
-                                  .attrs = &overlap,
-                                  .numAttrs = hopper() && !launch.alone && !last_was_alone_ ? 1U : 0U};
+                                  .attrs = attributes.data(),
+                                  .numAttrs = count};
   must(cudaLaunchKernelExC(&config, kernel, arguments));
   last_was_alone_ = launch.alone;
 }

@@ -26,6 +26,7 @@ struct Launch {
   int threads = 0;
   std::size_t shared_bytes = 0;
   bool alone = false;
+  bool twins = false;  // see kernels/twins.cuh
 };
 
 class Queue {

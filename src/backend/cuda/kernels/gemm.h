@@ -51,7 +51,7 @@ void gemm_thin(Queue& queue, const Gemm& gemm, int likely_tiles);
 void gemm_mma(Queue& queue, const Gemm& gemm, int tile_tokens, int max_tiles);
 
 // Hopper only. A block's tile is 128 * consumers weight rows by up to `tile_tokens` tokens.
-inline constexpr int kWgmmaTokens = 160;  // the most
+inline constexpr int kWgmmaTokens = 160;  // the most for one block. Experts' tiles may have twice that, for two.
 void gemm_wgmma(Queue& queue, const Gemm& gemm, int consumers, int tile_tokens, int max_tiles);
 
 }  // namespace moebius::cuda

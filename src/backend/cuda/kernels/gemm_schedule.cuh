@@ -3,10 +3,12 @@
 // Neighbouring tiles read the same weights or tokens, but L2 remembers only the last few microseconds of a busy card:
 // blocks that drift further apart than that each go to memory, and stay apart. Experts' tiles are uneven, so a block
 // claims the next one in order as it starts on the last. A linear's are equal, so its blocks keep in step.
+//
+// Twins work on one tile: both need its weights, and each takes half of its tokens.
 #pragma once
 
 #include "backend/cuda/kernels/gemm.cuh"
-#include "backend/cuda/kernels/wgmma.cuh"
+#include "backend/cuda/kernels/twins.cuh"
 
 namespace moebius::cuda {
 
@@ -19,18 +21,28 @@ struct alignas(16) Work {
   Range steps;
 };
 
-inline constexpr int kScheduleBytes = 2 * (sizeof(Work) + 16);
+// A ring of up to two tiles' Work, then one of the claims that the first twin passes to the second.
+inline constexpr int kWorkRingBytes = 2 * (sizeof(Work) + 16);
+inline constexpr int kRelayedClaims = 4;
+inline constexpr int kScheduleBytes = kWorkRingBytes + (kRelayedClaims * (sizeof(int) + 16));
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-template <GemmKind kKind, int kFeatures>
+template <GemmKind kKind, int kFeatures, bool kTwins>
 class Schedule {
   static constexpr bool kLinear = kKind == GemmKind::kLinear;
   static constexpr int kBand = kLinear ? 16 : 1;  // token tiles that go through the features together
   static constexpr int kAhead = kKind == GemmKind::kGateUp ? 1 : 2;  // down's tiles can be shorter than its ring
+  static constexpr int kBlocks = kTwins ? 2 : 1;                     // on one tile
+  using Relay = Ring<kRelayedClaims>;
 
  public:
-  __device__ static void init(SharedAddress memory, int reading_warps) { Ring<kAhead>{memory}.init(1, reading_warps); }
+  __device__ static void init(SharedAddress memory, int reading_warps) {
+    Ring<kAhead>{memory}.init(1, reading_warps);
+    if constexpr (kTwins) {
+      Relay{memory + kWorkRingBytes}.init(1, 1);
+    }
+  }
 
   __device__ Schedule(const Gemm& gemm, int tile_tokens, SharedAddress memory)
       : gemm_(gemm), tile_tokens_(tile_tokens), ring_{memory} {}
@@ -38,10 +50,10 @@ class Schedule {
   // For one thread, after await_inputs(): hands out all of the block's tiles but the first.
   __device__ void lead() {
     const int count = token_tiles() * columns();
-    for (int index = blockIdx.x; index < count; ring_.advance()) {
+    Relay relay{ring_.barriers + kWorkRingBytes};
+    for (int index = blockIdx.x / kBlocks; index < count; ring_.advance(), relay.advance()) {
       ring_.await_drained();
-      // Every block's last claim fails, so there are as many as tiles, and the counter is left at zero.
-      index = gridDim.x + (kLinear ? index : atomicInc(gemm_.counter, count - 1));
+      index = (gridDim.x / kBlocks) + (kLinear ? index : claim(count, relay));
       *slot() = index < count ? work_at(index) : Work{};
       ring_.filled(ring_.stage).arrive();
     }
@@ -50,11 +62,11 @@ class Schedule {
   // For a whole warp, or with kAlone its only thread.
   template <bool kAlone = false, typename Visit>
   __device__ void for_each(Visit visit) {
-    if (blockIdx.x >= token_tiles() * columns()) {
+    if (blockIdx.x / kBlocks >= token_tiles() * columns()) {
       return;
     }
-    for (Work work = work_at(blockIdx.x); work.tile.count > 0; ring_.advance()) {
-      visit(work);
+    for (Work work = work_at(blockIdx.x / kBlocks); work.tile.count > 0; ring_.advance()) {
+      visit(kTwins ? half_of(work) : work);
       ring_.await_filled();
       work = *slot();
       if constexpr (kAlone) {
@@ -87,6 +99,34 @@ class Schedule {
   __device__ int splits() const { return kLinear ? gemm_.splits : 1; }
   __device__ int columns() const { return ceil_div(gemm_.features, kFeatures) * splits(); }
   __device__ Work* slot() const { return shared_pointer<Work>(ring_.barriers + Ring<kAhead>::kBytes) + ring_.stage; }
+
+  // Every block's last claim fails, so there are as many as tiles, and the counter is left at zero.
+  //
+  // The first twin claims for both. It cannot finish a tile that the second has not begun, so it is never a lap of the
+  // relay ahead. Only these two threads meet: an arrival at the other block's barrier would not wait for a warp's
+  // reads.
+  __device__ int claim(int count, const Relay& relay) const {
+    static_assert(kRelayedClaims > kAhead + 1);
+    const SharedAddress place = relay.barriers + Relay::kBytes + (relay.stage * sizeof(int));
+    if (kTwins && twin_index() == 1) {
+      relay.await_filled();
+      return *shared_pointer<int>(place);
+    }
+    const int claimed = atomicInc(gemm_.counter, count - 1);
+    if constexpr (kTwins) {
+      send_to_twin(1, place, claimed, relay.filled(relay.stage));
+    }
+    return claimed;
+  }
+
+  // A twin with no tokens left must still fetch and drain, so it repeats the last one, and writes the same bits.
+  __device__ static Work half_of(Work work) {
+    const int whole = work.tile.count;
+    const int first_half = min(round_up(ceil_div(whole, 2), 16), whole);
+    work.tile.count = twin_index() == 0 ? first_half : max(whole - first_half, 1);
+    work.tile.first += twin_index() * (whole - work.tile.count);
+    return work;
+  }
 
   __device__ Work work_at(int index) const {
     const int band_start = index / (kBand * columns()) * kBand;

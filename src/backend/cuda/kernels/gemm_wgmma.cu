@@ -1,6 +1,9 @@
 // The Hopper GEMM: one persistent block a multiprocessor. In its first warpgroup one thread hands out tiles, one has
 // the copy engine fetch weights, and the last two warps bring tokens. Each other warpgroup multiplies two slabs of 64
 // weight rows by those tokens, with an instruction only as wide as the tile has tokens.
+//
+// With tiles too large for one block, L2 would set the pace. Twins then share each, and fetch half of its weights for
+// both.
 #include <algorithm>
 
 #include "backend/cuda/api.h"
@@ -22,8 +25,10 @@ struct Problem {
   int tile_tokens;
 };
 
-template <GemmKind kKind, int kConsumers>
+template <GemmKind kKind, int kConsumers, bool kAsTwins>
 struct Shape {
+  static constexpr bool kTwins = kAsTwins;
+  static constexpr int kBlocks = kTwins ? 2 : 1;  // on one tile
   static constexpr int kConsumerFeatures = kKind == GemmKind::kGateUp ? kSlab : 2 * kSlab;
   static constexpr int kFeatures = kConsumers * kConsumerFeatures;
   static constexpr int kStages = kConsumers == 2 ? 4 : 6;
@@ -46,7 +51,7 @@ constexpr int kLineStep = kGatherThreads / 8;  // a gathering thread copies one 
 constexpr int kLines = kMaxTokens / kLineStep;
 
 template <GemmKind kKind, typename S>
-__device__ Schedule<kKind, S::kFeatures> schedule_of(const Problem& problem, SharedAddress base) {
+__device__ Schedule<kKind, S::kFeatures, S::kTwins> schedule_of(const Problem& problem, SharedAddress base) {
   return {problem.gemm, problem.tile_tokens, base + S::kSchedule};
 }
 
@@ -70,8 +75,11 @@ __device__ void fetch_weights(const Problem& problem, SharedAddress base, Ring<S
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
         constexpr bool kTransposed = kKind == GemmKind::kDown;
-        copy_box(base + (ring.stage * S::kStageBytes) + (slab * kSlabBytes), &problem.maps[at[slab].matrix],
-                 kTransposed ? at[slab].row : k, kTransposed ? k : at[slab].row, work.tile.expert, filled);
+        constexpr auto kCopy = S::kTwins ? copy_box_to_twins : copy_box;
+        if (!S::kTwins || slab % 2 == twin_index()) {
+          kCopy(base + (ring.stage * S::kStageBytes) + (slab * kSlabBytes), &problem.maps[at[slab].matrix],
+                kTransposed ? at[slab].row : k, kTransposed ? k : at[slab].row, work.tile.expert, filled);
+        }
       }
     }
   });
@@ -241,14 +249,23 @@ class Consumer {
       commit_wgmmas();
       await_wgmmas<1>();
       if (step > 0) {
-        ring_.drain(previous);
+        drain(previous);
       }
       previous = ring_.stage;
     }
     await_wgmmas<0>();
     pin(sums_[0]);
     pin(sums_[1]);
-    ring_.drain(previous);
+    drain(previous);
+  }
+
+  // Both twins write to a stage, so both must hear that it is free.
+  __device__ void drain(int stage) const {
+    if constexpr (!S::kTwins) {
+      ring_.drain(stage);
+    } else if (lane_index() < 2) {
+      arrive_in_twin(lane_index(), ring_.drained(stage));
+    }
   }
 
   __device__ void activate(int tokens) {
@@ -326,18 +343,19 @@ class Consumer {
 
 #endif
 
-template <GemmKind kKind, int kConsumers>
+template <GemmKind kKind, int kConsumers, bool kTwins>
 __global__ __launch_bounds__(128 * (kConsumers + 1), 1) void gemm_kernel(const __grid_constant__ Problem problem) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  using S = Shape<kKind, kConsumers>;
+  using S = Shape<kKind, kConsumers, kTwins>;
   const SharedAddress base = shared_base();
   const Ring<S::kStages> ring{base + S::kBarriers};
   if (threadIdx.x == 0) {
-    ring.init(kKind == GemmKind::kLinear ? 2 : 1 + kGatherThreads, kConsumers * 4);
-    Schedule<kKind, S::kFeatures>::init(base + S::kSchedule, (kConsumers * 4) + (kKind == GemmKind::kLinear ? 2 : 3));
+    ring.init(kKind == GemmKind::kLinear ? 2 : 1 + kGatherThreads, S::kBlocks * kConsumers * 4);
+    Schedule<kKind, S::kFeatures, kTwins>::init(base + S::kSchedule,
+                                                (kConsumers * 4) + (kKind == GemmKind::kLinear ? 2 : 3));
     fence_async_proxy();
   }
-  __syncthreads();
+  kTwins ? sync_twins() : __syncthreads();
 
   keep_tally<kKind>(problem.gemm);
 
@@ -373,6 +391,9 @@ __global__ __launch_bounds__(128 * (kConsumers + 1), 1) void gemm_kernel(const _
     Consumer<kKind, S> consumer(problem.gemm, base, ring, group - 1);
     schedule_of<kKind, S>(problem, base).for_each([&](const Work& work) { consumer.run(work); });
   }
+  if constexpr (kTwins) {
+    sync_twins();
+  }
 #else
   __trap();
 #endif
@@ -393,17 +414,28 @@ CUtensorMap map_of(const Matrix& matrix, int experts, cuuint32_t box_rows = kSla
   return map;
 }
 
-template <GemmKind kKind, int kConsumers>
+template <GemmKind kKind, int kConsumers, bool kTwins>
 void run(Queue& queue, const Problem& problem, int token_tiles) {
-  using S = Shape<kKind, kConsumers>;
+  using S = Shape<kKind, kConsumers, kTwins>;
   const int tiles = token_tiles * ceil_div(problem.gemm.features, S::kFeatures) * problem.gemm.splits;
-  launch<gemm_kernel<kKind, kConsumers>>(
-      queue, {std::min(tiles, queue.multiprocessors()), 128 * (kConsumers + 1), S::kSharedBytes}, problem);
+  launch<gemm_kernel<kKind, kConsumers, kTwins>>(
+      queue,
+      {.grid = std::min(tiles, queue.multiprocessors() / S::kBlocks) * S::kBlocks,
+       .threads = 128 * (kConsumers + 1),
+       .shared_bytes = S::kSharedBytes,
+       .twins = kTwins},
+      problem);
 }
 
-template <GemmKind kKind>
+template <GemmKind kKind, bool kTwins = false>
 void run(Queue& queue, const Problem& problem, int consumers, int token_tiles) {
-  return consumers == 2 ? run<kKind, 2>(queue, problem, token_tiles) : run<kKind, 1>(queue, problem, token_tiles);
+  if constexpr (kKind != GemmKind::kLinear && !kTwins) {
+    if (problem.tile_tokens > kMaxTokens) {
+      return run<kKind, true>(queue, problem, consumers, token_tiles);
+    }
+  }
+  return consumers == 2 ? run<kKind, 2, kTwins>(queue, problem, token_tiles)
+                        : run<kKind, 1, kTwins>(queue, problem, token_tiles);
 }
 
 }  // namespace
