@@ -86,6 +86,8 @@ def draw_trace(figure: Figure, report: Row) -> None:
             middles = [(index + 0.5) * report["bin_seconds"] for index in range(len(case["bins"]))]
             draw_line(axes, case["system"], middles, column(case["bins"], key, scale))
         axes.set(title=title, xlabel="Seconds")
+        if key == "longest_gap_seconds":  # a preemption's is hundreds of steps
+            axes.set_yscale("log")
 
 
 def draw_switch(figure: Figure, report: Row) -> None:
@@ -114,7 +116,8 @@ def draw(report: Row) -> Figure:
     figure = Figure(layout="constrained")
     DRAWERS[report["benchmark"]](figure, report)
     for axes in figure.axes:
-        axes.set_ylim(bottom=0)
+        if axes.get_yscale() == "linear":
+            axes.set_ylim(bottom=0)
         axes.spines[["top", "right"]].set_visible(False)
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=6, frameon=False)
     caption = f"{Path(report['model']).name}, {report['layers']} layers; {report['hardware']}"
