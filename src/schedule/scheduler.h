@@ -27,7 +27,7 @@ namespace moebius {
 
 enum class SwitchKind : std::uint8_t {
   kForced,     // may fill the target
-  kAutomatic,  // going to TP, must leave a tenth of its pages free
+  kAutomatic,  // going to TP, must leave a tenth of its pages free, and room for the next request
 };
 
 struct PlannedSwitch {
@@ -117,7 +117,12 @@ class Scheduler {
   void unseat(Sequence& sequence);
   void retire(Sequence& sequence);
 
-  [[nodiscard]] std::variant<std::vector<int>, Refusal> homes_after_switch(SwitchKind kind) const;
+  // The oldest waiting request, if a seat is free.
+  [[nodiscard]] const Sequence* next_to_admit() const;
+  [[nodiscard]] bool next_may_exceed(std::int64_t free_pages) const;
+  // Of the running requests, after a switch.
+  [[nodiscard]] std::variant<std::vector<int>, Refusal> homes_in_tp(SwitchKind kind) const;
+  [[nodiscard]] std::variant<std::vector<int>, Refusal> homes_in_ep() const;
 
   Capacity capacity_;
   Layout layout_;

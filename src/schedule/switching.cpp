@@ -24,35 +24,61 @@ std::optional<Refusal> fixed_layout_refusal(const Capacity& capacity) {
                              name(capacity.runs(Layout::kTp) ? Layout::kTp : Layout::kEp))};
 }
 
-std::variant<std::vector<int>, Refusal> Scheduler::homes_after_switch(SwitchKind kind) const {
-  const int pool_pages = tables_.pages_per_pool(other(layout_));
-  // A queue keeps TP's pool full, so a margin on the way to EP would hold an overloaded server in TP.
-  const bool has_margin = kind == SwitchKind::kAutomatic && layout_ == Layout::kEp;
-  const int usable_pages = has_margin ? static_cast<int>(with_a_tenth_free(pool_pages)) : pool_pages;
+const Sequence* Scheduler::next_to_admit() const {
+  return !waiting_.empty() && std::cmp_less(running_.size(), capacity_.seats) ? waiting_.front() : nullptr;
+}
 
-  if (layout_ == Layout::kEp) {
-    if (const std::int64_t pages = tables_.pages_merged(); pages > usable_pages) {
-      return Refusal{std::format("tp cannot hold the live KV: {} requests have {} pages, and it holds {}{}",
-                                 running_.size(), pages, usable_pages, has_margin ? " with a tenth left free" : "")};
-    }
-    std::vector<int> present_homes(running_.size());
-    std::ranges::transform(running_, present_homes.begin(), &Sequence::home);
-    return present_homes;
+// At the worst: it shares no page, and each running request takes one more.
+bool Scheduler::next_may_exceed(std::int64_t free_pages) const {
+  const Sequence* next = next_to_admit();
+  return next != nullptr && next->pages_to_start() + std::ssize(running_) > free_pages;
+}
+
+// An automatic switch must not end in a shortage of pages, which would undo it.
+std::variant<std::vector<int>, Refusal> Scheduler::homes_in_tp(SwitchKind kind) const {
+  const bool has_margin = kind == SwitchKind::kAutomatic;
+  const int pool_pages = tables_.pages_per_pool(Layout::kTp);
+  const std::int64_t usable_pages = has_margin ? with_a_tenth_free(pool_pages) : pool_pages;
+  const std::int64_t pages = tables_.pages_merged();
+  if (pages > usable_pages) {
+    return Refusal{std::format("tp cannot hold the live KV: {} requests have {} pages, and it holds {}{}",
+                               running_.size(), pages, usable_pages, has_margin ? " with a tenth left free" : "")};
   }
+  if (has_margin && next_may_exceed(pool_pages - pages)) {
+    return Refusal{std::format("tp cannot hold the next request: it needs {} pages, and {} requests have {} of {}",
+                               next_to_admit()->pages_to_start(), running_.size(), pages, pool_pages)};
+  }
+  std::vector<int> present_homes(running_.size());
+  std::ranges::transform(running_, present_homes.begin(), &Sequence::home);
+  return present_homes;
+}
+
+// There is no margin: a queue keeps TP's pool full, so one would hold an overloaded server in TP.
+std::variant<std::vector<int>, Refusal> Scheduler::homes_in_ep() const {
   std::vector<Resident> residents;
-  residents.reserve(running_.size());
+  residents.reserve(running_.size() + 1);
   for (const Sequence* sequence : running_) {
     residents.push_back({.pages = tables_.page_count(sequence->seat),
                          .home = sequence->home,
                          .common = tables_.common_prefix(sequence->seat)});
   }
-  const RankLimits limits{.ranks = capacity_.ranks, .pages = usable_pages, .seats = capacity_.seats_per_home};
+  const RankLimits limits{
+      .ranks = capacity_.ranks, .pages = tables_.pages_per_pool(Layout::kEp), .seats = capacity_.seats_per_home};
+  // A request that waits for TP's pages needs them on one rank, which an even spread of the others may not leave.
+  if (next_may_exceed(tables_.free_pages(Layout::kTp, 0))) {
+    residents.push_back({.pages = next_to_admit()->pages_to_start()});
+    if (auto homes = place_on_ranks(residents, limits)) {
+      homes->pop_back();
+      return std::move(*homes);
+    }
+    residents.pop_back();
+  }
   if (auto homes = place_on_ranks(residents, limits)) {
     return std::move(*homes);
   }
   return Refusal{
       std::format("ep cannot hold the live KV: {} requests with {} pages do not pack onto {} ranks of {} pages",
-                  running_.size(), used_pages(), capacity_.ranks, usable_pages)};
+                  running_.size(), used_pages(), capacity_.ranks, limits.pages)};
 }
 
 std::variant<PlannedSwitch, Refusal> Scheduler::plan_switch(SwitchKind kind, int layers) {
@@ -64,7 +90,7 @@ std::variant<PlannedSwitch, Refusal> Scheduler::plan_switch(SwitchKind kind, int
     for (const Sequence* sequence : running_) {
       share_full_pages(*sequence);
     }
-    auto placement = homes_after_switch(kind);
+    auto placement = layout_ == Layout::kEp ? homes_in_tp(kind) : homes_in_ep();
     if (auto* refusal = std::get_if<Refusal>(&placement)) {
       return std::move(*refusal);
     }
@@ -105,14 +131,15 @@ bool Scheduler::needs_ep_pages() const {
   if (!tables_.is_live(Layout::kTp) || !capacity_.switches()) {
     return false;
   }
-  const bool may_admit = !waiting_.empty() && std::cmp_less(running_.size(), capacity_.seats);
+  const Sequence* next = next_to_admit();
   const int free_pages = tables_.free_pages(Layout::kTp, 0);
-  if ((may_admit ? waiting_.front()->pages_to_start() : 0) + std::ssize(running_) <= free_pages) {
+  if (std::ssize(running_) <= free_pages && !next_may_exceed(free_pages)) {
     return false;
   }
   const std::int64_t wanted =
-      may_admit ? Admission(capacity_, tables_, running_, open_requests_).tp_pages_wanted(*waiting_.front())
-                : std::ranges::count_if(running_, [this](const Sequence* sequence) { return needs_page(*sequence); });
+      next != nullptr
+          ? Admission(capacity_, tables_, running_, open_requests_).tp_pages_wanted(*next)
+          : std::ranges::count_if(running_, [this](const Sequence* sequence) { return needs_page(*sequence); });
   return wanted > free_pages && used_pages() + wanted <= with_a_tenth_free(capacity_.total_pages(Layout::kEp));
 }
 

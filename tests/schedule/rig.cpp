@@ -137,7 +137,11 @@ std::variant<PlannedSwitch, Refusal> Rig::switch_layout(SwitchKind kind, int lay
   } else if (from == Layout::kEp && capacity_.tp_pages > 0) {
     // Pages that several ranks have become one, so a switch may fit though EP has more.
     const bool fits = scheduler_.used_pages() * 10 <= capacity_.tp_pages * tenths;
-    check((planned != nullptr) == fits, "TP is refused only when it is too small, and never filled beyond the limit");
+    const bool may_keep_one_waiting =
+        kind == SwitchKind::kAutomatic && scheduler_.waiting() > 0 &&
+        used_pages + scheduler_.running() + capacity_.pages_per_seat() > capacity_.tp_pages;
+    check(planned != nullptr ? fits : !fits || may_keep_one_waiting,
+          "TP is refused only when it is too small, and never filled beyond the limit");
   }
   if (planned != nullptr) {
     check(turns_back || scheduler_.cached_pages() * kPagesPerIdleMove <= capacity_.total_pages(other(from)),

@@ -246,6 +246,33 @@ TEST(Shortage, IsSeenBeforeTheStepThatWouldPreemptIfEpHasRoom) {
   }
 }
 
+TEST(Shortage, ClearsARankForTheRequestThatWaits) {
+  Rig rig(two_ranks_with(&Capacity::tp_pages, 10), Layout::kTp);
+  add_with_pages(rig, {2, 2, 9});
+  EXPECT_EQ(rig.step().segments.size(), 2);
+  EXPECT_TRUE(rig.scheduler().needs_ep_pages());
+  rig.switch_layout(SwitchKind::kAutomatic);
+  EXPECT_EQ(rig.step().segments.size(), 3);
+  rig.drain();
+}
+
+TEST(Shortage, IsNotBroughtAboutByAnAutomaticSwitch) {
+  for (const int next_pages : {4, 9}) {
+    Rig rig(two_ranks_with(&Capacity::tp_pages, 10), Layout::kEp);
+    add_with_pages(rig, {2, 2});
+    rig.step();
+    add_with_pages(rig, {next_pages});
+    const auto outcome = rig.switch_layout(SwitchKind::kAutomatic);
+    if (next_pages == 9) {
+      EXPECT_THAT(std::get<Refusal>(outcome).reason, HasSubstr("the next request"));
+    } else {
+      EXPECT_TRUE(std::holds_alternative<PlannedSwitch>(outcome));
+    }
+    EXPECT_FALSE(rig.scheduler().needs_ep_pages());
+    rig.drain();
+  }
+}
+
 TEST(Backlog, CountsThePromptsThatHaveRoom) {
   Rig rig(two_ranks_with(&Capacity::tp_step_tokens, 30), Layout::kTp);
   for (const int prompt_tokens : {10, 100, 90, 150}) {
