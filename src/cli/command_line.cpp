@@ -4,7 +4,7 @@
 #include <spdlog/spdlog.h>
 
 #include <iostream>
-#include <map>
+#include <regex>
 
 #include "cli/check.h"
 #include "cli/demo.h"
@@ -153,17 +153,27 @@ void add_check_flags(CLI::App& command, CheckOptions& options) {
       ->capture_default_str();
 }
 
+// As on the box: an H100 of 80GB has 79.6 GiB.
+double parse_gpu_memory(const std::string& text) {
+  static const std::regex kSize(R"((\d{1,9}(?:\.\d+)?) *(?:(G|Gi?B)|Mi?B))", std::regex::icase);
+  std::smatch parts;
+  const double bytes =
+      std::regex_match(text, parts, kSize) ? std::stod(parts[1]) * (parts[2].matched ? 0x1p30 : 0x1p20) : 0;
+  if (bytes < 0x1p30 || bytes > 0x1p44) {
+    throw CLI::ValidationError("--gpu-memory",
+                               "expected a size from 1GB to 16384GB, such as 79.6GB, not '" + text + "'");
+  }
+  return bytes;
+}
+
 void add_plan_flags(CLI::App& command, PlanOptions& options) {
   add_model_flags(command, options.launch);
   command.option_defaults()->group("Hardware");
   add_ranks_flag(command, options.launch.backend, "How many ranks")->required();
-  // As on the box: an H100 of 80GB has 79.6 GiB.
-  const std::map<std::string, double> units{
-      {"g", 0x1p30}, {"gb", 0x1p30}, {"gib", 0x1p30}, {"mb", 0x1p20}, {"mib", 0x1p20}};
-  const auto spelling = CLI::AsNumberWithUnit::CASE_INSENSITIVE | CLI::AsNumberWithUnit::UNIT_REQUIRED;
-  command.add_option("--gpu-memory", options.gpu_bytes, "Of each card, such as 141GB or 81559MiB; a GB is a GiB")
-      ->transform(CLI::AsNumberWithUnit(units, spelling).description(""))
-      ->check(within(0x1p30, 0x1p44, "a size from 1GB to 16384GB"))
+  command
+      .add_option_function<std::string>(
+          "--gpu-memory", [&options](const std::string& text) { options.gpu_bytes = parse_gpu_memory(text); },
+          "Of each card, such as 141GB or 81559MiB; a GB is a GiB")
       ->type_name("SIZE")
       ->required();
   command.add_option("--gpus", options.gpus, "If ranks are to share cards (default: one for each)")->check(at_least(1));

@@ -28,6 +28,9 @@ CLI::Validator within(double lowest, double highest, const std::string& wanted) 
             if (text.size() > 1 && text[0] == '0' && text[1] != '.') {  // CLI11 would read it as octal
               return "expected " + wanted + " without a leading zero, not '" + text + "'";
             }
+            if (text.find(',') != std::string::npos) {  // CLI11 would read 2,5 as 25
+              return "expected " + wanted + " without a comma, not '" + text + "'";
+            }
             double value = 0.0;
             const bool good = CLI::detail::lexical_cast(text, value) && value >= lowest && value <= highest;
             return good ? std::string() : "expected " + wanted + ", not '" + text + "'";

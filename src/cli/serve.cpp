@@ -91,6 +91,10 @@ void lead(const ServeOptions& options, LaunchOptions launch) {
   if (!model.tokenizer) {
     spdlog::warn("the model has no tokenizer.json: prompts must be token ids, and replies have no text");
   }
+  if (launch.engine.policy != PolicyOptions{} &&
+      (backend->ranks() == 1 || !launch.engine.runtime.deployment.switching)) {
+    spdlog::warn("the switch policy has no effect {}", backend->ranks() == 1 ? "on one rank" : "with --no-switching");
+  }
 
   auto owned_engine = std::make_unique<Engine>(std::move(backend), model.spec, std::move(launch.engine));
   Engine& engine = *owned_engine;

@@ -130,15 +130,16 @@ class Fitter {
   int ep_step_tokens_ = kEpStepTokens;
 };
 
-[[noreturn]] void throw_too_large(const MemoryMap& smallest, const Hardware& hardware) {
+[[noreturn]] void throw_too_large(const MemoryMap& smallest, const Hardware& hardware, bool switching) {
   throw Error(
       std::format("the model does not fit: each of {} ranks needs {:.2f} GiB for weights and {:.2f} GiB for buffers, "
                   "and has {:.2f} "
-                  "GiB; {}, or lower --max-num-batched-tokens",
+                  "GiB; {}{}, or lower --max-num-batched-tokens",
                   hardware.ranks, to_gib(smallest.kv - smallest.weights), to_gib(smallest.weights),
                   to_gib(hardware.max_arena_bytes),
                   hardware.uses_host_memory ? "use a smaller model or a machine with more memory"
-                                            : "use more GPUs, raise --gpu-memory-utilization, pass --no-switching"));
+                                            : "use more GPUs, raise --gpu-memory-utilization",
+                  switching && !hardware.uses_host_memory ? ", pass --no-switching" : ""));
 }
 
 }  // namespace
@@ -148,7 +149,7 @@ Deployment fit_deployment(const ModelSpec& model, const DeploymentOptions& optio
   const Fitter fitter(model, options, hardware);
   const int most_pages = fitter.most_pages();
   if (most_pages == 0) {
-    throw_too_large(fitter.with_pages(1).memory, hardware);
+    throw_too_large(fitter.with_pages(1).memory, hardware, options.switching);
   }
 
   int pages = hardware.uses_host_memory ? fitter.modest_pages(most_pages) : most_pages;

@@ -28,6 +28,8 @@ struct PolicyOptions {
   std::optional<int> low;          // go to TP once its mean over the window is below this
   std::optional<int> window_steps;
   std::optional<double> cooldown_seconds;  // after a switch, or a refused one
+
+  bool operator==(const PolicyOptions&) const = default;
 };
 
 // Throws an Error that names the flag if an option is out of range, or does not go with `kind`.

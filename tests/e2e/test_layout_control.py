@@ -78,7 +78,8 @@ def test_layout_flag_pins_until_control_is_handed_back(seeded_model):
 
 @pytest.mark.parametrize(("layout", "other"), [("tp", "ep"), ("ep", "tp")])
 def test_no_switching_refuses(seeded_model, layout, other):
-    with Server(*seeded_model, *SMALL, "--layout", layout, "--no-switching") as server:
+    with Server(*seeded_model, *SMALL, "--layout", layout, "--no-switching", "--switch-high", 4) as server:
+        assert "the switch policy has no effect with --no-switching" in server.log
         status, reply = server.request("POST", "/layout", {"layout": other})
         assert status == 409
         assert "--no-switching" in reply["error"]["message"]

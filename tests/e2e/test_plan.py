@@ -89,7 +89,8 @@ def test_a_system_that_does_not_fit_says_why_beside_those_that_do(tmp_path):
     [
         (["--ranks", 8], "--gpu-memory"),
         (["--ranks", 8, "--gpu-memory", "141"], "--gpu-memory"),
-        (["--ranks", 2, "--gpu-memory", "80GB"], "GiB"),
+        (["--ranks", 8, "--gpu-memory", "79,6GB"], "such as 79.6GB, not '79,6GB'"),
+        (["--ranks", 2, "--gpu-memory", "80GB"], "GiB; use more GPUs, raise --gpu-memory-utilization, or lower"),
     ],
 )
 def test_errors_name_their_cause(tmp_path, flags, cause):
