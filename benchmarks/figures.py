@@ -5,7 +5,9 @@ python benchmarks/figures.py sweep.json switch.json --out docs/figures
 
 import argparse
 import json
+import re
 from collections.abc import Callable
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +30,7 @@ COLOURS = {
     "staged": "#aaaaaa",
     "paused": "#aaaaaa",
 }
+PHASE_COLOURS = {"host": "#d55e00", "weights": "#0072b2", "KV": "#e69f00"}
 PANEL_INCHES = (4.2, 3.2)
 
 
@@ -90,8 +93,27 @@ def draw_trace(figure: Figure, report: Row) -> None:
             axes.set_yscale("log")
 
 
+def draw_phases(axes: Any, report: Row) -> None:
+    fullest = max(column(report["phases"], "occupancy"))
+    rows = list(
+        {(row["transfer"], row["to"]): row for row in sorted(report["phases"], key=itemgetter("occupancy"))}.values()
+    )
+    labels = [f"{row['transfer']} to {row['to'].upper()}" for row in rows]
+    ends = [0.0] * len(rows)
+    for phase, colour in PHASE_COLOURS.items():
+        lengths = column(rows, f"{phase.lower()}_seconds", 1e3)
+        bars = axes.barh(labels, lengths, left=ends, color=colour, label=phase)
+        ends = [end + length for end, length in zip(ends, lengths, strict=True)]
+    axes.bar_label(bars, [f"{end:.0f}" for end in ends], padding=2)
+    others = [1e3 * report["capture_seconds"], 1e3 * report["restart_seconds"]]
+    axes.bar_label(axes.barh(["graph recapture", "restart"], others, color=COLOURS["staged"]), fmt="{:.0f}", padding=2)
+    axes.legend(frameon=False)
+    axes.set(title=f"By phase, cache {fullest:.0%} full", xlabel="ms")
+
+
 def draw_switch(figure: Figure, report: Row) -> None:
-    *directions, gaps = panels(figure, 3)
+    *directions, by_phase, gaps = panels(figure, 4)
+    draw_phases(by_phase, report)
     for axes, (to, phases) in zip(directions, grouped(report["phases"], "to").items(), strict=True):
         for transfer, rows in grouped(phases, "transfer").items():
             totals = [1e3 * (row["host_seconds"] + row["weights_seconds"] + row["kv_seconds"]) for row in rows]
@@ -101,7 +123,7 @@ def draw_switch(figure: Figure, report: Row) -> None:
     labels = [f"{row['mode']}\nto {row['to'].upper()}" for row in rows]
     bars = gaps.bar(labels, column(rows, "gap_over_step"), color=[COLOURS[row["mode"]] for row in rows])
     gaps.bar_label(bars, fmt="{:.2f}")
-    gaps.set(title="Longest gap between tokens", ylabel="Ordinary steps")
+    gaps.set(title="Longest gap between tokens", ylabel="Ordinary steps", ymargin=0.1)
 
 
 DRAWERS: dict[str, Callable[[Figure, Row], None]] = {
@@ -116,11 +138,13 @@ def draw(report: Row) -> Figure:
     figure = Figure(layout="constrained")
     DRAWERS[report["benchmark"]](figure, report)
     for axes in figure.axes:
-        if axes.get_yscale() == "linear":
+        if axes.lines and axes.get_yscale() == "linear":
             axes.set_ylim(bottom=0)
         axes.spines[["top", "right"]].set_visible(False)
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=6, frameon=False)
     caption = f"{Path(report['model']).name}, {report['layers']} layers; {report['hardware']}"
+    if (counts := re.match(r"(\d+) ranks on (\d+) x ", report["hardware"])) and int(counts[1]) > int(counts[2]):
+        caption += "\nRanks on one card share its memory, and have no NVLink"
     figure.supxlabel(caption, fontsize="small", parse_math=False)
     return figure
 

@@ -16,6 +16,8 @@ namespace {
 using std::chrono::microseconds;
 using std::chrono::sys_days;
 
+constexpr const char* kAdvice = "in a spreadsheet, give the column the format yyyy-mm-dd hh:mm:ss.000";
+
 std::optional<sys_days> read_date(const std::string& text, std::initializer_list<const char*> formats) {
   for (const char* format : formats) {
     std::istringstream in(text);
@@ -51,11 +53,9 @@ void Timestamps::add(const std::string& text) {
       std::regex::icase);
   std::smatch parts;
   if (text.size() > 60 || !std::regex_match(text, parts, kForm)) {
-    throw Error(
-        std::format("TIMESTAMP is '{}', not a date and a time with seconds; in a spreadsheet, give the column the "
-                    "format yyyy-mm-dd hh:mm:ss.000",
-                    printable(text)));
+    throw Error(std::format("TIMESTAMP is '{}', not a date and a time with seconds; {}", printable(text), kAdvice));
   }
+  has_fractions_ = has_fractions_ || parts[5].matched;
   int minutes = (60 * std::stoi(parts[2])) + std::stoi(parts[3]);
   if (parts[6].matched) {
     minutes = (minutes % 720) + (std::toupper(*parts[6].first) == 'P' ? 720 : 0);
@@ -86,6 +86,9 @@ std::vector<double> Timestamps::seconds_from_earliest() const {
   std::vector<double> seconds = from_earliest(month_first_.size() == count_ ? month_first_ : day_first_);
   if (day_first_.size() == count_ && from_earliest(day_first_) != seconds) {
     throw Error("its dates could have the month or the day first; write them as yyyy-mm-dd");
+  }
+  if (!has_fractions_ && std::ranges::adjacent_find(seconds) != seconds.end()) {
+    throw Error(std::format("requests share a second, and no TIMESTAMP has the fraction of one; {}", kAdvice));
   }
   return seconds;
 }

@@ -13,7 +13,7 @@ class Timestamps {
   void add(const std::string& text);
 
   // Only the whole column can tell 01/02 in January from 01/02 in February. Throws an Error if it does not, and the
-  // answer depends on it.
+  // answer depends on it; or if times coincide that may have lost their fractions of a second.
   [[nodiscard]] std::vector<double> seconds_from_earliest() const;
 
  private:
@@ -22,6 +22,7 @@ class Timestamps {
   Reading month_first_;
   Reading day_first_;
   std::size_t count_ = 0;
+  bool has_fractions_ = false;
 };
 
 // A cell as an error message may show it: short, and with no control characters.

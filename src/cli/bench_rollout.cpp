@@ -39,7 +39,7 @@ void bench_rollout(const RolloutOptions& options) {
                                {"over free switching", "over_free_switching", 3}});
 
   std::map<std::pair<int, Layout>, Replay> statics;
-  for (const std::string& system : options.comparison.systems) {
+  for (const std::string& system : statics_first(options.comparison.systems)) {
     for (const int tail : options.tails) {
       const Workload workload = with_replies_scaled(rollout_workload(options.requests, tail), options.scale);
       const Replay run = replay(*systems.start(system), workload, show_tokens(std::format("{}, p99 {}", system, tail)));

@@ -33,6 +33,11 @@ void bench_sweep(const SweepOptions& options) {
   Report report(options.comparison.json);
   Systems systems(options.comparison.launch, "sweep", report);
   report.set("context_tokens", options.context_tokens);
+  const bool may_use_graphs = systems.has_graphs() && systems.launch().engine.runtime.graphs;
+  const std::vector<bool> graph_choices = may_use_graphs ? options.graphs : std::vector{false};
+  const std::vector<std::string> order = statics_first(options.comparison.systems);
+  const bool has_both_statics =
+      std::ranges::all_of(kLayouts, [&](Layout layout) { return std::ranges::count(order, name(layout)) > 0; });
   report.begin_table("cases", {{"system     ", "system"},
                                {"graphs", "graphs"},
                                {"requests", "requests"},
@@ -40,12 +45,12 @@ void bench_sweep(const SweepOptions& options) {
                                {" step ms", "seconds", 3, 1e3},
                                {"over the better static", "over_better_static", 3},
                                {"switches", "switches"}});
+  report.show_progress(graph_choices.size() * order.size() * options.batches.size());
 
-  const bool may_use_graphs = systems.has_graphs() && systems.launch().engine.runtime.graphs;
-  for (const bool graphs : may_use_graphs ? options.graphs : std::vector{false}) {
+  for (const bool graphs : graph_choices) {
     systems.launch().engine.runtime.graphs = graphs;
     std::map<int, double> better_static;
-    for (const std::string& system : options.comparison.systems) {
+    for (const std::string& system : order) {
       const std::unique_ptr<Engine> engine = systems.start(system);
       for (const int batch : options.batches) {
         ReportJson row{{"system", system}, {"graphs", graphs ? "on" : "off"}, {"requests", batch}};
@@ -58,7 +63,7 @@ void bench_sweep(const SweepOptions& options) {
           if (static_layout(system)) {
             double& better = better_static.try_emplace(batch, timing->seconds).first->second;
             better = std::min(better, timing->seconds);
-          } else if (better_static.contains(batch)) {
+          } else if (has_both_statics && better_static.contains(batch)) {
             row["over_better_static"] = timing->seconds / better_static[batch];
           }
         }

@@ -1,15 +1,20 @@
 #include "cli/bench_switch.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <format>
 
 #include "base/clock.h"
+#include "base/error.h"
 #include "bench/switch_timing.h"
 #include "cli/systems.h"
 
 namespace moebius {
 namespace {
+
+constexpr std::array<std::pair<Transfer, const char*>, 3> kTransfers{
+    {{Transfer::kDoubleBuffered, "double-buffered"}, {Transfer::kStaged, "staged"}, {Transfer::kDirect, "direct"}}};
 
 struct Restart {
   double seconds = 0.0;
@@ -45,11 +50,10 @@ Restart report_phases(Systems& systems, const BenchSwitchOptions& options, doubl
                                 {"  KV ms", "kv_seconds", 2, 1e3},
                                 {"weights % of copy rate", "weights_of_copy_rate", 0, 100},
                                 {"KV %", "kv_of_copy_rate", 0, 100}});
+  report.show_progress(kTransfers.size() * options.occupancies.size() * kLayouts.size());
   Restart fastest{.seconds = HUGE_VAL};
   RuntimeOptions runtime = systems.launch().engine.runtime;
-  for (const auto& [transfer, word] : {std::pair{Transfer::kDoubleBuffered, "double-buffered"},
-                                       {Transfer::kStaged, "staged"},
-                                       {Transfer::kDirect, "direct"}}) {
+  for (const auto& [transfer, word] : kTransfers) {
     runtime.deployment.transfer = transfer;
     const double start_seconds = now_seconds();
     std::unique_ptr<Backend> hardware = systems.make_hardware_for(transfer);
@@ -78,6 +82,14 @@ Restart report_phases(Systems& systems, const BenchSwitchOptions& options, doubl
   return fastest;
 }
 
+std::array<SwitchGap, 2> gaps_of(Engine& engine, const Load& load) {
+  try {
+    return time_gaps(engine, load);
+  } catch (const Error& error) {
+    throw Error(std::format("with --decode {}x{}: {}", load.requests, load.prompt_tokens, error.what()));
+  }
+}
+
 void report_gaps(Systems& systems, const Load& load, Report& report) {
   report.begin_table("gaps", {{"mode   ", "mode"},
                               {"to", "to"},
@@ -92,7 +104,7 @@ void report_gaps(Systems& systems, const Load& load, Report& report) {
   engine.policy.high = 1;  // a threshold that is given needs no calibration
   for (const auto& [mode, word] : {std::pair{SwitchMode::kPaused, "paused"}, {SwitchMode::kRolling, "rolling"}}) {
     engine.switch_mode = mode;
-    const auto gaps = time_gaps(*systems.start("switching"), load);
+    const auto gaps = gaps_of(*systems.start("switching"), load);
     for (const Layout to : {Layout::kEp, Layout::kTp}) {
       const SwitchGap& gap = gaps[static_cast<int>(to)];
       report.add_row(
@@ -119,14 +131,13 @@ void bench_switch(const BenchSwitchOptions& options) {
   report.say(std::format("Copy rate: {:.1f} GB/s, reads and writes together", copy_rate / 1e9));
   report.set("copy_bytes_per_second", copy_rate);
 
+  report_gaps(systems, options.decoding, report);  // first, since its batch may not fit
   const Restart restart = report_phases(systems, options, copy_rate, report);
   report.say(
       std::format("\nA restart within this process takes {:.2f} s, of which {:.2f} s capture both layouts' graphs",
                   restart.seconds, restart.capture_seconds));
   report.set("restart_seconds", restart.seconds);
   report.set("capture_seconds", restart.capture_seconds);
-
-  report_gaps(systems, options.decoding, report);
   report.finish();
 }
 

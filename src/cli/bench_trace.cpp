@@ -16,6 +16,7 @@ namespace {
 Workload read_csv(const std::filesystem::path& path) {
   try {
     std::ifstream file(path);
+    file.peek();  // a folder opens, and fails only when read
     if (!file) {
       throw Error(std::generic_category().message(errno));
     }

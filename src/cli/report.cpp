@@ -15,6 +15,7 @@ void Report::say(const std::string& line) const {
 void Report::begin_table(std::string key, std::vector<Column> columns) {
   table_ = std::move(key);
   columns_ = std::move(columns);
+  expected_rows_ = 0;
   document_[table_] = ReportJson::array();
 }
 
@@ -32,6 +33,10 @@ void Report::add_row(ReportJson row) {
     } else {
       line += std::format("{:>{}}  ", "-", width);
     }
+  }
+  if (expected_rows_ > 0) {
+    heading += "done";
+    line += std::format("{} of {}", document_[table_].size() + 1, expected_rows_);
   }
   const auto trimmed = [](const std::string& text) { return text.substr(0, text.find_last_not_of(' ') + 1); };
   std::ostream& output = json_ ? std::cerr : std::cout;

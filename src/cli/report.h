@@ -2,6 +2,7 @@
 // end, they go to standard error, so that a run that is cut short loses no row.
 #pragma once
 
+#include <cstddef>
 #include <nlohmann/json.hpp>
 #include <string>
 #include <vector>
@@ -27,6 +28,8 @@ class Report {
 
   // A row may have more keys than there are columns, for JSON alone. A missing or NaN number is shown as a dash.
   void begin_table(std::string key, std::vector<Column> columns);
+  // Each row of this table then says how many of so many are done.
+  void show_progress(std::size_t rows) { expected_rows_ = rows; }
   void add_row(ReportJson row);
 
   void finish() const;
@@ -36,6 +39,7 @@ class Report {
   ReportJson document_ = ReportJson::object();
   std::string table_;
   std::vector<Column> columns_;
+  std::size_t expected_rows_ = 0;
 };
 
 }  // namespace moebius

@@ -1,5 +1,7 @@
 #include "cli/systems.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 #include "cli/progress_display.h"
 
@@ -12,6 +14,11 @@ std::optional<Layout> static_layout(const std::string& system) {
     }
   }
   return std::nullopt;
+}
+
+std::vector<std::string> statics_first(std::vector<std::string> systems) {
+  std::ranges::stable_partition(systems, [](const std::string& system) { return static_layout(system).has_value(); });
+  return systems;
 }
 
 Systems::Systems(LaunchOptions launch, const std::string& benchmark, Report& report) : launch_(std::move(launch)) {

@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "bench/replay.h"
 #include "cli/launch.h"
@@ -13,6 +14,9 @@ namespace moebius {
 
 // The layout of a system of ComparisonOptions, if it has only one.
 std::optional<Layout> static_layout(const std::string& system);
+
+// The order in which to run them, so that the others can be compared with the static ones as they come.
+std::vector<std::string> statics_first(std::vector<std::string> systems);
 
 class Systems {
  public:

@@ -50,6 +50,7 @@ TEST(TraceFile, ABadOneNamesTheLineAndTheCause) {
            {std::string("\xFF\xFET\0I\0", 6), "UTF-8"},
            {header + "17:04.0,1,1", "line 2: TIMESTAMP is '17:04.0'"},
            {header + "3/15/2024 18:17,1,1", "a time with seconds"},
+           {header + "2024-03-15 18:17:04,1,1\n2024-03-15 18:17:04,1,1", "no TIMESTAMP has the fraction"},
            {header + "2024-02-30 18:17:04,1,1", "no date"},
            {header + "\n2024-03-15 18:17:04,-4,1", "line 3: ContextTokens is '-4'"},
            {header + "2024-03-15 18:17:04,4,1.5", "GeneratedTokens is '1.5'"},

@@ -8,12 +8,13 @@ import pytest
 from serving import run, strict_json
 
 SYSTEMS = ["tp", "ep", "switching"]
+OUT_OF_ORDER = ["--systems", "tp,switching,ep"]
 LIMITS = ["--max-model-len", 1024, "--kv-cache-tokens", 65536, "--max-num-seqs", 64]
 POLICY = ["--switch-high", 8, "--switch-cooldown", 0]
 BURSTS = ["--burst-seconds", 0.2, "--quiet-seconds", 0.4, "--quiet-rate", 20, "--scale", 0.02, "--bin-seconds", 0.1]
 CASES = {
-    "sweep": ["--batches", "1,16,65", "--context", 20, "--warm-up-steps", 16, "--steps", 4],
-    "rollout": ["--requests", 32, "--tails", "5000,20000", "--scale", 0.02],
+    "sweep": ["--batches", "1,16,65", "--context", 20, "--warm-up-steps", 16, "--steps", 4, *OUT_OF_ORDER],
+    "rollout": ["--requests", 32, "--tails", "5000,20000", "--scale", 0.02, *OUT_OF_ORDER],
     "trace": BURSTS,
     "switch": ["--requests", 64, "--occupancies", "0,50,100", "--rounds", 1, "--decode", "8x40"],
 }
@@ -40,6 +41,13 @@ def test_sweep_times_each_system_and_skips_what_does_not_fit(reports):
     assert [case.get("layout") for case in cases] == ["tp", "tp", None, "ep", "ep", None, "tp", "ep", None]
     better = min(cases[1]["seconds"], cases[4]["seconds"])
     assert cases[7]["over_better_static"] == pytest.approx(cases[7]["seconds"] / better)
+
+
+def test_sweep_shows_progress_and_compares_with_no_lone_static_layout(seeded_model):
+    flags = ["--systems", "ep,switching", "--batches", 1, "--context", 20, "--json"]
+    result = run("bench", "sweep", *seeded_model, *LIMITS, *POLICY, *flags)
+    assert "over_better_static" not in result.stdout
+    assert "1 of 2" in result.stderr
 
 
 def test_rollout_generates_the_same_tokens_and_only_one_system_switches(reports):
@@ -78,6 +86,7 @@ def test_every_report_is_drawn(reports, tmp_path):
     subprocess.run([sys.executable, script, *reports.iterdir(), "--out", tmp_path], check=True)
     for name in CASES:
         assert read(reports, name)["hardware"] in (tmp_path / f"{name}.svg").read_text()
+    assert all(word in (tmp_path / "switch.svg").read_text() for word in ["weights", "restart", "recapture"])
 
 
 def test_a_csv_is_replayed_faster(seeded_model, tmp_path):
@@ -96,8 +105,11 @@ def test_a_csv_is_replayed_faster(seeded_model, tmp_path):
         ("rollout --tails 10", "--tails"),
         ("rollout", "1024"),
         ("trace --csv no-such.csv", "no-such.csv: No such file"),
+        ("trace --csv .", "Is a directory"),
+        ("trace --speed-up 2,5", "without a comma"),
         ("trace --burst-seconds 0 --quiet-rate 0", "no request arrives"),
         ("switch --occupancies 101", "--occupancies"),
+        ("switch --decode 65x16", "--decode 65x16"),
     ],
 )
 def test_errors_name_their_cause(seeded_model, words, cause):
