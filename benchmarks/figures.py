@@ -13,6 +13,7 @@ from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter
 
 Row = dict[str, Any]
 
@@ -91,6 +92,9 @@ def draw_trace(figure: Figure, report: Row) -> None:
         axes.set(title=title, xlabel="Seconds")
         if key == "longest_gap_seconds":  # a preemption's is hundreds of steps
             axes.set_yscale("log")
+            axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+            axes.yaxis.set_major_formatter("{x:,g}")
+            axes.yaxis.set_minor_formatter(NullFormatter())
 
 
 def draw_phases(axes: Any, report: Row) -> None:
