@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "base/error.h"
-#include "text/bridge/bridge.h"
+#include "text/bridge/grammar.h"
 
 namespace moebius {
 namespace {

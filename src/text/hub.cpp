@@ -10,7 +10,7 @@
 #include <set>
 
 #include "base/error.h"
-#include "text/bridge/bridge.h"
+#include "text/bridge/hub.h"
 #include "text/files.h"
 
 namespace moebius {

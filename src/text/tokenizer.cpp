@@ -4,7 +4,7 @@
 #include <cstring>
 
 #include "base/error.h"
-#include "text/bridge/bridge.h"
+#include "text/bridge/tokenizer.h"
 #include "text/files.h"
 
 namespace moebius {

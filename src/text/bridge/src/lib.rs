@@ -1,7 +1,7 @@
-//! The C interface, declared in bridge.h, to the crates that tokenize, render templates, match grammars and download
-//! models.
+//! The C interface, declared in a header for each module, to the crates that tokenize, render templates, match grammars
+//! and download models.
 //!
-//! Every entry point is unsafe for the same reason: its pointers must be as bridge.h describes.
+//! Every entry point is unsafe for the same reason: its pointers must be as its header describes.
 #![allow(clippy::missing_safety_doc)]
 
 mod grammar;
