@@ -20,6 +20,8 @@ namespace {
 
 constexpr std::array<std::string_view, 3> kColumns{"TIMESTAMP", "ContextTokens", "GeneratedTokens"};
 
+constexpr std::size_t kLongestCount = 32;  // in characters; NumPy writes 24
+
 struct Header {
   char separator = ',';
   std::size_t width = 0;
@@ -61,16 +63,32 @@ std::optional<Header> as_header(const std::string& line) {
   return std::nullopt;
 }
 
-// A count is whole, so three digits after any mark are thousands, and one or two zeros are decimals.
-int read_count(const std::string& text, std::string_view column) {
-  static const std::regex kCount(R"(([1-9]\d{0,2}(?:(?:[,.' ]|\xC2\xA0|\xE2\x80\xAF)\d{3})?|\d{1,7})(?:[.,]00?)?)");
+// As a spreadsheet writes 97 in scientific notation: 9.7E+01 or 9,70e1.
+std::optional<int> read_scientific(const std::string& text) {
+  static const std::regex kScientific(R"((\d)(?:[.,](\d*?)0*)?[eE]\+?0*([0-6]))");
   std::smatch match;
-  if (text.size() > 20 || !std::regex_match(text, match, kCount)) {
+  if (!std::regex_match(text, match, kScientific) || match.length(2) > std::stoi(match[3])) {
+    return std::nullopt;
+  }
+  return std::stoi(match.str(1) + match.str(2) + std::string(std::stoi(match[3]) - match.length(2), '0'));
+}
+
+// A count is whole, so three digits after any mark are thousands, and any other number of zeros are decimals.
+int read_count(const std::string& text, std::string_view column) {
+  static const std::regex kCount(
+      R"(([1-9]\d{0,2}(?:(?:[,.' ]|\xC2\xA0|\xE2\x80\xAF)\d{3})?|\d{1,7})(?:[.,](?:00?|0{4,}))?)");
+  std::optional<int> count;
+  if (std::smatch match; text.size() <= kLongestCount && std::regex_match(text, match, kCount)) {
+    std::string digits = match[1];
+    std::erase_if(digits, [](unsigned char letter) { return std::isdigit(letter) == 0; });
+    count = std::stoi(digits);
+  } else if (text.size() <= kLongestCount) {
+    count = read_scientific(text);
+  }
+  if (!count) {
     throw Error(std::format("{} is '{}', not a number of tokens", column, printable(text)));
   }
-  std::string digits = match[1];
-  std::erase_if(digits, [](unsigned char letter) { return std::isdigit(letter) == 0; });
-  return std::max(1, std::stoi(digits));
+  return std::max(1, *count);
 }
 
 }  // namespace

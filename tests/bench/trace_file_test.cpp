@@ -23,6 +23,8 @@ TEST(TraceFile, EverySpellingOfATraceGivesTheSameArrivals) {
            header + "2024-03-15 23:59:59.2500000,4808,10\n2024-03-16 00:00:01.7500000,110,27\n",
            header + "2024-03-16T00:00:01.75Z,110,27\r2024-03-16T01:29:59.25+01:30,4808,10",
            header + "3/15/24 11:59:59.25 PM,\"4,808\",10.0\n\n,,\n3/16/24 12:00:01.75 am,110,27\n",
+           header + "2024-03-15 23:59:59.25,4.808E+03,1E1\n2024-03-16 00:00:01.75,\"1,10e+02\",27.000000\n",
+           header + "2024-03-15 23:59:59.25,4.808000000000000000e+03,1.E+01\n2024-03-16 00:00:01.75,110,2.7E+01\n",
            header + "15-Mar-2024 23:59:59.25,4808,10\n\"Mar 16, 2024 00:00:01.75\",110,27\n",
            std::string("\xEF\xBB\xBFtimestamp;Context Tokens;generated_tokens\r\n") +
                "15.03.2024 23:59:59,25;4.808;10\r\n16.03.2024 00:00:01,75; 110 ;27\r\n",
@@ -54,6 +56,8 @@ TEST(TraceFile, ABadOneNamesTheLineAndTheCause) {
            {header + "2024-02-30 18:17:04,1,1", "no date"},
            {header + "\n2024-03-15 18:17:04,-4,1", "line 3: ContextTokens is '-4'"},
            {header + "2024-03-15 18:17:04,4,1.5", "GeneratedTokens is '1.5'"},
+           {header + "2024-03-15 18:17:04,4,9.75E+01", "GeneratedTokens is '9.75E+01'"},
+           {header + "2024-03-15 18:17:04,4,1E+12", "GeneratedTokens is '1E+12'"},
            {header + "2024-03-15 18:17:04,4", "GeneratedTokens is ''"},
            {header + "2024-03-15 18:17:04,4,808,10", "4 cells"},
            {header + "2024-03-15 18:17:04,\x1b[2J,1", "'?[2J'"},
