@@ -35,8 +35,8 @@ class Ops {
   // logits[rows][head.rows] = scale * inputs * transpose(head).
   virtual void logits(const Bf16* inputs, int rows, const Matrix& head, float scale, float* logits) = 0;
 
-  // `logits` is [count][ranks * vocabulary_shard]; columns past the vocabulary are ignored. In a row of nothing but NaN
-  // every logprob is minus infinity. A draw with edits may spoil its row.
+  // `logits` is [count][ranks * vocabulary_shard]; columns past the vocabulary are ignored. If any logit of a row is
+  // not finite, its draw still has a valid token, and a logprob of NaN. A draw with edits may spoil its row.
   virtual void sample(float* logits, const Draws& draws) = 0;
 
   // table[index] = value for each write. No index appears twice.

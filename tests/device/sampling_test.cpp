@@ -306,23 +306,28 @@ TEST_P(OpsSample, NoDraws) {
   EXPECT_EQ(sample(rig, {}, {}).chosen.size(), 1);
 }
 
-TEST_P(OpsSample, BrokenLogitsStillGiveValidIds) {
+TEST_P(OpsSample, LogitsThatAreNotFiniteGiveValidIdsAndALogprobOfNan) {
   constexpr int kVocabulary = 49'155;
   Rig rig = rig_for(kVocabulary);
-  std::vector rows = {Floats(kVocabulary, to_float(kNan)), Floats(kVocabulary, -kInfinity), Floats(kVocabulary, 1.0F),
-                      Floats(kVocabulary, 1.0F)};
-  rows[2][77] = to_float(kNan);
-  rows[3][77] = kInfinity;
+  std::vector rows(6, Floats(kVocabulary, 1.0F));  // the first stays sound
+  rows[1] = Floats(kVocabulary, to_float(kNan));
+  rows[2] = Floats(kVocabulary, -kInfinity);
+  rows[3].back() = to_float(kNan);
+  rows[4][77] = kInfinity;
+  rows[5][20'000] = -kInfinity;
   std::vector<Draw> draws;
-  for (const Sampling sampling :
-       {Sampling{.temperature = 0.0F}, {}, {.top_k = 5}, {.top_p = 0.5F, .top_logprobs = 3}}) {
+  for (const Sampling sampling : {Sampling{.temperature = 0.0F},
+                                  {},
+                                  {.top_k = 5},
+                                  {.top_p = 0.5F, .top_logprobs = 3},
+                                  {.temperature = 0.5F, .tempered_logprob = true}}) {
     draws.insert(draws.end(), rows.size(), {.sampling = sampling});
   }
   const Results results = sample(rig, rows, draws);
   for (std::size_t i = 0; i < draws.size(); ++i) {
     const TokenId token = results.chosen[i].token;
     EXPECT_TRUE(token >= 0 && token < kVocabulary) << "draw " << i << " chose " << token;
-    EXPECT_EQ(results.chosen[i].logprob == -kInfinity, i % rows.size() < 2) << "draw " << i;
+    EXPECT_EQ(std::isnan(results.chosen[i].logprob), i % rows.size() > 0) << "draw " << i;
   }
 }
 

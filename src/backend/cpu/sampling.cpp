@@ -101,9 +101,9 @@ void CpuOps::sample(float* logits, const Draws& draws) {
     std::transform(raw, raw + row.size(), row.begin(), comparable);
 
     const float largest = kernels().largest(row);
-    const double total =
-        largest == comparable(-INFINITY) ? INFINITY : kernels().weight_above(row, {.largest = largest}, kNoFloor);
-    const auto log_total = static_cast<float>(std::log(total));
+    const bool is_broken =
+        std::ranges::count_if(row, [](float logit) { return std::abs(logit) == comparable(INFINITY); }) > 0;
+    const auto log_total = static_cast<float>(std::log(kernels().weight_above(row, {.largest = largest}, kNoFloor)));
     const auto scored = [&](TokenId token) { return ScoredToken{token, comparable(raw[token]) - largest - log_total}; };
     if (draw.sampling.top_logprobs > 0) {
       const std::span top(scratch.candidates, std::min(draw.sampling.top_logprobs, dimensions.vocabulary));
@@ -116,6 +116,9 @@ void CpuOps::sample(float* logits, const Draws& draws) {
     const float edited_largest = draw.edits.any() ? kernels().largest(row) : largest;
     const TokenId token = draw.given == kSample ? choose(row, edited_largest, draw, scratch.candidates) : draw.given;
     draws.chosen[index] = draw.is_tempered() ? tempered(row, edited_largest, draw.sampling, token) : scored(token);
+    if (is_broken) {
+      draws.chosen[index].logprob = NAN;
+    }
   });
 }
 

@@ -168,7 +168,8 @@ __global__ __launch_bounds__(kSurveyThreads) void survey_kernel(const float* log
   if (first < vocabulary) {
     const Candidate best = best_of_block(slice.own_best());
     float sum = 0.0F;
-    slice.for_each([&](float logit, TokenId) { sum += fast_exp(logit - score_of(best)); });
+    slice.for_each(
+        [&](float logit, TokenId) { sum += fabsf(logit) < tamed(INFINITY) ? fast_exp(logit - score_of(best)) : NAN; });
     survey = {score_of(best), token_of(best), sum_of_block(sum)};
     if (is_plain(draw, vocabulary)) {
       const Outcome outcome = race(slice, draw, best, -INFINITY);
@@ -184,7 +185,7 @@ __global__ __launch_bounds__(kSurveyThreads) void survey_kernel(const float* log
 
 struct Summary {
   Candidate best;
-  float log_sum;  // of exp(logit - the best's)
+  float log_sum;  // of exp(logit - the best's); NaN if any logit is not finite
   Outcome plain;  // if the draw is
 
   __device__ float logprob(float logit) const { return (logit - score_of(best)) - log_sum; }
@@ -199,7 +200,7 @@ __device__ Summary summarize(const Survey& survey, const Draw& draw) {
   const float scaled = below * coldness_of(draw);
   const float sum = reduce_lanes(survey.sum * __expf(below), Sum{});
   return {best,
-          score_of(best) == tamed(-INFINITY) ? INFINITY : logf(sum),
+          logf(sum),
           {reduce_lanes(empty ? 0 : candidate(survey.score + scaled, survey.winner), Max{}),
            reduce_lanes(survey.mass * __expf(scaled), Sum{})}};
 }
@@ -373,7 +374,7 @@ __global__ __launch_bounds__(kThreads) void sample_kernel(float* logits, int str
   }
   const float logprob = draw.is_tempered() ? tempered_logprob(row, best, draw, token) : summary.logprob(logit);
   if (threadIdx.x == 0) {
-    draws.chosen[blockIdx.x] = {token, logprob};
+    draws.chosen[blockIdx.x] = {token, isnan(summary.log_sum) ? NAN : logprob};
   }
 }
 
