@@ -35,7 +35,12 @@ struct Request {
   bool wants_routes = false;          // needs Capacity::routes_per_row
 };
 
-enum class Finish : std::uint8_t { kStop, kLength, kCancelled, kFailed };
+enum class Finish : std::uint8_t {
+  kStop,
+  kLength,
+  kCancelled,
+  kFailed,  // with the engine, or alone because its logits were not finite
+};
 
 struct OutputToken {
   TokenId token = 0;

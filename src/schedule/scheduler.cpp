@@ -61,7 +61,11 @@ void Scheduler::cancel(RequestId id, std::vector<Output>& outputs) {
 
 void Scheduler::allow(RequestId id, TokenMask mask) {
   if (const auto found = sequences_.find(id); found != sequences_.end() && found->second.masked) {
-    found->second.mask = std::move(mask);
+    if (mask.empty()) {
+      ++found->second.free_tokens;
+    } else {
+      found->second.mask = std::move(mask);
+    }
   }
 }
 
@@ -127,6 +131,9 @@ void Scheduler::apply(const StepResult& result, std::vector<Output>& outputs) {
     if (auto output = sequence.collect(result.chosen[index], result.top.empty() ? nullptr : &result.top[index])) {
       output->layout = step.layout;
       output->rolling = step.rolling;
+      if (output->finish == Finish::kFailed) {
+        tables_.flush();  // NaN may have reached the KV of a prefix that is sound in itself
+      }
       outputs.push_back(std::move(*output));
     }
     if (was_open && sequence.ended) {
@@ -217,7 +224,8 @@ void Scheduler::admit(StepBuilder& step) {
   // A preempted request's last token is in the table of a seat that it no longer has, so the host must see it first.
   for (auto next = waiting_.begin(); next != waiting_.end() && !(*next)->awaits_token() && !step.is_full();) {
     Sequence& sequence = **next;
-    if (sequence.awaits_mask() && sequence.decodes()) {  // a prompt of one token, with nothing to run meanwhile
+    // Its grammar may be long in coming, or it has nothing to run meanwhile.
+    if (sequence.awaits_mask() && (!sequence.has_output || sequence.decodes())) {
       ++next;
       continue;
     }

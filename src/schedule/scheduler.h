@@ -1,6 +1,7 @@
 // Turns requests into plans and results into outputs. It has no thread, clock or device; README.md is its contract.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <deque>
@@ -50,7 +51,8 @@ class Scheduler {
   void add(RequestId id, Request request, std::vector<Output>& outputs);
   // Does nothing if the request has ended.
   void cancel(RequestId id, std::vector<Output>& outputs);
-  // Gives a masked request the mask of its next token. Does nothing for any other.
+  // Gives a masked request the mask of its next token. Does nothing for any other. Empty masks, which allow all,
+  // may be given ahead, and add up.
   void allow(RequestId id, TokenMask mask);
 
   // Sends every seated request back to waiting, as preemption does. No step may be in flight.
@@ -85,8 +87,9 @@ class Scheduler {
   [[nodiscard]] bool rolling() const { return tp_layers_ != tp_layers_of(layout_, capacity_.layers); }
   [[nodiscard]] int steps_in_flight() const { return static_cast<int>(in_flight_.size()); }
   [[nodiscard]] int load() const { return open_requests_; }
-  [[nodiscard]] int waiting() const { return static_cast<int>(waiting_.size()); }
-  [[nodiscard]] int running() const { return load() - waiting(); }
+  // A request that has taken the seat of one whose last step is still in flight waits behind that step.
+  [[nodiscard]] int running() const { return std::min(load() - static_cast<int>(waiting_.size()), capacity_.seats); }
+  [[nodiscard]] int waiting() const { return load() - running(); }
   // That seated requests hold. A shared page counts once, or under EP once on each rank.
   [[nodiscard]] std::int64_t used_pages() const { return tables_.used_pages(layout_); }
   // That hold prefixes which no seated request uses.

@@ -1,5 +1,6 @@
 #include "schedule/sequence.h"
 
+#include <cmath>
 #include <functional>
 #include <string_view>
 #include <utility>
@@ -47,6 +48,10 @@ std::optional<Output> Sequence::collect(const ScoredToken& chosen, const TopToke
   ++collected;
   if (ended) {
     return std::nullopt;
+  }
+  if (std::isnan(chosen.logprob)) {
+    ended = true;
+    return complete({.id = id, .finish = Finish::kFailed});
   }
   OutputToken token{.token = chosen.token, .logprob = chosen.logprob};
   if (sampling.top_logprobs > 0) {

@@ -50,7 +50,7 @@ struct Sequence {
   }
 
   [[nodiscard]] bool has_edits() const { return masked || edits; }
-  [[nodiscard]] bool awaits_mask() const { return masked && !mask; }
+  [[nodiscard]] bool awaits_mask() const { return masked && !mask && free_tokens == 0; }
   // Those of the next row to be sampled, with no place yet; or nothing, if they cannot be known by now.
   [[nodiscard]] std::optional<LogitEdits> next_edits() const;
 
@@ -73,7 +73,8 @@ struct Sequence {
   std::uint64_t last_turn = 0;  // see Scheduler::share_edit_budget
   bool awaits_turn = false;
   bool masked = false;
-  std::optional<TokenMask> mask;      // for the next token to be planned; empty if it allows all
+  std::optional<TokenMask> mask;      // for the next token to be planned
+  int free_tokens = 0;                // the next to be planned, which may be any
   std::unique_ptr<TokenEdits> edits;  // null if it has none
 
   Sampling sampling;

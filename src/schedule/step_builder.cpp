@@ -81,6 +81,8 @@ void StepBuilder::add_edits(Sequence& sequence, LogitEdits& edits) {
   edit_words_left_[sequence.home] -= edits.words();
   if (const std::optional<TokenMask> mask = std::exchange(sequence.mask, std::nullopt)) {
     plan.edit_words.insert(plan.edit_words.end(), mask->begin(), mask->end());
+  } else if (sequence.free_tokens > 0) {
+    --sequence.free_tokens;
   }
   if (edits.tokens > 0) {
     plan.edit_words.resize(edits.first_word + edits.words());

@@ -2,6 +2,7 @@
 #include <gmock/gmock.h>
 
 #include <algorithm>
+#include <cmath>
 #include <vector>
 
 #include "rig.h"
@@ -292,6 +293,58 @@ TEST(Placement, PassesOverARankWithNoFreeSeat) {
 TEST(Placement, KeepsThePresentHomesIfOnlyTheyFit) {
   const std::vector<Resident> residents{{9, 0}, {8, 1}, {7, 0}, {6, 1}, {6, 1}, {4, 0}};
   EXPECT_THAT(place_on_ranks(residents, {.ranks = 2, .pages = 20, .seats = 8}).value(), ElementsAre(0, 1, 0, 1, 1, 0));
+}
+
+// Every row gets token 1, with these logprobs in turn.
+std::vector<Output> collect(Scheduler& scheduler, const StepPlan& plan, const std::vector<float>& logprobs) {
+  StepResult result;
+  for (std::size_t i = 0; i < plan.scores.size(); ++i) {
+    result.chosen.push_back({1, logprobs[i % logprobs.size()]});
+  }
+  std::vector<Output> outputs;
+  scheduler.apply(result, outputs);
+  return outputs;
+}
+
+TEST(Counts, NoMoreRequestsRunThanThereAreSeats) {
+  Scheduler scheduler(kTwoRanks, Layout::kTp);
+  std::vector<Output> outputs;
+  for (RequestId id = 1; id <= 30; ++id) {
+    scheduler.add(id, request_of(3, 1), outputs);
+  }
+  ASSERT_TRUE(scheduler.plan_step() && scheduler.plan_step());
+  EXPECT_EQ(scheduler.running(), kTwoRanks.seats);
+  EXPECT_EQ(scheduler.waiting(), 30 - kTwoRanks.seats);
+}
+
+TEST(BrokenLogits, FailTheirRequestAloneAndLeaveNoPrefixBehind) {
+  for (const bool prompt_logprobs : {false, true}) {
+    Scheduler scheduler(two_ranks_with(&Capacity::scores_per_home, 64), Layout::kTp);
+    std::vector<Output> outputs;
+    scheduler.add(1, request_of(40, 5, prompt_logprobs), outputs);
+    const StepPlan first = scheduler.plan_step().value();
+    scheduler.add(2, request_of(3, 1), outputs);
+    const StepPlan second = scheduler.plan_step().value();
+
+    outputs = collect(scheduler, first, {NAN});
+    ASSERT_THAT(outputs, ElementsAre(Field(&Output::finish, Finish::kFailed)));
+    EXPECT_FALSE(outputs[0].token);
+    EXPECT_THAT(collect(scheduler, second, {NAN, -1.0F}), ElementsAre(Field(&Output::finish, Finish::kLength)));
+    EXPECT_EQ(scheduler.load() + scheduler.used_pages() + scheduler.cached_pages(), 0);
+  }
+}
+
+TEST(Masks, EmptyOnesGivenAheadLetARequestHaveEveryStep) {
+  Scheduler scheduler(two_ranks_with(&Capacity::edit_words_per_home, 64), Layout::kTp);
+  std::vector<Output> outputs;
+  Request request = request_of(4, 10);
+  request.masked = true;
+  scheduler.add(1, request, outputs);
+  EXPECT_FALSE(scheduler.plan_step()) << "it took a seat before its first mask";
+  scheduler.allow(1, {});
+  scheduler.allow(1, {});
+  EXPECT_TRUE(scheduler.plan_step() && scheduler.plan_step());
+  EXPECT_FALSE(scheduler.plan_step());
 }
 
 }  // namespace
