@@ -1,1 +1,2 @@
-moebius_layer(USES Threads::Threads)
+find_package(nlohmann_json REQUIRED)
+moebius_layer(USES Threads::Threads PRIVATE nlohmann_json::nlohmann_json)

@@ -1,15 +1,16 @@
-// Reads the small files of a model's folder. Both throw Error naming the file.
 #pragma once
 
-#include <filesystem>
 #include <nlohmann/json_fwd.hpp>
-#include <string>
+
+#include "base/files.h"
+
+namespace moebius {
+nlohmann::json read_optional_json(const std::filesystem::path& path);
+}
 
 namespace moebius::text_files {
 
-std::string read_text(const std::filesystem::path& file);
-
-// An empty object if there is no such file.
-nlohmann::json read_json_object(const std::filesystem::path& file);
+inline constexpr auto& read_text = read_text_file;
+inline constexpr auto& read_json_object = read_optional_json;
 
 }  // namespace moebius::text_files

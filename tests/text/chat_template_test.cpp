@@ -105,7 +105,7 @@ TEST_F(ChatTemplateTest, ExplainsFailures) {
   EXPECT_THAT([&] { return render("", R"({"x": )" + std::string(100000, '[')); }, fails_with("recursion limit"));
   EXPECT_THAT([&] { return render("{% if %}"); }, fails_with("is damaged"));
   write("tokenizer_config.json", "{");
-  EXPECT_THAT([&] { return render_stored(); }, fails_with("tokenizer_config.json is not a JSON object"));
+  EXPECT_THAT([&] { return render_stored(); }, fails_with("tokenizer_config.json is not valid JSON"));
 }
 
 }  // namespace

@@ -1,11 +1,9 @@
-#include "model/json_file.h"
+#include "base/json_file.h"
 
 #include <format>
-#include <fstream>
-#include <sstream>
-#include <system_error>
 
 #include "base/error.h"
+#include "base/files.h"
 
 namespace moebius {
 namespace {
@@ -26,26 +24,12 @@ bool is_deeper_than(const nlohmann::json& value, int depth) {  // NOLINT(misc-no
 
 }  // namespace
 
-std::string read_text_file(const std::filesystem::path& path) {
-  std::error_code ignored;
-  if (!std::filesystem::is_regular_file(path, ignored)) {
-    throw Error(std::format("{} is missing; give the folder of a model in Hugging Face's format", path.string()));
-  }
-  const std::ifstream file(path, std::ios::binary);
-  if (!file) {
-    throw Error(std::format("cannot open {}; check its permissions", path.string()));
-  }
-  std::ostringstream text;
-  text << file.rdbuf();
-  return std::move(text).str();
-}
-
 nlohmann::json parse_json_object(std::string_view text, std::string_view source) {
   nlohmann::json value;
   try {
     value = nlohmann::json::parse(text);
   } catch (const nlohmann::json::parse_error& error) {
-    throw Error(std::format("{} is not valid JSON: it goes wrong at byte {}", source, error.byte));
+    throw Error(std::format("{} is not valid JSON in UTF-8: it goes wrong at byte {}", source, error.byte));
   } catch (const nlohmann::json::out_of_range&) {
     throw Error(std::format("{} is not valid JSON: a number is out of range", source));
   }
@@ -56,6 +40,10 @@ nlohmann::json parse_json_object(std::string_view text, std::string_view source)
     throw Error(std::format("{} is nested more than {} deep", source, kMaxDepth));
   }
   return value;
+}
+
+nlohmann::json read_optional_json(const std::filesystem::path& path) {
+  return is_present(path) ? parse_json_object(read_text_file(path), path.string()) : nlohmann::json::object();
 }
 
 }  // namespace moebius
