@@ -55,7 +55,7 @@ class ServerProcess:
 def serving(binary: str, arguments: list[str]) -> Iterator[ServerProcess]:
     """Yields once the model is ready. It is an error if the server does not then stop cleanly."""
     command = [binary, "serve", *arguments, "--host", HOST, "--port", "0"]
-    without_key = os.environ | {"MOEBIUS_API_KEY": "", "VLLM_API_KEY": ""}
+    without_key = os.environ | {"MOEBIUS_API_KEY": "", "VLLM_API_KEY": "", "MOEBIUS_ADMIN_API_KEY": ""}
     with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, env=without_key, stderr=log) as process:
 
         def logged() -> str:

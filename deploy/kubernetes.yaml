@@ -32,6 +32,9 @@ spec:
             - name: MOEBIUS_API_KEY
               valueFrom:
                 secretKeyRef: {name: moebius, key: api-key}
+            - name: MOEBIUS_ADMIN_API_KEY # without it, the control routes are closed
+              valueFrom:
+                secretKeyRef: {name: moebius, key: admin-api-key, optional: true}
           ports:
             - {name: http, containerPort: 8000}
           resources:

@@ -29,6 +29,10 @@ void add_http_flags(CLI::App& command, ServeOptions& options) {
   command.add_option("--served-model-name", options.served_model_name, "The model's name in the API (default: MODEL)");
   command.add_option("--api-key", options.server.access.api_key,
                      "Required of clients (default: $MOEBIUS_API_KEY or $VLLM_API_KEY)");
+  command.add_option("--admin-api-key", options.server.access.admin_api_key,
+                     "Required to update, pause or otherwise control the server (default: $MOEBIUS_ADMIN_API_KEY)");
+  command.add_flag("--allow-unauthenticated-control", options.server.access.allow_unauthenticated_control,
+                   "Let whoever reaches the port control the server, for trainers that send no key");
   command
       .add_option("--allowed-hosts", options.server.access.allowed_hosts,
                   "Without a key, the server's other names, with commas between")
@@ -98,7 +102,7 @@ void add_engine_flags(CLI::App& command, ServeOptions& options) {
   add_operation_flags(command, options);
 }
 
-// Paths may differ between machines, and only the leader has clients.
+// Paths may differ between machines, and only the leader has clients. A difference is logged, so no key may be here.
 Facts flags_to_agree_on(const CLI::App& command) {
   Facts flags;
   for (const CLI::Option* option : command.get_options()) {

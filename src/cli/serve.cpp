@@ -43,13 +43,16 @@ void drain(Server& server, const Engine& engine, double seconds) {
   std::_Exit(EXIT_FAILURE);
 }
 
-ServerOptions with_key_from_environment(ServerOptions options) {
-  for (const char* name : {"MOEBIUS_API_KEY", "VLLM_API_KEY"}) {
-    const char* value = std::getenv(name);
-    if (!options.access.api_key && value != nullptr && *value != '\0') {
-      options.access.api_key = value;
-    }
+void default_to_variable(std::optional<std::string>& key, const char* variable) {
+  if (const char* value = std::getenv(variable); !key && value != nullptr && *value != '\0') {
+    key = value;
   }
+}
+
+ServerOptions with_keys_from_environment(ServerOptions options) {
+  default_to_variable(options.access.api_key, "MOEBIUS_API_KEY");
+  default_to_variable(options.access.api_key, "VLLM_API_KEY");
+  default_to_variable(options.access.admin_api_key, "MOEBIUS_ADMIN_API_KEY");
   return options;
 }
 
@@ -71,7 +74,7 @@ void watch_network(Network& network, Engine* engine) {
 void lead(const ServeOptions& options, LaunchOptions launch) {
   validate(options.model);
   Network* network = launch.backend.network;
-  Server server(options.host, options.port, with_key_from_environment(options.server));
+  Server server(options.host, options.port, with_keys_from_environment(options.server));
   std::unique_ptr<Backend> backend = launch.backend_maker(launch.device, launch.backend);
   const std::string url = url_of(options.host, server.port());
   spdlog::info("listening on {} while the model loads", url);

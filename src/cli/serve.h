@@ -17,7 +17,7 @@ struct ServeOptions {
   ServedModelOptions model;
   std::string host = "127.0.0.1";
   int port = 8000;
-  ServerOptions server;            // without a key, MOEBIUS_API_KEY or else VLLM_API_KEY gives one
+  ServerOptions server;            // the environment gives the keys that it lacks
   double shutdown_seconds = 25.0;  // within the 30 that Kubernetes allows by default
   std::string log_level = "info";
   NodeOptions nodes;

@@ -4,7 +4,7 @@
 
 namespace moebius {
 
-AbortRoster::Ticket::Ticket(AbortRoster& roster) : roster_(roster) {
+AbortRoster::Ticket::Ticket(AbortRoster& roster, Credential credential) : roster_(roster), credential_(credential) {
   const std::scoped_lock lock(roster_.mutex_);
   roster_.unsubmitted_.insert(this);
 }
@@ -15,13 +15,14 @@ AbortRoster::Ticket::~Ticket() {
   roster_.submitted_.erase(this);
 }
 
-void AbortRoster::Ticket::submitted(Engine& engine, std::vector<std::string> names, std::vector<RequestId> ids) {
+void AbortRoster::Ticket::submitted(Engine& engine, std::vector<Name> names, std::vector<RequestId> ids) {
   const std::scoped_lock lock(roster_.mutex_);
   roster_.submitted_.insert(roster_.unsubmitted_.extract(this));
   names_ = std::move(names);
   ids_ = std::move(ids);
-  for (const auto& name : std::exchange(missed_names_, {})) {
-    cancel_named(engine, *name);
+  for (const auto& abort : std::exchange(missed_, {})) {
+    cancel_request(engine, *abort);
+    cancel_part(engine, *abort);
   }
   if (missed_all_) {
     for (const RequestId id : ids_) {
@@ -30,23 +31,42 @@ void AbortRoster::Ticket::submitted(Engine& engine, std::vector<std::string> nam
   }
 }
 
-void AbortRoster::Ticket::cancel_named(Engine& engine, std::string_view name) const {
+bool AbortRoster::Ticket::yields_to(const Abort& abort) const {
+  return credential_ != Credential::kAdminKey || abort.credential == Credential::kAdminKey;
+}
+
+void AbortRoster::Ticket::cancel_request(Engine& engine, Abort& abort) const {
   for (std::size_t choice = 0; choice < ids_.size(); ++choice) {
-    const std::string& own = names_[choice];
-    if (own.starts_with(name) && (own.size() == name.size() || own[name.size()] == '_')) {
+    if (yields_to(abort) && names_[choice].request == abort.name) {
+      abort.names_a_request = true;
       engine.cancel(ids_[choice]);
     }
   }
 }
 
-void AbortRoster::abort(Engine& engine, std::string name) {
-  const auto shared = std::make_shared<const std::string>(std::move(name));
+void AbortRoster::Ticket::cancel_part(Engine& engine, const Abort& abort) const {
+  if (abort.names_a_request || !yields_to(abort)) {
+    return;
+  }
+  for (std::size_t choice = 0; choice < ids_.size(); ++choice) {
+    const auto& [request, suffix] = names_[choice];
+    if (abort.name.starts_with(request) && (suffix + '_').starts_with(abort.name.substr(request.size()) + '_')) {
+      engine.cancel(ids_[choice]);
+    }
+  }
+}
+
+void AbortRoster::abort(Engine& engine, std::string name, Credential credential) {
+  const auto abort = std::make_shared<Abort>(std::move(name), credential);
   const std::scoped_lock lock(mutex_);
   for (Ticket* ticket : unsubmitted_) {
-    ticket->missed_names_.push_back(shared);
+    ticket->missed_.push_back(abort);
   }
   for (const Ticket* ticket : submitted_) {
-    ticket->cancel_named(engine, *shared);
+    ticket->cancel_request(engine, *abort);
+  }
+  for (const Ticket* ticket : submitted_) {
+    ticket->cancel_part(engine, *abort);
   }
 }
 

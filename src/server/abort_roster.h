@@ -4,41 +4,57 @@
 #include <memory>
 #include <mutex>
 #include <string>
-#include <string_view>
 #include <unordered_set>
 #include <vector>
 
 #include "engine/engine.h"
+#include "server/access.h"
 
 namespace moebius {
 
 // Any thread may call it or its tickets.
 class AbortRoster {
+  struct Abort {
+    std::string name;
+    Credential credential = Credential::kNone;
+    bool names_a_request = false;  // as far as is known
+  };
+
  public:
+  // A choice's id, as its reply shows it, is the two joined.
+  struct Name {
+    std::string request;
+    std::string suffix;
+  };
+
   // One HTTP request's entry, for as long as it lives.
   class Ticket {
    public:
-    explicit Ticket(AbortRoster& roster);
+    Ticket(AbortRoster& roster, Credential credential);
     Ticket(const Ticket&) = delete;
     Ticket& operator=(const Ticket&) = delete;
     ~Ticket();
 
     // Call once, with a name and an id for each choice. It cancels those that were aborted on their way here.
-    void submitted(Engine& engine, std::vector<std::string> names, std::vector<RequestId> ids);
+    void submitted(Engine& engine, std::vector<Name> names, std::vector<RequestId> ids);
 
    private:
     friend class AbortRoster;
-    void cancel_named(Engine& engine, std::string_view name) const;
+    [[nodiscard]] bool yields_to(const Abort& abort) const;
+    void cancel_request(Engine& engine, Abort& abort) const;
+    void cancel_part(Engine& engine, const Abort& abort) const;
 
     AbortRoster& roster_;
-    std::vector<std::string> names_;
+    const Credential credential_;
+    std::vector<Name> names_;
     std::vector<RequestId> ids_;
-    std::vector<std::shared_ptr<const std::string>> missed_names_;
+    std::vector<std::shared_ptr<Abort>> missed_;
     bool missed_all_ = false;
   };
 
-  // Ends the choices of that name, and those named NAME_ANYTHING, as the samples and prompts of one request are.
-  void abort(Engine& engine, std::string name);
+  // Ends the requests of that name. If there is none, it may name one prompt or sample of a request, as "job_1" does.
+  // Only the admin key ends what was sent with it.
+  void abort(Engine& engine, std::string name, Credential credential);
   // Call it just before telling the engine to end all the requests that it has.
   void abort_unsubmitted();
   // Requests that are still being received, tokenized or compiled.

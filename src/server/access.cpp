@@ -53,15 +53,27 @@ bool equals_in_constant_time(std::string_view given, std::string_view secret) {
   return difference == 0;
 }
 
+void validate_key(const std::optional<std::string>& key, const std::string& what) {
+  const auto is_visible = [](char letter) { return letter > ' ' && letter <= '~'; };
+  if (key && (key->empty() || !std::ranges::all_of(*key, is_visible))) {
+    throw Error(what + " must be printable ASCII, not empty, and without spaces or a line break");
+  }
+}
+
 }  // namespace
 
 AccessPolicy::AccessPolicy(AccessOptions options, const std::string& host, bool on_loopback)
     : key_(std::move(options.api_key)),
+      admin_key_(std::move(options.admin_api_key)),
       own_names_{"localhost", lower_case(host), machine_name()},
-      on_loopback_(on_loopback) {
-  const auto is_visible = [](char letter) { return letter > ' ' && letter <= '~'; };
-  if (key_ && (key_->empty() || !std::ranges::all_of(*key_, is_visible))) {
-    throw Error("the API key (--api-key) must be printable ASCII, not empty, and without spaces or a line break");
+      on_loopback_(on_loopback),
+      control_is_open_(options.allow_unauthenticated_control || (on_loopback && !key_ && !admin_key_)) {
+  validate_key(key_, "the API key (--api-key)");
+  validate_key(admin_key_, "the admin key (--admin-api-key)");
+  if (admin_key_ && options.allow_unauthenticated_control) {
+    throw Error(
+        "--allow-unauthenticated-control would open what the admin key (--admin-api-key or MOEBIUS_ADMIN_API_KEY) "
+        "guards; give only one of them");
   }
   for (const std::string& allowed : options.allowed_hosts) {
     if (allowed.empty() || allowed.find_first_of("/*") != std::string::npos) {
@@ -71,18 +83,71 @@ AccessPolicy::AccessPolicy(AccessOptions options, const std::string& host, bool 
   }
 }
 
-void AccessPolicy::check(const HttpHead& head) const { key_ ? check_key(head.authorization) : check_origin(head); }
+std::vector<std::string> AccessPolicy::warnings() const {
+  std::vector<std::string> all;
+  if (!on_loopback_ && !key_) {
+    all.emplace_back(
+        "there is no --api-key, and --host is beyond loopback: whoever reaches the port can use the model");
+  }
+  if (control_is_open_ && (key_ || !on_loopback_)) {
+    all.emplace_back(
+        "with --allow-unauthenticated-control, whoever reaches the port can pause the server and replace its weights, "
+        "without any key");
+  }
+  if (key_ && key_ == admin_key_) {
+    all.emplace_back("the admin key is also the API key: every client can pause the server and replace its weights");
+  }
+  return all;
+}
 
-// A browser sends another origin no such header without leave, which is never given: a key keeps pages out too.
-void AccessPolicy::check_key(std::string_view authorization) const {
-  constexpr std::string_view kScheme = "bearer ";
-  const std::size_t key_from = std::min(authorization.find_first_not_of(' ', kScheme.size()), authorization.size());
-  if (lower_case(authorization.substr(0, kScheme.size())) != kScheme ||
-      !equals_in_constant_time(authorization.substr(key_from), *key_)) {
+Credential AccessPolicy::admit(const HttpHead& head, Audience audience) const {
+  const Credential credential = credential_in(head.authorization);
+  if (audience == Audience::kControllers) {
+    require_control(credential);
+  }
+  // A browser sends another origin no Authorization without leave, which is never given: a key keeps pages out too.
+  if (audience == Audience::kEveryone || credential != Credential::kNone) {
+    return credential;
+  }
+  if (key_ && (audience == Audience::kClients || !control_is_open_)) {
     throw ApiError(HttpStatus::kUnauthorized,
                    "the API key is missing or wrong: send the header `Authorization: Bearer KEY`", {},
                    "invalid_api_key");
   }
+  check_origin(head);
+  return credential;
+}
+
+void AccessPolicy::require_control(Credential credential) const {
+  if (control_is_open_ || credential == Credential::kAdminKey) {
+    return;
+  }
+  if (!admin_key_) {
+    throw ApiError(HttpStatus::kForbidden,
+                   "this changes the server for everyone, and the server has no admin key: start it with "
+                   "--admin-api-key or MOEBIUS_ADMIN_API_KEY and send that key, or, for a trainer that sends no key, "
+                   "with --allow-unauthenticated-control",
+                   {}, "control_disabled");
+  }
+  const bool is_client = credential == Credential::kApiKey;
+  throw ApiError(
+      is_client ? HttpStatus::kForbidden : HttpStatus::kUnauthorized,
+      std::string(is_client ? "this needs the admin key, not the API key" : "the admin key is missing or wrong") +
+          ": send the header `Authorization: Bearer ADMIN_KEY`",
+      {}, "invalid_admin_key");
+}
+
+Credential AccessPolicy::credential_in(std::string_view authorization) const {
+  constexpr std::string_view kScheme = "bearer ";
+  if (lower_case(authorization.substr(0, kScheme.size())) != kScheme) {
+    return Credential::kNone;
+  }
+  const std::string_view given =
+      authorization.substr(std::min(authorization.find_first_not_of(' ', kScheme.size()), authorization.size()));
+  if (admin_key_ && equals_in_constant_time(given, *admin_key_)) {
+    return Credential::kAdminKey;
+  }
+  return key_ && equals_in_constant_time(given, *key_) ? Credential::kApiKey : Credential::kNone;
 }
 
 void AccessPolicy::check_origin(const HttpHead& head) const {
@@ -90,20 +155,23 @@ void AccessPolicy::check_origin(const HttpHead& head) const {
   // away. Beyond loopback programs may use any name, and a browser is told from them by its Origin.
   if ((on_loopback_ || !head.origin.empty()) && !head.host.empty() && !is_own_name(name_in(head.host))) {
     throw ApiError(HttpStatus::kForbidden,
-                   "this server does not go by the name in the Host header: start it with --api-key, or with "
-                   "--allowed-hosts and that name",
+                   "this server does not go by the name in the Host header: start it with --allowed-hosts and "
+                   "that name, or with --api-key and send the key",
                    {}, "host_not_allowed");
   }
   const std::string_view origin = authority_in(head.origin);
+  // Behind a proxy that rewrites Host, only the browser's word tells. It gives none to a rebound name, which has no
+  // TLS.
   const bool is_own_page =
-      !origin.empty() && (lower_case(origin) == lower_case(head.host) || is_allowed(name_in(origin)));
+      head.fetch_site == "same-origin" ||
+      (!origin.empty() && (lower_case(origin) == lower_case(head.host) || is_allowed(name_in(origin))));
   // An image or a link sends no Origin.
   const bool is_foreign =
       head.origin.empty() ? head.fetch_site == "cross-site" || head.fetch_site == "same-site" : !is_own_page;
   if (is_foreign) {
     throw ApiError(HttpStatus::kForbidden,
                    "a web page from another origin may not use this server; a program that sends an Origin header "
-                   "can, if the server is started with --api-key",
+                   "can, if the server is started with --api-key and it sends the key",
                    {}, "origin_not_allowed");
   }
 }

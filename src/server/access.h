@@ -1,6 +1,8 @@
-// Who may use the server: with a key, whoever shows it; without, any program, but no web page other than its own.
+// Who may use the server, and who may control it. Where no key is needed, any program may, but no web page other than
+// the server's own.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -12,29 +14,47 @@ namespace moebius {
 
 struct AccessOptions {
   std::optional<std::string> api_key;
+  std::optional<std::string> admin_api_key;
+  bool allow_unauthenticated_control = false;
   std::vector<std::string> allowed_hosts;  // names that the server goes by, besides localhost and the machine's own
 };
 
+// Whom a route is for.
+enum class Audience : std::uint8_t {
+  kEveryone,
+  kClients,
+  kClientsAndTrainers,  // a trainer needs it besides control, so it is open wherever control is
+  kControllers,         // it changes the server for everyone
+};
+
+// The best key that a request shows.
+enum class Credential : std::uint8_t { kNone, kApiKey, kAdminKey };
+
 class AccessPolicy {
  public:
-  // `host` is what the server listens on. Throws an Error if no client could send the key.
+  // `host` is what the server listens on. Throws an Error if no client could send a key, or the options conflict.
   AccessPolicy(AccessOptions options, const std::string& host, bool on_loopback);
 
-  [[nodiscard]] bool has_key() const { return key_.has_value(); }
+  // What is more open than whoever runs the server might think.
+  [[nodiscard]] std::vector<std::string> warnings() const;
 
-  // Throws an ApiError, 401 or 403, unless the request may go on.
-  void check(const HttpHead& head) const;
+  // Each throws an ApiError, 401 or 403, unless the request may go on.
+  [[nodiscard]] Credential admit(const HttpHead& head, Audience audience) const;
+  // For a request that was admitted, and whose body turns out to ask for control.
+  void require_control(Credential credential) const;
 
  private:
-  void check_key(std::string_view authorization) const;
+  [[nodiscard]] Credential credential_in(std::string_view authorization) const;
   void check_origin(const HttpHead& head) const;
   [[nodiscard]] bool is_own_name(const std::string& name) const;
   [[nodiscard]] bool is_allowed(const std::string& name) const;
 
   std::optional<std::string> key_;
+  std::optional<std::string> admin_key_;
   std::vector<std::string> allowed_names_;
   std::vector<std::string> own_names_;
   bool on_loopback_;
+  bool control_is_open_;
 };
 
 }  // namespace moebius

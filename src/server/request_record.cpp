@@ -34,7 +34,8 @@ void RequestRecord::enter_queue(const GenerationOrder& order, int running) {
   std::int64_t prompt_tokens = 0;
   for (std::size_t i = 0; i < requests.size(); ++i) {
     prompt_tokens += choices[i].prompt_tokens = std::ssize(requests[i].prompt);
-    names_.push_back(order.names.empty() ? id_ : order.names[i].within(id_));
+    const ChoiceName name = order.names.empty() ? ChoiceName() : order.names[i];
+    names_.push_back({name.given.empty() ? id_ : name.given, name.suffix});
   }
   queue_.enter(running, static_cast<int>(requests.size()), prompt_tokens, grammar_bytes_ * std::ssize(requests));
   choices_ = std::move(choices);

@@ -23,7 +23,7 @@ class RequestRecord final : public GenerationObserver {
   [[nodiscard]] const std::string& id() const { return id_; }
 
   // Call as soon as it is known to be a generation: an abort finds it from then on.
-  void enlist(AbortRoster& roster) { ticket_.emplace(roster); }
+  void enlist(AbortRoster& roster, Credential credential) { ticket_.emplace(roster, credential); }
   // Call once, before the generation starts. Throws an ApiError if the queue is full.
   void enter_queue(const GenerationOrder& order, int running);
   void on_submit(Engine& engine, std::vector<RequestId> ids) override;
@@ -50,7 +50,7 @@ class RequestRecord final : public GenerationObserver {
   const double arrived_at_;
 
   std::optional<AbortRoster::Ticket> ticket_;
-  std::vector<std::string> names_;  // of the choices, until the ticket takes them
+  std::vector<AbortRoster::Name> names_;  // of the choices, until the ticket takes them
   std::vector<Choice> choices_;
   std::int64_t grammar_bytes_ = 0;     // of each choice
   std::atomic<bool> entered_ = false;  // once it is set, `choices_` keeps its size

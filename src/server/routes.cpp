@@ -82,49 +82,51 @@ void if_still_wanted(const Call& call) {
   }
 }
 
-constexpr std::array kRoutes = {
-    Route{"GET", "/live", Need::kNothing, get_probe, false},
-    Route{"GET", "/health", Need::kService, get_health, false},
-    Route{"GET", "/health_generate", Need::kService, get_health, false},
-    Route{"GET", "/ping", Need::kService, get_health, false},
-    Route{"GET", "/metrics", Need::kModel, get_metrics, false},
-    Route{"GET", "/", Need::kNothing, get_page, false},  // it holds no data
-    Route{"GET", "/version", Need::kNothing, get_version},
-    Route{"GET", "/stats", Need::kModel, get_stats},
-    Route{"GET", "/v1/models", Need::kModel, get_models},
-    Route{"POST", "/v1/completions", Need::kRoom, if_still_wanted<post_generation<read_completion_request>>},
-    Route{"POST", "/v1/chat/completions", Need::kRoom, if_still_wanted<post_generation<read_chat_request>>},
-    Route{"POST", "/tokenize", Need::kService, if_still_wanted<post_tokenize>},
-    Route{"POST", "/detokenize", Need::kService, if_still_wanted<post_detokenize>},
-    Route{"GET", "/layout", Need::kModel, get_layout},
-    Route{"POST", "/layout", Need::kService, post_layout},
+using enum Audience;
 
-    Route{"POST", "/generate", Need::kRoom, if_still_wanted<post_generation<read_generate_request>>},
-    Route{"GET", "/server_info", Need::kModel, get_info<server_info_json>},
-    Route{"GET", "/get_server_info", Need::kModel, get_info<server_info_json>},
-    Route{"GET", "/model_info", Need::kModel, get_info<model_info_json>},
-    Route{"GET", "/get_model_info", Need::kModel, get_info<model_info_json>},
-    Route{"GET", "/get_weight_version", Need::kModel, get_info<weight_version_json>},
-    Route{"GET", "/get_load", Need::kModel, get_info<loads_json>},
-    Route{"GET", "/v1/loads", Need::kModel, get_loads},
+constexpr std::array kRoutes = {
+    Route{"GET", "/live", Need::kNothing, get_probe, kEveryone},
+    Route{"GET", "/health", Need::kService, get_health, kEveryone},
+    Route{"GET", "/health_generate", Need::kService, get_health, kEveryone},
+    Route{"GET", "/ping", Need::kService, get_health, kEveryone},
+    Route{"GET", "/metrics", Need::kModel, get_metrics, kEveryone},
+    Route{"GET", "/", Need::kNothing, get_page, kEveryone},  // it holds no data
+    Route{"GET", "/version", Need::kNothing, get_version, kClients},
+    Route{"GET", "/stats", Need::kModel, get_stats, kClients},
+    Route{"GET", "/v1/models", Need::kModel, get_models, kClients},
+    Route{"POST", "/v1/completions", Need::kRoom, if_still_wanted<post_generation<read_completion_request>>, kClients},
+    Route{"POST", "/v1/chat/completions", Need::kRoom, if_still_wanted<post_generation<read_chat_request>>, kClients},
+    Route{"POST", "/tokenize", Need::kService, if_still_wanted<post_tokenize>, kClients},
+    Route{"POST", "/detokenize", Need::kService, if_still_wanted<post_detokenize>, kClients},
+    Route{"GET", "/layout", Need::kModel, get_layout, kClients},
+    Route{"POST", "/layout", Need::kService, post_layout, kControllers},
+
+    Route{"POST", "/generate", Need::kRoom, if_still_wanted<post_generation<read_generate_request>>, kClients},
+    Route{"GET", "/server_info", Need::kModel, get_info<server_info_json>, kClientsAndTrainers},
+    Route{"GET", "/get_server_info", Need::kModel, get_info<server_info_json>, kClientsAndTrainers},
+    Route{"GET", "/model_info", Need::kModel, get_info<model_info_json>, kClientsAndTrainers},
+    Route{"GET", "/get_model_info", Need::kModel, get_info<model_info_json>, kClientsAndTrainers},
+    Route{"GET", "/get_weight_version", Need::kModel, get_info<weight_version_json>, kClientsAndTrainers},
+    Route{"GET", "/get_load", Need::kModel, get_info<loads_json>, kClientsAndTrainers},
+    Route{"GET", "/v1/loads", Need::kModel, get_loads, kClientsAndTrainers},
     // These work in a drain too, whose open requests may be waiting for them.
-    Route{"POST", "/pause_generation", Need::kModel, pause_generation},
-    Route{"POST", "/continue_generation", Need::kModel, continue_generation},
-    Route{"POST", "/abort_request", Need::kModel, abort_request},
-    Route{"GET", "/flush_cache", Need::kModel, flush_cache},
-    Route{"POST", "/flush_cache", Need::kModel, flush_cache},
-    Route{"POST", "/update_weights_from_disk", Need::kModel, update_weights_from_disk},
-    Route{"POST", "/release_memory_occupation", Need::kModel, release_memory_occupation},
-    Route{"POST", "/resume_memory_occupation", Need::kModel, resume_memory_occupation},
-    Route{"POST", "/init_weights_update_group", Need::kNothing, refuse_other_updates},
-    Route{"POST", "/destroy_weights_update_group", Need::kNothing, refuse_other_updates},
-    Route{"POST", "/update_weights_from_distributed", Need::kNothing, refuse_other_updates},
-    Route{"POST", "/update_weights_from_tensor", Need::kNothing, refuse_other_updates},
-    Route{"POST", "/update_weights_from_ipc", Need::kNothing, refuse_other_updates},
-    Route{"POST", "/update_weight_version", Need::kNothing, refuse_other_updates},
-    Route{"POST", "/pull_weights", Need::kNothing, refuse_other_updates},
-    Route{"POST", "/load_lora_adapter", Need::kNothing, refuse_other_updates},
-    Route{"POST", "/unload_lora_adapter", Need::kNothing, refuse_other_updates},
+    Route{"POST", "/pause_generation", Need::kModel, pause_generation, kControllers},
+    Route{"POST", "/continue_generation", Need::kModel, continue_generation, kControllers},
+    Route{"POST", "/abort_request", Need::kModel, abort_request, kClientsAndTrainers},  // `abort_all` is control
+    Route{"GET", "/flush_cache", Need::kModel, flush_cache, kControllers},
+    Route{"POST", "/flush_cache", Need::kModel, flush_cache, kControllers},
+    Route{"POST", "/update_weights_from_disk", Need::kModel, update_weights_from_disk, kControllers},
+    Route{"POST", "/release_memory_occupation", Need::kModel, release_memory_occupation, kControllers},
+    Route{"POST", "/resume_memory_occupation", Need::kModel, resume_memory_occupation, kControllers},
+    Route{"POST", "/init_weights_update_group", Need::kNothing, refuse_other_updates, kControllers},
+    Route{"POST", "/destroy_weights_update_group", Need::kNothing, refuse_other_updates, kControllers},
+    Route{"POST", "/update_weights_from_distributed", Need::kNothing, refuse_other_updates, kControllers},
+    Route{"POST", "/update_weights_from_tensor", Need::kNothing, refuse_other_updates, kControllers},
+    Route{"POST", "/update_weights_from_ipc", Need::kNothing, refuse_other_updates, kControllers},
+    Route{"POST", "/update_weight_version", Need::kNothing, refuse_other_updates, kControllers},
+    Route{"POST", "/pull_weights", Need::kNothing, refuse_other_updates, kControllers},
+    Route{"POST", "/load_lora_adapter", Need::kNothing, refuse_other_updates, kControllers},
+    Route{"POST", "/unload_lora_adapter", Need::kNothing, refuse_other_updates, kControllers},
 };
 
 }  // namespace
@@ -141,7 +143,7 @@ const Route* find_route(std::string_view method, std::string_view path) {
 
 void require(Need need, const Service& service) {
   if (need >= Need::kModel && !service.loaded) {
-    throw ApiError(HttpStatus::kUnavailable, "the model is still loading");
+    throw ApiError(HttpStatus::kUnavailable, "the model is still loading", {}, "model_loading");
   }
   if (need < Need::kService) {
     return;

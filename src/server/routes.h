@@ -5,6 +5,7 @@
 #include <memory>
 #include <string_view>
 
+#include "server/access.h"
 #include "server/http.h"
 #include "server/request_record.h"
 #include "server/service.h"
@@ -16,6 +17,8 @@ struct Call {
   std::string_view input;  // a GET's query, or a POST's body
   const std::shared_ptr<HttpResponder>& responder;
   const std::shared_ptr<RequestRecord>& record;
+  const AccessPolicy& access;
+  Credential credential;
 };
 
 // Each includes those before it.
@@ -32,7 +35,7 @@ struct Route {
   Need need;
   // A GET's runs on a connection's thread, and must be quick. If it throws, it has sent nothing.
   void (*answer)(const Call&);
-  bool guarded = true;  // by the access policy
+  Audience audience;
 };
 
 // The route of that path, and of that method too if there is one. Null if there is none.

@@ -49,11 +49,8 @@ class Server::State {
         service(options.max_queued_requests, options.lending),
         http(host, port, options.http),
         access_(options.access, host, http.is_on_loopback()) {
-    if (!http.is_on_loopback() && !access_.has_key()) {
-      spdlog::warn(
-          "there is no --api-key, and --host {} is beyond loopback: whoever reaches the port can use the "
-          "model, change its layout and replace its weights",
-          host);
+    for (const std::string& warning : access_.warnings()) {
+      spdlog::warn("{}", warning);
     }
     if (http.max_connections() < std::min(kAmpleConnections, options.http.connections)) {
       spdlog::warn("the limit on open files allows only {} connections: raise it (ulimit -n)", http.max_connections());
@@ -87,9 +84,7 @@ class Server::State {
     // Before the look at `draining`, so that a drain either waits for this request or has turned it away.
     ++open_requests;
     reporting_errors(*responder, [&] {
-      if (route == nullptr || route->guarded) {
-        access_.check(head);
-      }
+      const Credential credential = access_.admit(head, route == nullptr ? Audience::kClients : route->audience);
       if (route == nullptr) {
         throw ApiError(HttpStatus::kNotFound, "there is no route " + head.path);
       }
@@ -99,13 +94,13 @@ class Server::State {
       }
       require(route->need, service);
       if (method == "GET") {
-        route->answer({service, head.query, responder, record});
+        route->answer({service, head.query, responder, record, access_, credential});
       } else {
         if (route->need == Need::kRoom) {
-          record->enlist(service.roster);
+          record->enlist(service.roster, credential);
         }
         handling.urgent = route->need < Need::kService;
-        handling.on_body = std::bind_front(&State::take_body, this, route, responder, record);
+        handling.on_body = std::bind_front(&State::take_body, this, route, responder, record, credential);
       }
     });
     const bool accepted = handling.on_body != nullptr;
@@ -126,10 +121,11 @@ class Server::State {
 
   // A body can take seconds to parse and tokenize.
   void take_body(const Route* route, const std::shared_ptr<HttpResponder>& responder,
-                 const std::shared_ptr<RequestRecord>& record, HttpBody body) {
+                 const std::shared_ptr<RequestRecord>& record, Credential credential, HttpBody body) {
     const std::size_t bytes = body.text.size();
-    service.workers.post(Chore::kRead, bytes, [this, route, responder, record, body = std::move(body)] {
-      reporting_errors(*responder, [&] { route->answer({service, body.text, responder, record}); });
+    service.workers.post(Chore::kRead, bytes, [this, route, responder, record, credential, body = std::move(body)] {
+      reporting_errors(*responder,
+                       [&] { route->answer({service, body.text, responder, record, access_, credential}); });
     });
   }
 

@@ -122,6 +122,7 @@ void abort_request(const Call& call) {
   with_fields(call, [&](const RequestFields& fields) {
     Service& service = call.service;
     if (fields.flag("abort_all")) {
+      call.access.require_control(call.credential);
       service.roster.abort_unsubmitted();
       service.engine->cancel_all(answering(call, "all requests are aborted"));
       return;
@@ -130,7 +131,7 @@ void abort_request(const Call& call) {
     if (rid.empty()) {
       fields.reject("rid", "is required, unless `abort_all` is true");
     }
-    service.roster.abort(*service.engine, std::move(rid));
+    service.roster.abort(*service.engine, std::move(rid), call.credential);
     call.responder->respond(HttpStatus::kOk, success_json("the request is aborted, if it was open"));
   });
 }

@@ -20,8 +20,9 @@ SWITCH_HIGH = 256
 
 
 def environment(extra: dict[str, str] | None = None) -> dict[str, str]:
-    """Tests never reach the Hugging Face hub, nor take the developer's API key."""
-    return {**os.environ, "HF_HUB_OFFLINE": "1", "MOEBIUS_API_KEY": "", "VLLM_API_KEY": "", **(extra or {})}
+    """Tests never reach the Hugging Face hub, nor take the developer's API keys."""
+    no_keys = dict.fromkeys(["MOEBIUS_API_KEY", "VLLM_API_KEY", "MOEBIUS_ADMIN_API_KEY"], "")
+    return {**os.environ, "HF_HUB_OFFLINE": "1", **no_keys, **(extra or {})}
 
 
 def run(*arguments: object, env: dict[str, str] | None = None) -> subprocess.CompletedProcess[str]:

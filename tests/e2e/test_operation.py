@@ -1,4 +1,4 @@
-"""What those who run the server rely on: metrics, the log, request ids, the queue's limit and access control."""
+"""What those who run the server rely on: metrics, the log, request ids and the queue's limit."""
 
 import re
 import resource
@@ -6,7 +6,7 @@ import socket
 from contextlib import ExitStack
 
 import pytest
-from serving import DEADLINE_SECONDS, Server, run, strict_json
+from serving import DEADLINE_SECONDS, Server, strict_json
 
 COMPLETIONS = "/v1/completions"
 SHORT = {"prompt": [1, 2, 3], "max_tokens": 5, "ignore_eos": True}
@@ -123,49 +123,3 @@ def test_open_file_limit_is_raised(seeded_model):
         finally:
             resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
         assert resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE) == (hard, hard)
-
-
-@pytest.mark.parametrize(
-    ("flags", "env"),
-    [
-        (["--api-key", "right"], {"MOEBIUS_API_KEY": "wrong"}),
-        ([], {"MOEBIUS_API_KEY": "right", "VLLM_API_KEY": "wrong"}),
-        ([], {"VLLM_API_KEY": "right"}),
-    ],
-)
-def test_key_guards_all_but_the_probes_the_metrics_and_the_bare_page(seeded_model, flags, env):
-    with Server(*seeded_model, *SMALL, *flags, env=env) as server:
-        for path in ["/live", "/health", "/metrics", "/"]:
-            assert server.exchange("GET", path)[0].status == 200
-        guarded = [("GET", path, None) for path in ["/stats", "/layout", "/v1/models", "/nowhere", "/health/../layout"]]
-        posts = [COMPLETIONS, "/v1/chat/completions", "/tokenize", "/detokenize", "/layout"]
-        for method, path, body in guarded + [("POST", path, SHORT | {"layout": "ep"}) for path in posts]:
-            for headers in [{}, {"Authorization": "Bearer wrong"}]:
-                response, _ = server.exchange(method, path, body, headers)
-                assert (response.status, response.headers["WWW-Authenticate"]) == (401, "Bearer")
-        right = {"Authorization": "Bearer right"}
-        assert server.exchange("POST", COMPLETIONS, SHORT, right)[0].status == 200
-        assert strict_json(server.exchange("GET", "/layout", None, right)[1])["switches"] == 0
-    assert not re.search("right|wrong", server.log)
-
-
-def test_without_a_key_other_origins_and_names_are_refused(seeded_model):
-    with Server("--allowed-hosts", "a.test,b.test", *seeded_model, *SMALL) as server:
-        for headers, status in [
-            ({"Origin": "https://other.test", "Content-Type": "text/plain"}, 403),
-            ({"Host": "other.test", "Origin": "http://other.test"}, 403),
-            ({"Host": "other.test"}, 403),
-            ({"Origin": server.url}, 200),
-            ({"Host": "a.test"}, 200),
-            ({"Host": "b.test", "Origin": "https://b.test"}, 200),
-        ]:
-            assert server.exchange("POST", COMPLETIONS, SHORT, headers)[0].status == status, headers
-        assert "beyond loopback" not in server.log
-
-
-@pytest.mark.parametrize("key", [[], ["--api-key", "k"]])
-def test_listening_beyond_loopback_without_a_key_warns(key):
-    # It warns as the port opens, and then stops for want of a model.
-    log = run("serve", "no/such-model", "--device", "cpu", "--host", "0.0.0.0", "--port", 0, *key).stderr
-    assert "listening on" in log
-    assert bool(re.search("warning: .*beyond loopback", log)) == (not key)

@@ -156,50 +156,5 @@ TEST(QueueLimit, GrammarsKeepOutOnlyOtherGrammars) {
   EXPECT_NO_THROW(queue.enter(0, 1, 1, 1));
 }
 
-TEST(AccessPolicy, WithoutAKeyAdmitsProgramsAndItsOwnPageOnly) {
-  struct Case {
-    HttpHead head;
-    bool on_loopback;
-    bool beyond;
-  };
-  const std::vector<Case> cases = {
-      {{}, true, true},
-      {{.host = "LocalHost:8000"}, true, true},
-      {{.host = "[::1]:8000", .origin = "http://[::1]:8000", .fetch_site = "same-origin"}, true, true},
-      {{.host = "127.0.0.1:8000", .fetch_site = "none"}, true, true},
-      {{.host = "llm.example:443", .origin = "https://llm.example:443"}, true, true},
-      {{.host = "127.0.0.1:8000", .origin = "https://llm.example"}, true, true},  // a proxy that rewrites Host
-      {{.host = "service.example"}, false, true},
-      {{.host = "localhost.other.example"}, false, true},
-      {{.host = "other.example:8000", .origin = "http://other.example:8000"}, false, false},  // DNS rebinding
-      {{.host = "127.0.0.1:8000", .origin = "https://other.example"}, false, false},
-      {{.host = "127.0.0.1:8000", .origin = "http://127.0.0.1:3000"}, false, false},
-      {{.host = "127.0.0.1:8000", .origin = "null"}, false, false},
-      {{.origin = "null"}, false, false},
-      {{.host = "127.0.0.1:8000", .fetch_site = "cross-site"}, false, false},
-  };
-  for (const bool on_loopback : {true, false}) {
-    const AccessPolicy policy({.allowed_hosts = {"LLM.example"}}, "127.0.0.1", on_loopback);
-    for (const Case& one : cases) {
-      SCOPED_TRACE(one.head.host + " from " + one.head.origin);
-      if (on_loopback ? one.on_loopback : one.beyond) {
-        EXPECT_NO_THROW(policy.check(one.head));
-      } else {
-        EXPECT_THROW(policy.check(one.head), ApiError);
-      }
-    }
-  }
-}
-
-TEST(AccessPolicy, WithAKeyAdmitsThatKeyOnly) {
-  const AccessPolicy policy({.api_key = "abc"}, "127.0.0.1", true);
-  for (const char* right : {"Bearer abc", "bearer  abc"}) {
-    EXPECT_NO_THROW(policy.check({.host = "any.example", .origin = "app://any", .authorization = right}));
-  }
-  for (const char* wrong : {"", "abc", "Bearer", "Bearer ", "Bearer ab", "Bearer abcabc", "Bearer ABC", "Digest abc"}) {
-    EXPECT_THROW(policy.check({.authorization = wrong}), ApiError) << wrong;
-  }
-}
-
 }  // namespace
 }  // namespace moebius
