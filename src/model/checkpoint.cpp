@@ -1,23 +1,20 @@
 #include "model/checkpoint.h"
 
 #include <algorithm>
-#include <array>
-#include <bit>
-#include <charconv>
-#include <cstring>
 #include <format>
 #include <functional>
 #include <future>
+#include <nlohmann/json.hpp>
 #include <numeric>
-#include <set>
 #include <string>
 #include <unordered_map>
 #include <utility>
 
 #include "base/error.h"
-#include "model/json_file.h"
+#include "model/extras.h"
 #include "model/safetensors.h"
 #include "model/spellings.h"
+#include "model/weight_files.h"
 
 namespace moebius {
 namespace {
@@ -25,34 +22,10 @@ namespace {
 struct Found {
   const TensorSource* file = nullptr;
   const TensorSource::Entry* entry = nullptr;
+  bool used = false;
 };
 
 using Directory = std::unordered_map<std::string_view, Found>;
-
-std::set<std::filesystem::path> list_files(const std::filesystem::path& folder) {
-  constexpr std::string_view kSingle = "model.safetensors";
-  constexpr std::string_view kIndex = "model.safetensors.index.json";
-  if (std::filesystem::exists(folder / kSingle)) {
-    return {folder / kSingle};
-  }
-  if (!std::filesystem::exists(folder / kIndex)) {
-    throw Error(std::format("{} has neither {} nor {}; add the weights, or run without them by --load-format dummy",
-                            folder.string(), kSingle, kIndex));
-  }
-  nlohmann::json index = parse_json_object(read_text_file(folder / kIndex), kIndex);
-  if (!index["weight_map"].is_object()) {
-    throw Error(std::format("{} has no weight_map; download it again", kIndex));
-  }
-  std::set<std::filesystem::path> files;
-  for (const nlohmann::json& name : index["weight_map"]) {
-    const auto file = std::filesystem::path(name.is_string() ? name.get<std::string>() : "").lexically_normal();
-    if (file.empty() || file.is_absolute() || *file.begin() == "..") {
-      throw Error(std::format("{} names the shard {}, which is not a file in the model's folder", kIndex, name.dump()));
-    }
-    files.insert(folder / file);
-  }
-  return files;
-}
 
 std::string to_string(const Shape& shape) { return nlohmann::json(shape).dump(); }
 
@@ -83,21 +56,45 @@ StoredTensor checked(const Tensor& tensor, const Spelling& spelling, const Found
     found.file->throw_damaged(std::format("{} has {} bytes where its shape needs {}", entry.name, entry.bytes, bytes));
   }
   return {.tensor = tensor,
+          .name = entry.name,
           .file = found.file,
           .offset = entry.offset + (element_bytes(dtype) * spelling.index * tensor.rows * tensor.columns),
           .dtype = dtype,
           .transposed = tensor.role == Role::kDown};
 }
 
-StoredTensor locate(const Directory& directory, const ModelSpec& model, const Tensor& tensor) {
-  std::string names;
+// Once for each of its names that the checkpoint has. Only a tied embedding may have two.
+std::vector<StoredTensor> locate(Directory& directory, const ModelSpec& model, const Tensor& tensor) {
+  std::vector<StoredTensor> copies;
   for (const Spelling& spelling : spellings(model, tensor)) {
     if (const auto found = directory.find(spelling.name); found != directory.end()) {
-      return checked(tensor, spelling, found->second);
+      found->second.used = true;
+      copies.push_back(checked(tensor, spelling, found->second));
     }
+  }
+  if (copies.size() > 1 && tensor.role != Role::kEmbedding) {
+    throw Error(std::format("tensors {} and {} are two forms of the same weights; keep only one", copies[0].name,
+                            copies[1].name));
+  }
+  return copies;
+}
+
+[[noreturn]] void throw_missing(const ModelSpec& model, const Tensor& tensor) {
+  std::string names;
+  for (const Spelling& spelling : spellings(model, tensor)) {
     names += (names.empty() ? "" : " or ") + spelling.name;
   }
   throw Error(std::format("the checkpoint has no tensor {}; check that it is whole and matches config.json", names));
+}
+
+void refuse_unused(const Directory& directory, const ModelSpec& model) {
+  std::vector<std::string_view> names;
+  for (const auto& [name, found] : directory) {
+    if (!found.used) {
+      names.push_back(name);
+    }
+  }
+  require_only_extras(std::move(names), model);
 }
 
 void add_entries(const TensorSource& file, Directory& directory) {
@@ -114,118 +111,89 @@ void sort_as_stored(std::vector<StoredTensor>& tensors, std::span<const std::uni
   });
 }
 
-// The bytes, as BF16, of some elements from its middle.
-std::string sample_of(const StoredTensor& stored) {
-  constexpr std::size_t kElements = 128;
-  const std::size_t all = static_cast<std::size_t>(stored.tensor.rows) * stored.tensor.columns;
-  const std::size_t count = std::min(kElements, all);
-  std::string sample(count * element_bytes(stored.dtype), '\0');
-  const auto bytes = std::as_writable_bytes(std::span(sample));
-  stored.file->read(stored.offset + ((all - count) / 2 * element_bytes(stored.dtype)), bytes);
-  sample.resize(convert_to_bf16(bytes, stored.dtype).size_bytes());
-  return sample;
-}
-
-// transformers would untie them, whatever the config says.
-void refuse_a_separate_head(const Directory& directory, const ModelSpec& model) {
-  const Tensor embedding = describe_tensor(model, Role::kEmbedding);
-  std::set<std::string> samples;
-  for (const Spelling& spelling : spellings(model, embedding)) {
-    if (const auto found = directory.find(spelling.name); found != directory.end()) {
-      samples.insert(sample_of(checked(embedding, spelling, found->second)));
-    }
-  }
-  if (samples.size() > 1) {
-    throw Error(
-        "tie_word_embeddings is true, but the checkpoint's lm_head.weight differs from its embedding; start with "
-        R"(--hf-overrides '{"tie_word_embeddings": false}')");
-  }
-}
-
-Directory without_tensors_of(const ModelSpec& model, Directory directory) {
-  for (const Tensor& tensor : list_tensors(model)) {
-    for (const Spelling& spelling : spellings(model, tensor)) {
-      directory.erase(spelling.name);
-    }
-  }
-  return directory;
-}
-
-// Old checkpoints hold RoPE's frequencies, and overrides may cut layers.
-std::string find_stray(const Directory& directory, const ModelSpec& model) {
-  constexpr std::string_view kLayers = "model.layers.";
-  for (const auto& [name, found] : without_tensors_of(model, directory)) {
-    int layer = model.layers;
-    if (name.starts_with(kLayers) && !name.ends_with("inv_freq")) {
-      std::from_chars(name.data() + kLayers.size(), name.data() + name.size(), layer);
-    }
-    if (layer < model.layers) {
-      return std::string(name);
-    }
-  }
-  return {};
-}
-
-float from_fp16(std::uint16_t half) {
-  const std::uint32_t sign = (half & 0x8000U) << 16U;
-  const std::uint32_t rest = (half & 0x7FFFU) << 13U;
-  const bool finite = (half & 0x7C00U) != 0x7C00U;
-  // The product mends the exponent's bias, and is right for subnormals too.
-  return finite ? std::bit_cast<float>(sign | rest) * 0x1p112F : std::bit_cast<float>(sign | rest | 0x7F800000U);
-}
-
-// Through copies of a few elements, since the source may be misaligned and overlaps the target.
-template <typename Stored, typename Widen>
-void convert_each(std::span<std::byte> data, Widen widen) {
-  constexpr std::size_t kBlock = 256;
-  std::array<Stored, kBlock> stored{};
-  std::array<Bf16, kBlock> converted{};
-  const std::size_t count = data.size() / sizeof(Stored);
-  for (std::size_t first = 0; first < count; first += kBlock) {
-    const std::size_t block = std::min(kBlock, count - first);
-    std::memcpy(stored.data(), &data[first * sizeof(Stored)], block * sizeof(Stored));
-    std::ranges::transform(stored, converted.begin(), [&](Stored value) { return to_bf16(widen(value)); });
-    std::memcpy(&data[first * sizeof(Bf16)], converted.data(), block * sizeof(Bf16));
-  }
-}
-
 }  // namespace
 
-std::span<Bf16> convert_to_bf16(std::span<std::byte> data, Dtype dtype) {
-  if (dtype == Dtype::kFp16) {
-    convert_each<std::uint16_t>(data, [](std::uint16_t half) { return from_fp16(half); });
-  } else if (dtype == Dtype::kFp32) {
-    convert_each<float>(data, std::identity());
+void TiedHead::note(const StoredTensor& stored) {
+  (stored.name == kHeadName ? head_ : embedding_) = digest_of(stored);
+  if (head_ && embedding_ && head_ != embedding_) {
+    throw Error(
+        "tie_word_embeddings is true, but lm_head.weight differs from the embedding; give model.embed_tokens.weight "
+        "the same values, or start "
+        R"(with --hf-overrides '{"tie_word_embeddings": false}')");
   }
-  return {reinterpret_cast<Bf16*>(data.data()), data.size() / element_bytes(dtype)};
 }
 
-Checkpoint::Checkpoint(const std::filesystem::path& folder, const ModelSpec& model) : folder_(folder) {
+void TiedHead::finish() const {
+  if (head_ && !embedding_) {
+    throw Error(
+        "tie_word_embeddings is true, so lm_head.weight alone would also replace the embedding; send "
+        "model.embed_tokens.weight with it or in its place");
+  }
+}
+
+Checkpoint::Checkpoint(const std::filesystem::path& folder, const ModelSpec& model)
+    : folder_(std::filesystem::absolute(folder)), paths_(list_weight_files(folder_)) {
   Directory directory;
-  for (const std::filesystem::path& path : list_files(folder)) {
+  for (const std::filesystem::path& path : paths_) {
     add_entries(*files_.emplace_back(std::make_unique<SafetensorsFile>(path)), directory);
   }
   for (const Tensor& tensor : list_tensors(model)) {
-    tensors_.push_back(locate(directory, model, tensor));
+    const std::vector<StoredTensor> copies = locate(directory, model, tensor);
+    if (copies.empty()) {
+      throw_missing(model, tensor);
+    }
+    if (copies.size() > 1) {  // transformers unties them if they differ, whatever the config says
+      TiedHead tied;
+      std::ranges::for_each(copies, std::bind_front(&TiedHead::note, &tied));
+    }
+    tensors_.push_back(copies.front());
   }
-  refuse_a_separate_head(directory, model);
-  stray_ = find_stray(directory, model);
+  refuse_unused(directory, model);
   sort_as_stored(tensors_, files_);
 }
 
-Checkpoint::Checkpoint(std::unique_ptr<TensorSource> some, const ModelSpec& model) {
+Checkpoint::Checkpoint(std::unique_ptr<TensorSource> some, const ModelSpec& model, TiedHead* across_parts) {
   Directory directory;
   add_entries(*files_.emplace_back(std::move(some)), directory);
+  TiedHead own;
   for (const Tensor& tensor : list_tensors(model)) {
-    const std::vector<Spelling> all = spellings(model, tensor);
-    if (std::ranges::any_of(all, [&](const Spelling& spelling) { return directory.contains(spelling.name); })) {
-      tensors_.push_back(locate(directory, model, tensor));
+    const bool is_tied = model.tied_embeddings && tensor.role == Role::kEmbedding;
+    for (const StoredTensor& stored : locate(directory, model, tensor)) {
+      if (is_tied && (across_parts != nullptr || directory.contains(kHeadName))) {
+        (across_parts == nullptr ? own : *across_parts).note(stored);
+      }
+      if (!is_tied || stored.name != kHeadName) {
+        tensors_.push_back(stored);
+      }
     }
   }
-  if (const Directory unknown = without_tensors_of(model, directory); !unknown.empty()) {
-    throw Error(std::format("the model has no tensor {}; use the names of its checkpoint", unknown.begin()->first));
-  }
+  own.finish();
+  refuse_unused(directory, model);
   sort_as_stored(tensors_, files_);
+}
+
+void Checkpoint::verify_unchanged() const {
+  for (const std::unique_ptr<TensorSource>& file : files_) {
+    file->verify_unchanged();
+  }
+  if (!folder_.empty() && list_weight_files(folder_) != paths_) {
+    throw Error(
+        std::format("{} has other shards than when it was opened; try again once it is saved whole", folder_.string()));
+  }
+}
+
+void Checkpoint::screen_values() const {
+  constexpr std::size_t kMostBytes = std::size_t{64} << 20U;
+  std::vector<StoredTensor> by_size = tensors_;
+  std::ranges::stable_sort(by_size, {}, &StoredTensor::elements);
+  std::size_t bytes = 0;
+  for (const StoredTensor& stored : by_size) {
+    bytes += stored.elements() * element_bytes(stored.dtype);
+    if (bytes > kMostBytes) {
+      break;
+    }
+    require_finite(stored);
+  }
 }
 
 std::string Checkpoint::fingerprint() const {

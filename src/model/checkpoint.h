@@ -2,43 +2,40 @@
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
 #include <filesystem>
 #include <memory>
-#include <span>
+#include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
-#include "base/numbers.h"
 #include "model/spec.h"
+#include "model/stored_tensor.h"
 #include "model/tensor_source.h"
-#include "model/tensors.h"
 
 namespace moebius {
 
-enum class Dtype : std::uint8_t { kBf16, kFp16, kFp32 };
+// A tied model's embedding may come a second time, as its head. This requires the two to be equal, even if they come
+// in different parts of an update.
+class TiedHead {
+ public:
+  // Takes either, and reads all of it. Throws an Error if the other has come too, and differs.
+  void note(const StoredTensor& stored);
+  // After the last part. Throws an Error if only the head has come.
+  void finish() const;
 
-constexpr std::size_t element_bytes(Dtype dtype) { return dtype == Dtype::kFp32 ? 4 : 2; }
-
-// Rewrites `data` in place, and returns the start of it.
-std::span<Bf16> convert_to_bf16(std::span<std::byte> data, Dtype dtype);
-
-// A tensor's elements lie together in one file, row by row, or column by column if `transposed`.
-struct StoredTensor {
-  Tensor tensor;
-  const TensorSource* file = nullptr;
-  std::uint64_t offset = 0;
-  Dtype dtype = Dtype::kBf16;
-  bool transposed = false;
+ private:
+  std::optional<std::size_t> embedding_;  // digests
+  std::optional<std::size_t> head_;
 };
 
 class Checkpoint {
  public:
-  // Reads headers only. Throws an Error that names the damaged file, or the first missing or misshapen tensor.
-  // Tensors that the model does not need are ignored.
+  // Reads headers only, unless there is a tied head to compare. Throws an Error that names the damaged file, or the
+  // first tensor that is missing, misshapen, or neither the model's nor a known extra.
   Checkpoint(const std::filesystem::path& folder, const ModelSpec& model);
-  // Any of the model's tensors, as a trainer sends them. One that the model does not have is an Error.
-  Checkpoint(std::unique_ptr<TensorSource> some, const ModelSpec& model);
+  // Any of the model's tensors, as a trainer sends them. The parts of one update share `across_parts`.
+  Checkpoint(std::unique_ptr<TensorSource> some, const ModelSpec& model, TiedHead* across_parts = nullptr);
 
   Checkpoint(const Checkpoint&) = delete;
   Checkpoint& operator=(const Checkpoint&) = delete;
@@ -47,16 +44,20 @@ class Checkpoint {
   [[nodiscard]] const std::vector<StoredTensor>& tensors() const { return tensors_; }
   // Empty for a trainer's tensors.
   [[nodiscard]] const std::filesystem::path& folder() const { return folder_; }
-  // The name of a tensor in one of the model's layers that it does not use, such as an adapter's, or nothing.
-  [[nodiscard]] const std::string& stray() const { return stray_; }
   // A hash of a little of each tensor: enough to tell two steps of a training run apart, and quick.
   [[nodiscard]] std::string fingerprint() const;
 
+  // Throws an Error that names a file which has been written, replaced or removed since it was opened.
+  void verify_unchanged() const;
+  // Throws an Error that names a tensor with a NaN or an infinity, if it is among the smallest. That is quick, and
+  // finds a diverged run before anything is overwritten. The loader checks every value.
+  void screen_values() const;
+
  private:
   std::filesystem::path folder_;
+  std::set<std::filesystem::path> paths_;
   std::vector<std::unique_ptr<TensorSource>> files_;
   std::vector<StoredTensor> tensors_;
-  std::string stray_;
 };
 
 }  // namespace moebius

@@ -1,22 +1,22 @@
-// Reads settings out of a config.json. Private to this folder, like json_file.h.
+// Reads settings out of a config.json. Private to this folder, because the JSON library's header is heavy.
 #pragma once
 
 #include <format>
 #include <limits>
+#include <nlohmann/json.hpp>
 #include <set>
 #include <string>
 #include <string_view>
 #include <utility>
 
 #include "base/error.h"
-#include "model/json_file.h"
 
 namespace moebius {
 
 // Far beyond any real model, and small enough that no size computed from it overflows.
 inline constexpr int kMaxPositions = 1 << 30;
 
-// Each value is checked as it is read. Null counts as absent.
+// Each value is checked as it is read. Null counts as absent, but gets no default, as in transformers.
 class Config {
  public:
   explicit Config(nlohmann::json values) : values_(std::move(values)) {}
@@ -24,9 +24,7 @@ class Config {
   void add_defaults(std::string_view text) {
     const nlohmann::json defaults = nlohmann::json::parse(text);
     for (const auto& [key, value] : defaults.items()) {
-      if (!has(key)) {
-        values_[key] = value;
-      }
+      values_.emplace(key, value);
     }
   }
 
@@ -39,6 +37,7 @@ class Config {
 
   [[nodiscard]] const nlohmann::json& at(std::string_view key) const {
     if (!has(key)) {
+      refuse_null(key);
       throw Error(std::format("config.json has no {}", key));
     }
     return values_[key];
@@ -78,6 +77,12 @@ class Config {
   void expect(bool holds, std::string_view key, std::string_view wanted) const {
     if (!holds) {
       throw Error(std::format("config.json: {} is {}, but must be {}", key, at(key).dump(), wanted));
+    }
+  }
+
+  void refuse_null(std::string_view key) const {
+    if (values_.contains(key) && values_[key].is_null()) {
+      throw Error(std::format("config.json: {} is null; give it a value, or leave it out", key));
     }
   }
 

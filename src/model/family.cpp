@@ -21,6 +21,7 @@ constexpr ExpertForm kFused{.gate = "mlp.experts.gate_up_proj", .down = "mlp.exp
 Family qwen3_moe() {
   return {
       .model_type = "qwen3_moe",
+      .architecture = "Qwen3MoeForCausalLM",
       .defaults = R"({"max_position_embeddings": 32768, "num_key_value_heads": 4, "norm_topk_prob": false,
                       "intermediate_size": 6144})",
       .head_norms = HeadNorms::kEachHead,
@@ -38,11 +39,14 @@ Family qwen3_moe() {
 Family qwen2_moe() {
   return {
       .model_type = "qwen2_moe",
+      .architecture = "Qwen2MoeForCausalLM",
       .defaults = R"({"max_position_embeddings": 32768, "num_key_value_heads": 16, "norm_topk_prob": false,
                       "intermediate_size": 5632, "shared_expert_intermediate_size": 5632, "qkv_bias": true})",
       .qkv_bias = {"qkv_bias"},
       .has_window_switch = true,
+      .has_layer_types = true,
       .experts = {.width_key = "moe_intermediate_size",
+                  .count_key = "num_experts",
                   .shared_width_key = "shared_expert_intermediate_size",
                   .renormalize = kNormTopkProb,
                   .among_dense_layers = true,
@@ -55,6 +59,7 @@ Family qwen2_moe() {
 Family granite_moe() {
   return {
       .model_type = "granitemoe",
+      .architecture = "GraniteMoeForCausalLM",
       .defaults = R"({"max_position_embeddings": 2048, "embedding_multiplier": 1, "attention_multiplier": 1,
                       "residual_multiplier": 1, "logits_scaling": 1})",
       .qkv_bias = kAttentionBias,
@@ -72,9 +77,11 @@ Family granite_moe() {
 Family mixtral() {
   return {
       .model_type = "mixtral",
+      .architecture = "MixtralForCausalLM",
       .defaults = R"({"max_position_embeddings": 131072, "num_key_value_heads": 8, "rms_norm_eps": 1e-5,
                       "rope_theta": 1e6})",
       .experts = {.width_key = "intermediate_size",
+                  .count_key = "num_experts",
                   .renormalize = kAlways,
                   .routers = {"block_sparse_moe.gate.weight", kMlpRouter},
                   .forms = {{.gate = "block_sparse_moe.experts.{}.w1.weight",
@@ -87,6 +94,7 @@ Family mixtral() {
 Family olmoe() {
   return {
       .model_type = "olmoe",
+      .architecture = "OlmoeForCausalLM",
       .defaults = R"({"max_position_embeddings": 4096, "rms_norm_eps": 1e-5, "norm_topk_prob": false})",
       .head_norms = HeadNorms::kAcrossHeads,
       .qkv_bias = kAttentionBias,
@@ -101,6 +109,7 @@ Family olmoe() {
 Family llama() {
   return {
       .model_type = "llama",
+      .architecture = "LlamaForCausalLM",
       .defaults = R"({"max_position_embeddings": 2048})",
       .qkv_bias = kAttentionBias,
       .output_bias = kAttentionBias,
@@ -110,20 +119,24 @@ Family llama() {
 Family qwen3() {
   return {
       .model_type = "qwen3",
+      .architecture = "Qwen3ForCausalLM",
       .defaults = R"({"max_position_embeddings": 32768, "num_key_value_heads": 32, "head_dim": 128})",
       .head_norms = HeadNorms::kEachHead,
       .qkv_bias = kAttentionBias,
       .output_bias = kAttentionBias,
       .has_window_switch = true,
+      .has_layer_types = true,
   };
 }
 
 Family qwen2() {
   return {
       .model_type = "qwen2",
+      .architecture = "Qwen2ForCausalLM",
       .defaults = R"({"max_position_embeddings": 32768, "num_key_value_heads": 32})",
       .qkv_bias = kAlways,
       .has_window_switch = true,
+      .has_layer_types = true,
   };
 }
 

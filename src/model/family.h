@@ -25,10 +25,11 @@ struct Setting {
 };
 
 struct ExpertFamily {
-  std::string_view width_key;         // empty in a dense family
-  std::string_view shared_width_key;  // empty without a shared expert
-  Setting renormalize;                // the chosen experts' weights sum to 1
-  bool among_dense_layers = false;    // as mlp_only_layers and decoder_sparse_step say
+  std::string_view width_key;                        // empty in a dense family
+  std::string_view count_key = "num_local_experts";  // wins where a config has both spellings
+  std::string_view shared_width_key;                 // empty without a shared expert
+  Setting renormalize;                               // the chosen experts' weights sum to 1
+  bool among_dense_layers = false;                   // as mlp_only_layers and decoder_sparse_step say
 
   // Every spelling in use, the published checkpoints' first.
   std::vector<std::string_view> routers;
@@ -40,11 +41,13 @@ enum class HeadNorms : std::uint8_t { kNone, kEachHead, kAcrossHeads };
 
 struct Family {
   std::string_view model_type;
-  std::string_view defaults;  // a JSON object: what transformers assumes where config.json is silent
+  std::string_view architecture;  // transformers' class for generating text
+  std::string_view defaults;      // a JSON object: what transformers assumes where config.json is silent
   HeadNorms head_norms = HeadNorms::kNone;
   Setting qkv_bias;
   Setting output_bias;
   bool has_window_switch = false;  // sliding_window counts only if use_sliding_window is true
+  bool has_layer_types = false;    // its config always makes that list
   bool multipliers = false;        // on embeddings, attention scores, residual branches and logits
   ExpertFamily experts;
 };

@@ -2,7 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
+#include <format>
 #include <numbers>
+#include <string>
+#include <string_view>
+
+#include "base/error.h"
 
 namespace moebius {
 namespace {
@@ -32,6 +37,7 @@ void read_yarn(const Config& rope, ModelSpec& model) {
   scaling.factor = rope.positive("factor");
   scaling.slow_turns = rope.positive_or("beta_slow", 1.0);
   scaling.fast_turns = rope.positive_or("beta_fast", 32.0);
+  rope.refuse_null("truncate");
   scaling.whole_pairs = !rope.has("truncate") || rope.flag("truncate");
   model.attention_scale *= static_cast<float>(std::pow(yarn_gain(rope, scaling.factor), 2));
   // Users add YaRN to a config whose max_position_embeddings is still the length without it.
@@ -45,6 +51,30 @@ void read_llama3(const Config& rope, RopeScaling& scaling) {
   scaling.slow_turns = rope.positive("low_freq_factor");
   scaling.fast_turns = rope.positive("high_freq_factor");
   rope.expect(scaling.fast_turns >= scaling.slow_turns, "high_freq_factor", "at least low_freq_factor");
+}
+
+// These are read under other names, or from the top of the config.
+bool is_respelt(std::string_view key) { return key == "type" || key == "rope_theta" || key == "partial_rotary_factor"; }
+
+// transformers would scale nothing, which cannot be what was meant.
+void refuse_untyped(const nlohmann::json& settings) {
+  for (const auto& [key, value] : settings.items()) {
+    if (!value.is_null() && !is_respelt(key) && (key != "factor" || value != 1)) {
+      throw Error(std::format(
+          "config.json: rope_scaling (or rope_parameters) has {} but no rope_type; add yarn, llama3 or linear",
+          nlohmann::json(key).dump()));
+    }
+  }
+}
+
+void refuse_idle_overrides(const nlohmann::json& overrides, const Config& rope, std::string_view type) {
+  const nlohmann::json settings = overrides.value("rope_scaling", nlohmann::json());
+  for (const auto& [key, value] : settings.items()) {
+    if (!value.is_null() && !is_respelt(key) && !rope.was_asked(key)) {
+      throw Error(std::format("--hf-overrides sets {} in rope_scaling, which the rope_type \"{}\" does not use",
+                              nlohmann::json(key).dump(), type));
+    }
+  }
 }
 
 // 0 up to `from`, and 1 from `to` on.
@@ -72,7 +102,32 @@ double slowed_share(const ModelSpec& model, int pair, double frequency) {
 
 }  // namespace
 
-void read_rope(const Config& config, ModelSpec& model) {
+void respell_rope(nlohmann::json& config) {
+  nlohmann::json unread;
+  if (config.contains("rope_parameters")) {
+    (config["rope_scaling"].empty() ? config["rope_scaling"] : unread) = config["rope_parameters"];
+  }
+  if (!config.contains("rope_scaling") || !config["rope_scaling"].is_object()) {
+    return;
+  }
+  nlohmann::json& rope = config["rope_scaling"];
+  if (rope.contains("type") && !rope.contains("rope_type")) {
+    rope["rope_type"] = rope["type"];
+  }
+  for (const char* key : {"rope_theta", "partial_rotary_factor"}) {
+    if (rope.contains(key)) {
+      config[key] = rope[key];
+    }
+  }
+  // As when the usual lines for YaRN are added to a config that version 5 saved.
+  if (unread.contains("rope_theta") && !config.contains("rope_theta")) {
+    throw Error(
+        "config.json: rope_scaling hides rope_parameters from transformers, and the rope_theta in it; put all of "
+        "RoPE's settings in one of the two");
+  }
+}
+
+void read_rope(const Config& config, const nlohmann::json& overrides, ModelSpec& model) {
   model.rope_base = config.positive("rope_theta");
   config.expect(model.rope_base > 1.0, "rope_theta", "more than 1");
   if (!config.has("rope_scaling")) {
@@ -87,6 +142,9 @@ void read_rope(const Config& config, ModelSpec& model) {
   model.rope_scaling.original_positions =
       nearest.has(kOriginal) ? nearest.size(kOriginal, kMaxPositions) : model.max_positions;
 
+  if (!rope.has("rope_type")) {
+    refuse_untyped(settings);
+  }
   const std::string type = rope.has("rope_type") ? rope.text("rope_type") : "default";
   if (type == "yarn") {
     read_yarn(rope, model);
@@ -97,6 +155,7 @@ void read_rope(const Config& config, ModelSpec& model) {
   } else {
     rope.refuse_unless("rope_type", "default", "RoPE scaling other than yarn, llama3 and linear");
   }
+  refuse_idle_overrides(overrides, rope, type);
 }
 
 std::vector<float> rope_frequencies(const ModelSpec& model) {

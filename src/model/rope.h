@@ -6,7 +6,11 @@
 
 namespace moebius {
 
+// Leaves the scaling in rope_scaling, under a rope_type, and the base in rope_theta, however `config` spelt them.
+void respell_rope(nlohmann::json& config);
+
 // Sets the base and the scaling. YaRN also raises the model's positions and its attention scale.
-void read_rope(const Config& config, ModelSpec& model);
+// Both `config` and `overrides`, which it includes, have been respelt.
+void read_rope(const Config& config, const nlohmann::json& overrides, ModelSpec& model);
 
 }  // namespace moebius

@@ -1,17 +1,20 @@
 #include "model/safetensors.h"
 
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
+#include <chrono>
 #include <format>
 #include <optional>
 #include <system_error>
+#include <thread>
 #include <tuple>
 #include <utility>
 
 #include "base/error.h"
-#include "model/json_file.h"
+#include "base/json_file.h"
 
 namespace moebius {
 namespace {
@@ -28,20 +31,36 @@ std::optional<std::vector<std::uint64_t>> whole_numbers(const json& entry, std::
   return entry[key].get<std::vector<std::uint64_t>>();
 }
 
+// Unlike the time of modification, the time of change cannot be set back.
+auto version_of(const struct stat& file) {
+  return std::tuple(file.st_dev, file.st_ino, file.st_size, file.st_mtim.tv_sec, file.st_mtim.tv_nsec,
+                    file.st_ctim.tv_sec, file.st_ctim.tv_nsec);
+}
+
+// A file system's clock moves in ticks, on some of a whole second. A write in the tick of the last would not show.
+void wait_for_next_tick(const struct stat& file) {
+  using std::chrono::nanoseconds;
+  const nanoseconds tick = std::chrono::milliseconds(file.st_ctim.tv_nsec == 0 ? 1010 : 10);
+  const nanoseconds changed = std::chrono::seconds(file.st_ctim.tv_sec) + nanoseconds(file.st_ctim.tv_nsec);
+  const nanoseconds age = std::chrono::system_clock::now().time_since_epoch() - changed;
+  std::this_thread::sleep_for(std::min(tick, tick - age));
+}
+
 }  // namespace
 
 SafetensorsFile::SafetensorsFile(std::filesystem::path path) : path_(std::move(path)), file_(nullptr, &std::fclose) {
   std::error_code error;
-  const std::uint64_t file_bytes = std::filesystem::file_size(path_, error);  // fails for all but regular files
+  std::ignore = std::filesystem::file_size(path_, error);  // fails for all but regular files
   if (!error) {
     file_.reset(std::fopen(path_.c_str(), "rbe"));  // NOLINT(cppcoreguidelines-owning-memory)
-    error.assign(file_ ? 0 : errno, std::generic_category());
+    error.assign(file_ && ::fstat(::fileno(file_.get()), &opened_) == 0 ? 0 : errno, std::generic_category());
   }
   if (error) {
     throw Error(std::format("cannot open {}: {}; check that the whole checkpoint is there and readable", path_.string(),
                             error.message()));
   }
-  read_header(file_bytes);
+  wait_for_next_tick(opened_);
+  read_header(opened_.st_size);
 }
 
 void SafetensorsFile::read_header(std::uint64_t file_bytes) {
@@ -99,7 +118,22 @@ void SafetensorsFile::read(std::uint64_t offset, std::span<std::byte> target) co
   }
 }
 
+void SafetensorsFile::verify_unchanged() const {
+  // Opened again, because only that makes NFS ask its server.
+  const int again = ::open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);  // NOLINT(*-vararg)
+  if (again < 0) {
+    throw Error(std::format("{} can no longer be opened: {}", path_.string(), std::generic_category().message(errno)));
+  }
+  struct stat now{};
+  const bool same = ::fstat(again, &now) == 0 && version_of(now) == version_of(opened_);
+  ::close(again);
+  if (!same) {
+    throw Error(std::format("{} has changed since it was opened; try again once it is saved whole", path_.string()));
+  }
+}
+
 void SafetensorsFile::throw_damaged(std::string_view how) const {
+  verify_unchanged();
   throw Error(std::format("{} is damaged: {}; delete it and download it again", path_.string(), how));
 }
 

@@ -1,6 +1,8 @@
 // One safetensors file. Nothing in its header is trusted until it has been checked against the file.
 #pragma once
 
+#include <sys/stat.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <cstdio>
@@ -22,6 +24,7 @@ class SafetensorsFile final : public TensorSource {
   [[nodiscard]] std::string name() const override { return path_; }
   [[nodiscard]] const std::vector<Entry>& entries() const override { return entries_; }
   void read(std::uint64_t offset, std::span<std::byte> target) const override;
+  void verify_unchanged() const override;
   [[noreturn]] void throw_damaged(std::string_view how) const override;
 
  private:
@@ -29,6 +32,7 @@ class SafetensorsFile final : public TensorSource {
 
   std::filesystem::path path_;
   std::unique_ptr<std::FILE, int (*)(std::FILE*)> file_;
+  struct stat opened_{};
   std::vector<Entry> entries_;
 };
 

@@ -7,11 +7,14 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/files.h"
+#include "base/json_file.h"
 #include "base/limits.h"
 #include "model/config.h"
 #include "model/family.h"
-#include "model/json_file.h"
+#include "model/refusals.h"
 #include "model/rope.h"
+#include "model/weight_files.h"
 
 namespace moebius {
 namespace {
@@ -29,66 +32,13 @@ constexpr std::string_view kCommonDefaults =
 
 // Versions 4 and 5 of transformers name some things differently. Settling on one name before overrides are merged
 // lets an override in either spelling win.
-json with_one_spelling(json config) {
-  if (config.contains("num_local_experts")) {
+json with_one_spelling(json config, const Family& family) {
+  if (config.contains("num_local_experts") &&
+      (family.experts.count_key != "num_experts" || !config.contains("num_experts"))) {
     config["num_experts"] = config["num_local_experts"];
   }
-  if (config.contains("rope_parameters") && config["rope_scaling"].empty()) {
-    config["rope_scaling"] = config["rope_parameters"];
-  }
-  if (config.contains("rope_scaling") && config["rope_scaling"].is_object()) {
-    json& rope = config["rope_scaling"];
-    if (rope.contains("type") && !rope.contains("rope_type")) {
-      rope["rope_type"] = rope["type"];
-    }
-    for (const char* key : {"rope_theta", "partial_rotary_factor"}) {
-      if (rope.contains(key)) {
-        config[key] = rope[key];
-      }
-    }
-  }
+  respell_rope(config);
   return config;
-}
-
-void refuse_unsupported(const Config& config) {
-  if (config.has("quantization_config")) {
-    throw Error(
-        "config.json has a quantization_config, and quantised weights are not supported; use the model's BF16, FP16 "
-        "or FP32 checkpoint");
-  }
-  config.refuse_unless("kv_lora_rank", nullptr, "latent attention");
-  config.refuse_unless("partial_rotary_factor", 1, "RoPE on part of a head");
-  config.refuse_unless("clip_qkv", nullptr, "clipping queries, keys and values");
-  config.refuse_unless("dual_chunk_attention_config", nullptr, "dual chunk attention");
-  config.refuse_unless("is_causal", true, "attention to later tokens");
-  config.refuse_unless("mlp_bias", false, "a bias in the MLP");
-  config.refuse_unless("hidden_act", "silu", "an activation other than SiLU");
-  config.refuse_unless("per_layer_config", json::object(), "a config for each layer");
-}
-
-// A window that no request can outgrow changes nothing.
-void refuse_window(const Config& config, const Family& family, int max_positions) {
-  if (config.has("layer_types")) {
-    for (const json& type : config.at("layer_types")) {
-      if (type != "full_attention") {
-        throw Error(std::format(
-            "config.json: layer_types has {}, and only full_attention is supported; use a checkpoint without it",
-            type.dump()));
-      }
-    }
-  }
-  if (config.has("sliding_window") && config.at("sliding_window").is_number() &&
-      config.at("sliding_window") >= max_positions) {
-    return;
-  }
-  if (family.has_window_switch) {
-    config.refuse_unless("use_sliding_window", false, "sliding-window attention");
-  } else if (config.has("sliding_window")) {
-    throw Error(
-        std::format("config.json: sliding_window is {0}, and sliding-window attention is not supported; keep requests "
-                    "within the window with --hf-overrides '{{\"max_position_embeddings\": {0}}}'",
-                    config.size("sliding_window", kMaxPositions)));
-  }
 }
 
 bool is_on(const Config& config, const Setting& setting) {
@@ -149,6 +99,15 @@ void read_feed_forward(const Config& config, const Family& family, ModelSpec& mo
   }
 }
 
+int count_stored_layers(const json& original) {
+  int layers = 0;
+  for (const char* key : {"num_hidden_layers", "num_nextn_predict_layers"}) {
+    const json count = original.value(key, json());
+    layers += count.is_number_unsigned() && count <= kMaxLayers ? count.get<int>() : 0;
+  }
+  return layers;
+}
+
 std::vector<TokenId> read_end_tokens(const json& ids, std::string_view file) {
   std::vector<TokenId> tokens;
   for (const json& id : ids) {  // a lone number iterates as a list of one
@@ -163,8 +122,9 @@ std::vector<TokenId> read_end_tokens(const json& ids, std::string_view file) {
 // A misspelt override would otherwise do nothing, and say nothing.
 void refuse_unknown(const json& overrides, const json& original, const Config& config) {
   for (const auto& [key, value] : overrides.items()) {
-    const bool is_respelt = key == "num_local_experts" || key == "rope_parameters" || key == "rope_scaling";
-    if (!value.is_null() && !is_respelt && !original.contains(key) && !config.was_asked(key)) {
+    const bool is_read_elsewhere =
+        key == "model_type" || key == "num_local_experts" || key == "rope_parameters" || key == "rope_scaling";
+    if (!value.is_null() && !is_read_elsewhere && !original.contains(key) && !config.was_asked(key)) {
       throw Error(std::format("--hf-overrides sets {}, which config.json does not have and this model does not use",
                               json(key).dump()));
     }
@@ -186,17 +146,21 @@ int ModelSpec::expert_layers(Range among) const {
 ModelSpec parse_model_spec(std::string_view config_text, std::string_view overrides) {
   const json original = parse_json_object(config_text, "config.json");
   const json patch = overrides.empty() ? json::object() : parse_json_object(overrides, "--hf-overrides");
-  json values = with_one_spelling(original);
-  values.merge_patch(with_one_spelling(patch));
+  // The family comes first, since no remedy for anything else would help a model of an unknown one.
+  const Family& family = find_family(Config(patch.contains("model_type") ? patch : original).text("model_type"));
+  const json respelt_patch = with_one_spelling(patch, family);
+  json values = with_one_spelling(original, family);
+  values.merge_patch(respelt_patch);
   Config config(std::move(values));
-  refuse_unsupported(config);
-  const Family& family = find_family(config.text("model_type"));
+  refuse_other_architectures(config, family);
+  refuse_other_mathematics(config);
   config.add_defaults(family.defaults);
   config.add_defaults(kCommonDefaults);
 
   ModelSpec model;
   model.family = family.model_type;
   model.layers = config.size("num_hidden_layers", kMaxLayers);
+  model.stored_layers = count_stored_layers(original);
   model.hidden = config.size("hidden_size", kMaxHidden);
   config.expect(model.hidden % 64 == 0, "hidden_size", "a multiple of 64");
   model.vocabulary = config.size("vocab_size", kMaxVocabulary);
@@ -212,8 +176,9 @@ ModelSpec parse_model_spec(std::string_view config_text, std::string_view overri
     model.branch_scale = config.factor("residual_multiplier");
     model.logit_scale = 1.0F / config.factor("logits_scaling");
   }
-  read_rope(config, model);
-  refuse_window(config, family, model.max_positions);
+  read_rope(config, respelt_patch, model);
+  refuse_windows(config, family, model.max_positions);
+  refuse_quantization(config);  // last, so that the checkpoint it advises will load
   if (config.has("eos_token_id")) {
     model.end_tokens = read_end_tokens(config.at("eos_token_id"), "config.json");
   }
@@ -222,14 +187,15 @@ ModelSpec parse_model_spec(std::string_view config_text, std::string_view overri
 }
 
 ModelSpec read_model_spec(const std::filesystem::path& folder, std::string_view overrides) {
+  if (!is_present(folder / "config.json")) {
+    refuse_adapter(folder);
+  }
   ModelSpec model = parse_model_spec(read_text_file(folder / "config.json"), overrides);
   constexpr std::string_view kGeneration = "generation_config.json";
-  if (std::filesystem::exists(folder / kGeneration)) {
-    json generation = parse_json_object(read_text_file(folder / kGeneration), kGeneration);
-    for (const TokenId token : read_end_tokens(generation["eos_token_id"], kGeneration)) {
-      if (std::ranges::find(model.end_tokens, token) == model.end_tokens.end()) {
-        model.end_tokens.push_back(token);
-      }
+  json generation = read_optional_json(folder / kGeneration);
+  for (const TokenId token : read_end_tokens(generation["eos_token_id"], kGeneration)) {
+    if (std::ranges::find(model.end_tokens, token) == model.end_tokens.end()) {
+      model.end_tokens.push_back(token);
     }
   }
   return model;

@@ -28,6 +28,7 @@ struct ModelSpec {
   std::string family;  // config.json's model_type
 
   int layers = 0;
+  int stored_layers = 0;  // its checkpoint may hold this many: more if overrides cut some, or a drafter follows
   int hidden = 0;
   int vocabulary = 0;
   int max_positions = 0;

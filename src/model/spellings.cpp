@@ -37,11 +37,11 @@ std::vector<Spelling> spellings(const ModelSpec& model, const Tensor& tensor) {
     case Role::kEmbedding:
       all.push_back({"model.embed_tokens.weight", matrix});
       if (model.tied_embeddings) {
-        all.push_back({"lm_head.weight", matrix});
+        all.push_back({std::string(kHeadName), matrix});
       }
       break;
     case Role::kHead:
-      return {{"lm_head.weight", matrix}};
+      return {{std::string(kHeadName), matrix}};
     case Role::kFinalNorm:
       return {{"model.norm.weight", vector}};
     case Role::kAttentionNorm:

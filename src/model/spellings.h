@@ -3,12 +3,15 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "model/spec.h"
 #include "model/tensors.h"
 
 namespace moebius {
+
+inline constexpr std::string_view kHeadName = "lm_head.weight";
 
 using Shape = std::vector<std::uint64_t>;
 

@@ -29,6 +29,9 @@ class TensorSource {
   // Any thread. One read may span entries that touch.
   virtual void read(std::uint64_t offset, std::span<std::byte> target) const = 0;
 
+  // Throws an Error if the entries, or what has been read, may no longer be the source's.
+  virtual void verify_unchanged() const {}
+
   [[noreturn]] virtual void throw_damaged(std::string_view how) const = 0;
 };
 

@@ -10,6 +10,7 @@
 #include <span>
 #include <vector>
 
+#include "base/error.h"
 #include "layout/placement.h"
 #include "runtime/host_array.h"
 
@@ -95,13 +96,27 @@ class Reader {
   Reader(const Deployment& deployment, Layout layout, Backend& backend, std::size_t bytes)
       : deployment_(deployment), layout_(layout), backend_(backend), raw_(backend, bytes), spare_(backend, bytes / 2) {}
 
+  // Even if it throws, no upload is left reading the buffers.
   void load(const Read& read) {
+    try {
+      start_uploads(read);
+    } catch (const Error&) {
+      wait_for_uploads();
+      throw;
+    }
+    wait_for_uploads();
+  }
+
+ private:
+  void start_uploads(const Read& read) {
     const Range ranks = backend_.local_ranks();
     const Piece& first = read.pieces.front();
     first.stored->file->read(first.offset, {raw_.data(), read.bytes});
     for (const Piece& piece : read.pieces) {
       const std::size_t start = piece.offset - first.offset;
-      const Bf16* values = convert_to_bf16({&raw_[start], piece.bytes}, piece.stored->dtype).data();
+      const std::span<const Bf16> converted = convert_to_bf16({&raw_[start], piece.bytes}, piece.stored->dtype);
+      require_finite(*piece.stored, converted);
+      const Bf16* values = converted.data();
       Bf16* spare = &spare_[start / sizeof(Bf16)];
       if (piece.stored->transposed) {
         transpose(values, spare, piece.rows.count, piece.stored->tensor.columns);
@@ -111,12 +126,14 @@ class Reader {
         upload(piece, values, spare, rank);
       }
     }
-    for (int rank = ranks.first; rank < ranks.end(); ++rank) {
+  }
+
+  void wait_for_uploads() {
+    for (int rank = backend_.local_ranks().first; rank < backend_.local_ranks().end(); ++rank) {
       backend_.device(rank).wait();
     }
   }
 
- private:
   void upload(const Piece& piece, const Bf16* values, Bf16* spare, int rank) {
     const Placement placement = place_tensor(deployment_, piece.stored->tensor, rank, layout_);
     const Share& share = placement.share;
@@ -197,6 +214,8 @@ void load_weights(const Checkpoint& checkpoint, const Deployment& deployment, La
   for (Reader& reader : readers) {
     workers.push_back(std::async(std::launch::async, work, std::ref(reader)));
   }
+  std::ranges::for_each(workers, &std::future<void>::wait);
+  checkpoint.verify_unchanged();  // before the readers' errors, which a change would explain
   for (std::future<void>& worker : workers) {
     worker.get();
   }

@@ -9,7 +9,8 @@
 
 namespace moebius {
 
-// Only while no rank has work queued. Returns with the weights in place.
+// Only while no rank has work queued. Returns with the weights in place. Throws an Error, with only some in
+// place, if one is not finite, or a file cannot be read or has changed.
 void load_weights(const Checkpoint& checkpoint, const Deployment& deployment, Layout layout, Backend& backend,
                   const Progress& progress);
 

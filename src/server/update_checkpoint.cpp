@@ -15,9 +15,7 @@ std::shared_ptr<const Checkpoint> open_update(const std::filesystem::path& folde
     require_same_mathematics(parse_model_spec(text_files::read_text(config), model.hf_overrides), model.spec);
   }
   auto checkpoint = std::make_shared<const Checkpoint>(folder, model.spec);
-  if (!checkpoint->stray().empty()) {
-    throw Error("the model has no tensor `" + excerpt(checkpoint->stray()) + "`; merge any adapter before saving");
-  }
+  checkpoint->screen_values();
   return checkpoint;
 }
 

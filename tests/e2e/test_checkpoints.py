@@ -92,7 +92,21 @@ def edit_config(**changes):
     return damage
 
 
+def spoil(tensors):
+    tensors[KEY][-1, -1] = torch.inf
+
+
+def add_tensor(name):
+    return edit_tensors(lambda tensors: tensors.update({name: torch.zeros(256)})), f"no tensor {name}"
+
+
 DAMAGE = {
+    "unused bias": add_tensor("model.layers.0.self_attn.q_proj.bias"),
+    "one expert too many": add_tensor("model.layers.0.mlp.experts.12.up_proj.weight"),
+    "one layer too many": (edit_config(num_hidden_layers=2), "no tensor model.layers.2."),
+    "infinity": (edit_tensors(spoil), f"{KEY} holds a NaN or an infinity"),
+    "adapter": (lambda folder: (folder / "adapter_config.json").write_text("{}"), "belongs to an adapter"),
+    "classifier": (edit_config(architectures=["Qwen3MoeForSequenceClassification"]), "architectures is"),
     "missing tensor": (edit_tensors(lambda tensors: tensors.pop(KEY)), f"no tensor {KEY}"),
     "wrong shape": (edit_tensors(lambda tensors: tensors.update({KEY: tensors[KEY][1:]})), f"{KEY} has shape"),
     "integers": (edit_tensors(lambda tensors: tensors.update({KEY: tensors[KEY].to(torch.int8)})), "dtype I8"),
@@ -101,7 +115,7 @@ DAMAGE = {
     "missing shard": (lambda folder: shard_with_key(folder).unlink(), "cannot open"),
     "no index": (lambda folder: (folder / "model.safetensors.index.json").unlink(), "--load-format dummy"),
     "broken config": (lambda folder: (folder / "config.json").write_text("{"), "config.json is not valid JSON"),
-    "other family": (edit_config(model_type="gpt2"), '"gpt2" is not supported'),
+    "other family": (edit_config(model_type="gpt2", quantization_config={}), '"gpt2" is not supported'),
     "quantised": (edit_config(quantization_config={"quant_method": "fp8"}), "quantization_config"),
 }
 

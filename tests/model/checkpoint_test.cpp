@@ -6,12 +6,14 @@
 
 #include <cmath>
 #include <fstream>
+#include <functional>
 #include <limits>
 #include <map>
 #include <set>
 #include <string>
 
 #include "base/error.h"
+#include "model/safetensors.h"
 
 namespace moebius {
 namespace {
@@ -54,6 +56,18 @@ class CheckpointTest : public testing::Test {
     std::fstream(folder_ / "model.safetensors").seekp(static_cast<std::streamoff>(offset)).put('?');
   }
 
+  template <typename T>
+  void put(std::uint64_t offset, T value) const {
+    std::fstream(folder_ / "model.safetensors")
+        .seekp(static_cast<std::streamoff>(offset))
+        .write(reinterpret_cast<const char*>(&value), sizeof(value));
+  }
+
+  // The tensors of model.safetensors, as a trainer would send them.
+  [[nodiscard]] std::unique_ptr<TensorSource> sent() const {
+    return std::make_unique<SafetensorsFile>(folder_ / "model.safetensors");
+  }
+
   void expect_refusal(const std::string& message) const {
     EXPECT_THAT([&] { Checkpoint(folder_, model_); }, ThrowsMessage<Error>(HasSubstr(message))) << message;
   }
@@ -72,7 +86,7 @@ class CheckpointTest : public testing::Test {
       {"model.layers.0.self_attn.v_proj.weight", entry("[64, 64]", 8 * kSpacing, 8192)},
       {"model.layers.0.self_attn.o_proj.weight", entry("[64, 64]", 9 * kSpacing, 8192)},
       {"model.embed_tokens.weight", entry("[10, 64]", 10 * kSpacing, 1280)},
-      {"not.needed", entry("[1]", 11 * kSpacing, 8, "I64")},
+      {"visual.position_ids", entry("[1]", 11 * kSpacing, 8, "I64")},
   };
 };
 
@@ -121,21 +135,153 @@ TEST_F(CheckpointTest, NamesEverySpellingOfAMissingTensor) {
   expect_refusal("output_linear.weight or model.layers.0.block_sparse_moe.experts.down_proj");
 }
 
-TEST_F(CheckpointTest, KnowsStrayTensorsFromHarmlessOnes) {
-  for (const std::string name : {"0.self_attn.rotary_emb.inv_freq", "1.input_layernorm.weight", "0.lora_A.weight"}) {
-    entries_["model.layers." + name] = entry("[1]", 128, 2);
+TEST_F(CheckpointTest, RefusesEveryTensorThatItDoesNotKnow) {
+  for (const std::string name :
+       {"model.layers.0.self_attn.q_proj.bias", "lm_head.bias", "model.norm.bias", "score.weight", "model.layers.",
+        "base_model.model.model.layers.0.self_attn.q_proj.lora_A.weight", "model.layers.1.input_layernorm.weight",
+        "model.layers.-1.x", "model.layers.99999999999.x", "model.layers.0.self_attn.sinks", "model.layers.0.visual.x",
+        "model.layers.0.eh_proj.weight", "model.layers.0.self_attn.q_proj.weight_scale",
+        "model.embed_tokens.inv_freq"}) {
+    entries_[name] = entry("[1]", 128, 2);
     write_tensors();
-    EXPECT_EQ(Checkpoint(folder_, model_).stray(), name.ends_with("lora_A.weight") ? "model.layers." + name : "");
-    entries_.erase("model.layers." + name);
+    expect_refusal("the model has no tensor " + name + ";");
+    EXPECT_THAT([&] { Checkpoint(sent(), model_); }, ThrowsMessage<Error>(HasSubstr(name)));
+    entries_.erase(name);
+  }
+  entries_[R"(a\nb)"] = entry("[1]", 128, 2);
+  entries_["c"] = entry("[1]", 130, 2);
+  write_tensors();
+  expect_refusal("no tensor a?b (nor 1 more");
+}
+
+TEST_F(CheckpointTest, SkipsKnownExtras) {
+  int offset = 128;
+  for (const char* name :
+       {"model.layers.0.self_attn.rotary_emb.inv_freq", "model.rotary_emb.cos_cached", "mtp.fc.weight",
+        "model.vision_tower.patch.weight", "v_head.summary.bias", "model.layers.1.eh_proj.weight",
+        "model.layers.1.input_layernorm.weight", "model.layers.0.self_attn.o_proj._extra_state"}) {
+    entries_[name] = entry("[1]", offset += 2, 2);
+  }
+  write_tensors();
+  EXPECT_EQ(Checkpoint(folder_, model_).tensors().size(), list_tensors(model_).size());
+  EXPECT_EQ(Checkpoint(sent(), model_).tensors().size(), list_tensors(model_).size());
+}
+
+TEST_F(CheckpointTest, SkipsOnlyTheLayersThatAnOverrideCuts) {
+  std::string deeper(kConfig);
+  deeper.replace(deeper.find(": 1,"), 4, ": 3,");
+  model_ = parse_model_spec(deeper, R"({"num_hidden_layers": 1})");
+  entries_["model.layers.2.input_layernorm.weight"] = entry("[1]", 128, 2);
+  write_tensors();
+  EXPECT_NO_THROW(Checkpoint(folder_, model_));
+  entries_["model.layers.3.input_layernorm.weight"] = entry("[1]", 130, 2);
+  write_tensors();
+  expect_refusal("model.layers.3.input_layernorm.weight; make num_hidden_layers");
+}
+
+TEST_F(CheckpointTest, RefusesTwoFormsOfOneTensor) {
+  entries_["model.layers.0.block_sparse_moe.router.weight"] = entry("[2, 64]", 128, 256);
+  write_tensors();
+  expect_refusal("router.layer.weight and model.layers.0.block_sparse_moe.router.weight are two forms");
+}
+
+TEST_F(CheckpointTest, ATiedHeadMustEqualTheEmbeddingEverywhere) {
+  entries_["lm_head.weight"] = entry("[10, 64]", 128, 2560, "F32");
+  write_tensors();
+  EXPECT_NO_THROW(Checkpoint(folder_, model_));
+  EXPECT_NO_THROW(Checkpoint(sent(), model_));
+  for (const int element : {0, 320, 639}) {
+    put(write_tensors() + 128 + (element * sizeof(float)), 0.5F);
+    expect_refusal(R"({"tie_word_embeddings": false})");
+    EXPECT_THAT([&] { Checkpoint(sent(), model_); }, ThrowsMessage<Error>(HasSubstr("lm_head.weight differs")));
   }
 }
 
-TEST_F(CheckpointTest, ATiedHeadMustEqualTheEmbedding) {
-  entries_["lm_head.weight"] = entry("[10, 64]", 128, 2560, "F32");
-  const std::uint64_t data = write_tensors();
+TEST_F(CheckpointTest, ATiedHeadAloneStandsForTheEmbeddingOnlyInAFolder) {
+  entries_["lm_head.weight"] = entries_.extract("model.embed_tokens.weight").mapped();
+  write_tensors();
+  EXPECT_EQ(Checkpoint(folder_, model_).tensors().back().name, "lm_head.weight");
+  EXPECT_THAT([&] { Checkpoint(sent(), model_); }, ThrowsMessage<Error>(HasSubstr("lm_head.weight alone")));
+}
+
+TEST_F(CheckpointTest, ATiedHeadIsComparedAcrossParts) {
+  const auto send = [&](const std::string& name, float last, TiedHead& tied) {
+    entries_ = {{name, entry("[10, 64]", 0, 2560, "F32")}};
+    put(write_tensors() + 2556, last);
+    return Checkpoint(sent(), model_, &tied).tensors().size();
+  };
+  TiedHead tied;
+  EXPECT_EQ(send("lm_head.weight", 1.0F, tied), 0);
+  EXPECT_THROW(tied.finish(), Error);
+  EXPECT_EQ(send("model.embed_tokens.weight", 1.0F, tied), 1);
+  EXPECT_NO_THROW(tied.finish());
+  EXPECT_THROW(send("lm_head.weight", 2.0F, tied), Error);
+}
+
+TEST_F(CheckpointTest, ScreeningNamesATensorThatIsNotFiniteAsBf16) {
+  for (const float value :
+       {std::nanf(""), -std::numeric_limits<float>::infinity(), std::numeric_limits<float>::max()}) {
+    put(write_tensors() + kSpacing + 3068, value);
+    EXPECT_THAT([&] { Checkpoint(folder_, model_).screen_values(); },
+                ThrowsMessage<Error>(HasSubstr("input_linear.weight holds a NaN or an infinity")));
+  }
+  put(write_tensors() + kSpacing, 3e38F);
+  EXPECT_NO_THROW(Checkpoint(folder_, model_).screen_values());
+}
+
+TEST_F(CheckpointTest, NoticesEveryChangeToItsFiles) {
+  const std::filesystem::path file = folder_ / "model.safetensors";
+  const std::vector<std::function<void()>> changes = {
+      [&] { write_tensors(); },
+      [&] { spoil(9000); },
+      [&] {
+        const auto time = std::filesystem::last_write_time(file);
+        spoil(9000);
+        std::filesystem::last_write_time(file, time);
+      },
+      [&] { std::filesystem::resize_file(file, 9000); },
+      [&] {
+        write_tensors("new");
+        std::filesystem::rename(folder_ / "new", file);
+      },
+      [&] { std::filesystem::remove(file); },
+      [&] { write_tensors("model-00001-of-00001.safetensors"); },
+  };
+  for (const auto& change : changes) {
+    write_tensors();
+    const Checkpoint checkpoint(folder_, model_);
+    EXPECT_NO_THROW(checkpoint.verify_unchanged());
+    change();
+    EXPECT_THAT([&] { checkpoint.verify_unchanged(); }, ThrowsMessage<Error>(HasSubstr("model.safetensors")));
+  }
+}
+
+TEST_F(CheckpointTest, NoticesAnIndexThatNamesOtherShards) {
+  write_tensors("a");
+  write("model.safetensors.index.json", R"({"weight_map": {"x": "a"}})");
+  const Checkpoint checkpoint(folder_, model_);
+  write("model.safetensors.index.json", R"({"weight_map": {"x": "b"}})");
+  EXPECT_THAT([&] { checkpoint.verify_unchanged(); }, ThrowsMessage<Error>(HasSubstr("has other shards")));
+}
+
+TEST_F(CheckpointTest, RefusesOtherWeightsInTheFolder) {
+  write_tensors("model-00001-of-00001.safetensors");
+  write("model.safetensors.index.json", R"({"weight_map": {"x": "model-00001-of-00001.safetensors"}})");
+  for (const char* harmless : {"consolidated.safetensors", "optimizer.pt", "pytorch_model-00001-of-00002.bin"}) {
+    write(harmless, "");
+  }
   EXPECT_NO_THROW(Checkpoint(folder_, model_));
-  spoil(data + 128 + 1283);
-  expect_refusal(R"({"tie_word_embeddings": false})");
+  for (const std::string name : {"adapter_model.safetensors", "adapter_model.bin", "adapter_config.json",
+                                 "model-00001-of-00002.safetensors", "model.safetensors"}) {
+    write(name, "");
+    expect_refusal(name);
+    std::filesystem::remove(folder_ / name);
+  }
+}
+
+TEST_F(CheckpointTest, AnAdapterAloneIsNamedAsOne) {
+  write("adapter_config.json", "{}");
+  EXPECT_THAT([&] { read_model_spec(folder_); }, ThrowsMessage<Error>(HasSubstr("belongs to an adapter")));
 }
 
 TEST_F(CheckpointTest, EveryTensorCountsInTheFingerprint) {
@@ -149,7 +295,7 @@ TEST_F(CheckpointTest, EveryTensorCountsInTheFingerprint) {
 }
 
 TEST_F(CheckpointTest, RefusesWhatIsNotSafetensors) {
-  expect_refusal("--load-format dummy");
+  expect_refusal("has neither model.safetensors nor");
   write("model.safetensors", "");
   expect_refusal("cut short");
   write("model.safetensors", std::string(100, '\xFF'));
@@ -182,6 +328,21 @@ TEST_F(CheckpointTest, EndTokensComeFromBothConfigs) {
   EXPECT_THAT(read_model_spec(folder_).end_tokens, ElementsAre(4));
   write("generation_config.json", R"({"eos_token_id": [9, 4]})");
   EXPECT_THAT(read_model_spec(folder_).end_tokens, ElementsAre(4, 9));
+  std::filesystem::remove(folder_ / "generation_config.json");
+  std::filesystem::create_symlink("gone", folder_ / "generation_config.json");
+  EXPECT_THAT([&] { read_model_spec(folder_); }, ThrowsMessage<Error>(HasSubstr("generation_config.json is a link")));
+}
+
+TEST(RequireFinite, AgreesWithTheStandardLibraryOnEveryValue) {
+  for (std::uint32_t bits = 0; bits <= 0xFFFFU; ++bits) {
+    std::vector<Bf16> values(37, to_bf16(-3e38F));
+    const Bf16 value = values[bits % values.size()] = {static_cast<std::uint16_t>(bits)};
+    if (std::isfinite(to_float(value))) {
+      ASSERT_NO_THROW(require_finite({}, values)) << bits;
+    } else {
+      ASSERT_THROW(require_finite({}, values), Error) << bits;
+    }
+  }
 }
 
 TEST(ConvertToBf16, WidensFp16) {

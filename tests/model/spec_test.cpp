@@ -6,6 +6,7 @@
 #include <string>
 
 #include "base/error.h"
+#include "model/mathematics.h"
 
 namespace moebius {
 namespace {
@@ -106,7 +107,18 @@ TEST(Spec, RefusesByName) {
   const std::string deep = R"({"a": )" + std::string(100'000, '[') + std::string(100'000, ']') + "}";
   const std::vector<std::pair<std::string, std::string>> cases = {
       {R"({"model_type": "gpt2"})", "granitemoe, mixtral"},
-      {R"({"model_type": "deepseek_v3", "kv_lora_rank": 512})", "latent attention"},
+      {R"({"model_type": "deepseek_v3", "kv_lora_rank": 512, "quantization_config": {}})", "\"deepseek_v3\" is not"},
+      {R"({"kv_lora_rank": 512})", "latent attention"},
+      {R"({"head_dim": 96, "quantization_config": {}})", "head_dim"},
+      {R"({"architectures": ["Qwen3MoeForSequenceClassification"]})", "only Qwen3MoeForCausalLM is"},
+      {R"({"architectures": ["Qwen3ForCausalLM"]})", "architectures"},
+      {R"({"auto_map": {"AutoModelForCausalLM": "own.Model"}})", "auto_map"},
+      {R"({"transformers_weights": "other.safetensors"})", "transformers_weights"},
+      {R"({"configuration_files": ["config.4.0.0.json"]})", "configuration_files"},
+      {R"({"attention_chunk_size": 8192})", "attention_chunk_size"},
+      {R"({"rope_scaling": {"factor": 4}})", "\"factor\" but no rope_type"},
+      {R"({"rope_parameters": {"original_max_position_embeddings": 64}})", "no rope_type"},
+      {R"({"rope_scaling": {"type": "yarn", "factor": 4, "beta_fats": 8}})", "sets \"beta_fats\""},
       {R"({"quantization_config": {"quant_method": "fp8"}})", "quantization_config"},
       {R"({"rope_scaling": {"type": "dynamic"}})", "\"dynamic\", and RoPE scaling"},
       {R"({"rope_parameters": {"rope_type": "longrope"}})", "\"longrope\", and RoPE scaling"},
@@ -150,6 +162,44 @@ TEST(Spec, RefusesByName) {
   for (const auto& [overrides, message] : cases) {
     EXPECT_THAT([&] { parse_model_spec(kQwen3, overrides); }, ThrowsMessage<Error>(HasSubstr(message))) << message;
   }
+}
+
+// kGranite with more settings, which win over its own.
+std::string granite_with(const std::string& settings) {
+  return std::string(kGranite.substr(0, kGranite.size() - 1)) + ", " + settings + "}";
+}
+
+TEST(Spec, RefusesWhatOnlyAFileCanSay) {
+  const std::vector<std::pair<std::string, std::string>> cases = {
+      {R"("is_causal": null)", "is_causal is null"},
+      {R"("logits_scaling": null)", "logits_scaling is null"},
+      {R"("rope_parameters": {"rope_theta": null})", "rope_theta is null"},
+      {R"("rope_parameters": {"rope_type": "yarn", "factor": 2, "truncate": null})", "truncate is null"},
+      {R"("rope_scaling": {"rope_type": "yarn", "factor": 2})", "rope_scaling hides rope_parameters"},
+  };
+  for (const auto& [settings, message] : cases) {
+    EXPECT_THAT([&] { parse_model_spec(granite_with(settings)); }, ThrowsMessage<Error>(HasSubstr(message))) << message;
+  }
+}
+
+TEST(Spec, AnOverrideOfRopeMustTakeEffect) {
+  EXPECT_THAT([] { parse_model_spec(kGranite, R"({"rope_scaling": {"factor": 4}})"); },
+              ThrowsMessage<Error>(HasSubstr(R"(sets "factor" in rope_scaling)")));
+  const ModelSpec scaled = parse_model_spec(kGranite, R"({"rope_scaling": {"type": "linear", "factor": 4}})");
+  EXPECT_EQ(scaled.rope_scaling.factor, 4);
+  EXPECT_EQ(scaled.rope_base, 1.5e6);
+}
+
+TEST(Spec, AcceptsWhatFineTuningLeavesBehind) {
+  for (const char* settings :
+       {R"("architectures": ["FSDPGraniteMoeForCausalLM"])", R"("architectures": ["GraniteMoEForCausalLM"])",
+        R"("architectures": [])", R"("auto_map": {"AutoTokenizer": ["own.Tokenizer", null]})", R"("num_experts": 3)",
+        R"("unsloth_version": "1", "_name_or_path": "x", "use_cache": false, "quantization_config": null)"}) {
+    EXPECT_NO_THROW(require_same_mathematics(parse_model_spec(granite_with(settings)), parse_model_spec(kGranite)))
+        << settings;
+  }
+  EXPECT_NO_THROW(parse_model_spec(granite_with(R"("architectures": ["Own"], "auto_map": {"AutoConfig": "own.Own"})"),
+                                   R"({"architectures": null, "auto_map": null})"));
 }
 
 TEST(Spec, RopeFrequenciesFallFromOne) {

@@ -1,0 +1,97 @@
+#include "model/extras.h"
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <format>
+#include <optional>
+#include <set>
+#include <string>
+
+#include "base/error.h"
+
+namespace moebius {
+namespace {
+
+// Modules beside the language model, at the top or under "model.".
+constexpr auto kExtraModules = std::to_array<std::string_view>({
+    "visual.",
+    "vision_tower.",
+    "vision_model.",
+    "audio_tower.",  // encoders
+    "multi_modal_projector.",
+    "mm_projector.",  // and their way in
+    "mtp.",
+    "mtp_layers.",
+    "medusa_head.",
+    "draft_model.",
+    "drafter.",
+    "eagle.",  // drafters
+    "v_head.",
+    "value_head.",  // critics
+});
+
+// RoPE's tables, which transformers computes afresh, and Transformer Engine's bookkeeping.
+constexpr auto kExtraEndings =
+    std::to_array<std::string_view>({"rotary_emb.inv_freq", "rotary_emb.original_inv_freq", "rotary_emb.cos_cached",
+                                     "rotary_emb.sin_cached", "._extra_state"});
+
+std::optional<int> layer_of(std::string_view name) {
+  constexpr std::string_view kLayers = "model.layers.";
+  if (!name.starts_with(kLayers)) {
+    return std::nullopt;
+  }
+  int layer = 0;
+  const auto parsed = std::from_chars(name.data() + kLayers.size(), name.data() + name.size(), layer);
+  return parsed.ec == std::errc() ? std::optional(layer) : std::nullopt;
+}
+
+bool is_extra_by_name(std::string_view name) {
+  constexpr std::string_view kModel = "model.";
+  const std::string_view inner = name.substr(name.starts_with(kModel) ? kModel.size() : 0);
+  return std::ranges::any_of(kExtraModules, [&](std::string_view start) { return inner.starts_with(start); }) ||
+         std::ranges::any_of(kExtraEndings, [&](std::string_view end) { return name.ends_with(end); });
+}
+
+std::string advice_on(std::string_view name, const ModelSpec& model) {
+  if (name.find("lora_") != std::string_view::npos || name.starts_with("base_model.")) {
+    return "merge the adapter into the weights first";
+  }
+  if (layer_of(name) >= model.layers) {
+    return "make num_hidden_layers in config.json count every layer; to run fewer, set it with --hf-overrides";
+  }
+  return "check that the weights match config.json and have transformers' names";
+}
+
+// Fit for one line of a log.
+std::string printable(std::string_view name) {
+  constexpr std::size_t kMostBytes = 200;
+  std::string text(name.substr(0, kMostBytes));
+  std::ranges::replace_if(text, [](unsigned char letter) { return letter < ' ' || letter > '~'; }, '?');
+  return text;
+}
+
+}  // namespace
+
+void require_only_extras(std::vector<std::string_view> unused, const ModelSpec& model) {
+  // A drafter may be stored as a further layer, which this projection gives away.
+  std::set<int> drafters;
+  for (const std::string_view name : unused) {
+    if (const auto layer = layer_of(name); layer && name.ends_with(".eh_proj.weight")) {
+      drafters.insert(*layer);
+    }
+  }
+  std::erase_if(unused, [&](std::string_view name) {
+    const int layer = layer_of(name).value_or(-1);
+    return is_extra_by_name(name) ||
+           (layer >= model.layers && (layer < model.stored_layers || drafters.contains(layer)));
+  });
+  if (!unused.empty()) {
+    const std::string_view first = std::ranges::min(unused);
+    throw Error(std::format("the model has no tensor {}{}; {}", printable(first),
+                            unused.size() > 1 ? std::format(" (nor {} more that were given)", unused.size() - 1) : "",
+                            advice_on(first, model)));
+  }
+}
+
+}  // namespace moebius
