@@ -34,8 +34,7 @@ void Session::State::load(LaunchOptions launch, const ServedModelOptions& option
       throw std::runtime_error("the LLM was closed while it loaded");
     }
   };
-  std::unique_ptr<Backend> backend = make_backend(launch.device, launch.backend);
-  const std::filesystem::path folder = fetch_model(launch, *backend);
+  auto [backend, folder] = prepare_launch(launch);
   Progress& progress = launch.engine.runtime.progress;
   progress = [give_up_if_closing, show = progress](std::string_view job, std::uint64_t done, std::uint64_t total) {
     give_up_if_closing();

@@ -33,14 +33,15 @@ void bench_step(const BenchStepOptions& given) {
   if (options.decodes.empty() && options.prefills.empty()) {
     options.decodes = {{1, 1024}, {32, 1024}};
   }
-  std::unique_ptr<Backend> backend = make_backend(options.launch.device, options.launch.backend);
-  const int ranks = backend->ranks();
-  std::vector<Layout> layouts = options.layouts;
-  if (layouts.empty()) {
-    layouts = ranks == 1 ? std::vector{Layout::kTp} : std::vector{Layout::kTp, Layout::kEp};
-  }
+  std::vector<Layout> layouts = options.layouts.empty() ? std::vector{Layout::kTp, Layout::kEp} : options.layouts;
   LaunchOptions launch = fit_to_cases(options, layouts);
-  const ModelSpec model = read_model_spec(fetch_model(launch, *backend), launch.hf_overrides);
+  auto [backend, folder] = prepare_launch(launch);
+  const int ranks = backend->ranks();
+  if (ranks == 1 && options.layouts.empty()) {
+    layouts = {Layout::kTp};
+    launch.engine.runtime.deployment.switching = false;
+  }
+  const ModelSpec model = read_model_spec(folder, launch.hf_overrides);
 
   Ceilings ceilings = backend->measure_ceilings();
   for (const auto rate : {&Ceilings::read_bytes_per_second, &Ceilings::flops_per_second}) {

@@ -6,6 +6,8 @@
 #include <iostream>
 #include <regex>
 
+#include "base/error.h"
+#include "cli/advice.h"
 #include "cli/check.h"
 #include "cli/demo.h"
 #include "cli/flags.h"
@@ -250,7 +252,7 @@ int run_command_line(int argc, const char* const* argv) {
   } catch (const UnsupportedFlag& error) {
     return fail(error, kUsageStatus);
   } catch (const std::exception& error) {
-    return fail(error, EXIT_FAILURE);
+    return fail(Error(fit_advice(error.what(), app)), EXIT_FAILURE);
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <spdlog/spdlog.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "base/error.h"
@@ -9,6 +10,7 @@
 #include "cli/demo_view.h"
 #include "cli/progress_display.h"
 #include "cli/serve.h"
+#include "layout/sharding.h"
 #include "server/server.h"
 #include "text/hub.h"
 
@@ -53,13 +55,19 @@ void run_demo(const DemoOptions& options) {
   view.show_title();
   Server server("127.0.0.1", 0);
   std::unique_ptr<Backend> backend = make_backend(options.device, {.ranks = 2});
-  const std::string hardware = backend->description();
 
   RuntimeOptions runtime{.deployment = kDeployment, .progress = make_progress_display()};
   runtime.checkpoint = fetch_model(options, runtime.progress, view);
   ServedModel model = runtime.checkpoint
                           ? read_served_model(options.model.value_or(std::string(kDemoModel)), *runtime.checkpoint, {})
                           : ServedModel{.name = std::string(kBuiltInName), .spec = parse_model_spec(kBuiltInConfig)};
+  runtime.deployment.max_model_len = std::min(kDeployment.max_model_len, std::optional(model.spec.max_positions));
+  if (most_tp_ranks(model.spec) == 1) {
+    view.show_notice("TP cannot split this model's heads between two ranks, so it runs on one, and never switches.");
+    backend.reset();
+    backend = make_backend(options.device, {.ranks = 1});
+  }
+  const std::string hardware = backend->description();
   const PromptForm form = model.chat_template ? PromptForm::kChat
                           : model.tokenizer   ? PromptForm::kText
                                               : PromptForm::kTokenIds;

@@ -1,7 +1,11 @@
 #include "cli/devices.h"
 
+#include <algorithm>
+#include <bit>
+
 #include "backend/cpu/cpu_backend.h"
 #include "base/error.h"
+#include "base/limits.h"
 
 #if MOEBIUS_CUDA
 #include "backend/cuda/cuda_backend.h"
@@ -23,6 +27,14 @@ std::unique_ptr<Backend> make_backend(DeviceChoice choice, const BackendOptions&
     throw Error("no NVIDIA GPU is visible: check nvidia-smi and CUDA_VISIBLE_DEVICES, or use --device cpu");
   }
   return make_cpu_backend(options);
+}
+
+int default_ranks(DeviceChoice choice) {
+  // Asking CUDA's back end would leave a context on cards that may go unused.
+  if (picks_gpu(choice)) {
+    return static_cast<int>(std::bit_floor(static_cast<unsigned>(std::min(count_cuda_devices(), kMaxLocalRanks))));
+  }
+  return make_backend(choice, {})->ranks();
 }
 
 void read_gpu_memory(int card, const void* source, std::span<std::byte> target) {
@@ -50,6 +62,8 @@ std::unique_ptr<Backend> make_backend(DeviceChoice choice, const BackendOptions&
   }
   return make_cpu_backend(options);
 }
+
+int default_ranks(DeviceChoice choice) { return make_backend(choice, {})->ranks(); }
 
 void read_gpu_memory(int /*card*/, const void* /*source*/, std::span<std::byte> /*target*/) {
   throw Error("this build has no CUDA, and cannot read a GPU's tensors: move them to the CPU");

@@ -17,6 +17,8 @@ enum class DeviceChoice : std::uint8_t { kAuto, kCuda, kCpu };
 // kAuto takes CUDA if a GPU is visible. A GPU that cannot be used is an Error, never a reason to take the CPU.
 std::unique_ptr<Backend> make_backend(DeviceChoice choice, const BackendOptions& options);
 bool picks_gpu(DeviceChoice choice);
+// How many ranks that back end has unless it is told. Throws as make_backend does if there is no such device.
+int default_ranks(DeviceChoice choice);
 
 // For a trainer's tensors. Throws an Error in a build without CUDA.
 void read_gpu_memory(int card, const void* source, std::span<std::byte> target);

@@ -70,8 +70,7 @@ LocalClient start_local_client(const GenerateOptions& options) {
     launch.engine.runtime.deployment.switching = false;
     launch.engine.runtime.deployment.max_num_seqs = 1;
   }
-  std::unique_ptr<Backend> backend = launch.backend_maker(launch.device, launch.backend);
-  const std::filesystem::path folder = fetch_model(launch, *backend);
+  auto [backend, folder] = prepare_launch(launch);
   const std::string name = to_valid_utf8(options.served_model_name.value_or(launch.model));
   ServedModel model = read_served_model(name, folder, launch.hf_overrides, options.model);
   if (!options.input && !model.tokenizer) {

@@ -1,23 +1,75 @@
 #include "cli/launch.h"
 
+#include <spdlog/spdlog.h>
+
+#include <format>
+
+#include "base/error.h"
 #include "cli/progress_display.h"
+#include "layout/sharding.h"
+#include "model/weight_files.h"
 #include "runtime/startup.h"
 
 namespace moebius {
+namespace {
 
-std::filesystem::path fetch_model(LaunchOptions& options, const MemoryLimits& limits) {
+using LimitsFor = std::function<const MemoryLimits&(const ModelSpec&)>;
+
+std::filesystem::path fetch_if_it_fits(LaunchOptions& options, const LimitsFor& limits_for) {
   RuntimeOptions& runtime = options.engine.runtime;
   runtime.progress = make_progress_display();
   const auto check_model = [&](const std::filesystem::path& folder) {
-    fit_to_memory(limits, read_model_spec(folder, options.hf_overrides), runtime.deployment);
+    const ModelSpec model = read_model_spec(folder, options.hf_overrides);
+    refuse_adapter(folder);
+    fit_to_memory(limits_for(model), model, runtime.deployment);
   };
   std::filesystem::path folder =
       resolve_model(options.model, options.dummy_weights ? ModelFiles::kWithoutWeights : ModelFiles::kWithWeights,
                     runtime.progress, options.hub, check_model);
-  if (!options.dummy_weights) {
-    runtime.checkpoint = folder;
+  if (options.dummy_weights) {
+    return folder;
   }
+  if (!has_weight_files(folder)) {
+    check_model(folder);
+    throw Error(
+        std::format("{} has neither model.safetensors nor model.safetensors.index.json; add the weights, or run "
+                    "without them by --load-format dummy",
+                    folder.string()));
+  }
+  runtime.checkpoint = folder;
   return folder;
+}
+
+int ranks_that_suit(const ModelSpec& model, const DeploymentOptions& deployment, int most) {
+  const bool runs_tp = deployment.switching || deployment.first_layout == Layout::kTp;
+  const int ranks = runs_tp ? most_tp_ranks(model, most) : most;
+  if (ranks < most) {
+    spdlog::info("Taking {} of {} ranks: TP cannot split {} query heads and {} KV heads among more", ranks, most,
+                 model.query_heads, model.kv_heads);
+  }
+  return ranks;
+}
+
+}  // namespace
+
+PreparedLaunch prepare_launch(LaunchOptions& options) {
+  // Either way, a device that is not there is reported before anything is downloaded.
+  const int most = options.backend.ranks == 0 ? default_ranks(options.device) : 0;
+  PreparedLaunch prepared{.backend = most == 0 ? options.backend_maker(options.device, options.backend) : nullptr};
+  const auto backend_for = [&](const ModelSpec& model) -> const MemoryLimits& {
+    if (!prepared.backend) {
+      options.backend.ranks = ranks_that_suit(model, options.engine.runtime.deployment, most);
+      prepared.backend = options.backend_maker(options.device, options.backend);
+    }
+    return *prepared.backend;
+  };
+  prepared.folder = fetch_if_it_fits(options, backend_for);
+  backend_for(read_model_spec(prepared.folder, options.hf_overrides));
+  return prepared;
+}
+
+std::filesystem::path fetch_model(LaunchOptions& options, const MemoryLimits& limits) {
+  return fetch_if_it_fits(options, [&](const ModelSpec&) -> const MemoryLimits& { return limits; });
 }
 
 }  // namespace moebius

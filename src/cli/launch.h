@@ -23,6 +23,15 @@ struct LaunchOptions {
   std::function<std::unique_ptr<Backend>(DeviceChoice, const BackendOptions&)> backend_maker = make_backend;
 };
 
+struct PreparedLaunch {
+  std::unique_ptr<Backend> backend;
+  std::filesystem::path folder;
+};
+
+// Makes the back end, and does what fetch_model does. If `options` gives no ranks, it gets the device's default, or
+// fewer if TP cannot split the model's heads among so many.
+PreparedLaunch prepare_launch(LaunchOptions& options);
+
 // Returns the model's folder, downloaded if need be, and points options.engine at its weights and at a progress
 // display. The weights of a model that would not fit are not downloaded.
 std::filesystem::path fetch_model(LaunchOptions& options, const MemoryLimits& limits);

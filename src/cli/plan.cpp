@@ -5,6 +5,7 @@
 
 #include "backend/cuda_memory/cards.h"
 #include "base/error.h"
+#include "cli/advice.h"
 #include "cli/progress_display.h"
 #include "cli/report.h"
 #include "runtime/startup.h"
@@ -106,8 +107,11 @@ void show_plan(const PlanOptions& options) {
       if (refusals.size() + 1 == systems.size()) {
         throw;
       }
-      report.add_row({{"system", system}, {"error", error.what()}});
-      refusals.push_back(std::format("{}: {}", system, error.what()));
+      // Each choice of layout has a row of its own here.
+      const std::string cause =
+          drop_advice(error.what(), [](const std::string& flag) { return flag == "--no-switching"; });
+      report.add_row({{"system", system}, {"error", cause}});
+      refusals.push_back(std::format("{}: {}", system, cause));
     }
   }
   std::ranges::for_each(refusals, [&](const std::string& refusal) { report.say("\n" + refusal); });

@@ -70,12 +70,17 @@ void watch_network(Network& network, Engine* engine) {
   network.listen({.on_failure = on_failure, .on_stop_request = request_stop});
 }
 
+PreparedLaunch prepare_together(Network& network, LaunchOptions& launch) {
+  std::unique_ptr<Backend> backend = launch.backend_maker(launch.device, launch.backend);
+  std::filesystem::path folder = fetch_model_together(network, launch, *backend);
+  return {std::move(backend), std::move(folder)};
+}
+
 // The only process, or the first of several.
 void lead(const ServeOptions& options, LaunchOptions launch) {
   validate(options.model);
   Network* network = launch.backend.network;
   Server server(options.host, options.port, with_keys_from_environment(options.server));
-  std::unique_ptr<Backend> backend = launch.backend_maker(launch.device, launch.backend);
   const std::string url = url_of(options.host, server.port());
   spdlog::info("listening on {} while the model loads", url);
 
@@ -87,8 +92,7 @@ void lead(const ServeOptions& options, LaunchOptions launch) {
     }
     request_stop(0);
   };
-  const std::filesystem::path folder =
-      network == nullptr ? fetch_model(launch, *backend) : fetch_model_together(*network, launch, *backend);
+  auto [backend, folder] = network == nullptr ? prepare_launch(launch) : prepare_together(*network, launch);
   ServedModel model = read_served_model(to_valid_utf8(options.served_model_name.value_or(launch.model)), folder,
                                         launch.hf_overrides, options.model);
   if (!model.tokenizer) {
@@ -125,8 +129,8 @@ void lead(const ServeOptions& options, LaunchOptions launch) {
 // It stops when the leader does, to which it passes its signals on.
 void follow(Network& network, LaunchOptions launch) {
   spdlog::set_level(std::max(spdlog::get_level(), spdlog::level::warn));
-  std::unique_ptr<Backend> backend = launch.backend_maker(launch.device, launch.backend);
-  const ModelSpec model = read_model_spec(fetch_model_together(network, launch, *backend), launch.hf_overrides);
+  auto [backend, folder] = prepare_together(network, launch);
+  const ModelSpec model = read_model_spec(folder, launch.hf_overrides);
   RankGroup ranks(std::move(backend), model, launch.engine.runtime);
   allow_orderly_stop();
   const std::jthread relay([&network] {

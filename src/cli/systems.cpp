@@ -22,11 +22,15 @@ std::vector<std::string> statics_first(std::vector<std::string> systems) {
 }
 
 Systems::Systems(LaunchOptions launch, const std::string& benchmark, Report& report) : launch_(std::move(launch)) {
-  const std::unique_ptr<Backend> backend = make_hardware();
-  if (backend->ranks() == 1) {
+  const int asked = launch_.backend.ranks;
+  if ((asked == 0 ? default_ranks(launch_.device) : asked) == 1) {
     throw Error("on one rank the layouts are the same; pass --ranks 2, 4 or 8, which may share a card");
   }
-  model_ = read_model_spec(fetch_model(launch_, *backend), launch_.hf_overrides);
+  const auto [backend, folder] = prepare_launch(launch_);
+  model_ = read_model_spec(folder, launch_.hf_overrides);
+  if (backend->ranks() == 1) {
+    throw Error("TP cannot split this model's heads, so there are no layouts to compare; time it with `bench step`");
+  }
   has_graphs_ = backend->has_graphs();
   has_card_for_each_rank_ = backend->has_card_for_each_rank();
   report.say(backend->description());

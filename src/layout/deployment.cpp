@@ -139,7 +139,7 @@ class Fitter {
                   to_gib(hardware.max_arena_bytes),
                   hardware.uses_host_memory ? "use a smaller model or a machine with more memory"
                                             : "use more GPUs, raise --gpu-memory-utilization",
-                  switching && !hardware.uses_host_memory ? ", pass --no-switching" : ""));
+                  switching && !hardware.uses_host_memory ? ", or pass --no-switching" : ""));
 }
 
 }  // namespace
@@ -164,12 +164,12 @@ Deployment fit_deployment(const ModelSpec& model, const DeploymentOptions& optio
 
   Deployment deployment = fitter.with_pages(pages);
   if (options.max_model_len > deployment.capacity.max_request_tokens) {
-    throw Error(
-        std::format("--max-model-len is {}, but the KV cache has room for a request of only {} tokens; lower it, or {}",
-                    options.max_model_len.value_or(0), deployment.capacity.max_request_tokens,
-                    options.kv_cache_tokens
-                        ? "raise --kv-cache-tokens, which EP divides among the ranks"
-                        : "make room with --gpu-memory-utilization, --max-num-seqs or --layout tp --no-switching"));
+    throw Error(std::format(
+        "--max-model-len is {}, but the KV cache has room for a request of only {} tokens; lower it, or {}",
+        options.max_model_len.value_or(0), deployment.capacity.max_request_tokens,
+        options.kv_cache_tokens ? "raise --kv-cache-tokens, which EP divides among the ranks"
+                                : "make room with --gpu-memory-utilization or --max-num-seqs, or use --layout tp "
+                                  "--no-switching"));
   }
   return deployment;
 }

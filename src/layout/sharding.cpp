@@ -42,6 +42,14 @@ Sharding shard_model(const ModelSpec& model, int ranks) {
   };
 }
 
+int most_tp_ranks(const ModelSpec& model, int limit) {
+  int ranks = 1;
+  while (2 * ranks <= limit && heads_split(model, 2 * ranks)) {
+    ranks *= 2;
+  }
+  return ranks;
+}
+
 void require_tp(const ModelSpec& model, int ranks) {
   if (heads_split(model, ranks)) {
     return;

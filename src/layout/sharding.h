@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "base/limits.h"
 #include "base/numbers.h"
 #include "layout/layout.h"
 #include "model/spec.h"
@@ -41,6 +42,9 @@ Sharding shard_model(const ModelSpec& model, int ranks);
 
 // Throws an Error, naming the rank counts that work, if the heads cannot be split.
 void require_tp(const ModelSpec& model, int ranks);
+
+// The most ranks, a power of two up to `limit`, that TP can split the heads among.
+int most_tp_ranks(const ModelSpec& model, int limit = kMaxRanks);
 
 // A rectangle of a tensor. It may be empty.
 struct Share {
