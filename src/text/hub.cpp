@@ -3,151 +3,189 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
+#include <array>
 #include <cctype>
-#include <fstream>
-#include <nlohmann/json.hpp>
+#include <format>
 #include <optional>
 #include <set>
+#include <utility>
+#include <vector>
 
 #include "base/error.h"
-#include "text/bridge/hub.h"
-#include "text/files.h"
+#include "base/json_file.h"
+#include "text/hub_cache.h"
+#include "text/hub_client.h"
 
 namespace moebius {
 namespace {
 
 namespace fs = std::filesystem;
 
-// Fetched wherever the repository has them. The index is among them because it names the weights.
-constexpr std::string_view kSmallFiles =
-    "config.json\ngeneration_config.json\nmodel.safetensors.index.json\ntokenizer.json\ntokenizer_config.json\n"
-    "special_tokens_map.json\nchat_template.jinja\nadditional_chat_templates/tool_use.jinja\n";
+constexpr const char* kWeightsFile = "model.safetensors";
+constexpr const char* kWeightsIndex = "model.safetensors.index.json";
 
-constexpr std::string_view kMainBranch = "main";
+// Needed wherever the repository has them.
+constexpr std::array kOptionalFiles{"generation_config.json",
+                                    "adapter_config.json",
+                                    "tokenizer.json",
+                                    "tokenizer_config.json",
+                                    "special_tokens_map.json",
+                                    "added_tokens.json",
+                                    "chat_template.jinja",
+                                    "additional_chat_templates/default.jinja",
+                                    "additional_chat_templates/tool_use.jinja"};
 
-// Model ids and revisions become parts of paths and URLs.
-bool is_plain_path(const std::string& name) {
+// `name` or `owner/name`, by the hub's rules.
+bool is_model_id(const std::string& model) {
   const auto allowed = [](unsigned char letter) {
     return std::isalnum(letter) != 0 || letter == '-' || letter == '_' || letter == '.' || letter == '/';
   };
-  return !name.empty() && std::ranges::all_of(name, allowed) && name.find_first_of("./") != 0 && !name.ends_with('/') &&
-         name.find("..") == std::string::npos;
+  return leads_down(model) && std::ranges::all_of(model, allowed) && std::ranges::count(model, '/') <= 1 &&
+         !model.starts_with('.') && model.find("..") == std::string::npos && model.find("--") == std::string::npos;
 }
 
-// `name` or `owner/name`, by the hub's rules.
-bool is_model_id(const std::string& model) { return is_plain_path(model) && std::ranges::count(model, '/') <= 1; }
-
-std::string with_revision(const std::string& model, const HubSettings& settings) {
-  return settings.revision == kMainBranch ? model : model + " at --revision " + settings.revision;
-}
-
-std::set<std::string> weight_files(const fs::path& folder) {
-  const nlohmann::json index = text_files::read_json_object(folder / "model.safetensors.index.json");
-  std::set<std::string> names;
-  for (const nlohmann::json& shard : index.value("weight_map", nlohmann::json::object())) {
-    if (shard.is_string()) {
-      names.insert(shard.get<std::string>());
-    }
-  }
-  return names.empty() ? std::set<std::string>{"model.safetensors"} : names;
-}
-
-std::optional<std::string> first_missing_file(const fs::path& folder, ModelFiles files) {
-  std::set<std::string> needed = files == ModelFiles::kWithWeights ? weight_files(folder) : std::set<std::string>{};
-  needed.insert("config.json");
-  const auto missing =
-      std::ranges::find_if(needed, [&](const std::string& name) { return !fs::exists(folder / name); });
-  return missing == needed.end() ? std::nullopt : std::optional(*missing);
-}
-
-// The revision as last seen, if all the files needed are there.
-std::optional<fs::path> find_cached(std::string model, ModelFiles files, const HubSettings& settings) {
-  if (const std::size_t slash = model.find('/'); slash != std::string::npos) {
-    model.replace(slash, 1, "--");
-  }
-  const fs::path repository = settings.cache / ("models--" + model);
-  std::string commit = settings.revision;  // a hash has no file in refs
-  std::ifstream(repository / "refs" / settings.revision) >> commit;
-  const fs::path folder = repository / "snapshots" / commit;
-  return first_missing_file(folder, files) ? std::nullopt : std::optional(folder);
-}
-
-// Passes on a thousandth of the job at a time, and its end only once the files are in place.
-struct ProgressRelay {
-  static void update(void* context, std::uint64_t done_bytes, std::uint64_t total_bytes) noexcept {
-    auto& relay = *static_cast<ProgressRelay*>(context);
-    relay.total_bytes = total_bytes;
-    if (relay.progress && done_bytes >= relay.next_bytes && done_bytes < total_bytes) {
-      relay.next_bytes = done_bytes + ceil_div(total_bytes, 1000);
-      relay.progress(relay.job, done_bytes, total_bytes);
-    }
-  }
-
-  void finish() const {
-    if (progress && total_bytes > 0) {
-      progress(job, total_bytes, total_bytes);
-    }
-  }
-
-  const Progress& progress;
-  std::string_view job;
-  std::uint64_t next_bytes = 0;
-  std::uint64_t total_bytes = 0;
+struct Flaw {
+  std::string name;
+  HubSnapshot::State state;
 };
 
-std::string explain_failure(const std::string& model, const HubSettings& settings, int http_status,
-                            const std::string& reason) {
-  const std::string page = settings.endpoint + "/" + model;
-  if (reason.find("GatedRepo") != std::string::npos) {
-    return model + " is gated: ask for access at " + page + ", then set HF_TOKEN to that account's token";
+// What keeps a snapshot from use.
+struct Survey {
+  explicit Survey(const HubSnapshot& surveyed) : snapshot(surveyed) {}
+
+  void need(const std::string& name) {
+    if (!need_if_there(name)) {
+      flaws.push_back({name, HubSnapshot::State::kAbsent});
+    }
   }
-  // The hub answers a stranger with 401 for a model that does not exist, so as not to reveal private ones.
-  if (http_status == 401 || http_status == 403 || http_status == 404) {
-    return with_revision(model, settings) + " is neither a folder nor a model that " + settings.endpoint +
-           " lets you see (HTTP " + std::to_string(http_status) +
-           "): check the name and, if the model is private, HF_TOKEN";
+
+  bool need_if_there(const std::string& name) {
+    const HubSnapshot::State state = snapshot.inspect(name);
+    if (state == HubSnapshot::State::kAbsent) {
+      absent.push_back(name);
+    } else if (state != HubSnapshot::State::kTrue) {
+      flaws.push_back({name, state});
+    }
+    return state != HubSnapshot::State::kAbsent;
   }
-  return "cannot download " + model + ": " + reason + ". Check the network and the room in " + settings.cache.string() +
-         ", or give a folder";
+
+  void need_small_files() {
+    need("config.json");
+    for (const char* name : kOptionalFiles) {
+      need_if_there(name);
+    }
+  }
+
+  // As in transformers, the single file comes before an index. Only a true index can name the shards.
+  void need_weights() {
+    const std::size_t known = flaws.size();
+    if (need_if_there(kWeightsFile)) {
+      return;
+    }
+    if (!need_if_there(kWeightsIndex)) {
+      need(kWeightsFile);
+    } else if (flaws.size() == known) {
+      need_shards();
+    }
+  }
+
+  void need_shards() {
+    nlohmann::json index = read_optional_json(snapshot.folder() / kWeightsIndex);
+    std::set<std::string> names;
+    for (const nlohmann::json& shard : index["weight_map"]) {
+      const std::string name = fs::path(shard.is_string() ? shard.get<std::string>() : "").lexically_normal();
+      if (!leads_down(name)) {
+        throw Error(std::format("{} names the shard {}, which is not in the repository", kWeightsIndex, shard.dump()));
+      }
+      names.insert(name);
+    }
+    for (const std::string& name : names) {
+      need(name);
+    }
+  }
+
+  const HubSnapshot& snapshot;
+  std::vector<Flaw> flaws;
+  std::vector<std::string> absent;
+};
+
+// Why the snapshot cannot be used as it is, if so.
+std::optional<std::string> first_flaw(const std::optional<HubSnapshot>& snapshot, ModelFiles files) {
+  if (!snapshot) {
+    return "it has not been downloaded";
+  }
+  Survey survey(*snapshot);
+  try {
+    survey.need_small_files();
+    if (files == ModelFiles::kWithWeights && survey.flaws.empty()) {
+      survey.need_weights();
+    }
+  } catch (const Error& error) {
+    return error.what();  // a later commit may be better
+  }
+  if (survey.flaws.empty()) {
+    return std::nullopt;
+  }
+  const auto& [name, state] = survey.flaws.front();
+  return name + (state == HubSnapshot::State::kSpoiled ? " is not the file that the hub listed" : " is missing");
 }
 
-fs::path download(const std::string& model, std::string_view patterns, ProgressRelay relay,
-                  const HubSettings& settings) {
-  const bridge::Download request{.endpoint = bridge::bytes(settings.endpoint),
-                                 .token = bridge::bytes(settings.token),
-                                 .cache = bridge::bytes(settings.cache.native()),
-                                 .model = bridge::bytes(model),
-                                 .revision = bridge::bytes(settings.revision),
-                                 .patterns = bridge::bytes(patterns),
-                                 .context = &relay,
-                                 .progress = ProgressRelay::update};
-  std::uint16_t http_status = 0;
-  std::string answer;
-  if (!bridge::moebius_hub_download(&request, &http_status, bridge::reply_into(answer))) {
-    throw Error(explain_failure(model, settings, http_status, answer));
+void mend(const HubClient& hub, const Survey& survey, std::string_view job, const Progress& progress) {
+  std::vector<HubFile> files;
+  for (const auto& [name, state] : survey.flaws) {
+    if (state == HubSnapshot::State::kAbsent) {
+      throw Error(std::format("{} has no {}: choose a model in transformers' format, with safetensors weights",
+                              hub.model, name));
+    }
+    if (state == HubSnapshot::State::kSpoiled) {
+      survey.snapshot.keep_aside(name);
+    }
+    if (std::optional<HubFile> file = survey.snapshot.prepare(name)) {
+      files.push_back(std::move(*file));
+    }
   }
-  relay.finish();
-  return answer;
+  hub.download(survey.snapshot, files, job, hub.settings.shows_progress ? progress : Progress());
+  for (const std::string& name : survey.absent) {
+    survey.snapshot.mark_absent(name);
+  }
 }
 
-fs::path download_model(const std::string& model, ModelFiles files, const Progress& progress,
-                        const HubSettings& settings, const ModelCheck& check_model) {
-  std::string patterns(kSmallFiles);
-  fs::path folder = download(model, patterns, {progress, "Downloading configuration"}, settings);
-  if (files == ModelFiles::kWithWeights && first_missing_file(folder, files)) {
-    if (check_model) {
-      check_model(folder);
-    }
-    // The small files stay in the list, so that the folder is whole even if the branch has just moved.
-    for (const std::string& name : weight_files(folder)) {
-      patterns += name + "\n";
-    }
-    folder = download(model, patterns, {progress, "Downloading weights"}, settings);
+void complete(const HubClient& hub, HubSnapshot& snapshot, ModelFiles files, const Progress& progress,
+              const ModelCheck& check_model) {
+  if (!snapshot.is_listed()) {
+    snapshot.take_listing(hub.listing(snapshot.commit()));
   }
-  if (const auto missing = first_missing_file(folder, files)) {
-    throw Error(model + " has no " + *missing + ": choose a model in transformers' format, with safetensors weights");
+  Survey small(snapshot);
+  small.need_small_files();
+  if (snapshot.lists(kWeightsIndex) && !snapshot.lists(kWeightsFile)) {
+    small.need(kWeightsIndex);
   }
-  return folder;
+  mend(hub, small, "Downloading configuration", progress);
+  if (files == ModelFiles::kWithWeights) {
+    Survey weights(snapshot);
+    weights.need_weights();
+    if (check_model && !weights.flaws.empty()) {
+      check_model(snapshot.folder());
+    }
+    mend(hub, weights, "Downloading weights", progress);
+  }
+}
+
+// `cached` learns the hub's listing if it is of the latest commit.
+fs::path update(const HubClient& hub, std::optional<HubSnapshot>& cached, ModelFiles files, const Progress& progress,
+                const ModelCheck& check_model) {
+  const std::string commit = hub.commit();
+  if (cached && cached->commit() == commit) {
+    complete(hub, *cached, files, progress, check_model);
+    return cached->folder();
+  }
+  HubSnapshot latest(hub.settings, hub.model, commit);
+  complete(hub, latest, files, progress, check_model);
+  // The ref is how offline use finds the weights, so it leaves them only for other weights.
+  if (!first_flaw(latest, ModelFiles::kWithWeights) || first_flaw(cached, ModelFiles::kWithWeights)) {
+    latest.point_ref_here(hub.settings.revision);
+  }
+  return latest.folder();
 }
 
 }  // namespace
@@ -156,35 +194,45 @@ fs::path resolve_model(const std::string& model, ModelFiles files, const Progres
                        const HubSettings& settings, const ModelCheck& check_model) {
   std::error_code unreadable;
   if (fs::is_directory(model, unreadable)) {
-    if (settings.revision != kMainBranch) {
+    if (settings.revision != HubSettings().revision) {
       throw Error("--revision applies to a model on the hub, and " + model + " is a folder");
     }
     return model;
   }
-  if (!is_plain_path(settings.revision)) {
+  if (!leads_down(settings.revision)) {
     throw Error("--revision must be a branch, a tag or a commit, not '" + settings.revision + "'");
   }
   if (!is_model_id(model) || fs::exists(model, unreadable)) {
     throw Error("'" + model + "' is neither a folder nor a Hugging Face id such as Qwen/Qwen3-30B-A3B");
   }
-  const std::optional<fs::path> cached = find_cached(model, files, settings);
+  std::optional<HubSnapshot> cached = HubSnapshot::find(settings, model);
+  const std::optional<std::string> flaw = first_flaw(cached, files);
   if (settings.offline) {
-    if (!cached) {
-      throw Error(with_revision(model, settings) + " is not a folder, and is missing or incomplete in " +
-                  settings.cache.string() + ": unset HF_HUB_OFFLINE to download it");
+    if (flaw) {
+      throw Error(std::format(
+          "{} is not a folder, and is not whole in {} ({}): unset HF_HUB_OFFLINE and TRANSFORMERS_OFFLINE to "
+          "download it",
+          with_revision(model, settings), settings.cache.string(), *flaw));
     }
-    return *cached;
+    return cached->folder();
   }
+  std::string failure;
   try {
-    return download_model(model, files, progress, settings, check_model);
+    return update({.settings = settings, .model = model, .can_do_without = !flaw}, cached, files, progress,
+                  check_model);
+  } catch (const UnknownRevision&) {
+    throw;
   } catch (const Error& error) {
-    if (!cached) {
-      throw;
-    }
-    spdlog::warn("cannot check {} for updates; using the cached copy", model);
-    spdlog::debug("{}", error.what());
-    return *cached;
+    failure = error.what();
+  } catch (const fs::filesystem_error& error) {
+    failure = std::format("cannot write {}: {}. Set HF_HOME to a folder that you may write to", error.path1().string(),
+                          error.code().message());
   }
+  if (flaw || first_flaw(cached, files)) {
+    throw Error(failure);
+  }
+  spdlog::warn("using the cached copy of {}, at commit {}: {}", model, cached->commit(), failure);
+  return cached->folder();
 }
 
 }  // namespace moebius

@@ -7,20 +7,9 @@
 #include <string>
 
 #include "base/progress.h"
+#include "text/hub_settings.h"
 
 namespace moebius {
-
-struct HubSettings {
-  std::filesystem::path cache;
-  std::string endpoint = "https://huggingface.co";
-  std::string token;  // empty if the user has none
-  bool offline = false;
-  std::string revision = "main";  // a branch, a tag or a whole commit hash
-
-  // As huggingface_hub reads them: HF_HOME, HF_HUB_CACHE, HF_ENDPOINT, HF_HUB_OFFLINE, and HF_TOKEN or else the token
-  // that `hf auth login` stored.
-  static HubSettings from_environment();
-};
 
 enum class ModelFiles : std::uint8_t {
   kWithoutWeights,  // configuration, tokenizer and chat template
@@ -30,8 +19,9 @@ enum class ModelFiles : std::uint8_t {
 // Is shown the folder with only the small files, and throws if the weights are not worth downloading.
 using ModelCheck = std::function<void(const std::filesystem::path& folder)>;
 
-// Returns the folder that holds `model`'s files, downloading those that the cache lacks. A cached model works when the
-// hub cannot be reached. Throws Error if the model does not exist, is gated, or can be neither fetched nor found.
+// Returns the folder that holds `model`'s files, downloading those that the cache lacks or has wrong. A cached model
+// works when the hub cannot be reached. Throws Error if the model does not exist, is gated, or can be neither fetched
+// nor found.
 std::filesystem::path resolve_model(const std::string& model, ModelFiles files, const Progress& progress,
                                     const HubSettings& settings = HubSettings::from_environment(),
                                     const ModelCheck& check_model = {});

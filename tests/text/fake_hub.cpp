@@ -83,14 +83,9 @@ std::string FakeHub::answer(const std::string& request) {
     return head(401, 0, "X-Error-Code: GatedRepo\r\n");
   }
   const auto& [name, text] = *files_.find(path.substr(folder.size()));
-  const std::string etag = std::to_string(std::hash<std::string>()(name + text));
-  std::string response = head(200, text.size(), "ETag: \"" + etag + "\"\r\nX-Repo-Commit: " + commit + "\r\n");
-  if (method == "GET") {
-    const std::scoped_lock lock(mutex_);
-    downloads_.push_back(name);
-    response += text;
-  }
-  return response;
+  const std::scoped_lock lock(mutex_);
+  downloads_.push_back(name);
+  return head(200, text.size()) + text;
 }
 
 }  // namespace moebius

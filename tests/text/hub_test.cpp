@@ -1,9 +1,11 @@
 #include "text/hub.h"
 
 #include <optional>
+#include <random>
 
 #include "text/fake_hub.h"
 #include "text/fixtures.h"
+#include "text/hub_cache.h"
 
 namespace moebius {
 namespace {
@@ -33,7 +35,9 @@ class HubTest : public FolderTest {
   }
 
   void SetUp() override {
-    for (const char* name : {"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_TOKEN", "HF_TOKEN_PATH", "HF_HUB_OFFLINE"}) {
+    for (const char* name :
+         {"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH",
+          "HF_HUB_DISABLE_IMPLICIT_TOKEN", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE", "HF_HUB_DISABLE_PROGRESS_BARS"}) {
       set(name, "");
     }
     set("HF_HOME", folder_);
@@ -141,8 +145,48 @@ TEST_F(HubTest, ExplainsWhatIsNoModel) {
   EXPECT_EQ(resolve(hub, kWithWeights, folder_), folder_);
   EXPECT_THAT([&] { return resolve(hub, kWithWeights); }, fails_with("has no model.safetensors"));
   EXPECT_THAT([&] { return resolve(hub, kWithWeights, "owner/typo"); }, fails_with("check the name"));
-  for (const std::string& path : std::vector<std::string>{"", "./absent", "a/b/c", "a b", folder_ / "file"}) {
+  for (const std::string& path : std::vector<std::string>{"", "./absent", "a/b/c", "a b", "a--b", folder_ / "file"}) {
     EXPECT_THAT([&] { return resolve(hub, kWithWeights, path); }, fails_with("nor a Hugging Face id")) << path;
+  }
+}
+
+TEST_F(HubTest, PrefersTheSingleFileToAnIndex) {
+  std::map<std::string, std::string> files = sharded_model();
+  files["model.safetensors"] = "weights";
+  FakeHub hub(files);
+  resolve(hub, kWithWeights);
+  EXPECT_THAT(hub.take_downloads(), UnorderedElementsAre("config.json", "tokenizer.json", "model.safetensors"));
+}
+
+TEST_F(HubTest, RefusesAShardOutsideTheRepository) {
+  const FakeHub hub({{"config.json", "{}"},
+                     {"model.safetensors.index.json", R"({"weight_map": {"a": "../1.safetensors"}})"},
+                     {"../1.safetensors", "weights"}});
+  EXPECT_THAT([&] { return resolve(hub, kWithWeights); }, fails_with("not in the repository"));
+}
+
+TEST_F(HubTest, ShowsNoProgressIfAskedNotTo) {
+  const FakeHub hub(sharded_model());
+  set("HF_HUB_DISABLE_PROGRESS_BARS", "1");
+  resolve(hub, kWithWeights);
+  EXPECT_THAT(reports_, IsEmpty());
+}
+
+TEST_F(HubTest, NamesATimeoutThatIsNoNumber) {
+  const FakeHub hub(sharded_model());
+  set("HF_HUB_DOWNLOAD_TIMEOUT", "1m");
+  EXPECT_EQ(resolve(hub, kWithWeights, folder_), folder_);
+  EXPECT_THAT([&] { return resolve(hub, kWithWeights); }, fails_with("HF_HUB_DOWNLOAD_TIMEOUT must be"));
+}
+
+TEST(HubNames, ThoseThatLeadDownAreThoseAlreadyInNormalForm) {
+  std::mt19937 random(1);
+  for (int trial = 0; trial < 5000; ++trial) {
+    std::string name(random() % 8, ' ');
+    std::ranges::generate(name, [&] { return "a+../"[random() % 5]; });
+    const std::string path = "/root/" + name;
+    const bool normal = std::filesystem::path(path).lexically_normal().native() == path && !path.ends_with('/');
+    EXPECT_EQ(leads_down(name), normal) << name;
   }
 }
 

@@ -1,111 +1,140 @@
-//! The `hf-hub` crate.
+//! The Hugging Face hub's protocol, over `reqwest`.
+//!
+//! No crate for the hub can be trusted with a shared cache. `hf-hub` 1.0, the latest, stores whatever a GET returns,
+//! error pages too, never resumes, and waits ten seconds for a lock. `hf-fetch-model` is built on it.
 
-use std::collections::HashMap;
-use std::error::Error;
+mod file;
+mod http;
+
 use std::ffi::{OsStr, c_void};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::sync::mpsc::{Receiver, Sender, channel};
-use std::time::Duration;
+use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 
-use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
-use hf_hub::{HFClient, HFClientSync, HFError, split_id};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use reqwest::Url;
+use serde_json::{Map, Value, json};
 
 use crate::{Reply, Result, View};
+use http::{Failure, Session};
+
+const MAX_ANSWER_BYTES: u64 = 64 << 20;
+const MAX_PAGES: usize = 1000;
+
+const ESCAPED_IN_REVISION: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+const ESCAPED_IN_NAME: &AsciiSet = &ESCAPED_IN_REVISION.remove(b'/');
+
+#[repr(C)]
+pub struct Hub {
+    endpoint: View<u8>,
+    token: View<u8>,
+    origin: View<u8>,
+    model: View<u8>,
+    timeout_seconds: u32,
+    retries: bool,
+    warn: extern "C" fn(View<u8>),
+}
 
 #[repr(C)]
 pub struct Download {
-    endpoint: View<u8>,
-    token: View<u8>,
-    cache: View<u8>,
-    model: View<u8>,
-    revision: View<u8>,
-    patterns: View<u8>,
+    commit: View<u8>,
+    name: View<u8>,
+    size: u64,
+    hash: View<u8>,
+    lock: View<u8>,
+    partial: View<u8>,
+    destination: View<u8>,
     context: *mut c_void,
-    progress: extern "C" fn(*mut c_void, u64, u64),
+    go_on: extern "C" fn(*mut c_void, u64) -> bool,
 }
 
-/// Carries events to the calling thread. `None` ends them: the crate's tasks may hold a sender beyond the download.
-struct Forward(Sender<Option<DownloadEvent>>);
+impl Hub {
+    fn url(&self, path: &str) -> Result<Url> {
+        Url::parse(&format!("{}/{path}", self.endpoint.text()?))
+            .map_err(|error| format!("HF_ENDPOINT is not a URL ({error})").into())
+    }
 
-impl ProgressHandler for Forward {
-    fn on_progress(&self, event: &ProgressEvent) {
-        if let ProgressEvent::Download(event) = event {
-            self.0.send(Some(event.clone())).ok();
-        }
+    fn warn(&self, message: &str) {
+        (self.warn)(View::of(message.as_bytes()));
+    }
+}
+
+impl View<u8> {
+    fn path(&self) -> &Path {
+        Path::new(OsStr::from_bytes(self.items()))
     }
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn moebius_hub_download(download: &Download, http_status: &mut u16, reply: Reply) -> bool {
+pub extern "C" fn moebius_hub_commit(hub: &Hub, revision: View<u8>, reply: Reply) -> bool {
     reply.with(|| {
-        let (owner, name) = split_id(download.model.text()?);
-        let repository = connect(download)?.model(owner, name);
-        let patterns = download.patterns.text()?.lines().map(String::from).collect();
-        let revision = download.revision.text()?.to_owned();
-        let (sender, events) = channel();
-        let worker = std::thread::spawn(move || {
-            let snapshot = repository.snapshot_download().revision(revision).allow_patterns(patterns);
-            let folder = snapshot.progress(Forward(sender.clone())).send();
-            sender.send(None).ok();
-            folder
-        });
-        report(download, &events);
-        let folder = worker.join().map_err(|_| "the download panicked")?.map_err(|error| {
-            *http_status = status_of(&error);
-            with_root_cause(&error)
-        })?;
-        Ok(folder.into_os_string().into_vec())
+        let revision = utf8_percent_encode(revision.text()?, ESCAPED_IN_REVISION);
+        let url = hub.url(&format!("api/models/{}/revision/{revision}", hub.model.text()?))?;
+        let (about, _) = ask(&Session::new(hub)?, &url, |about| about["sha"].is_string())?;
+        Ok(about["sha"].as_str().unwrap_or_default().to_owned())
     })
 }
 
-fn connect(download: &Download) -> Result<HFClientSync> {
-    // The crate's own client would wait for ever on a network that drops packets.
-    let http = reqwest::Client::builder()
-        .user_agent(concat!("moebius/", env!("CARGO_PKG_VERSION")))
-        .connect_timeout(Duration::from_secs(5))
-        .read_timeout(Duration::from_secs(120))
-        .build()
-        .map_err(|error| with_root_cause(&error))?;
-    let mut builder = HFClient::builder()
-        .client(http)
-        .retry_max_attempts(3)
-        .endpoint(download.endpoint.text()?)
-        .cache_dir(OsStr::from_bytes(download.cache.items()));
-    if !download.token.items().is_empty() {
-        builder = builder.token(download.token.text()?);
-    }
-    Ok(builder.build_sync()?)
-}
-
-fn report(download: &Download, events: &Receiver<Option<DownloadEvent>>) {
-    let mut total = None;
-    let mut done = HashMap::new();
-    while let Ok(Some(event)) = events.recv() {
-        match event {
-            // The first announces all the files, and later ones a single file.
-            DownloadEvent::Start { total_bytes, .. } => total = total.or(Some(total_bytes)),
-            DownloadEvent::Progress { files } => {
-                done.extend(files.into_iter().map(|file| (file.filename, file.bytes_completed)));
+#[unsafe(no_mangle)]
+pub extern "C" fn moebius_hub_listing(hub: &Hub, commit: View<u8>, reply: Reply) -> bool {
+    reply.with(|| {
+        let session = Session::new(hub)?;
+        let (model, commit) = (hub.model.text()?, commit.text()?);
+        let mut url = hub.url(&format!("api/models/{model}/tree/{commit}?recursive=true&expand=false"))?;
+        let mut files = Map::new();
+        for _ in 0..MAX_PAGES {
+            let (page, next) = ask(&session, &url, Value::is_array)?;
+            for entry in page.as_array().into_iter().flatten().filter(|entry| entry["type"] == "file") {
+                let name = entry["path"].as_str().ok_or("the hub lists a file without a name")?;
+                files.insert(name.to_owned(), describe(entry));
             }
-            _ => continue,
+            match next {
+                Some(next) => url = next,
+                None => return Ok(json!({"format_version": 1, "files": files}).to_string()),
+            }
         }
-        (download.progress)(download.context, done.values().sum(), total.unwrap_or(0));
-    }
+        Err(format!("the hub's list of files has more than {MAX_PAGES} pages").into())
+    })
 }
 
-fn status_of(error: &HFError) -> u16 {
-    match error {
-        HFError::Http { context } | HFError::AuthRequired { context } | HFError::Forbidden { context } => {
-            context.status.as_u16()
-        }
-        HFError::RepoNotFound { .. } | HFError::RevisionNotFound { .. } => 404,
-        _ => 0,
-    }
+#[unsafe(no_mangle)]
+pub extern "C" fn moebius_hub_download(hub: &Hub, download: &Download, reply: Reply) -> bool {
+    reply.with(|| {
+        let name = utf8_percent_encode(download.name.text()?, ESCAPED_IN_NAME);
+        let url = hub.url(&format!("{}/resolve/{}/{name}", hub.model.text()?, download.commit.text()?))?;
+        file::fetch(hub, &url, download).map(|()| "")
+    })
 }
 
-fn with_root_cause(error: &dyn Error) -> String {
-    match std::iter::successors(error.source(), |&cause| cause.source()).last() {
-        Some(cause) => format!("{error}: {cause}"),
-        None => error.to_string(),
+#[unsafe(no_mangle)]
+pub extern "C" fn moebius_hub_has_hash(path: View<u8>, hash: View<u8>, matches: &mut bool, reply: Reply) -> bool {
+    reply.with(|| {
+        *matches = file::has_hash(path.path(), hash.items())?;
+        Ok("")
+    })
+}
+
+/// A page of the API's JSON, and where the next one is.
+fn ask(session: &Session, url: &Url, well_formed: fn(&Value) -> bool) -> Result<(Value, Option<Url>)> {
+    let attempt = || {
+        // A machine without a network should learn so in a moment.
+        let response = session.get(url, None).map_err(Failure::doubtful_if_unreachable)?;
+        let next = http::next_page(&response);
+        let mut body = Vec::new();
+        response.take(MAX_ANSWER_BYTES).read_to_end(&mut body).map_err(|error| Failure::passing(&error))?;
+        let answer = serde_json::from_slice(&body).ok().filter(well_formed);
+        Ok((answer.ok_or(Failure::doubtful("the answer is not the hub's JSON"))?, next))
+    };
+    session.retry(session.hub.model.text()?, attempt, || Ok(0))
+}
+
+fn describe(entry: &Value) -> Value {
+    let mut file = json!({"size": entry["size"], "blob_id": entry["oid"]});
+    let lfs = &entry["lfs"];
+    for (key, value) in [("lfs_sha256", &lfs["oid"]), ("lfs_size", &lfs["size"]), ("xet_hash", &entry["xetHash"])] {
+        if !value.is_null() {
+            file[key] = value.clone();
+        }
     }
+    file
 }
