@@ -1,5 +1,6 @@
 #include "server/request_body.h"
 
+#include <cstdlib>
 #include <map>
 #include <nlohmann/json.hpp>
 #include <utility>
@@ -19,12 +20,17 @@ class Builder {
   bool boolean(bool value) { return add(value); }
   bool number_integer(std::int64_t value) { return add(value); }
   bool number_unsigned(std::uint64_t value) { return add(value); }
-  bool number_float(double value, const std::string& /*text*/) { return add(value); }
   bool string(std::string& value) { return add(std::move(value)); }
   static bool binary(Json::binary_t& /*value*/) { return false; }
   bool start_array(std::size_t /*size*/) { return open(); }
   bool start_object(std::size_t /*size*/) { return open(); }
   bool end_array() { return add(close().values); }
+
+  // An integer beyond 64 bits comes here too. Python keeps its digits, and so do we, as the one kind that JSON lacks.
+  bool number_float(double value, const std::string& text) {
+    const bool is_integer = text.find_first_not_of("-0123456789") == std::string::npos;
+    return is_integer ? add(Json::binary({text.begin(), text.end()})) : add(value);
+  }
 
   bool key(std::string& name) {
     open_.back().keys.push_back(std::move(name));
@@ -98,6 +104,22 @@ Json parse(std::string_view text, std::string_view subject, std::string_view fie
   return std::move(builder.root);
 }
 
+void append_text(const Json& value, std::string& text) {  // NOLINT(misc-no-recursion)
+  if (value.is_binary()) {
+    text.append(value.get_binary().begin(), value.get_binary().end());
+  } else if (!value.is_structured()) {
+    text += value.dump();
+  } else {
+    text += value.is_object() ? '{' : '[';
+    for (auto item = value.begin(); item != value.end(); ++item) {
+      text += item == value.begin() ? "" : ",";
+      text += value.is_object() ? Json(item.key()).dump() + ":" : "";
+      append_text(*item, text);
+    }
+    text += value.is_object() ? '}' : ']';
+  }
+}
+
 }  // namespace
 
 Json parse_request_body(std::string_view body) { return parse(body, "the body", {}); }
@@ -107,19 +129,25 @@ std::shared_ptr<const Json> parse_object(std::string_view text, std::string_view
 }
 
 JsonKind kind_of(const Json& value) {
-  return value.is_number()    ? JsonKind::kNumber
-         : value.is_string()  ? JsonKind::kString
-         : value.is_boolean() ? JsonKind::kBoolean
-         : value.is_array()   ? JsonKind::kList
-         : value.is_object()  ? JsonKind::kObject
-                              : JsonKind::kNull;
+  return value.is_number() || value.is_binary() ? JsonKind::kNumber
+         : value.is_string()                    ? JsonKind::kString
+         : value.is_boolean()                   ? JsonKind::kBoolean
+         : value.is_array()                     ? JsonKind::kList
+         : value.is_object()                    ? JsonKind::kObject
+                                                : JsonKind::kNull;
 }
 
-std::string text_of(const Json& value) { return value.dump(); }
+std::string text_of(const Json& value) {
+  std::string text;
+  append_text(value, text);
+  return text;
+}
 
 bool boolean_of(const Json& value) { return value.get<bool>(); }
 
-double number_of(const Json& value) { return value.get<double>(); }
+double number_of(const Json& value) {
+  return value.is_binary() ? std::strtod(text_of(value).c_str(), nullptr) : value.get<double>();
+}
 
 std::optional<std::uint64_t> bits_of(const Json& number) {
   return number.is_number_integer() ? std::optional(number.get<std::uint64_t>()) : std::nullopt;

@@ -9,11 +9,11 @@ set(cargo
   "CC=${CMAKE_C_COMPILER}" "AR=${CMAKE_AR}" "${linker_variable}=${CMAKE_C_COMPILER}" "${CARGO}")
 
 set(library "${MOEBIUS_CARGO_DIR}/release/libmoebius_bridge.a")
-file(GLOB sources CONFIGURE_DEPENDS Cargo.toml src/*.rs)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.rs)
 add_custom_command(
   OUTPUT "${library}"
   COMMAND ${cargo} build --release
-  DEPENDS ${sources}
+  DEPENDS Cargo.toml ${sources}
   WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}"
   COMMENT "Building the Rust bridge"
   USES_TERMINAL VERBATIM)

@@ -1,13 +1,22 @@
 //! The `minijinja` crate, set up as transformers sets up Jinja.
 
-use minijinja::syntax::SyntaxConfig;
-use minijinja::value::Serde;
-use minijinja::{Environment, Error, ErrorKind, Value};
-use serde_json::Map;
+mod compiled;
+mod strings;
+pub mod values;
 
-use crate::{Reply, Result, View, python_json};
+use std::collections::HashMap;
 
-type Templates = Environment<'static>;
+use minijinja::value::ValueKind;
+use minijinja::{Environment, Error, Value};
+
+use crate::{Reply, View, python_json};
+use compiled::Compiled;
+use values::{BigInteger, invalid};
+
+pub struct Templates {
+    environment: Environment<'static>,
+    by_name: HashMap<String, Compiled>,
+}
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn moebius_templates_open(
@@ -17,21 +26,16 @@ pub unsafe extern "C" fn moebius_templates_open(
     reply: Reply,
 ) -> bool {
     reply.with(|| {
-        let mut templates = Environment::new();
-        templates.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
-        templates.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        templates.add_filter("tojson", python_json::tojson);
-        // The crate iterates over none, and Python does not.
-        templates.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
-        templates.add_function("raise_exception", raise_exception);
-        templates.add_function("strftime_now", strftime_now);
-        for (name, value) in parse_object(&defaults_json)? {
-            templates.add_global(name, Value::from(Serde(value)));
+        let mut environment = environment();
+        let defaults = python_json::loads(defaults_json.text()?)?;
+        for name in defaults.try_iter()? {
+            environment.add_global(name.to_string(), defaults.get_item(&name)?);
         }
-        for (name, source) in parse_object(&sources_json)? {
-            templates.add_template_owned(name, serde_json::from_value::<String>(source)?)?;
+        let mut by_name = HashMap::new();
+        for (name, source) in serde_json::from_slice::<HashMap<String, String>>(sources_json.items())? {
+            by_name.insert(name, Compiled::new(&source)?);
         }
-        unsafe { *opened = Box::into_raw(Box::new(templates)) };
+        unsafe { *opened = Box::into_raw(Box::new(Templates { environment, by_name })) };
         Ok("")
     })
 }
@@ -44,24 +48,38 @@ pub unsafe extern "C" fn moebius_templates_close(templates: *mut Templates) {
 #[unsafe(no_mangle)]
 pub extern "C" fn moebius_templates_render(templates: &Templates, variables_json: View<u8>, reply: Reply) -> bool {
     reply.with(|| {
-        let variables = parse_object(&variables_json)?;
-        let template = match templates.get_template("tool_use") {
-            Ok(template) if variables.get("tools").is_some_and(|tools| !tools.is_null()) => template,
-            _ => templates.get_template("default")?,
+        let variables = python_json::loads(variables_json.text()?)?;
+        let tools = variables.get_attr("tools")?;
+        let template = match templates.by_name.get("tool_use") {
+            Some(template) if !tools.is_none() && !tools.is_undefined() => template,
+            _ => templates.by_name.get("default").ok_or("the model has none for conversations without tools")?,
         };
-        Ok(template.render(Serde(variables))?)
+        Ok(template.render(&templates.environment, variables)?)
     })
 }
 
-fn parse_object(json: &View<u8>) -> Result<Map<String, serde_json::Value>> {
-    Ok(serde_json::from_slice(json.items())?)
+fn environment() -> Environment<'static> {
+    let mut environment = Environment::new();
+    environment.set_formatter(|output, _, value| Ok(output.write_str(&values::to_str(value)?)?));
+    strings::add_to(&mut environment);
+    environment.add_filter("tojson", python_json::tojson);
+    environment.add_function("raise_exception", raise_exception);
+    environment.add_function("strftime_now", strftime_now);
+
+    let is_big = |value: &Value| value.downcast_object_ref::<BigInteger>().is_some();
+    environment.add_test("integer", move |value: &Value| value.is_integer() || is_big(value));
+    environment.add_test("number", move |value: &Value| minijinja::tests::is_number(value) || is_big(value));
+    // The crate iterates over none, and Python does not.
+    environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
+    // To Jinja that is anything with a length and items: strings and dictionaries too.
+    environment.add_test("sequence", |value: &Value| value.kind() == ValueKind::Undefined || value.len().is_some());
+    environment
 }
 
-fn raise_exception(message: String) -> std::result::Result<Value, Error> {
-    Err(Error::new(ErrorKind::InvalidOperation, message))
+fn raise_exception(message: Value) -> Result<Value, Error> {
+    Err(invalid(values::to_str(&message)?))
 }
 
-fn strftime_now(format: String) -> std::result::Result<String, Error> {
-    jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now())
-        .map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))
+fn strftime_now(format: String) -> Result<String, Error> {
+    jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now()).map_err(invalid)
 }
