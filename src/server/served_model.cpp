@@ -1,11 +1,12 @@
 #include "server/served_model.h"
 
+#include <algorithm>
 #include <system_error>
 #include <utility>
 
 #include "base/error.h"
-#include "server/openai_sampling.h"
-#include "text/files.h"
+#include "base/files.h"
+#include "server/generation_config.h"
 
 namespace moebius {
 namespace {
@@ -16,7 +17,7 @@ std::optional<std::string> read_template_source(const std::optional<std::string>
   }
   std::error_code too_long;
   if (std::filesystem::is_regular_file(*given, too_long)) {
-    return text_files::read_text(*given);
+    return read_text_file(*given);
   }
   if (given->find('{') == std::string::npos) {
     throw Error("the chat template '" + *given + "' is neither a file nor Jinja: check the path");
@@ -24,17 +25,11 @@ std::optional<std::string> read_template_source(const std::optional<std::string>
   return given;
 }
 
-void read_defaults(const std::filesystem::path& file, ServedModel& model) {
-  if (!std::filesystem::exists(file)) {
-    return;
-  }
-  const auto json = parse_object(text_files::read_text(file), file.string());
-  try {
-    const RequestFields fields(*json);
-    model.defaults = read_settings(fields, {});
-    model.default_max_tokens = fields.integer("max_new_tokens", 1);
-  } catch (const Error& error) {
-    throw Error("in " + file.string() + ", " + error.what());
+// A chat model that was tuned from a base model often names the end of its turn nowhere else.
+void add_tokenizers_end_token(const Tokenizer& tokenizer, ModelSpec& spec) {
+  const std::optional<TokenId> token = tokenizer.end_token();
+  if (token && *token < spec.vocabulary && std::ranges::find(spec.end_tokens, *token) == spec.end_tokens.end()) {
+    spec.end_tokens.push_back(*token);
   }
 }
 
@@ -67,11 +62,11 @@ ServedModel read_served_model(std::string name, const std::filesystem::path& fol
                     .spec = read_model_spec(folder, hf_overrides),
                     .folder = std::filesystem::absolute(folder),
                     .hf_overrides = std::string(hf_overrides)};
-  read_defaults(folder / "generation_config.json", model);
+  read_generation_config(model);
   if (!Tokenizer::exists_in(folder)) {
     return model;
   }
-  model.tokenizer.emplace(folder);
+  add_tokenizers_end_token(model.tokenizer.emplace(folder), model.spec);
   model.chat_template = ChatTemplate::load(folder, read_template_source(options.chat_template));
   if (model.chat_template) {
     model.syntax = recognise_syntax(*model.chat_template);

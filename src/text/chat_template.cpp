@@ -4,65 +4,62 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/files.h"
+#include "base/json_file.h"
 #include "text/bridge/template.h"
-#include "text/files.h"
+#include "text/tokenizer_config.h"
 
 namespace moebius {
 namespace {
 
 using nlohmann::json;
 
-void replace_all(std::string& text, const std::string& from, const std::string& to) {
-  for (std::size_t at = text.find(from); at != std::string::npos; at = text.find(from, at + to.size())) {
-    text.replace(at, from.size(), to);
-  }
-}
-
-// Fine-tuned models mark the assistant's text for training with a block of transformers' own, which renders its body.
-std::string without_generation_blocks(std::string source) {
-  for (const char* close : {" %}", " -%}"}) {
-    replace_all(source, std::string(" generation") + close, std::string(" if true") + close);
-    replace_all(source, std::string(" endgeneration") + close, std::string(" endif") + close);
-  }
-  return source;
-}
-
-// Templates by name. As in transformers, files win over the configuration.
-json read_sources(const std::filesystem::path& folder, const json& config) {
+// Of the templates that a model has by name, transformers uses these two unless it is asked for another.
+json keep_usable(const json& named) {
   json sources = json::object();
-  for (const auto& [name, file] : {std::pair{"default", "chat_template.jinja"},
-                                   std::pair{"tool_use", "additional_chat_templates/tool_use.jinja"}}) {
-    if (std::filesystem::exists(folder / file)) {
-      sources[name] = without_generation_blocks(text_files::read_text(folder / file));
-    }
-  }
-  const json configured = config.value("chat_template", json());
-  if (!sources.empty() || configured.is_null()) {
-    return sources;
-  }
-  if (configured.is_string()) {
-    sources["default"] = without_generation_blocks(configured);
-    return sources;
-  }
-  for (const json& named : configured) {
-    const std::string name = named.at("name");
-    if (name == "default" || name == "tool_use") {
-      sources[name] = without_generation_blocks(named.at("template"));
+  for (const char* name : {"default", "tool_use"}) {
+    if (named.contains(name)) {
+      sources[name] = named.at(name).get<std::string>();
     }
   }
   return sources;
 }
 
-// What transformers gives every template: the special tokens by role, and its arguments' defaults.
-json read_defaults(const std::filesystem::path& folder, const json& config) {
-  json defaults = {{"add_generation_prompt", true}, {"tools", nullptr}, {"documents", nullptr}};
-  for (const json& file : {text_files::read_json_object(folder / "special_tokens_map.json"), config}) {
-    for (const auto& [name, value] : file.items()) {
-      const json token = value.is_object() ? value.value("content", json()) : value;
-      if (name.ends_with("_token") && token.is_string()) {
-        defaults[name] = token;
+json read_template_files(const std::filesystem::path& folder) {
+  json named = json::object();
+  if (const std::filesystem::path file = folder / "chat_template.jinja"; is_present(file)) {
+    named["default"] = read_text_file(file);
+  }
+  if (const std::filesystem::path others = folder / "additional_chat_templates"; is_present(others)) {
+    for (const std::filesystem::path& file : std::filesystem::directory_iterator(others)) {
+      if (file.extension() == ".jinja") {
+        named[file.stem().string()] = read_text_file(file);
       }
     }
+  }
+  return named;
+}
+
+// Templates by name. As in transformers, any file hides all of the configuration's.
+json read_sources(const std::filesystem::path& folder, const json& configured) {
+  json named = read_template_files(folder);
+  if (!named.empty() || configured.is_null()) {
+    return named;
+  }
+  if (configured.is_array()) {
+    for (const json& entry : configured) {
+      named[entry.at("name").get<std::string>()] = entry.at("template");
+    }
+    return named;
+  }
+  return configured.is_object() ? configured : json{{"default", configured}};
+}
+
+// What transformers gives every template: the special tokens by role, and its arguments' defaults.
+json default_variables(const TokenizerConfig& config) {
+  json defaults = {{"add_generation_prompt", true}, {"tools", nullptr}, {"documents", nullptr}};
+  for (const NamedToken& named : config.named) {
+    defaults[named.role] = named.token.content;
   }
   return defaults;
 }
@@ -82,15 +79,18 @@ std::optional<ChatTemplate> ChatTemplate::load(const std::filesystem::path& fold
   const std::string failure =
       "the chat template " + (source ? "given" : "in " + folder.string()) + " is damaged or unsupported";
   try {
-    const json config = text_files::read_json_object(folder / "tokenizer_config.json");
-    const json sources = source ? json{{"default", without_generation_blocks(*source)}} : read_sources(folder, config);
+    TokenizerConfig config = read_tokenizer_config(folder);
+    const json sources = source ? json{{"default", *source}} : keep_usable(read_sources(folder, config.chat_template));
     if (sources.empty()) {
       return std::nullopt;
+    }
+    if (sources.dump().find("pad_token") != std::string::npos) {  // few do, and the file is large
+      config.take_pad_token(read_optional_json(folder / "tokenizer.json"));
     }
     auto state = std::make_shared<State>();
     bridge::TemplatesHandle* handle = nullptr;
     bridge::call(failure, bridge::moebius_templates_open, bridge::bytes(sources.dump()),
-                 bridge::bytes(read_defaults(folder, config).dump()), &handle);
+                 bridge::bytes(default_variables(config).dump()), &handle);
     state->handle.reset(handle);
     for (const json& text : sources) {
       state->sources += text.get<std::string>();
@@ -98,6 +98,8 @@ std::optional<ChatTemplate> ChatTemplate::load(const std::filesystem::path& fold
     return ChatTemplate(std::move(state));
   } catch (const json::exception& error) {
     throw Error(failure + ": " + error.what());
+  } catch (const std::filesystem::filesystem_error& error) {
+    throw Error("cannot list " + error.path1().string() + ": " + error.code().message());
   }
 }
 

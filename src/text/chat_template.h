@@ -12,7 +12,7 @@ namespace moebius {
 
 class ChatTemplate {
  public:
-  // Reads chat_template.jinja, or else tokenizer_config.json's template or list of named templates. Base models have
+  // Reads chat_template.jinja and additional_chat_templates, or else tokenizer_config.json's. Base models have
   // none. Throws Error if the template does not compile. A `source` takes the place of the folder's templates.
   static std::optional<ChatTemplate> load(const std::filesystem::path& folder,
                                           const std::optional<std::string>& source = {});

@@ -4,8 +4,9 @@
 #include <cstring>
 
 #include "base/error.h"
+#include "base/files.h"
 #include "text/bridge/tokenizer.h"
-#include "text/files.h"
+#include "text/tokenizer_recipe.h"
 
 namespace moebius {
 namespace {
@@ -22,6 +23,15 @@ constexpr std::size_t kCostlyTextBytes = 1U << 20U;
 constexpr std::size_t kProbeBytes = 32U << 10U;
 // Cutting a text splits a word, which makes some more tokens than it would have had.
 constexpr std::size_t kTokensAddedByCut = 32;
+
+template <typename Number>
+std::vector<Number> array_in(const std::string& answer) {
+  std::vector<Number> numbers(answer.size() / sizeof(Number));
+  if (!numbers.empty()) {
+    std::memcpy(numbers.data(), answer.data(), answer.size());
+  }
+  return numbers;
+}
 
 }  // namespace
 
@@ -47,9 +57,10 @@ struct Tokenizer::State {
   std::unique_ptr<bridge::TokenizerHandle, void (*)(bridge::TokenizerHandle*)> handle{nullptr,
                                                                                       bridge::moebius_tokenizer_close};
   std::vector<Token> tokens;
+  std::optional<TokenId> end_token;
 };
 
-bool Tokenizer::exists_in(const std::filesystem::path& folder) { return std::filesystem::exists(folder / kFileName); }
+bool Tokenizer::exists_in(const std::filesystem::path& folder) { return is_present(folder / kFileName); }
 
 Tokenizer::Tokenizer(const std::filesystem::path& folder) {
   if (!exists_in(folder)) {
@@ -57,22 +68,30 @@ Tokenizer::Tokenizer(const std::filesystem::path& folder) {
   }
   const std::filesystem::path file = folder / kFileName;
   const std::string failure = file.string() + " is damaged or unsupported";
+  const TokenizerRecipe recipe = read_tokenizer_recipe(file);
   auto state = std::make_shared<State>();
   bridge::TokenizerHandle* handle = nullptr;
-  bridge::call(failure, bridge::moebius_tokenizer_open, bridge::bytes(text_files::read_text(file)), &handle);
+  bridge::call(failure, bridge::moebius_tokenizer_open, bridge::bytes(recipe.json), recipe.split_special_tokens,
+               &handle);
   state->handle.reset(handle);
   bridge::call(failure, bridge::moebius_tokenizer_visit, handle, state.get(), State::add);
+  if (recipe.end_token) {
+    const auto found = array_in<TokenId>(
+        bridge::call(failure, bridge::moebius_tokenizer_find, handle, bridge::bytes(*recipe.end_token)));
+    state->end_token = found.empty() ? std::nullopt : std::optional(found.front());
+  }
   state_ = std::move(state);
 }
 
 std::vector<TokenId> Tokenizer::encode(std::string_view text, SpecialTokens special) const {
-  const std::string ids = bridge::call("cannot tokenize the text", bridge::moebius_tokenizer_encode,
-                                       state_->handle.get(), bridge::bytes(text), special == SpecialTokens::kWith);
-  std::vector<TokenId> tokens(ids.size() / sizeof(TokenId));
-  if (!tokens.empty()) {
-    std::memcpy(tokens.data(), ids.data(), ids.size());
-  }
-  return tokens;
+  return array_in<TokenId>(bridge::call("cannot tokenize the text", bridge::moebius_tokenizer_encode,
+                                        state_->handle.get(), bridge::bytes(text), special == SpecialTokens::kWith));
+}
+
+std::vector<std::size_t> Tokenizer::locate(std::string_view text, SpecialTokens special) const {
+  return array_in<std::size_t>(bridge::call("cannot tokenize the text", bridge::moebius_tokenizer_locate,
+                                            state_->handle.get(), bridge::bytes(text),
+                                            special == SpecialTokens::kWith));
 }
 
 std::optional<std::vector<TokenId>> Tokenizer::encode_within(std::size_t most_tokens, std::string_view text,
@@ -108,6 +127,8 @@ std::string_view Tokenizer::token_bytes(TokenId token) const {
 std::string Tokenizer::piece(TokenId token) const {
   return bridge::call("cannot look up the token", bridge::moebius_tokenizer_piece, state_->handle.get(), token);
 }
+
+std::optional<TokenId> Tokenizer::end_token() const { return state_->end_token; }
 
 const bridge::TokenizerHandle* Tokenizer::handle() const { return state_->handle.get(); }
 

@@ -1,6 +1,7 @@
-// Text to token ids and back, as the model's tokenizer.json describes. Every method may be called from any thread.
+// Text to token ids and back, as transformers reads the model's files. Every method may be called from any thread.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <filesystem>
 #include <memory>
@@ -36,6 +37,9 @@ class Tokenizer {
   [[nodiscard]] std::optional<std::vector<TokenId>> encode_within(std::size_t most_tokens, std::string_view text,
                                                                   SpecialTokens special) const;
 
+  // For each token that encode() gives, the character of `text` that it starts at or within.
+  [[nodiscard]] std::vector<std::size_t> locate(std::string_view text, SpecialTokens special) const;
+
   // Always valid UTF-8. For a reply that arrives token by token, see StreamDecoder.
   [[nodiscard]] std::string decode(std::span<const TokenId> tokens, SpecialTokens special) const;
 
@@ -47,6 +51,9 @@ class Tokenizer {
   [[nodiscard]] std::string piece(TokenId token) const;
 
   [[nodiscard]] bool is_special(TokenId token) const;
+
+  // The one that the tokenizer's files call eos_token. The model's files may name others.
+  [[nodiscard]] std::optional<TokenId> end_token() const;
 
  private:
   friend class GrammarCompiler;

@@ -42,8 +42,8 @@ TEST_F(ChatTemplateTest, ChoosesAmongNamedTemplatesByTools) {
 }
 
 TEST_F(ChatTemplateTest, SeesSpecialTokensAndDefaultsThatARequestMayOverride) {
-  write("special_tokens_map.json", R"({"eos_token": "old", "pad_token": "P"})");
-  write("tokenizer_config.json", R"({"bos_token": {"content": "B"}, "eos_token": "E", "unk_token": null})");
+  write("special_tokens_map.json", R"({"eos_token": "E", "pad_token": "P"})");
+  write("tokenizer_config.json", R"({"bos_token": {"content": "B"}, "eos_token": "hidden", "unk_token": null})");
   const std::string source = "{{ bos_token + eos_token + pad_token }}{{ unk_token }} {{ add_generation_prompt }}";
   EXPECT_EQ(render(source), "BEP True");
   EXPECT_EQ(render(source, R"({"add_generation_prompt": false})"), "BEP False");
@@ -58,6 +58,22 @@ TEST_F(ChatTemplateTest, SpeaksTheDialectOfTransformers) {
 {% endfor %})";
   EXPECT_EQ(render(source, R"({"messages": [{"content": "a"}, {"content": "stop"}, {"content": "b</think>\n<c>"}]})"),
             "<c>\n");
+}
+
+TEST_F(ChatTemplateTest, OnlyATagIsTakenForAGenerationBlock) {
+  EXPECT_EQ(render("{%generation%}{% if generation %}{{ ' generation %}' }}{% endif %}{%-endgeneration-%}",
+                   R"({"generation": 1})"),
+            " generation %}");
+}
+
+TEST_F(ChatTemplateTest, AFileSavedOnWindowsGivesTheSamePrompt) {
+  EXPECT_EQ(render("\uFEFF{% if true %}\r\na\r\n{{ 'b\r\n' + x }}{% endif %}\r\n", R"({"x": "\r\n"})"), "a\nb\n\r\n");
+}
+
+TEST_F(ChatTemplateTest, PrintsValuesAsPythonDoes) {
+  EXPECT_EQ(render("{{ x[0] }} {{ x[0] ~ '' }} {{ x[0] | string }} {{ x }}",
+                   R"({"x": [1e-7, 1e16, 18446744073709551616, null, "it's\u200b"]})"),
+            R"(1e-07 1e-07 1e-07 [1e-07, 1e+16, 18446744073709551616, None, "it's\u200b"])");
 }
 
 TEST_F(ChatTemplateTest, NoneIsNotIterable) {

@@ -3,17 +3,22 @@
 use std::ffi::c_void;
 use std::sync::Arc;
 
-use tokenizers::{Decoder, Tokenizer};
+use tokenizers::{Decoder, Model, OffsetType, PreTokenizer, Tokenizer};
 
 use crate::{Reply, Result, View};
 
 type Handle = Arc<Tokenizer>;
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn moebius_tokenizer_open(json: View<u8>, opened: *mut *mut Handle, reply: Reply) -> bool {
+pub unsafe extern "C" fn moebius_tokenizer_open(
+    json: View<u8>,
+    split_special_tokens: bool,
+    opened: *mut *mut Handle,
+    reply: Reply,
+) -> bool {
     reply.with(|| {
         let mut tokenizer = Tokenizer::from_bytes(json.items())?;
-        tokenizer.with_padding(None).with_truncation(None)?;
+        tokenizer.set_encode_special_tokens(split_special_tokens);
         unsafe { *opened = Box::into_raw(Box::new(Arc::new(tokenizer))) };
         Ok("")
     })
@@ -32,6 +37,27 @@ pub extern "C" fn moebius_tokenizer_encode(tokenizer: &Handle, text: View<u8>, s
     })
 }
 
+/// Takes the steps of `encode` one by one, because its last may move a token's start past its spaces.
+#[unsafe(no_mangle)]
+pub extern "C" fn moebius_tokenizer_locate(tokenizer: &Handle, text: View<u8>, special: bool, reply: Reply) -> bool {
+    reply.with(|| {
+        let text = text.text()?;
+        let mut words = tokenizer.get_added_vocabulary().extract_and_normalize(tokenizer.get_normalizer(), text);
+        if let Some(pre_tokenizer) = tokenizer.get_pre_tokenizer() {
+            pre_tokenizer.pre_tokenize(&mut words)?;
+        }
+        words.tokenize(|word| tokenizer.get_model().tokenize(word.get()))?;
+        let bare = words.into_encoding(None, 0, OffsetType::Char)?;
+        let mut starts: Vec<usize> = bare.get_offsets().iter().map(|&(start, _)| start).collect();
+
+        let whole = tokenizer.post_process(bare, None, special)?;
+        let added_before = whole.get_special_tokens_mask().iter().take_while(|&&is_added| is_added == 1).count();
+        starts.splice(..0, vec![0; added_before]);
+        starts.resize(whole.len(), text.chars().count());
+        Ok(starts.iter().flat_map(|start| start.to_ne_bytes()).collect::<Vec<_>>())
+    })
+}
+
 #[unsafe(no_mangle)]
 pub extern "C" fn moebius_tokenizer_decode(tokenizer: &Handle, ids: View<u32>, special: bool, reply: Reply) -> bool {
     reply.with(|| tokenizer.decode(ids.items(), !special))
@@ -40,6 +66,11 @@ pub extern "C" fn moebius_tokenizer_decode(tokenizer: &Handle, ids: View<u32>, s
 #[unsafe(no_mangle)]
 pub extern "C" fn moebius_tokenizer_piece(tokenizer: &Handle, id: u32, reply: Reply) -> bool {
     reply.with(|| Ok(tokenizer.id_to_token(id).unwrap_or_default()))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn moebius_tokenizer_find(tokenizer: &Handle, piece: View<u8>, reply: Reply) -> bool {
+    reply.with(|| Ok(tokenizer.token_to_id(piece.text()?).into_iter().flat_map(u32::to_ne_bytes).collect::<Vec<_>>()))
 }
 
 #[unsafe(no_mangle)]
@@ -52,7 +83,9 @@ pub extern "C" fn moebius_tokenizer_visit(
     reply.with(|| {
         let byte_level = decode_mid_text(tokenizer, "\u{120}")? == " ";
         for (piece, id) in tokenizer.get_vocab(true) {
-            let bytes = if byte_level { byte_level_bytes(piece.as_str()) } else { piece_bytes(tokenizer, &piece)? };
+            // An added token may be decoded as the normalizer spells it.
+            let spelled = tokenizer.id_to_token(id).unwrap_or_default();
+            let bytes = if byte_level { byte_level_bytes(&spelled) } else { piece_bytes(tokenizer, &spelled)? };
             visit(context, id, View::of(&bytes), tokenizer.get_added_vocabulary().is_special_token(&piece));
         }
         Ok("")

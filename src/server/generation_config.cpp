@@ -1,0 +1,99 @@
+#include "server/generation_config.h"
+
+#include <array>
+#include <filesystem>
+#include <format>
+#include <optional>
+#include <string_view>
+
+#include "base/error.h"
+#include "base/files.h"
+#include "server/openai_sampling.h"
+#include "server/request_fields.h"
+
+namespace moebius {
+namespace {
+
+struct LackedSetting {
+  std::string_view name;
+  std::optional<double> off;  // the number that does nothing, as do null, false and an empty list
+  bool needs_sampling = false;
+};
+
+constexpr auto kLackedSettings = std::to_array<LackedSetting>({
+    {"num_beams", 1},
+    {"penalty_alpha", 0},
+    {"dola_layers"},
+    {"constraints"},
+    {"force_words_ids"},
+    {"guidance_scale", 1},
+    {"token_healing"},
+    {"watermarking_config"},
+    {"min_length", 0},
+    {"min_new_tokens", 0},
+    {"stop_strings"},
+    {"bad_words_ids"},
+    {"sequence_bias"},
+    {"suppress_tokens"},
+    {"begin_suppress_tokens"},
+    {"forced_bos_token_id"},
+    {"forced_eos_token_id"},
+    {"exponential_decay_length_penalty"},
+    {"no_repeat_ngram_size", 0},
+    {"encoder_no_repeat_ngram_size", 0},
+    {"encoder_repetition_penalty", 1},
+    {"top_h", std::nullopt, true},
+    {"typical_p", 1, true},
+    {"epsilon_cutoff", 0, true},
+    {"eta_cutoff", 0, true},
+});
+
+bool is_off(const Json& value, const LackedSetting& setting) {
+  switch (kind_of(value)) {
+    case JsonKind::kNumber:
+      return number_of(value) == setting.off;
+    case JsonKind::kBoolean:
+      return !boolean_of(value);
+    case JsonKind::kList:
+      return size_of(value) == 0;
+    default:
+      return false;
+  }
+}
+
+void refuse_lacked_settings(const RequestFields& fields, const Json& overrides) {
+  for (const LackedSetting& setting : kLackedSettings) {
+    const Json* value = fields.find(setting.name);
+    const Json* overruling = member_of(overrides, setting.name);
+    if (value == nullptr || is_off(*value, setting) || (setting.needs_sampling && !fields.flag("do_sample")) ||
+        (overruling != nullptr && kind_of(*overruling) == JsonKind::kNull)) {
+      continue;
+    }
+    fields.reject(setting.name,
+                  std::format("is {}, which is not supported; to do without it, pass --hf-overrides '{{\"{}\": null}}'",
+                              excerpt(text_of(*value)), setting.name));
+  }
+}
+
+}  // namespace
+
+void read_generation_config(ServedModel& model) {
+  // Older checkpoints keep these settings in config.json, where transformers still looks for them.
+  const std::filesystem::path own_file = model.folder / "generation_config.json";
+  const std::filesystem::path file = is_present(own_file) ? own_file : model.folder / "config.json";
+  const auto json = parse_object(read_text_file(file), file.string());
+  const auto overrides = parse_object(model.hf_overrides.empty() ? "{}" : model.hf_overrides, "--hf-overrides");
+  try {
+    const RequestFields fields(*json);
+    refuse_lacked_settings(fields, *overrides);
+    model.defaults = read_settings(fields, {});
+    if (!fields.flag("do_sample", true)) {
+      model.defaults.temperature = 0.0F;
+    }
+    model.default_max_tokens = fields.integer("max_new_tokens", 1);
+  } catch (const Error& error) {
+    throw Error("in " + file.string() + ", " + error.what());
+  }
+}
+
+}  // namespace moebius

@@ -1,0 +1,12 @@
+// What a model's generation_config.json asks of every request that does not say otherwise.
+#pragma once
+
+#include "server/served_model.h"
+
+namespace moebius {
+
+// Sets the model's defaults from the files in its folder. Throws an Error that names any setting that would change
+// what transformers generates, and that Moebius lacks, unless the model's overrides set it to null.
+void read_generation_config(ServedModel& model);
+
+}  // namespace moebius

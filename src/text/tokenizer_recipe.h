@@ -1,0 +1,19 @@
+// The tokenizer that transformers builds from a model's folder, which is seldom quite the one in its tokenizer.json.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+
+namespace moebius {
+
+struct TokenizerRecipe {
+  std::string json;  // in the form of a tokenizer.json
+  bool split_special_tokens = false;
+  std::optional<std::string> end_token;
+};
+
+// Throws an Error that names the file, or the setting that is not supported.
+TokenizerRecipe read_tokenizer_recipe(const std::filesystem::path& tokenizer_json);
+
+}  // namespace moebius
