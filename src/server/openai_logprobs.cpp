@@ -4,19 +4,14 @@
 #include <vector>
 
 #include "server/reply_format.h"
-#include "text/stream_decoder.h"
+#include "text/token_offsets.h"
 
 namespace moebius {
 namespace {
 
-std::size_t count_characters(std::string_view bytes) {
-  return std::ranges::count_if(bytes, [](unsigned char byte) { return (byte & 0xC0U) != 0x80U; });
-}
-
 struct Entry {
   TokenId token;
   const OutputToken* scores;  // nothing predicts the prompt's first token
-  std::string_view bytes;
 };
 
 }  // namespace
@@ -25,15 +20,14 @@ void LogprobsWriter::write_for_completion(JsonWriter& json, std::span<const Toke
                                           std::span<const Piece> pieces) {
   std::vector<Entry> entries;
   if (!echoed.empty()) {
-    const std::string_view bytes = bytes_of(echoed.front());  // not in the text if the tokenizer added it
-    entries.push_back({echoed.front(), nullptr, text.starts_with(bytes) ? bytes : std::string_view()});
+    entries.push_back({echoed.front(), nullptr});
   }
   for (const Piece& piece : pieces) {
     for (const OutputToken& scores : piece.output.prompt) {
-      entries.push_back({scores.token, &scores, bytes_of(scores.token)});
+      entries.push_back({scores.token, &scores});
     }
     if (const auto& scores = piece.output.token) {
-      entries.push_back({scores->token, &*scores, piece.bytes});
+      entries.push_back({scores->token, &*scores});
     }
   }
 
@@ -54,11 +48,30 @@ void LogprobsWriter::write_for_completion(JsonWriter& json, std::span<const Toke
       write_top_map(json, *entry.scores);
     }
   });
-  column("text_offset", [&](const Entry& entry) {
-    json.number(offset_characters_);
-    offset_characters_ += count_characters(entry.bytes);
-  });
-  json.end_object();
+  json.key("text_offset").begin_array();
+  for (const std::size_t offset : advance_offsets(echoed, text, pieces)) {
+    json.number(offset);
+  }
+  json.end_array().end_object();
+}
+
+std::vector<std::size_t> LogprobsWriter::advance_offsets(std::span<const TokenId> echoed, std::string_view text,
+                                                         std::span<const Piece> pieces) {
+  std::vector<std::size_t> offsets(echoed.size());
+  if (!echoed.empty() && tokenizer_ != nullptr) {
+    for (const Piece& piece : pieces) {
+      text.remove_suffix(piece.text.size());
+    }
+    offsets = token_offsets(*tokenizer_, echoed, text);
+    echoed_characters_ = count_characters(text);
+  }
+  for (const Piece& piece : pieces) {
+    if (piece.output.token) {
+      offsets.push_back(echoed_characters_ + generated_.begun());
+      generated_.push(piece.bytes);
+    }
+  }
+  return offsets;
 }
 
 void LogprobsWriter::write_for_chat(JsonWriter& json, std::span<const Piece> pieces) const {

@@ -6,9 +6,11 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "server/json_writer.h"
 #include "server/reply_decoder.h"
+#include "text/stream_decoder.h"
 #include "text/tokenizer.h"
 
 namespace moebius {
@@ -25,6 +27,8 @@ class LogprobsWriter {
   void write_for_chat(JsonWriter& json, std::span<const Piece> pieces) const;
 
  private:
+  std::vector<std::size_t> advance_offsets(std::span<const TokenId> echoed, std::string_view text,
+                                           std::span<const Piece> pieces);
   [[nodiscard]] std::string_view bytes_of(TokenId token) const;
   [[nodiscard]] std::string name_of(TokenId token) const;
   void write_top_map(JsonWriter& json, const OutputToken& chosen) const;
@@ -32,7 +36,8 @@ class LogprobsWriter {
 
   const Tokenizer* tokenizer_;
   bool tokens_as_ids_;
-  std::size_t offset_characters_ = 0;
+  std::size_t echoed_characters_ = 0;
+  CharacterCounter generated_;
 };
 
 }  // namespace moebius

@@ -73,6 +73,15 @@ std::string StreamDecoder::finish() {
   return text;
 }
 
+void CharacterCounter::push(std::string_view bytes) {
+  unfinished_ += bytes;
+  complete_ += count_characters(take_text(unfinished_));
+}
+
+std::size_t count_characters(std::string_view text) {
+  return std::ranges::count_if(text, [](unsigned char byte) { return (byte & 0xC0U) != 0x80U; });
+}
+
 std::string to_valid_utf8(std::string_view bytes) {
   std::string rest(bytes);
   std::string text = take_text(rest);

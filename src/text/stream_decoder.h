@@ -2,6 +2,7 @@
 // split over tokens comes whole with its last token, and bytes that are no character come as U+FFFD.
 #pragma once
 
+#include <cstddef>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -34,6 +35,22 @@ class StreamDecoder {
   std::vector<std::string_view> markers_;
   std::string unfinished_;  // the first bytes of a character, at most three
 };
+
+// Counts the characters that a StreamDecoder would make of the same bytes.
+class CharacterCounter {
+ public:
+  void push(std::string_view bytes);
+
+  // With the one that is not complete yet.
+  [[nodiscard]] std::size_t begun() const { return complete_ + (unfinished_.empty() ? 0 : 1); }
+
+ private:
+  std::size_t complete_ = 0;
+  std::string unfinished_;
+};
+
+// Of UTF-8: the bytes that do not continue another.
+std::size_t count_characters(std::string_view text);
 
 // `bytes` with U+FFFD for whatever is not UTF-8: how to show one token's bytes in JSON.
 std::string to_valid_utf8(std::string_view bytes);

@@ -108,7 +108,8 @@ TEST_F(TokenizerTest, ServesManyThreads) {
 
 TEST_F(TokenizerTest, ExplainsBadInput) {
   EXPECT_THAT([&] { return tokenizer_.encode("\xFF", kWith); }, fails_with("utf-8"));
-  EXPECT_THAT([&] { return load(R"({"model": )"); }, fails_with("tokenizer.json is damaged"));
+  EXPECT_THAT([&] { return load(R"({"model": )"); }, fails_with("tokenizer.json is not valid JSON"));
+  EXPECT_THAT([&] { return load(R"({"model": 1})"); }, fails_with("tokenizer.json is damaged"));
   EXPECT_THAT([&] { return Tokenizer(folder_ / "absent"); }, fails_with("has no tokenizer.json"));
 }
 
@@ -154,12 +155,15 @@ TEST_F(StreamDecoderTest, AgreesWithDecodingAllAtOnce) {
   for (int round = 0; round < 5000; ++round) {
     StreamDecoder decoder(tokenizer_);
     std::vector<TokenId> tokens(8);
+    CharacterCounter counter;
     std::string streamed;
     std::string bytes;
     for (TokenId& token : tokens) {
       token = edges[random() % edges.size()];
       streamed += decoder.push(token);
       bytes += tokenizer_.token_bytes(token);
+      counter.push(tokenizer_.token_bytes(token));
+      ASSERT_EQ(counter.begun(), count_characters(to_valid_utf8(bytes)));
     }
     ASSERT_EQ(streamed + decoder.finish(), tokenizer_.decode(tokens, kWithout));
     ASSERT_EQ(to_valid_utf8(bytes), tokenizer_.decode(tokens, kWithout));
