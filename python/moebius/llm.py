@@ -1,6 +1,7 @@
 """The engine, in this process."""
 
 import os
+import threading
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, Protocol, cast
@@ -21,19 +22,15 @@ Conversation = Sequence[Mapping[str, Any]]
 Layout = Literal["auto", "tp", "ep"]
 
 
-def _finish(pending: _core.Pending) -> None:
-    try:
-        while not pending.wait(TICK_SECONDS):
-            pass
-    finally:
-        pending.withdraw()
+def _finish(pending: _core.Pending | _core.Update | _core.Batch) -> None:
+    while not pending.wait(TICK_SECONDS):
+        pass
 
 
 class LLM:
     """A model on this machine's GPUs or cores. Any thread may call it, and calls that overlap share its steps.
 
-    Bad input raises ValueError or TypeError, and changes nothing. What the engine refuses or fails to do raises
-    RuntimeError.
+    Bad input raises ValueError or TypeError. What the engine refuses or fails to do raises RuntimeError.
     """
 
     def __init__(
@@ -71,6 +68,7 @@ class LLM:
             raise ValueError(_options.with_keywords(str(error))) from None
 
     def _load(self, words: list[str]) -> None:
+        self._thread = threading.local()
         self._session = _core.Session(words)
         weakref.finalize(self, self._session.close)  # which also runs at exit
         try:
@@ -130,8 +128,7 @@ class LLM:
                 raise ValueError(f"prompt {index}: {error}" if len(jobs) > 1 else str(error)) from None
         try:
             batch.start(bool(show_progress))
-            while not batch.wait(TICK_SECONDS):
-                self._require_ready()  # another thread may have got in first with sleep()
+            _finish(batch)
         except BaseException:
             batch.cancel()
             raise
@@ -141,6 +138,7 @@ class LLM:
         ]
 
     def _require_ready(self) -> None:
+        self._refuse_within_update()
         status = self.status()
         if status.sleeping:
             raise RuntimeError("the LLM is asleep: call wake() first")
@@ -155,14 +153,38 @@ class LLM:
     ) -> None:
         """Writes over the weights, from a folder of safetensors or from any of the model's tensors by name.
 
-        All names and shapes are checked first. Open requests finish on the old weights. The tensors are free again
-        when this returns. Later results carry `version`, by default "update-N" for the N-th update.
+        One call is one update: open requests finish on the old weights, and nothing is generated from its first write
+        until it returns. Later results carry `version`, by default "update-N" for the N-th update.
+
+        A generator is read one tensor at a time, and may free or reuse each once it is asked for the next. If it fails
+        after some have been written, the LLM generates nothing until another update has brought those.
         """
-        version = None if version is None else str(version)
-        if isinstance(weights, str | os.PathLike):
-            _finish(self._session.update_from_folder(cast(str, weights), version))
-        else:
-            _finish(self._session.update_from_tensors(_tensors.lend(weights), version))
+        self._refuse_within_update()
+        update = _core.Update(self._session, None if version is None else str(version), _tensors.STAGING_BYTES)
+        try:
+            if isinstance(weights, str | os.PathLike):
+                update.open_folder(cast(str, weights))
+            else:
+                for _ in _tensors.gather(weights, update):
+                    update.seal()
+                    self._write(update, commit=False)
+                update.seal()
+            self._write(update, commit=True)
+        finally:
+            update.close()
+            self._thread.is_updating = False
+
+    def _write(self, update: _core.Update, *, commit: bool) -> None:
+        if not update.has_begun():
+            self._thread.is_updating = True
+            update.begin()
+            _finish(update)
+        update.write(commit)
+        _finish(update)
+
+    def _refuse_within_update(self) -> None:
+        if getattr(self._thread, "is_updating", False):
+            raise RuntimeError("this call would wait for ever for the update whose generator makes it")
 
     def sleep(self, level: Literal[1, 2] = 1) -> None:
         """Frees the weights and the KV. Level 1 keeps the weights on the host; 2 leaves them to update_weights."""

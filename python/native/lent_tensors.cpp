@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "cli/devices.h"
+#include "model/spellings.h"
 
 namespace moebius::python {
 namespace {
@@ -49,14 +50,13 @@ void require_row_order(const std::string& name, const Array& array) {
 
 // A trainer that gathers each tensor into one buffer would otherwise give them all the values of the last.
 void LentTensors::refuse_overlap(const std::string& name, const Array& array) {
-  if (name == "lm_head.weight") {  // which may be tied
-    return;
-  }
+  const auto may_be_tied = [](const std::string& one) { return one == kEmbeddingName || one == kHeadName; };
   const auto* first = static_cast<const std::byte*>(array.data());
   const std::byte* end = first + array.nbytes();
   if (const auto next = ends_.upper_bound(first); next != ends_.end()) {
-    if (const std::string& other = entries_[next->second].name; places_[next->second].data < end && other != name) {
-      throw Error("tensors " + other + " and " + name + " share memory: pass copies, or send one in each update");
+    const std::string& other = entries_[next->second].name;
+    if (places_[next->second].data < end && other != name && !(may_be_tied(name) && may_be_tied(other))) {
+      throw Error("tensors " + other + " and " + name + " share memory: pass copies, or yield them from a generator");
     }
   }
   ends_.emplace(end, entries_.size());
@@ -74,6 +74,12 @@ void LentTensors::add(std::string name, const Array& array) {
                       .shape = {array.shape_ptr(), array.shape_ptr() + array.ndim()},
                       .offset = offset,
                       .bytes = array.nbytes()});
+}
+
+void LentTensors::move_last_to(std::span<std::byte> copy) {
+  read(entries_.back().offset, copy);
+  ends_.erase(places_.back().data + copy.size());
+  places_.back() = {copy.data()};
 }
 
 void LentTensors::read(std::uint64_t offset, std::span<std::byte> target) const {

@@ -5,7 +5,9 @@
 
 #include <map>
 #include <optional>
+#include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "model/tensor_source.h"
@@ -14,11 +16,15 @@ namespace moebius::python {
 
 using Array = nanobind::ndarray<nanobind::ro>;
 
+inline constexpr std::string_view kEmbeddingName = "model.embed_tokens.weight";
+
 // It owns nothing of Python's, so the engine's threads may drop it without the GIL.
 class LentTensors final : public TensorSource {
  public:
   // `array` must stay alive until the last read. Throws an Error if it cannot be read, or overlaps another.
   void add(std::string name, const Array& array);
+  // Copies the tensor added last, and reads the copy from now on. Its own memory may then be used for another.
+  void move_last_to(std::span<std::byte> copy);
 
   [[nodiscard]] std::string name() const override { return "this update"; }
   [[nodiscard]] const std::vector<Entry>& entries() const override { return entries_; }

@@ -14,34 +14,20 @@
 #include "base/error.h"
 #include "batch.h"
 #include "cli/command_line.h"
-#include "lent_tensors.h"
-#include "server/update_checkpoint.h"
 #include "session.h"
 #include "text/stream_decoder.h"
 #include "unlocked.h"
+#include "update.h"
 
 namespace moebius::python {
 namespace {
 
 namespace nb = nanobind;
 using WithoutGil = nb::call_guard<Unlocked>;
-using Version = std::optional<std::string>;
 
 class Pending {
  public:
   explicit Pending(Outcome outcome) : outcome_(std::move(outcome)) {}
-  Pending(Outcome outcome, const WeightUpdate& update, std::vector<Array> lent)
-      : outcome_(std::move(outcome)), claim_(update.claim), lent_(std::move(lent)) {}
-  Pending(Pending&&) = default;
-  ~Pending() { withdraw(); }
-
-  // Calls off an update that has not begun, and waits for one that has.
-  void withdraw() {
-    if (const auto claim = std::exchange(claim_, nullptr); claim && claim->exchange(true)) {
-      const Unlocked unlocked;
-      outcome_.wait();
-    }
-  }
 
   [[nodiscard]] bool wait(double seconds) const {
     if (outcome_.wait_for(std::chrono::duration<double>(seconds)) != std::future_status::ready) {
@@ -53,40 +39,7 @@ class Pending {
 
  private:
   Outcome outcome_;
-  std::shared_ptr<std::atomic<bool>> claim_;
-  std::vector<Array> lent_;
 };
-
-// `open` makes the checkpoint, given the model being served.
-Pending update_from(const Session& session, const auto& open, const Version& version, std::vector<Array> lent = {}) {
-  WeightUpdate update{.version = version};
-  Outcome outcome = [&] {
-    const Unlocked unlocked;
-    update.weights = session.use([&](const Loaded& loaded) { return open(loaded.model); });
-    return session.ask([&](Engine& engine, DoneCallback done) { engine.update_weights(update, std::move(done)); });
-  }();
-  return {std::move(outcome), update, std::move(lent)};
-}
-
-Pending update_from_folder(const Session& session, const std::filesystem::path& folder, const Version& version) {
-  return update_from(session, [&](const ServedModel& model) { return open_update(folder, model); }, version);
-}
-
-Pending update_from_tensors(const Session& session, const std::vector<std::pair<std::string, nb::object>>& named,
-                            const Version& version) {
-  auto source = std::make_unique<LentTensors>();
-  std::vector<Array> lent;
-  for (const auto& [name, tensor] : named) {
-    if (!nb::try_cast(tensor, lent.emplace_back(), false)) {
-      throw nb::type_error(("tensor " + name + " cannot be shared through DLPack: pass torch's or NumPy's").c_str());
-    }
-    source->add(name, lent.back());
-  }
-  const auto open = [&](const ServedModel& model) {
-    return std::make_shared<const Checkpoint>(std::move(source), model.spec);
-  };
-  return update_from(session, open, version, std::move(lent));
-}
 
 Pending set_layout(const Session& session, std::string_view word) {
   if (word != "tp" && word != "ep" && word != "auto") {
@@ -133,7 +86,7 @@ nb::dict status_of(const Session& session) {
 }
 
 void bind_session(nb::module_& core) {
-  nb::class_<Pending>(core, "Pending").def("wait", &Pending::wait, WithoutGil()).def("withdraw", &Pending::withdraw);
+  nb::class_<Pending>(core, "Pending").def("wait", &Pending::wait, WithoutGil());
 
   nb::class_<Session>(core, "Session")
       .def(nb::init<const std::vector<std::string>&>())
@@ -149,9 +102,22 @@ void bind_session(nb::module_& core) {
       .def("set_layout", set_layout, WithoutGil())
       .def("sleep", sleep, WithoutGil())
       .def("wake", wake, WithoutGil())
-      .def("flush_prefix_cache", [](const Session& self) { return Pending(self.ask(&Engine::flush_prefix_cache)); })
-      .def("update_from_tensors", update_from_tensors, nb::arg("tensors"), nb::arg("version").none())
-      .def("update_from_folder", update_from_folder, nb::arg("folder"), nb::arg("version").none());
+      .def("flush_prefix_cache", [](const Session& self) { return Pending(self.ask(&Engine::flush_prefix_cache)); });
+}
+
+void bind_update(nb::module_& core) {
+  nb::class_<Update>(core, "Update")
+      .def(nb::init<const Session&, std::optional<std::string>, std::size_t>(), nb::arg("session"),
+           nb::arg("version").none(), nb::arg("staging_bytes"), nb::keep_alive<1, 2>())
+      .def("lend", &Update::lend, nb::arg("name"), nb::arg("tensor").none())
+      .def("stage", &Update::stage, nb::arg("name"), nb::arg("tensor").none())
+      .def("open_folder", &Update::open_folder)
+      .def("seal", &Update::seal)
+      .def("begin", &Update::begin)
+      .def("has_begun", &Update::has_begun)
+      .def("write", &Update::write)
+      .def("wait", &Update::wait)
+      .def("close", &Update::close);
 }
 
 void bind_batch(nb::module_& core) {
@@ -210,6 +176,7 @@ NB_MODULE(_core, core) {
     return run_command_line(static_cast<int>(arguments.size()), arguments.data());
   });
   bind_session(core);
+  bind_update(core);
   bind_batch(core);
 }
 

@@ -31,6 +31,8 @@ constexpr auto kSynonyms = std::to_array<Synonym>({
 
 constexpr std::string_view kModelNames = "--model --model-path";
 
+constexpr std::string_view kKeyNames = "--api-key --admin-api-key";
+
 // These take no value, and ask for or allow what happens anyway.
 constexpr std::string_view kNeedlessNames =
     "--trust-remote-code --no-trust-remote-code --enable-auto-tool-choice --enable-chunked-prefill "
@@ -123,6 +125,15 @@ class Flag {
     return *value;
   }
 
+  // If a script's variable is empty, the flag after it must not become the key.
+  std::string take_key() {
+    std::string key = has_attached_value() ? peek_value().value_or("") : take_value();
+    if (key.empty()) {
+      throw UnsupportedFlag(name_ + " needs a value");
+    }
+    return key;
+  }
+
  private:
   std::span<const char* const>& rest_;
   std::string word_;
@@ -158,6 +169,8 @@ TranslatedLine::TranslatedLine(std::span<const char* const> given) {
       expert_size = flag.take_value();
     } else if (ours == "--max-model-len" && is_among(flag.peek_value().value_or(""), "auto -1")) {
       flag.take_value();  // vLLM's way to ask for the longest that fits, which is the default here
+    } else if (is_among(ours, kKeyNames)) {
+      words_.push_back(ours + "=" + flag.take_key());
     } else if (ours == "--log-level") {
       std::string level = flag.take_value();
       std::ranges::transform(level, level.begin(), [](unsigned char letter) { return std::tolower(letter); });

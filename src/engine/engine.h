@@ -7,6 +7,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 
 #include "device/backend.h"
@@ -44,13 +45,12 @@ enum class PauseMode : std::uint8_t {
   kInPlace,  // they keep their KV
 };
 
-struct WeightUpdate {
-  std::shared_ptr<const Checkpoint> weights;
+using UpdateId = std::uint64_t;
+
+struct UpdateOptions {
   std::optional<std::string> version;  // by default "update-N" for the N-th
   bool abort_requests = false;         // or else, unless the engine is paused, open requests finish first
   bool pause_afterwards = false;       // a paused engine stays so anyway
-  // The engine sets it when it begins to read. A caller who sets it first has withdrawn the update.
-  std::shared_ptr<std::atomic<bool>> claim = std::make_shared<std::atomic<bool>>(false);
 };
 
 struct MemoryParts {
@@ -97,8 +97,10 @@ struct EngineStatus {
   std::shared_ptr<const std::string> weight_version;
   std::uint64_t weight_updates = 0;
   MemoryParts released;
-  // Why requests would wait, a pause aside: memory is released, or weights are lost until an update brings them.
+  // Why it cannot generate: memory is released, or it is damaged. Unless a pause or an update makes them wait, requests
+  // end with Finish::kFailed and this.
   std::optional<std::string> hindrance;
+  bool damaged = false;  // it lacks weights until an update brings them, and not just because it is asleep
   std::optional<std::string> failure;
 };
 
@@ -149,15 +151,30 @@ class Engine {
   void cancel_all(DoneCallback done);
   // Nothing cached by now is found again. Open requests are undisturbed.
   void flush_prefix_cache(DoneCallback done);
-  // Writes over the weights where they lie, and flushes the prefix cache. If a read fails, the engine is hindered
-  // until other updates have brought all of this one's tensors.
-  void update_weights(WeightUpdate update, DoneCallback done);
-  // Refused while any request is running. Weights are lost, unless a copy is kept in host memory.
+  // Refused while any request is running, or an update is open. Weights are lost, unless a copy is kept in host memory.
   void release_memory(MemoryParts parts, bool keep_weights, DoneCallback done);
   void restore_memory(MemoryParts parts, DoneCallback done);
 
+  // An update is a transaction: begin, any number of buckets, commit. Nothing is generated from its beginning to its
+  // end, and the version changes at the commit. A refusal ends it. If it ends in any way but a commit, whatever it has
+  // written is lost, and the engine is damaged until other updates have brought those tensors.
+
+  // `done` hears when it has begun, which is after the updates before it. Only then may it write.
+  UpdateId begin_update(UpdateOptions options, DoneCallback done);
+  // Writes over the weights where they lie, and flushes the prefix cache.
+  void write_weights(UpdateId id, std::shared_ptr<const Checkpoint> bucket, DoneCallback done);
+  // First writes `last_bucket`, unless that is null.
+  void commit_update(UpdateId id, std::shared_ptr<const Checkpoint> last_bucket, DoneCallback done);
+  // Also withdraws one that has not begun. Does nothing if it has ended.
+  void abandon_update(UpdateId id, DoneCallback done);
+  // The whole transaction, for one bucket.
+  void update_weights(std::shared_ptr<const Checkpoint> weights, UpdateOptions options, DoneCallback done);
+  // Bytes of the embedding, in BF16, for an open update to compare a tied head with. All ranks must be in this process.
+  void read_embedding(UpdateId id, std::uint64_t offset, std::span<std::byte> target, DoneCallback done);
+
  private:
   class Loop;
+  std::atomic<UpdateId> last_update_ = 0;
   std::unique_ptr<Loop> loop_;
 };
 

@@ -125,9 +125,11 @@ void Engine::Loop::obey_commands() {
       obey(commands_.front());
     }
     commands_.pop_front();
-    apply_due_updates();
+    begin_due_updates();
+    turn_away_if_hindered();
   }
-  apply_due_updates();
+  begin_due_updates();
+  turn_away_if_hindered();
   deliver();
 }
 

@@ -24,6 +24,8 @@ namespace moebius {
 
 using TensorKey = std::tuple<Role, int, int>;  // with its layer and expert
 
+inline TensorKey key_of(const Tensor& tensor) { return {tensor.role, tensor.layer, tensor.expert}; }
+
 class Engine::Loop {
  public:
   Loop(std::unique_ptr<Backend> backend, ModelSpec model, EngineOptions options);
@@ -61,6 +63,17 @@ class Engine::Loop {
     std::optional<double> layer_seconds;  // in the last move collected
     std::vector<DoneCallback> waiters;
   };
+  // From its beginning until it is committed or fails.
+  struct OpenUpdate {
+    UpdateId id = 0;
+    UpdateOptions options;
+    double start_seconds = 0.0;
+    std::set<TensorKey> written;  // wholly or in part
+  };
+  struct Loss {
+    std::string cause;
+    bool by_update = false;
+  };
 
   void run();
   void serve();
@@ -91,23 +104,34 @@ class Engine::Loop {
 
   // In training.cpp.
   using Outcome = std::optional<std::string>;  // a refusal
-  [[nodiscard]] bool runs() const { return !status_.paused && !status_.hindrance; }
+  [[nodiscard]] bool runs() const { return !status_.paused && !status_.hindrance && !open_update_; }
   void settle();
   void control(ControlCommand& command);
   void answer(ControlCommand& command);
-  void apply_due_updates();
-  bool holds_back(Command& command);
-  void cancel_held(Command& held);
   void cancel_open_requests();
   void watch_transfer(const std::function<void()>& work);
-  [[nodiscard]] std::optional<std::string> find_hindrance() const;
+  void note_hindrance();
+  void turn_away_if_hindered();
   Outcome carry_out(const PauseOrder& order);
   Outcome carry_out(const ResumeOrder& order);
   Outcome carry_out(const CancelAllOrder& order);
   Outcome carry_out(const FlushOrder& order);
-  Outcome carry_out(const WeightUpdate& update);
   Outcome carry_out(const ReleaseOrder& order);
   Outcome carry_out(const RestoreOrder& order);
+
+  // In updates.cpp.
+  [[nodiscard]] bool is_updating() const { return open_update_ || !updates_.empty(); }
+  [[nodiscard]] bool is_open(UpdateId id) const { return open_update_ && open_update_->id == id; }
+  void begin_due_updates();
+  bool holds_back(Command& command);
+  void cancel_held(Command& held);
+  Outcome carry_out(const BeginOrder& order);
+  Outcome carry_out(const WriteOrder& order);
+  Outcome carry_out(const ReadEmbeddingOrder& order);
+  Outcome carry_out(const AbandonOrder& order);
+  Outcome write_bucket(const std::shared_ptr<const Checkpoint>& bucket);
+  void commit();
+  void end_uncommitted(std::string cause);
 
   void publish();
   void deliver();
@@ -126,11 +150,12 @@ class Engine::Loop {
   double last_step_seconds_ = 0.0;
 
   std::deque<Command> commands_;        // each stays until it is done, so that a failure can still answer it
-  std::deque<ControlCommand> updates_;  // that wait for the open requests to finish
+  std::deque<ControlCommand> updates_;  // that wait to begin, for open requests or for another update
   std::deque<Command> held_;            // the requests behind those, and their masks
   int held_requests_ = 0;
+  std::optional<OpenUpdate> open_update_;
   std::set<TensorKey> lost_tensors_;
-  std::string loss_;  // how they were lost
+  Loss loss_;  // the latest
   std::unordered_map<RequestId, Client> clients_;
   std::vector<Output> outputs_;  // not delivered yet
   RequestId last_id_ = 0;

@@ -5,6 +5,7 @@
 #include <condition_variable>
 #include <mutex>
 #include <optional>
+#include <span>
 #include <variant>
 #include <vector>
 
@@ -48,8 +49,29 @@ struct RestoreOrder {
   MemoryParts parts;
 };
 
+struct BeginOrder {
+  UpdateId id = 0;
+  UpdateOptions options;
+  std::shared_ptr<const Checkpoint> whole;  // if set, it is written and committed at once
+};
+struct WriteOrder {
+  UpdateId id = 0;
+  std::shared_ptr<const Checkpoint> bucket;  // may be null
+  bool commits = false;
+};
+struct ReadEmbeddingOrder {
+  UpdateId id = 0;
+  std::uint64_t offset = 0;
+  std::span<std::byte> target;
+};
+struct AbandonOrder {
+  UpdateId id = 0;
+};
+
 struct ControlCommand {
-  std::variant<PauseOrder, ResumeOrder, CancelAllOrder, FlushOrder, WeightUpdate, ReleaseOrder, RestoreOrder> order;
+  std::variant<PauseOrder, ResumeOrder, CancelAllOrder, FlushOrder, ReleaseOrder, RestoreOrder, BeginOrder, WriteOrder,
+               ReadEmbeddingOrder, AbandonOrder>
+      order;
   DoneCallback done;
 };
 

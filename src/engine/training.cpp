@@ -1,8 +1,6 @@
-// The loop's part in training: pausing, taking new weights, and lending its memory.
-#include <spdlog/spdlog.h>
-
-#include <algorithm>
+// The loop's part in training: obeying a trainer, pausing, and lending its memory.
 #include <format>
+#include <span>
 #include <utility>
 
 #include "base/clock.h"
@@ -13,8 +11,6 @@ namespace moebius {
 namespace {
 
 constexpr double kSlowestBytesPerSecond = 50e6;
-
-TensorKey key_of(const Tensor& tensor) { return {tensor.role, tensor.layer, tensor.expert}; }
 
 }  // namespace
 
@@ -32,8 +28,8 @@ void Engine::Loop::settle() {
 }
 
 void Engine::Loop::control(ControlCommand& command) {
-  if (std::holds_alternative<WeightUpdate>(command.order)) {
-    if (std::get<WeightUpdate>(command.order).abort_requests) {
+  if (const auto* begin = std::get_if<BeginOrder>(&command.order)) {
+    if (begin->options.abort_requests) {
       cancel_open_requests();
     }
     updates_.push_back(std::move(command));
@@ -45,65 +41,9 @@ void Engine::Loop::control(ControlCommand& command) {
 
 void Engine::Loop::answer(ControlCommand& command) {
   const auto refusal = std::visit([this](const auto& order) { return carry_out(order); }, command.order);
-  status_.hindrance = find_hindrance();
+  note_hindrance();
   deliver();
   command.done(refusal);
-}
-
-void Engine::Loop::apply_due_updates() {
-  for (; !updates_.empty(); updates_.pop_front()) {
-    const bool is_due = !runs() || scheduler_.load() == 0;
-    std::atomic<bool>& claim = *std::get<WeightUpdate>(updates_.front().order).claim;
-    if (is_due ? claim.exchange(true) : claim.load()) {
-      updates_.front().done("the update was withdrawn");
-    } else if (is_due) {
-      settle();
-      answer(updates_.front());
-    } else {
-      break;
-    }
-  }
-  for (; updates_.empty() && !held_.empty(); held_.pop_front()) {
-    held_requests_ -= std::holds_alternative<SubmitCommand>(held_.front()) ? 1 : 0;
-    obey(held_.front());
-  }
-}
-
-// Keeps the requests that arrive behind an update from the scheduler, so that the open ones can drain.
-bool Engine::Loop::holds_back(Command& command) {
-  if (updates_.empty()) {
-    return false;
-  }
-  const auto find_held = [this](RequestId id) {
-    return std::ranges::find_if(held_, [id](const Command& held) {
-      return std::holds_alternative<SubmitCommand>(held) && std::get<SubmitCommand>(held).id == id;
-    });
-  };
-  if (const auto* cancel = std::get_if<CancelCommand>(&command)) {
-    if (const auto held = find_held(cancel->id); held != held_.end()) {
-      cancel_held(*held);
-      return true;
-    }
-  }
-  const auto* allow = std::get_if<AllowCommand>(&command);
-  if (const auto* submit = std::get_if<SubmitCommand>(&command)) {
-    last_id_ = submit->id;
-    ++held_requests_;
-  } else if (allow == nullptr || find_held(allow->id) == held_.end()) {
-    return false;
-  }
-  held_.push_back(std::move(command));
-  return true;
-}
-
-// What is left in its place does nothing when obeyed.
-void Engine::Loop::cancel_held(Command& held) {
-  auto& submit = std::get<SubmitCommand>(held);
-  const RequestId id = submit.id;
-  clients_.emplace(id, Client{std::move(submit.sink)});
-  outputs_.push_back({.id = id, .layout = status_.layout, .finish = Finish::kCancelled});
-  held = CancelCommand{id};
-  --held_requests_;
 }
 
 void Engine::Loop::cancel_open_requests() {
@@ -128,14 +68,30 @@ void Engine::Loop::watch_transfer(const std::function<void()>& work) {
       bytes / kSlowestBytesPerSecond);
 }
 
-std::optional<std::string> Engine::Loop::find_hindrance() const {
-  if (status_.released.weights || status_.released.kv_cache) {
-    return "its memory has been released";
+void Engine::Loop::note_hindrance() {
+  const bool asleep = status_.released.weights || status_.released.kv_cache;
+  status_.damaged = !lost_tensors_.empty() && (loss_.by_update || !asleep);
+  if (status_.damaged) {
+    status_.hindrance =
+        std::format("it lacks {} of its tensors since {}; update the weights", lost_tensors_.size(), loss_.cause);
+  } else {
+    status_.hindrance = asleep ? std::optional<std::string>("its memory has been released") : std::nullopt;
   }
-  if (!lost_tensors_.empty()) {
-    return std::format("it lacks {} of its tensors since {}; update the weights", lost_tensors_.size(), loss_);
+}
+
+// A request waits only for what has been promised: the end of a pause, or an update.
+void Engine::Loop::turn_away_if_hindered() {
+  if (!status_.hindrance || status_.paused || is_updating() || clients_.empty()) {
+    return;
   }
-  return std::nullopt;
+  const std::size_t earlier = outputs_.size();
+  cancel_open_requests();
+  const auto hindrance = std::make_shared<const std::string>(*status_.hindrance);
+  for (Output& output : std::span(outputs_).subspan(earlier)) {
+    output.finish = Finish::kFailed;
+    output.hindrance = hindrance;
+  }
+  deliver();
 }
 
 Engine::Loop::Outcome Engine::Loop::carry_out(const PauseOrder& order) {
@@ -163,37 +119,10 @@ Engine::Loop::Outcome Engine::Loop::carry_out(const FlushOrder& /*order*/) {
   return std::nullopt;
 }
 
-Engine::Loop::Outcome Engine::Loop::carry_out(const WeightUpdate& update) {
-  if (status_.released.weights) {
-    return "the weights' memory has been released; take it back first";
-  }
-  const double start_seconds = now_seconds();
-  scheduler_.flush_prefix_cache();
-  try {
-    watch_transfer([this, weights = update.weights] { ranks_.load(*weights); });
-  } catch (const WeightsRefused& error) {
-    return error.what();
-  } catch (const Error& error) {
-    for (const StoredTensor& stored : update.weights->tensors()) {
-      lost_tensors_.insert(key_of(stored.tensor));
-    }
-    loss_ = "an update failed halfway";
-    spdlog::error("serving stops until the weights are updated again: {}", error.what());
-    return std::format("{}; serving has stopped until an update succeeds", error.what());
-  }
-  for (const StoredTensor& stored : update.weights->tensors()) {
-    lost_tensors_.erase(key_of(stored.tensor));
-  }
-  ++status_.weight_updates;
-  status_.weight_version =
-      std::make_shared<const std::string>(update.version.value_or(std::format("update-{}", status_.weight_updates)));
-  status_.paused = status_.paused || update.pause_afterwards;
-  spdlog::info("updated {} tensors to version {:?} in {:.2f} s", update.weights->tensors().size(),
-               *status_.weight_version, now_seconds() - start_seconds);
-  return std::nullopt;
-}
-
 Engine::Loop::Outcome Engine::Loop::carry_out(const ReleaseOrder& order) {
+  if (open_update_) {
+    return "an update of the weights is under way; let it end";
+  }
   if (const int busy = runs() ? scheduler_.load() : scheduler_.running(); busy > 0) {
     return std::format("{} requests are running; let them end, or pause with abort or retract", busy);
   }
@@ -208,7 +137,7 @@ Engine::Loop::Outcome Engine::Loop::carry_out(const ReleaseOrder& order) {
       for (const Tensor& tensor : list_tensors(model_)) {
         lost_tensors_.insert(key_of(tensor));
       }
-      loss_ = "their memory was released";
+      loss_ = {.cause = "their memory was released"};
     }
   }
   if (order.parts.kv_cache && !std::exchange(status_.released.kv_cache, true)) {

@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 
 #include "base/error.h"
@@ -63,6 +64,8 @@ class RankGroup {
 
   // Writes over the weights. After an Error other than WeightsRefused, any of the tensors may be half written.
   void load(const Checkpoint& checkpoint);
+  // Bytes of the embedding, as if it were one BF16 matrix. All ranks must be in this process.
+  void read_embedding(std::uint64_t offset, std::span<std::byte> target);
   // Nothing may run until both parts are restored. They come back as zeros, but for weights kept on the host.
   void release_weights(bool keep_on_host);
   void restore_weights();

@@ -1,9 +1,11 @@
 // Writing the ranks' weights, and lending their memory. Across processes, each call succeeds on all or fails on all.
+#include <algorithm>
 #include <format>
 #include <new>
 #include <tuple>
 #include <utility>
 
+#include "layout/placement.h"
 #include "network/agreement.h"
 #include "runtime/loader.h"
 #include "runtime/rank_state.h"
@@ -24,6 +26,7 @@ void RankGroup::State::load(const std::function<const Checkpoint&()>& open, cons
     std::string fingerprint;
     all_or_none(network, [&] {
       checkpoint = &open();
+      checkpoint->verify_unchanged();  // it may have waited long for its turn
       fingerprint = network == nullptr ? "" : checkpoint->fingerprint();
     });
     if (network != nullptr) {
@@ -61,6 +64,26 @@ void RankGroup::load(const Checkpoint& checkpoint) {
     state.announce(RankCall::kLoad, std::filesystem::absolute(checkpoint.folder()).string());
   }
   state.load([&]() -> const Checkpoint& { return checkpoint; }, {});
+}
+
+void RankGroup::read_embedding(std::uint64_t offset, std::span<std::byte> target) {
+  State& state = *state_;
+  check(state.network == nullptr, "the embedding is read back only where one process has all of it");
+  const Layout layout = state.settled_layout();
+  const Tensor embedding = describe_tensor(deployment().model, Role::kEmbedding);
+  const std::uint64_t row_bytes = embedding.columns * sizeof(Bf16);
+  state.threads.run([&](int rank) {
+    const Placement placement = place_tensor(deployment(), embedding, rank, layout);
+    check(placement.stride == embedding.columns, "the embedding's rows are not padded");
+    const std::uint64_t held_from = placement.share.rows.first * row_bytes;
+    const std::uint64_t from = std::max(offset, held_from);
+    const std::uint64_t to = std::min<std::uint64_t>(offset + target.size(), placement.share.rows.end() * row_bytes);
+    if (from < to) {
+      Device& device = state.backend->device(rank);
+      device.download(&target[from - offset], state.context(rank).at(placement.offset + (from - held_from)), to - from);
+      device.wait();
+    }
+  });
 }
 
 void RankGroup::release_weights(bool keep_on_host) {

@@ -39,7 +39,7 @@ enum class Finish : std::uint8_t {
   kStop,
   kLength,
   kCancelled,
-  kFailed,  // with the engine, or alone because its logits were not finite
+  kFailed,  // with the engine, for a hindrance, or alone because its logits were not finite
 };
 
 struct OutputToken {
@@ -62,6 +62,7 @@ struct Output {
   // If asked for, in the final output: [prompt + reply - 1][layer][experts_per_token]. Empty if it had no token.
   std::vector<ExpertId> routes;
   std::shared_ptr<const std::string> weight_version;  // that the engine had when it made this output
+  std::shared_ptr<const std::string> hindrance;  // with kFailed, if the engine turned it away: why it cannot generate
 };
 
 }  // namespace moebius

@@ -89,6 +89,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
   struct Interruption {
     Finish finish;
     std::optional<std::string> grammar_fault;
+    std::shared_ptr<const std::string> hindrance;
   };
 
   void compile_and_submit() {
@@ -200,7 +201,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
         continue;  // the engine ran on past a stop string
       }
       if (output.finish == Finish::kFailed) {
-        fail({Finish::kFailed}, std::move(events));
+        fail({.finish = Finish::kFailed, .hindrance = output.hindrance}, std::move(events));
         return;
       }
       add(choice, std::move(output), events);
@@ -259,6 +260,9 @@ class Generation : public std::enable_shared_from_this<Generation> {
   void send_whole() { responder_->respond(HttpStatus::kOk, format_->whole(pieces_)); }
 
   [[nodiscard]] ApiError error_for(const Interruption& cause) const {
+    if (cause.hindrance) {
+      return {HttpStatus::kUnavailable, "the engine cannot generate: " + *cause.hindrance, {}, "engine_hindered"};
+    }
     if (cause.grammar_fault) {
       return ApiError::in_field(constraint_->field, "cannot be enforced: " + *cause.grammar_fault);
     }

@@ -36,7 +36,7 @@ std::string_view state_of(const Service& service, const EngineStatus& status) {
     return status.failure ? "failed" : "draining";
   }
   if (status.hindrance) {
-    return service.update_failed ? "damaged" : "asleep";
+    return status.damaged ? "damaged" : "asleep";
   }
   return status.paused ? "paused" : "serving";
 }

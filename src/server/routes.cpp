@@ -28,8 +28,8 @@ void get_probe(const Call& call) { reply(call, R"({"status":"ok"})"); }
 
 // An engine that is paused or asleep is as its trainer wants it, and a router that dropped it would be slow to return.
 void get_health(const Call& call) {
-  if (const auto hindrance = call.service.engine->status().hindrance; hindrance && call.service.update_failed) {
-    throw hindered(*hindrance);
+  if (const EngineStatus status = call.service.engine->status(); status.hindrance && status.damaged) {
+    throw hindered(*status.hindrance);
   }
   get_probe(call);
 }

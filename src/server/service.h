@@ -25,7 +25,6 @@ struct Service {
   AbortRoster roster;
   Workers workers;
   std::atomic<bool> draining = false;
-  std::atomic<bool> update_failed = false;  // halfway, and none has succeeded since
 
   std::atomic<bool> loaded = false;  // the two below may be used only once it is set
   ServedModel model;

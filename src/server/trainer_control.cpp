@@ -84,17 +84,18 @@ std::shared_ptr<const Checkpoint> read_model_path(const RequestFields& fields, c
   }
 }
 
-// On the engine's thread, whose status already shows the outcome.
-void answer_update(Service& service, const Engine& engine, Responder& responder,
-                   const std::optional<std::string>& refusal) {
-  const EngineStatus status = engine.status();
-  if (refusal && status.released.weights) {
-    send_failure(responder, {HttpStatus::kConflict, *refusal});
-    return;
+HttpStatus status_of_refused_update(const EngineStatus& status) {
+  if (status.released.weights) {
+    return HttpStatus::kConflict;
   }
-  service.update_failed = refusal.has_value();
+  return status.damaged || status.failure ? HttpStatus::kInternalError : HttpStatus::kBadRequest;
+}
+
+// On the engine's thread, whose status already shows the outcome.
+void answer_update(const Engine& engine, Responder& responder, const std::optional<std::string>& refusal) {
+  const EngineStatus status = engine.status();
   if (refusal) {
-    send_failure(responder, {HttpStatus::kInternalError, *refusal});
+    send_failure(responder, {status_of_refused_update(status), *refusal});
     return;
   }
   std::string members;
@@ -145,16 +146,16 @@ void update_weights_from_disk(const Call& call) {
     Service& service = call.service;
     Engine& engine = *service.engine;
     refuse(fields, kNotInUpdates);
-    WeightUpdate update{.version = read_name(fields, "weight_version"),
-                        .abort_requests = fields.flag("abort_all_requests"),
-                        .pause_afterwards = fields.flag("keep_pause")};
-    update.weights = read_model_path(fields, service.model);
-    if (update.abort_requests) {
+    UpdateOptions options{.version = read_name(fields, "weight_version"),
+                          .abort_requests = fields.flag("abort_all_requests"),
+                          .pause_afterwards = fields.flag("keep_pause")};
+    std::shared_ptr<const Checkpoint> weights = read_model_path(fields, service.model);
+    if (options.abort_requests) {
       service.roster.abort_unsubmitted();
     }
-    engine.update_weights(std::move(update),
-                          [&service, &engine, responder = call.responder](const std::optional<std::string>& refusal) {
-                            answer_update(service, engine, *responder, refusal);
+    engine.update_weights(std::move(weights), std::move(options),
+                          [&engine, responder = call.responder](const std::optional<std::string>& refusal) {
+                            answer_update(engine, *responder, refusal);
                           });
   });
 }

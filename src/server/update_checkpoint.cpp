@@ -1,9 +1,9 @@
 #include "server/update_checkpoint.h"
 
 #include "base/error.h"
+#include "base/files.h"
 #include "model/mathematics.h"
 #include "server/request_fields.h"
-#include "text/files.h"
 
 namespace moebius {
 
@@ -11,8 +11,8 @@ std::shared_ptr<const Checkpoint> open_update(const std::filesystem::path& folde
   if (std::error_code unreadable; !std::filesystem::is_directory(folder, unreadable)) {
     throw Error("`" + excerpt(folder.native()) + "` is not a folder on the engine's machine");
   }
-  if (const std::filesystem::path config = folder / "config.json"; std::filesystem::is_regular_file(config)) {
-    require_same_mathematics(parse_model_spec(text_files::read_text(config), model.hf_overrides), model.spec);
+  if (const std::filesystem::path config = folder / "config.json"; is_present(config)) {
+    require_same_mathematics(parse_model_spec(read_text_file(config), model.hf_overrides), model.spec);
   }
   auto checkpoint = std::make_shared<const Checkpoint>(folder, model.spec);
   checkpoint->screen_values();

@@ -140,7 +140,8 @@ def test_the_flag_opens_control_to_programs_but_not_chat_nor_to_pages(seeded_mod
 @pytest.mark.parametrize(
     "flags",
     [
-        ["--admin-api-key="],
+        ["--admin-api-key=", "--enforce-eager"],
+        ["--admin-api-key", "--enforce-eager"],
         ["--admin-api-key", f"{ADMIN} "],
         ["--admin-api-key", ADMIN, "--allow-unauthenticated-control"],
     ],

@@ -5,6 +5,8 @@ import dataclasses
 import itertools
 import json
 import os
+import re
+import select
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -14,8 +16,8 @@ import pytest
 import torch
 from checkpoints import make_model
 from parity import Judge, Reply, switching
-from safetensors.torch import load_file, save_file
-from serving import Server, strict_json, wait_until
+from safetensors.torch import load, load_file, save, save_file
+from serving import Server, events, strict_json, wait_until
 from sglang_client import generate, logprobs_of, request
 from small_models import MARKS, write_marked_model
 
@@ -120,6 +122,14 @@ def test_a_bad_checkpoint_leaves_the_old_weights_serving(trained, tmp_path):
         config["rope_parameters"]["rope_theta"] = 5e5
         (folder / "config.json").write_text(json.dumps(config))
 
+    def with_a_dangling_config(folder):
+        (folder / "config.json").unlink()
+        (folder / "config.json").symlink_to("gone")
+
+    def diverged(folder):
+        norm = {"model.norm.weight": torch.full([128], torch.nan)}
+        save_file(load_file(trained[1] / "model.safetensors") | norm, folder / "model.safetensors")
+
     def of_another_shape(folder):
         make_model("qwen3_moe", moe_intermediate_size=64).save_pretrained(folder)
         (folder / "config.json").unlink()
@@ -135,6 +145,8 @@ def test_a_bad_checkpoint_leaves_the_old_weights_serving(trained, tmp_path):
             (damaged("empty", lambda folder: (folder / "model.safetensors").unlink()), "safetensors"),
             (damaged("cut", lambda folder: os.truncate(folder / "model.safetensors", 2_000_000)), "model.safetensors"),
             (damaged("rope", with_other_rope), "rope_theta 5e+05"),
+            (damaged("link", with_a_dangling_config), "config.json"),
+            (damaged("nan", diverged), "model.norm.weight"),
             (damaged("shape", of_another_shape), "has shape"),
             (damaged("adapter", with_an_adapter), "lora_A"),
         ]:
@@ -144,31 +156,87 @@ def test_a_bad_checkpoint_leaves_the_old_weights_serving(trained, tmp_path):
         assert server.get("/get_weight_version") == {"weight_version": "default"}
 
 
-def test_a_read_that_fails_halfway_stops_serving_until_an_update_succeeds(marked, tmp_path):
-    folder = shutil.copytree(marked[1], tmp_path / "shrinking")
+@contextlib.contextmanager
+def waiting_update(server, folder):
+    """Yields the connections of an update, which waits with its files open, and of a request behind it."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(server.send("POST", "/generate", request([1], 15000) | {"rid": "long"}))
+        server.wait_for_layout(running=1)
+        updating = stack.enter_context(server.send("POST", "/update_weights_from_disk", {"model_path": str(folder)}))
+
+        def held_request():
+            connection = stack.enter_context(server.send("POST", "/generate", request([1], 2, temperature=0)))
+            wait_until(lambda: select.select([connection.sock], [], [], 0)[0] or server.get("/layout")["waiting"] == 1)
+            await_tokens(server, 8)
+            return connection if server.get("/layout")["waiting"] == 1 else None
+
+        yield updating, wait_until(held_request)
+
+
+def answer_of(connection):
+    response = connection.getresponse()
+    return response.status, strict_json(response.read())
+
+
+def saved_again_in_place(shard):
+    shard.write_bytes(save(load(shard.read_bytes()), {"note": "x" * 1000}))
+
+
+@pytest.mark.parametrize("change", [saved_again_in_place, lambda shard: os.truncate(shard, 100_000)])
+def test_a_shard_that_changes_while_its_update_waits_leaves_the_old_weights(marked, tmp_path, change):
+    folder = shutil.copytree(marked[1], tmp_path / "changing")
     with Server(marked[0], "--device", "cpu", *LIMITS, "--max-model-len", 16000) as server:
+        with waiting_update(server, folder) as (updating, held):
+            change(folder / "model.safetensors")
+            server.post("/abort_request", {"rid": "long"})
+            status, reply = answer_of(updating)
+            assert status == 400 and re.search("model.safetensors.*nothing has changed", reply["message"])
+            assert answer_of(held)[1]["output_ids"] == [MARKS[0]] * 2
+        assert server.get("/health") and server.get("/get_weight_version") == {"weight_version": "default"}
 
-        def is_held_back():
-            with server.send("POST", "/generate", request([1], 1)):
-                first = server.get("/layout")
-                await_tokens(server, 4)
-                return first["waiting"] == server.get("/layout")["waiting"] == 1
 
-        # The update waits for this request, with its checkpoint checked and open, and holds later ones back.
-        with server.send("POST", "/generate", request([1], 15000)):
-            server.wait_for_layout(running=1)
-            with server.send("POST", "/update_weights_from_disk", {"model_path": str(folder)}) as updating:
-                wait_until(is_held_back)
-                os.truncate(folder / "model.safetensors", 100_000)
-                server.post("/abort_request", {"abort_all": True})
-                response = updating.getresponse()
-                assert response.status == 500 and "serving has stopped" in strict_json(response.read())["message"]
-
+def test_an_update_that_fails_halfway_is_a_503_for_all_until_another_succeeds(tmp_path):
+    # Its embedding is too large to be screened before it is written.
+    model = make_model("qwen3_moe", vocab_size=2**18 + 64, tie_word_embeddings=True, max_position_embeddings=16384)
+    model.save_pretrained(tmp_path / "good")
+    model.lm_head.weight.data[-1, -1] = torch.nan
+    model.save_pretrained(tmp_path / "bad")
+    with Server(tmp_path / "good", "--device", "cpu", *LIMITS, "--max-model-len", 16000, "--max-num-seqs", 4) as server:
+        before = scores(server)
+        with waiting_update(server, tmp_path / "bad") as (updating, held):
+            server.post("/abort_request", {"rid": "long"})
+            status, reply = answer_of(updating)
+            assert status == 500 and re.search("embed_tokens.*serving has stopped", reply["message"])
+            answers = [answer_of(held), server.request("POST", "/generate", request([1], 1))]
+        for status, reply in [*answers, server.request("GET", "/health")]:
+            assert (status, reply["error"]["code"]) == (503, "engine_hindered")
+            assert "update the weights" in reply["error"]["message"]
+        server.post("/release_memory_occupation", {"tags": ["kv_cache"]})
         assert server.request("GET", "/health")[0] == 503
-        status, reply = server.request("POST", "/generate", request([1], 1))
-        assert status == 503 and "update the weights" in reply["error"]["message"]
-        assert update(server, marked[2])[0] == server.request("GET", "/health")[0] == 200
-        assert generate(server, [1], 2, temperature=0)["output_ids"] == [MARKS[2]] * 2
+        server.post("/resume_memory_occupation", {})
+        assert update(server, tmp_path / "good")[0] == server.request("GET", "/health")[0] == 200
+        assert scores(server) == before
+
+
+def test_nobody_waits_for_an_engine_that_continues_without_its_weights(marked):
+    with Server(marked[0], "--device", "cpu", *LIMITS) as server, contextlib.ExitStack() as stack:
+        retracted = stack.enter_context(server.send("POST", "/generate", request([1], 8000)))
+        await_tokens(server, 3)
+        server.post("/pause_generation", {"mode": "retract"})
+        server.post("/release_memory_occupation", {})
+        streamed = stack.enter_context(server.send("POST", "/v1/completions", {"prompt": [1], "n": 2, "stream": True}))
+        server.wait_for_layout(waiting=3)
+        server.post("/continue_generation", {})
+        status, reply = answer_of(retracted)
+        assert status == 503 and "released" in reply["error"]["message"]
+        assert [event["error"]["code"] for event in events(streamed.getresponse())] == ["engine_hindered"]
+        server.wait_until_idle()
+
+        assert server.request("GET", "/health")[0] == 200  # asleep
+        server.post("/resume_memory_occupation", {})
+        assert {server.request("GET", path)[0] for path in ["/health", "/health_generate", "/ping"]} == {503}
+        assert update(server, marked[1])[0] == server.request("GET", "/health")[0] == 200
+        assert generate(server, [1], 2, temperature=0)["output_ids"] == [MARKS[1]] * 2
 
 
 @pytest.mark.parametrize("mode", ["retract", "in_place"])

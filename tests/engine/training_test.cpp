@@ -68,8 +68,8 @@ class RandomWeights final : public TensorSource {
 };
 
 template <typename... Arguments>
-WeightUpdate random_update(const std::string& version, Arguments... arguments) {
-  return {std::make_shared<Checkpoint>(std::make_unique<RandomWeights>(arguments...), tiny_model()), version};
+std::shared_ptr<const Checkpoint> random_bucket(Arguments... arguments) {
+  return std::make_shared<Checkpoint>(std::make_unique<RandomWeights>(arguments...), tiny_model());
 }
 
 // Calls engine.method(arguments..., done). The future holds the refusal, or an empty string.
@@ -80,6 +80,22 @@ std::future<std::string> ask(Engine& engine, Method method, Arguments... argumen
   (engine.*method)(std::move(arguments)...,
                    [promise](const std::optional<std::string>& refusal) { promise->set_value(refusal.value_or("")); });
   return future;
+}
+
+template <typename... Arguments>
+std::future<std::string> update(Engine& engine, const std::string& version, Arguments... arguments) {
+  return ask(engine, &Engine::update_weights, random_bucket(arguments...), UpdateOptions{version});
+}
+
+// Returns once it has begun.
+UpdateId open_transaction(Engine& engine, const std::string& version) {
+  auto begun = std::make_shared<std::promise<void>>();
+  const UpdateId id = engine.begin_update({version}, [begun](const std::optional<std::string>& refusal) {
+    EXPECT_EQ(refusal, std::nullopt);
+    begun->set_value();
+  });
+  begun->get_future().get();
+  return id;
 }
 
 // Alone and unshared, it has the same bits whenever the weights and the layout are the same.
@@ -111,18 +127,18 @@ class Training : public BackendTest {
 TEST_P(Training, AnUpdateGivesTheSameModelInEitherLayoutAndInParts) {
   Engine first = make_engine(Layout::kTp);
   const auto before = fingerprint(first);
-  ASSERT_EQ(ask(first, &Engine::update_weights, random_update("one", 1)).get(), "");
+  ASSERT_EQ(update(first, "one", 1).get(), "");
   const auto after = fingerprint(first);
   EXPECT_NE(after, before);
   EXPECT_EQ(*first.status().weight_version, "one");
 
   Engine second = make_engine(Layout::kEp);
   for (const char* part : {"embed", "lm_head", "model.norm", "layers.0", "layers.1"}) {
-    ASSERT_EQ(ask(second, &Engine::update_weights, random_update("one", 1, part)).get(), "");
+    ASSERT_EQ(update(second, "one", 1, part).get(), "");
   }
   ASSERT_EQ(ask_layout(second, Layout::kTp).get(), "");
   EXPECT_NE(fingerprint(second), after);
-  ASSERT_EQ(ask(second, &Engine::update_weights, random_update("one", 1, "layers.2")).get(), "");
+  ASSERT_EQ(update(second, "one", 1, "layers.2").get(), "");
   EXPECT_EQ(fingerprint(second), after);
 }
 
@@ -134,7 +150,7 @@ TEST_P(Training, AnUpdateWaitsForOpenRequestsAndARollingSwitchAndHoldsNewOnesBac
   const Reply early = start(engine, seeded_request(1, 20, 60), [&](RequestId, int tokens) {
                         if (tokens == 3) {
                           std::ignore = ask_layout(engine, Layout::kEp);
-                          updated = ask(engine, &Engine::update_weights, random_update("one", 1));
+                          updated = update(engine, "one", 1);
                           late = start(engine, seeded_request(2, 20, 5));
                           engine.cancel(engine.submit(seeded_request(3, 20, 5),
                                                       [&](const Output& output) { cancelled.set_value(output); }));
@@ -155,7 +171,7 @@ TEST_P(Training, APauseAbortsRetractsOrKeepsRequestsAndLetsNewOnesWait) {
     auto open = pause_in_a_reply(engine, mode);
     auto late = start(engine, seeded_request(2, 20, 5));
     ASSERT_EQ(ask_layout(engine, Layout::kEp).get(), "");
-    ASSERT_EQ(ask(engine, &Engine::update_weights, random_update("one", 1)).get(), "");
+    ASSERT_EQ(update(engine, "one", 1).get(), "");
     const EngineStatus status = engine.status();
     EXPECT_TRUE(status.paused);
     EXPECT_EQ(status.kv_pages_used > 0, mode == PauseMode::kInPlace);
@@ -172,35 +188,34 @@ TEST_P(Training, APauseAbortsRetractsOrKeepsRequestsAndLetsNewOnesWait) {
 
 TEST_P(Training, AFailedReadStopsServingUntilAllThatItTouchedIsUpdated) {
   Engine engine = make_engine(Layout::kEp);
-  ASSERT_EQ(ask(engine, &Engine::update_weights, random_update("one", 1)).get(), "");
+  ASSERT_EQ(update(engine, "one", 1).get(), "");
   const auto expected = fingerprint(engine);
 
-  EXPECT_THAT(ask(engine, &Engine::update_weights, random_update("two", 2, "layers", false)).get(),
-              testing::HasSubstr("the disk went away"));
+  EXPECT_THAT(update(engine, "two", 2, "layers", false).get(), testing::HasSubstr("the disk went away"));
   EXPECT_EQ(*engine.status().weight_version, "one");
-  auto waiting = std::async(std::launch::async, [&] { return fingerprint(engine); });
-  ASSERT_EQ(ask(engine, &Engine::update_weights, random_update("one", 1, "layers.0")).get(), "");
+  EXPECT_EQ(start(engine, seeded_request(1, 20, 5)).get().finish, Finish::kFailed);
+  ASSERT_EQ(update(engine, "one", 1, "layers.0").get(), "");
   EXPECT_THAT(engine.status().hindrance, testing::Optional(testing::HasSubstr("an update failed halfway")));
   EXPECT_EQ(engine.status().generated_tokens, 8);
 
-  ASSERT_EQ(ask(engine, &Engine::update_weights, random_update("one", 1, "layers")).get(), "");
-  EXPECT_EQ(waiting.get(), expected);
+  ASSERT_EQ(update(engine, "one", 1, "layers").get(), "");
+  EXPECT_EQ(fingerprint(engine), expected);
   EXPECT_FALSE(engine.status().hindrance);
 }
 
 TEST_P(Training, MemoryComesBackWithItsWeightsOrAwaitsNewOnes) {
   for (const Layout layout : kLayouts) {
     Engine engine = make_engine(layout);
-    ASSERT_EQ(ask(engine, &Engine::update_weights, random_update("one", 1)).get(), "");
+    ASSERT_EQ(update(engine, "one", 1).get(), "");
     const auto expected = fingerprint(engine);
 
     for (const bool keep_weights : {true, false}) {
       ASSERT_EQ(ask(engine, &Engine::release_memory, kAllMemory, keep_weights).get(), "");
       EXPECT_THAT(ask_layout(engine, other(layout)).get(), testing::HasSubstr("released"));
-      EXPECT_THAT(ask(engine, &Engine::update_weights, random_update("one", 1)).get(), testing::HasSubstr("released"));
+      EXPECT_THAT(update(engine, "one", 1).get(), testing::HasSubstr("released"));
       ASSERT_EQ(ask(engine, &Engine::restore_memory, MemoryParts{.weights = true}).get(), "");
       if (!keep_weights) {
-        ASSERT_EQ(ask(engine, &Engine::update_weights, random_update("one", 1)).get(), "");
+        ASSERT_EQ(update(engine, "one", 1).get(), "");
       }
       EXPECT_TRUE(engine.status().hindrance);
       ASSERT_EQ(ask(engine, &Engine::restore_memory, kAllMemory).get(), "");
@@ -220,9 +235,87 @@ TEST_P(Training, MemoryThatRequestsUseIsNotReleased) {
   EXPECT_THAT(ask(engine, &Engine::release_memory, kAllMemory, true).get(), testing::HasSubstr("running"));
   ASSERT_EQ(ask(engine, &Engine::pause, PauseMode::kRetract).get(), "");
   ASSERT_EQ(ask(engine, &Engine::release_memory, kAllMemory, true).get(), "");
-  ASSERT_EQ(ask(engine, &Engine::resume).get(), "");
   ASSERT_EQ(ask(engine, &Engine::restore_memory, kAllMemory).get(), "");
+  ASSERT_EQ(ask(engine, &Engine::resume).get(), "");
   EXPECT_EQ(reply.get().tokens.size(), 60);
+}
+
+TEST_P(Training, RequestsOutliveAHindranceOnlyInAPauseOrBehindAnotherUpdate) {
+  Engine engine = make_engine(Layout::kTp);
+  const auto fail_update = [&] { return update(engine, "bad", 2, "layers", false); };
+  std::future<Reply> held;
+  engine.submit_together([&] {
+    std::ignore = start(engine, seeded_request(1, 20, 5));
+    std::ignore = fail_update();
+    held = start(engine, seeded_request(2, 20, 5));
+    std::ignore = update(engine, "good", 1);
+  });
+  EXPECT_THAT(held.get().versions, testing::AllOf(testing::SizeIs(5), testing::Each("good")));
+
+  auto paused = pause_in_a_reply(engine, PauseMode::kInPlace);
+  EXPECT_NE(fail_update().get(), "");
+  EXPECT_EQ(engine.status().running, 1);
+  ASSERT_EQ(ask(engine, &Engine::resume).get(), "");
+  EXPECT_EQ(paused.get().finish, Finish::kFailed);
+  EXPECT_EQ(engine.status().kv_pages_used, 0);
+  EXPECT_FALSE(engine.status().failure);
+}
+
+TEST_P(Training, ATransactionRunsNothingUntilItsCommitAndComesBeforeLaterUpdates) {
+  Engine engine = make_engine(Layout::kTp);
+  ASSERT_EQ(update(engine, "whole", 1).get(), "");
+  const auto expected = fingerprint(engine);
+  ASSERT_EQ(update(engine, "other", 2).get(), "");
+  const std::uint64_t steps = engine.status().steps;
+
+  const UpdateId id = open_transaction(engine, "parts");
+  auto held = start(engine, seeded_request(2, 20, 5));
+  auto later = update(engine, "later", 1, "model.norm");
+  for (const char* part : {"embed", "lm_head", "layers.0", "layers.1"}) {
+    ASSERT_EQ(ask(engine, &Engine::write_weights, id, random_bucket(1, part)).get(), "");
+    ASSERT_EQ(ask_layout(engine, other(engine.status().layout)).get(), "");
+  }
+  EXPECT_THAT(ask(engine, &Engine::release_memory, kAllMemory, true).get(), testing::HasSubstr("under way"));
+  EXPECT_EQ(*engine.status().weight_version, "other");
+  EXPECT_EQ(engine.status().steps, steps);
+  EXPECT_FALSE(engine.status().hindrance);
+
+  ASSERT_EQ(ask(engine, &Engine::commit_update, id, random_bucket(1, "layers.2")).get(), "");
+  EXPECT_EQ(later.get(), "");
+  EXPECT_THAT(held.get().versions, testing::AllOf(testing::SizeIs(5), testing::Each("later")));
+  EXPECT_THAT(ask(engine, &Engine::write_weights, id, random_bucket(2)).get(), testing::HasSubstr("has ended"));
+  EXPECT_EQ(fingerprint(engine), expected);
+}
+
+TEST_P(Training, AnAbandonedTransactionLosesWhatItWroteAndNothingElse) {
+  Engine engine = make_engine(Layout::kEp);
+  ASSERT_EQ(update(engine, "one", 1).get(), "");
+  const auto expected = fingerprint(engine);
+  ASSERT_EQ(ask(engine, &Engine::abandon_update, open_transaction(engine, "unwritten")).get(), "");
+  EXPECT_EQ(fingerprint(engine), expected);
+
+  const UpdateId id = open_transaction(engine, "two");
+  auto held = start(engine, seeded_request(2, 20, 5));
+  ASSERT_EQ(ask(engine, &Engine::write_weights, id, random_bucket(2, "layers.1")).get(), "");
+  ASSERT_EQ(ask(engine, &Engine::abandon_update, id).get(), "");
+  EXPECT_EQ(held.get().finish, Finish::kFailed);
+  EXPECT_TRUE(engine.status().damaged);
+  EXPECT_EQ(*engine.status().weight_version, "one");
+  ASSERT_EQ(update(engine, "one", 1, "layers.1").get(), "");
+  EXPECT_EQ(fingerprint(engine), expected);
+}
+
+TEST_P(Training, TheEmbeddingIsReadBackAsItWasWritten) {
+  Engine engine = make_engine(Layout::kEp);
+  ASSERT_EQ(update(engine, "one", 1).get(), "");
+  std::vector<float> written(std::size_t{500} * 128);
+  RandomWeights(1).read(0, std::as_writable_bytes(std::span(written)));
+  const auto expected = std::as_bytes(convert_to_bf16(std::as_writable_bytes(std::span(written)), Dtype::kFp32));
+
+  constexpr std::uint64_t kOffset = 1000;
+  std::vector<std::byte> read(expected.size() - (2 * kOffset));
+  ASSERT_EQ(ask(engine, &Engine::read_embedding, open_transaction(engine, "two"), kOffset, std::span(read)).get(), "");
+  EXPECT_TRUE(std::ranges::equal(read, expected.subspan(kOffset, read.size())));
 }
 
 TEST_P(Training, ShuttingDownAnswersAWaitingUpdateAndThoseBehindIt) {
@@ -233,7 +326,7 @@ TEST_P(Training, ShuttingDownAnswersAWaitingUpdateAndThoseBehindIt) {
     Request never_allowed = seeded_request(1, 20, 5);
     never_allowed.masked = true;
     std::ignore = start(engine, never_allowed);
-    updated = ask(engine, &Engine::update_weights, random_update("one", 1));
+    updated = update(engine, "one", 1);
     late = start(engine, seeded_request(2, 20, 5));
   }
   EXPECT_THAT(updated.get(), testing::HasSubstr("shutting down"));

@@ -1,0 +1,166 @@
+#include "update.h"
+
+#include <chrono>
+#include <future>
+#include <span>
+#include <utility>
+
+#include "base/error.h"
+#include "model/spellings.h"
+#include "server/update_checkpoint.h"
+#include "unlocked.h"
+
+namespace moebius::python {
+namespace {
+
+// The embedding that the engine has, read back from its ranks during an update.
+class LiveEmbedding final : public TensorSource {
+ public:
+  LiveEmbedding(const Session& session, UpdateId update, const ModelSpec& model) : session_(session), update_(update) {
+    const std::uint64_t rows = model.vocabulary;
+    const std::uint64_t columns = model.hidden;
+    entries_.push_back({std::string(kEmbeddingName), "BF16", {rows, columns}, 0, rows * columns * sizeof(Bf16)});
+  }
+
+  [[nodiscard]] std::string name() const override { return "the engine's weights"; }
+  [[nodiscard]] const std::vector<Entry>& entries() const override { return entries_; }
+  [[noreturn]] void throw_damaged(std::string_view how) const override { throw Error("tensor " + std::string(how)); }
+
+  void read(std::uint64_t offset, std::span<std::byte> target) const override {
+    const auto order = [&](Engine& engine, DoneCallback done) {
+      engine.read_embedding(update_, offset, target, std::move(done));
+    };
+    session_.ask(order).get();
+  }
+
+ private:
+  const Session& session_;
+  UpdateId update_;
+  std::vector<Entry> entries_;
+};
+
+Array as_array(const std::string& name, nanobind::handle tensor) {
+  Array array;
+  if (!nanobind::try_cast(tensor, array, false)) {
+    throw nanobind::type_error(
+        ("tensor " + name + " cannot be shared through DLPack: pass torch's or NumPy's").c_str());
+  }
+  return array;
+}
+
+// Without the GIL, and on another thread, because reading a card's memory changes a thread's current GPU.
+void read_aside(const auto& work) {
+  const Unlocked unlocked;
+  std::async(std::launch::async, work).get();
+}
+
+// A copy, since the session may close while tensors are read.
+ModelSpec spec_of(const Session& session) {
+  return session.use([](const Loaded& loaded) { return loaded.model.spec; });
+}
+
+}  // namespace
+
+Update::Update(const Session& session, std::optional<std::string> version, std::size_t staging_bytes)
+    : session_(session), version_(std::move(version)), staging_bytes_(staging_bytes) {}
+
+void Update::lend(const std::string& name, nanobind::handle tensor) {
+  gathered_->add(name, lent_.emplace_back(as_array(name, tensor)));
+}
+
+bool Update::stage(const std::string& name, nanobind::handle tensor) {
+  lend(name, tensor);
+  const std::size_t bytes = lent_.back().nbytes();
+  if (bytes > staging_bytes_ - staged_bytes_) {
+    return false;
+  }
+  if (!staging_) {
+    staging_ = std::make_unique_for_overwrite<std::byte[]>(staging_bytes_);  // NOLINT(*-avoid-c-arrays)
+  }
+  read_aside([&] { gathered_->move_last_to({&staging_[staged_bytes_], bytes}); });
+  staged_bytes_ += bytes;
+  lent_.pop_back();
+  return true;
+}
+
+void Update::open_folder(const std::filesystem::path& folder) {
+  const Unlocked unlocked;
+  sealed_ = session_.use([&](const Loaded& loaded) { return open_update(folder, loaded.model); });
+}
+
+void Update::seal() {
+  std::unique_ptr<LentTensors> bucket = std::exchange(gathered_, std::make_unique<LentTensors>());
+  if (bucket->entries().empty()) {
+    if (names_.empty()) {
+      throw Error("there are no tensors to update from: has their iterator been used up?");
+    }
+    return;
+  }
+  for (const TensorSource::Entry& entry : bucket->entries()) {
+    if (!names_.insert(entry.name).second) {
+      throw Error("tensor " + entry.name + " is also in an earlier part of this update: send each once");
+    }
+  }
+  read_aside([&] {
+    sealed_ = std::make_shared<const Checkpoint>(std::move(bucket), spec_of(session_), &tied_);
+    sealed_->screen_values();
+  });
+}
+
+void Update::begin() {
+  const Unlocked unlocked;
+  outcome_ = session_.ask(
+      [this](Engine& engine, DoneCallback done) { id_ = engine.begin_update({.version = version_}, std::move(done)); });
+}
+
+// A trainer that sends a model in several updates may send a tied head after the one that had the embedding.
+void Update::compare_lone_head() {
+  const ModelSpec model = spec_of(session_);
+  if (model.tied_embeddings && names_.contains(std::string(kHeadName)) &&
+      !names_.contains(std::string(kEmbeddingName))) {
+    const Checkpoint live(std::make_unique<LiveEmbedding>(session_, id_.value(), model), model, &tied_);
+  }
+  tied_.finish();
+}
+
+void Update::write(bool commit) {
+  const Unlocked unlocked;
+  if (commit) {
+    compare_lone_head();
+  }
+  has_written_ = true;
+  outcome_ = session_.ask([&](Engine& engine, DoneCallback done) {
+    const auto order = commit ? &Engine::commit_update : &Engine::write_weights;
+    (engine.*order)(id_.value(), std::exchange(sealed_, nullptr), std::move(done));
+  });
+}
+
+bool Update::wait(double seconds) {
+  if (const Unlocked unlocked; outcome_.wait_for(std::chrono::duration<double>(seconds)) != std::future_status::ready) {
+    return false;
+  }
+  if (has_written_) {
+    lent_.clear();
+    staged_bytes_ = 0;
+  }
+  outcome_.get();
+  return true;
+}
+
+void Update::close() {
+  if (const std::optional<UpdateId> id = std::exchange(id_, std::nullopt)) {
+    const Unlocked unlocked;
+    const auto ended = std::make_shared<std::promise<void>>();
+    session_.use_if_open([&](Loaded& loaded) {
+      loaded.engine->abandon_update(*id,
+                                    [ended](const std::optional<std::string>& /*refusal*/) { ended->set_value(); });
+      if (has_written_) {
+        ended->get_future().wait();
+      }
+    });
+  }
+  lent_.clear();
+  staging_.reset();
+}
+
+}  // namespace moebius::python
