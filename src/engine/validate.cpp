@@ -23,15 +23,14 @@ void validate_length(const Request& request, int max_request_tokens) {
     throw Error("the prompt is empty; it needs at least one token");
   }
   const std::int64_t prompt_tokens = std::ssize(request.prompt);
-  const int reply_tokens = request.max_tokens.value_or(1);
+  const int reply_tokens = request.max_tokens.value_or(std::max(request.min_tokens, 1));
   if (reply_tokens < 0) {
     throw Error(std::format("max_tokens must be at least 0, not {}", reply_tokens));
   }
   if (prompt_tokens + reply_tokens > max_request_tokens) {
-    throw Error(
-        std::format("the maximum context length is {} tokens, but the request needs {} ({} in the prompt and {} for "
-                    "the reply); shorten it, or raise --max-model-len",
-                    max_request_tokens, prompt_tokens + reply_tokens, prompt_tokens, reply_tokens));
+    throw ContextOverflow(max_request_tokens,
+                          std::format("you requested {} tokens ({} in the prompt, {} in the completion)",
+                                      prompt_tokens + reply_tokens, prompt_tokens, reply_tokens));
   }
 }
 

@@ -18,6 +18,10 @@ class ApiError : public Error {
 
   // A 400 that reads "`field` complaint".
   static ApiError in_field(std::string_view field, std::string_view complaint);
+  // A ContextOverflow, with the code that clients know it by.
+  static ApiError beyond_context(const Error& overflow, std::string_view field) {
+    return {HttpStatus::kBadRequest, overflow.what(), field, "context_length_exceeded"};
+  }
 
   [[nodiscard]] HttpStatus status() const { return status_; }
   // The member `error` of an object.

@@ -5,8 +5,10 @@
 #include <utility>
 #include <vector>
 
+#include "engine/validate.h"
 #include "server/api_error.h"
 #include "server/mask_feed.h"
+#include "text/arguments_guide.h"
 
 namespace moebius {
 namespace {
@@ -40,6 +42,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
         stream_(order.stream),
         needs_every_token_(order.stream || order.text.may_end_reply()),
         constraint_(std::move(order.constraint)),
+        calls_(order.text.calls),
         requests_(std::move(order.requests)),
         format_(std::move(order.format)),
         open_choices_(requests_.size()),
@@ -65,10 +68,15 @@ class Generation : public std::enable_shared_from_this<Generation> {
     if (constraint_) {
       workers_.post(Chore::kCompile, constraint_->estimate.work_bytes,
                     [self = shared_from_this()] { self->compile_and_submit(); });
+      return;
+    }
+    if (calls_ != nullptr && model_.grammars) {
+      const ArgumentsGuide guide(*model_.grammars, *calls_);
+      submit(&guide);
     } else {
       submit(nullptr);
-      finish_delivery();
     }
+    finish_delivery();
   }
 
  private:
@@ -104,25 +112,30 @@ class Generation : public std::enable_shared_from_this<Generation> {
     finish_delivery();
   }
 
-  void submit(const Guide* guide) {
+  void submit(const ReplyGuide* guide) {
     const auto on_fault = [weak = weak_from_this()](std::string cause) {
       if (const auto self = weak.lock()) {
         self->interrupt({Finish::kFailed, std::move(cause)});
       }
     };
+    const int choices = static_cast<int>(choices_.size());
+    const std::size_t admitted_bytes = constraint_ ? choices * constraint_->estimate.held_bytes : 0;
+    const auto feed = guide == nullptr
+                          ? nullptr
+                          : std::make_shared<MaskFeed>(engine_, workers_, *guide, choices, admitted_bytes, on_fault);
     std::vector<RequestId> ids;
-    for (int choice = 0; choice < std::ssize(choices_); ++choice) {
-      const auto feed = guide == nullptr ? nullptr : std::make_shared<MaskFeed>(engine_, workers_, *guide, on_fault);
+    for (int choice = 0; choice < choices; ++choice) {
       const auto sink = [self = shared_from_this(), choice, feed](Output output) {
-        if (feed && output.token && !output.finish) {
-          feed->advance(output.id, output.token->token);
+        if (feed) {
+          feed->advance(choice, output);
         }
         self->receive(choice, std::move(output));
       };
+      requests_[choice].masked = feed != nullptr;
       choices_[choice].id = ids.emplace_back(engine_.submit(std::move(requests_[choice]), sink));
-      if (feed) {
-        feed->advance(*choices_[choice].id, std::nullopt);
-      }
+    }
+    if (feed) {
+      feed->start(ids);
     }
     requests_.clear();
     if (observer_) {
@@ -264,12 +277,18 @@ class Generation : public std::enable_shared_from_this<Generation> {
       return {HttpStatus::kUnavailable, "the engine cannot generate: " + *cause.hindrance, {}, "engine_hindered"};
     }
     if (cause.grammar_fault) {
-      return ApiError::in_field(constraint_->field, "cannot be enforced: " + *cause.grammar_fault);
+      return ApiError::in_field(constraint_ ? constraint_->field : "tools",
+                                "cannot be enforced: " + *cause.grammar_fault);
     }
     // If a cancelled request's client is still there to read this, it is the server that is leaving.
-    return cause.finish == Finish::kCancelled
-               ? ApiError(HttpStatus::kUnavailable, "the server is shutting down")
-               : ApiError(HttpStatus::kInternalError, "the engine failed: " + engine_.status().failure.value_or(""));
+    if (cause.finish == Finish::kCancelled) {
+      return {HttpStatus::kUnavailable, "the server is shutting down"};
+    }
+    if (const std::optional<std::string> failure = engine_.status().failure) {
+      return {HttpStatus::kInternalError, "the engine failed: " + *failure};
+    }
+    return {HttpStatus::kInternalError,
+            "the model's logits were not finite: its weights may be damaged, or may overflow on this input"};
   }
 
   void fail(const Interruption& cause, std::string events) {
@@ -308,6 +327,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
   const bool stream_;
   const bool needs_every_token_;
   const std::optional<OrderedConstraint> constraint_;
+  const ToolFormat* const calls_;
 
   std::mutex mutex_;
   std::vector<Arrival> inbox_;
@@ -332,8 +352,12 @@ void start_generation(Engine& engine, const ServedModel& model, Workers& workers
                       std::shared_ptr<Responder> responder) {
   check(!order.requests.empty(), "an order has a request");
   check(!order.constraint || model.grammars, "a constrained order's model has grammars");
-  for (const Request& request : order.requests) {
-    engine.validate(request);
+  try {
+    for (const Request& request : order.requests) {
+      engine.validate(request);
+    }
+  } catch (const ContextOverflow& overflow) {
+    throw ApiError::beyond_context(overflow, order.prompt_field);
   }
   std::make_shared<Generation>(engine, model, workers, std::move(order), std::move(responder))->start();
 }

@@ -50,11 +50,13 @@ struct ChoiceName {
 
 struct GenerationOrder {
   std::vector<Request> requests;  // one for each choice: all the samples of the first prompt, then the next prompt's
+  std::string prompt_field;       // to name if a prompt does not fit
   std::string request_id;         // part of the reply's id; a random one stands in if it is empty
   std::vector<ChoiceName> names;  // one for each choice, or none
   std::shared_ptr<GenerationObserver> observer;  // may be null
   TextOptions text;
-  std::optional<OrderedConstraint> constraint;  // if set, the requests are masked
+  // Without one, the arguments of any calls that `text` looks for are still held to JSON.
+  std::optional<OrderedConstraint> constraint;
   bool stream = false;
   std::unique_ptr<ReplyFormat> format;
 };

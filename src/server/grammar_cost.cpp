@@ -80,16 +80,19 @@ std::vector<Statement> read_statements(std::string_view source, GrammarCost& cos
       statements.emplace_back();
     }
     Statement& statement = statements.back();
+    const bool is_quoted = text.size() > 1 && (text[0] == '/' || text[0] == '"');
+    const std::size_t bytes = is_quoted ? text.size() - 2 : text.size();
     if (is_name(text) && statement.name.empty()) {
       statement.name = text;
     } else if (is_name(text) && is_terminal(text)) {
       statement.terminals.push_back(text);
     } else if (text == ":" && previous == statement.name) {
       statement.is_lexeme = is_terminal(statement.name);
-    } else if (!statement.is_lexeme && (text[0] == '/' || text[0] == '"')) {
-      cost.add_regex(text.size());
+    } else if (!statement.is_lexeme && is_quoted) {
+      cost.add_regex(bytes);
+    } else {
+      statement.bytes += static_cast<double>(std::max<std::size_t>(bytes, 1));
     }
-    statement.bytes += static_cast<double>(text.size());
     line_begins = previous == "lark" && text == "{";
     previous = text;
   }
@@ -128,7 +131,7 @@ void GrammarCost::add_lark(std::string_view source, std::string_view field) {
   }
   std::vector<Statement> lexemes = read_statements(source, *this);
   std::erase_if(lexemes, [](const Statement& statement) { return !statement.is_lexeme; });
-  // Each round writes out one more level of terminals. Those that still grow after the last are too costly.
+  // Each round writes out one more level of terminals. Those that still grow after the last are too deep.
   std::map<std::string_view, double> written_out;
   double squares = 0.0;
   for (std::size_t round = 0; round <= kMaxTerminalDepth; ++round) {
@@ -148,7 +151,7 @@ void GrammarCost::add_lark(std::string_view source, std::string_view field) {
     }
     written_out = std::move(next);
   }
-  squared_regex_bytes_ = INFINITY;
+  too_deep_ = true;
 }
 
 void GrammarCost::add_schema(const Json& schema) {
@@ -165,7 +168,9 @@ GrammarEstimate GrammarCost::estimate(std::size_t source_bytes) const {
   const double unwritten =
       (subschemas_ * kWorkBytesPerSubschema) + (squared_regex_bytes_ / kSquaredRegexBytesPerWorkByte);
   const std::size_t work_bytes = source_bytes + static_cast<std::size_t>(unwritten);
-  return {.work_bytes = work_bytes, .held_bytes = kLeastHeldBytes + (kHeldBytesPerWorkByte * work_bytes)};
+  return {.work_bytes = work_bytes,
+          .held_bytes = kLeastHeldBytes + (kHeldBytesPerWorkByte * work_bytes),
+          .subschemas = static_cast<int>(subschemas_)};
 }
 
 void GrammarCost::check(std::string_view field) const {
@@ -178,6 +183,10 @@ void GrammarCost::check(std::string_view field) const {
     throw ApiError::in_field(
         field, "is too costly to enforce: written out, it has more than " + std::to_string(kMaxSubschemas) +
                    " subschemas; put no constraint beside a `$ref`, `anyOf` or `oneOf`, and avoid `allOf`");
+  }
+  if (too_deep_) {
+    throw ApiError::in_field(field, "is too costly to enforce: terminals may name one another " +
+                                        std::to_string(kMaxTerminalDepth) + " deep, and none may name itself");
   }
   if (std::sqrt(squared_regex_bytes_) > kMaxRegexBytes) {
     throw ApiError::in_field(field,

@@ -12,6 +12,7 @@ namespace moebius {
 struct GrammarEstimate {
   std::size_t work_bytes = 0;  // the length of a plain grammar that takes as long to compile
   std::size_t held_bytes = 0;  // by each choice
+  int subschemas = 0;
 };
 
 // Adds up over all of a request's schemas and grammars.
@@ -32,6 +33,7 @@ class GrammarCost {
   double squared_properties_ = 0.0;
   double subschemas_ = 0.0;
   bool measurable_ = true;
+  bool too_deep_ = false;
 };
 
 }  // namespace moebius

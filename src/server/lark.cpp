@@ -73,11 +73,12 @@ Constraint one_of(std::span<const std::string> choices) {
 
 Constraint tool_calls(const ToolUse& use, const std::optional<Schema>& otherwise) {
   const std::string answer = otherwise ? " | answer\nanswer: " + json_rule(*otherwise) : "";
-  return {.grammar = {.source = "start: " + literal(use.format->open) + " calls" + answer + "\n" + call_rules(use)}};
+  return {.grammar = {.source = "start: " + literal(use.format->open) + " calls" + answer + "\n" + call_rules(use)},
+          .calls = use.format};
 }
 
 Constraint tool_calls_if_any(const ToolUse& use) {
-  return {.grammar = {.source = "start: calls\n" + call_rules(use)}, .trigger = use.format};
+  return {.grammar = {.source = "start: calls\n" + call_rules(use)}, .trigger = use.format, .calls = use.format};
 }
 
 }  // namespace moebius

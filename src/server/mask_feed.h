@@ -1,33 +1,59 @@
-// Tells the engine which tokens a guided choice may have next, working them out on the workers' threads.
+// Tells the engine which tokens each choice of a guided request may have next, working them out on the workers'
+// threads.
+//
+// The choices are dealt to a few strands. Those of a strand share a lexer and take turns, so however many choices a
+// request has, it has only a few lexers in memory and a few masks in the workers' queue.
 #pragma once
 
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <memory>
-#include <optional>
 #include <string>
+#include <vector>
 
 #include "engine/engine.h"
 #include "server/workers.h"
-#include "text/guide.h"
+#include "text/reply_guide.h"
 
 namespace moebius {
 
 class MaskFeed : public std::enable_shared_from_this<MaskFeed> {
  public:
-  // `on_failure` is called if the grammar proves too costly. The request then waits to be cancelled.
-  MaskFeed(Engine& engine, Workers& workers, const Guide& guide, std::function<void(std::string cause)> on_failure)
-      : engine_(engine), workers_(workers), guide_(guide), on_failure_(std::move(on_failure)) {}
+  // `guide` has accepted nothing. `admitted_bytes` is the memory that the queue has counted for all the choices.
+  // `on_failure` is called if the grammar proves too costly. The requests then wait to be cancelled.
+  MaskFeed(Engine& engine, Workers& workers, const ReplyGuide& guide, int choices, std::size_t admitted_bytes,
+           std::function<void(std::string cause)> on_failure);
+  ~MaskFeed();
 
-  // Call it once the request is submitted, and with each token but the last. It returns at once. The engine makes no
-  // token before it has that token's mask, so the calls' work never overlaps.
-  void advance(RequestId id, std::optional<TokenId> token);
+  // Both return at once. Call this one when the engine has all the choices,
+  void start(std::vector<RequestId> ids);
+  // and this one with each of their outputs, even before that.
+  void advance(int choice, const Output& output);
 
  private:
+  struct Choice;
+  struct Strand;
+  struct Event;
+
+  void wake(Strand& strand);
+  void take_turn(Strand& strand);
+  void begin_choice(Strand& strand);
+  void handle(Strand& strand, const Event& event);
+  void grant(Strand& strand, int choice);
+  void count_memory(std::size_t& counted_bytes, std::size_t bytes);
+
   Engine& engine_;
   Workers& workers_;
-  Guide guide_;
-  std::function<void(std::string)> on_failure_;
-  WorkSize size_ = WorkSize::kSmall;
+  const int free_tokens_;  // that every choice begins with
+  const std::size_t admitted_bytes_;
+  const std::function<void(std::string)> on_failure_;
+  std::vector<RequestId> ids_;
+  std::vector<Choice> choices_;
+  std::vector<Strand> strands_;
+  const int most_room_;  // for open choices, in each strand
+  std::atomic<std::int64_t> held_bytes_ = 0;
 };
 
 }  // namespace moebius

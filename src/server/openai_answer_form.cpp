@@ -8,6 +8,7 @@
 #include "server/api_error.h"
 #include "server/lark.h"
 #include "server/request_limits.h"
+#include "server/schema_literals.h"
 #include "text/gbnf.h"
 
 namespace moebius {
@@ -52,6 +53,13 @@ void require_size(const RequestFields& fields, std::string_view name, std::size_
   }
 }
 
+// As llguidance is to have it.
+std::string enforced_text(const RequestFields& schema, GrammarCost& cost) {
+  std::string text = with_literals_gathered(schema.json());
+  cost.add_schema(*parse_object(text));
+  return text;
+}
+
 // An object, or a string that holds one.
 Schema read_schema(const RequestFields& fields, std::string_view name, GrammarCost& cost) {
   const Json& given = fields.require(name);
@@ -59,10 +67,8 @@ Schema read_schema(const RequestFields& fields, std::string_view name, GrammarCo
   const auto parsed =
       kind_of(given) == JsonKind::kString ? parse_object(string_of(given), "`" + path + "`", path) : nullptr;
   const RequestFields object(parsed ? *parsed : given, path);
-  Schema schema{.json = text_of(object.json())};
-  require_size(fields, name, schema.json.size(), kMaxSchemaBytes);
-  cost.add_schema(object.json());
-  return schema;
+  require_size(fields, name, text_of(object.json()).size(), kMaxSchemaBytes);
+  return {.json = enforced_text(object, cost)};
 }
 
 Constraint read_choices(const RequestFields& fields, std::string_view name) {
@@ -70,9 +76,12 @@ Constraint read_choices(const RequestFields& fields, std::string_view name) {
   if (choices.empty()) {
     fields.reject(name, "must have at least one choice");
   }
-  Constraint constraint = one_of(choices);
-  require_size(fields, name, constraint.grammar.source.size(), kMaxSchemaBytes);
-  return constraint;
+  std::size_t bytes = 0;
+  for (const std::string& choice : choices) {
+    bytes += choice.size();
+  }
+  require_size(fields, name, bytes, kMaxSchemaBytes);
+  return one_of(choices);
 }
 
 std::string read_lark(const RequestFields& fields, std::string_view name) {
@@ -170,8 +179,7 @@ Tool read_tool(const RequestFields& tool, GrammarCost& cost) {
     function.reject("name", "cannot be empty");
   }
   const RequestFields parameters = function.object("parameters");
-  cost.add_schema(parameters.json());
-  std::string json = size_of(parameters.json()) == 0 ? std::string(kNoParameters) : text_of(parameters.json());
+  std::string json = size_of(parameters.json()) == 0 ? std::string(kNoParameters) : enforced_text(parameters, cost);
   if (size_of(parameters.json()) > 0 && member_of(parameters.json(), "type") == nullptr) {
     json.insert(1, R"("type":"object",)");
   }
@@ -179,13 +187,17 @@ Tool read_tool(const RequestFields& tool, GrammarCost& cost) {
 }
 
 std::vector<Tool> read_tools(const RequestFields& fields, GrammarCost& cost) {
-  std::vector<Tool> tools;
+  const std::vector<RequestFields> given = fields.objects("tools", kMaxTools);
   std::size_t bytes = 0;
-  for (const RequestFields& tool : fields.objects("tools", kMaxTools)) {
-    tools.push_back(read_tool(tool, cost));
+  for (const RequestFields& tool : given) {
     bytes += text_of(tool.json()).size();
   }
   require_size(fields, "tools", bytes, kMaxSchemaBytes);
+  std::vector<Tool> tools;
+  tools.reserve(given.size());
+  for (const RequestFields& tool : given) {
+    tools.push_back(read_tool(tool, cost));
+  }
   return tools;
 }
 

@@ -91,6 +91,7 @@ class OpenAiFormat final : public ReplyFormat {
     LogprobsWriter logprobs;
     WeightVersions versions;
     std::size_t tokens = 0;
+    std::size_t reasoning_tokens = 0;
     std::size_t cached_tokens = 0;
     bool begun = false;
     bool called = false;
@@ -103,7 +104,7 @@ class OpenAiFormat final : public ReplyFormat {
     end_choices(json);
     if (options_.usage_in_every_chunk) {
       const Choice& choice = choices_[index];
-      write_usage(json, choice.prompt->tokens.size(), choice.cached_tokens, choice.tokens);
+      write_usage(json, choice.prompt->tokens.size(), choice.cached_tokens, choice.tokens, choice.reasoning_tokens);
     }
     json.end_object();
     events += "\n\n";
@@ -138,6 +139,8 @@ class OpenAiFormat final : public ReplyFormat {
       choice.cached_tokens += piece.output.cached_tokens;
       choice.tokens += piece.output.token ? 1 : 0;
       completion_tokens_ += piece.output.token ? 1 : 0;
+      choice.reasoning_tokens += piece.reasoning_tokens;
+      reasoning_tokens_ += piece.reasoning_tokens;
     }
 
     json.begin_object().key("index").number(index);
@@ -254,20 +257,20 @@ class OpenAiFormat final : public ReplyFormat {
       cached_tokens +=
           std::ranges::min_element(first, first + options_.samples, {}, &Choice::cached_tokens)->cached_tokens;
     }
-    write_usage(json, prompt_tokens_, cached_tokens, completion_tokens_);
+    write_usage(json, prompt_tokens_, cached_tokens, completion_tokens_, reasoning_tokens_);
   }
 
-  static void write_usage(JsonWriter& json, std::size_t prompt_tokens, std::size_t cached_tokens,
-                          std::size_t completion_tokens) {
+  void write_usage(JsonWriter& json, std::size_t prompt_tokens, std::size_t cached_tokens,
+                   std::size_t completion_tokens, std::size_t reasoning_tokens) const {
     json.key("usage").begin_object().key("prompt_tokens").number(prompt_tokens);
     json.key("completion_tokens").number(completion_tokens);
     json.key("total_tokens").number(prompt_tokens + completion_tokens);
-    json.key("prompt_tokens_details")
-        .begin_object()
-        .key("cached_tokens")
-        .number(cached_tokens)
-        .end_object()
-        .end_object();
+    json.key("prompt_tokens_details").begin_object().key("cached_tokens").number(cached_tokens).end_object();
+    if (wording_.chat) {
+      json.key("completion_tokens_details").begin_object();
+      json.key("reasoning_tokens").number(reasoning_tokens).end_object();
+    }
+    json.end_object();
   }
 
   const Wording& wording_;
@@ -280,6 +283,7 @@ class OpenAiFormat final : public ReplyFormat {
   std::string identity_;           // the members that every chunk begins with
   std::size_t prompt_tokens_ = 0;  // each prompt counts once, however many samples it has
   std::size_t completion_tokens_ = 0;
+  std::size_t reasoning_tokens_ = 0;
   bool begun_ = false;
 };
 

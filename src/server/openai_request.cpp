@@ -49,8 +49,9 @@ constexpr auto kOnlyInChats = std::to_array<Unsupported>(
     {{"tools", "[]"}, {"documents", "[]"}, {"continue_final_message", "false"}, {"top_logprobs", "0"}});
 constexpr auto kOnlyInCompletions = std::to_array<Unsupported>({{"echo", "false"}});
 
-std::optional<int> read_max_tokens(const RequestFields& fields, int lowest) {
-  return fields.integer(fields.find("max_completion_tokens") ? "max_completion_tokens" : "max_tokens", lowest);
+std::optional<int> read_max_tokens(const RequestFields& fields, int lowest, int max_model_len) {
+  const std::string_view name = fields.find("max_completion_tokens") ? "max_completion_tokens" : "max_tokens";
+  return read_reply_limit(fields, name, lowest, max_model_len);
 }
 
 OpenAiReplyOptions read_reply_options(const RequestFields& fields) {
@@ -97,10 +98,7 @@ class OrderReader : public OrderBuilder {
     add_choices(request, prompt, field, reply.samples, seed_);
   }
 
-  Request request;  // what every choice has
-  OpenAiReplyOptions reply;
-
- private:
+  // If it is one token.
   void ban(std::string_view marker) {
     const std::vector<TokenId> tokens = tokenizer_for("tools", model()).encode(marker, SpecialTokens::kWithout);
     if (tokens.size() == 1 && tokens.front() < model().spec.vocabulary) {
@@ -108,6 +106,10 @@ class OrderReader : public OrderBuilder {
     }
   }
 
+  Request request;  // what every choice has
+  OpenAiReplyOptions reply;
+
+ private:
   const RequestFields& fields_;
   std::optional<std::uint64_t> seed_;
 };
@@ -143,7 +145,7 @@ GenerationOrder read_completion_request(std::string_view body, const ServedModel
   reader.reply.logprobs = top_logprobs.has_value();
   request.sampling.top_logprobs = top_logprobs.value_or(0);
   request.prompt_logprobs = fields.flag("echo") && top_logprobs;
-  request.max_tokens = read_max_tokens(fields, 0).value_or(kDefaultCompletionTokens);
+  request.max_tokens = read_max_tokens(fields, 0, max_model_len).value_or(kDefaultCompletionTokens);
 
   std::vector<OpenAiPrompt> prompts;
   for (const Json* given : read_prompts(fields, "prompt", reader.reply.samples)) {
@@ -172,16 +174,18 @@ GenerationOrder read_chat_request(std::string_view body, const ServedModel& mode
   if (request.sampling.top_logprobs > 0 && !reader.reply.logprobs) {
     fields.reject("top_logprobs", "needs `logprobs` to be true");
   }
-  request.max_tokens = read_max_tokens(fields, 1);
+  request.max_tokens = read_max_tokens(fields, 1, max_model_len);
 
   ChatPrompt prompt = read_chat_prompt(fields, model, max_model_len);
   if (!request.max_tokens && model.default_max_tokens &&
       *model.default_max_tokens < max_model_len - std::ssize(prompt.tokens)) {
     request.max_tokens = std::max(*model.default_max_tokens, request.min_tokens);
   }
-  if (fields.flag("separate_reasoning", true)) {
-    reader.order.text.reasoning = prompt.reasoning;
+  if (prompt.forbids_reasoning) {
+    reader.ban(kReasoningOpen);
   }
+  reader.order.text.reasoning = prompt.reasoning;
+  reader.order.text.separate_reasoning = fields.flag("separate_reasoning", true);
   if (reader.order.constraint) {
     reader.order.constraint->reasoning = prompt.reasoning;
   }

@@ -44,12 +44,14 @@ void OrderBuilder::constrain(AnswerForm form, const RequestFields& sampling) {
     sampling.reject(has_least ? names_.min_tokens : "ignore_eos",
                     "cannot be combined with `" + form.field + "`, which decides where the reply ends");
   }
+  form.constraint->grammar.subschemas = form.estimate.subschemas;
   order.constraint = {
       .constraint = std::move(*form.constraint), .field = std::move(form.field), .estimate = form.estimate};
 }
 
 void OrderBuilder::add_choices(const Request& request, const std::vector<TokenId>& prompt, std::string_view field,
                                int samples, std::optional<std::uint64_t> seed) {
+  order.prompt_field = field;
   const std::size_t entries = 1 + request.sampling.top_logprobs;
   const std::size_t reply_tokens = std::min(request.max_tokens.value_or(max_model_len_), max_model_len_);
   const std::size_t routes_per_row = request.wants_routes ? model_.spec.layers * model_.spec.experts_per_token : 0;
@@ -68,8 +70,8 @@ void OrderBuilder::add_choices(const Request& request, const std::vector<TokenId
   }
   const std::size_t choices = order.requests.size() + samples;
   if (order.constraint && choices * order.constraint->estimate.held_bytes > kMaxGrammarBytesInAll) {
-    throw ApiError::in_field(order.constraint->field,
-                             "is too large for so many choices: lower `n`, or split the batch");
+    throw ApiError::in_field(order.constraint->field, "would take more than " + std::to_string(kMaxGrammarBytesInAll) +
+                                                          " bytes for so many choices: lower `n`, or split the batch");
   }
   if (held_tokens_ > kMaxHeldTokens) {
     throw ApiError::in_field(names_.max_tokens, "allows the choices more than " + std::to_string(kMaxHeldTokens) +
@@ -86,7 +88,6 @@ void OrderBuilder::add_choices(const Request& request, const std::vector<TokenId
     Request& added = order.requests.emplace_back(request);
     added.prompt = prompt;
     added.sampling.seed = sample == 0 ? first_seed : mix_seed(first_seed, sample);
-    added.masked = order.constraint.has_value();
   }
 }
 

@@ -1,10 +1,13 @@
 #include "server/prompt_reader.h"
 
-#include <algorithm>
+#include <limits>
+#include <span>
 #include <string>
 #include <utility>
 
+#include "engine/validate.h"
 #include "server/api_error.h"
+#include "server/chat_messages.h"
 #include "server/json_writer.h"
 #include "server/request_limits.h"
 
@@ -16,97 +19,16 @@ namespace {
 constexpr std::string_view kContinuation = "CONTINUE_FINAL_MESSAGE_TAG ";
 
 std::vector<TokenId> encode(std::string_view field, std::string_view text, bool add_special_tokens,
-                            const ServedModel& model, std::size_t most_tokens) {
+                            const ServedModel& model, std::optional<int> max_model_len) {
   const auto special = add_special_tokens ? SpecialTokens::kWith : SpecialTokens::kWithout;
-  auto tokens = tokenizer_for(field, model).encode_within(most_tokens, text, special);
-  if (!tokens) {
-    throw ApiError(HttpStatus::kBadRequest,
-                   "the maximum context length is " + std::to_string(most_tokens) + " tokens, and `" +
-                       std::string(field) + "` alone has more; shorten it",
-                   field, "context_length_exceeded");
+  const std::size_t most = max_model_len ? *max_model_len : kMaxTokenizedTokens;
+  if (auto tokens = tokenizer_for(field, model).encode_within(most, text, special)) {
+    return std::move(*tokens);
   }
-  return std::move(*tokens);
-}
-
-// All but the nulls, which templates take for given, and those that the caller writes itself.
-void copy_members(JsonWriter& json, const RequestFields& object, std::initializer_list<std::string_view> except) {
-  for (const auto& [name, value] : members_of(object.json())) {
-    if (kind_of(*value) != JsonKind::kNull && std::ranges::find(except, name) == except.end()) {
-      json.key(name).raw(text_of(*value));
-    }
+  if (!max_model_len) {
+    throw ApiError::in_field(field, "has more than " + std::to_string(most) + " tokens: count it in parts");
   }
-}
-
-std::string read_content(const RequestFields& message) {
-  const std::string_view role = message.required_string("role");
-  if (message.find("content") == nullptr && (role == "assistant" || role == "tool")) {
-    return {};
-  }
-  const Json& content = message.require("content");
-  if (kind_of(content) == JsonKind::kString) {
-    return std::string(string_of(content));
-  }
-  if (kind_of(content) != JsonKind::kList) {
-    message.reject("content", "must be a string or a list of text parts");
-  }
-  if (size_of(content) > kMaxMessages) {
-    message.reject("content", "may have at most " + std::to_string(kMaxMessages) + " parts");
-  }
-  std::string text;
-  for (std::size_t i = 0; i < size_of(content); ++i) {
-    text += i == 0 ? "" : "\n";
-    const Json& given = item_of(content, i);
-    if (kind_of(given) == JsonKind::kString) {
-      text += string_of(given);
-      continue;
-    }
-    const RequestFields part(given, message.path_of("content") + "[" + std::to_string(i) + "]");
-    if (part.string("type") != "text") {
-      part.reject("type", "must be \"text\": this model reads nothing else");
-    }
-    text += part.required_string("text");
-  }
-  return text;
-}
-
-// Clients send arguments as a string of JSON, and templates expect an object.
-void write_tool_call(JsonWriter& json, const RequestFields& call) {
-  const RequestFields function(call.require("function"), call.path_of("function"));
-  copy_members(json.begin_object(), call, {"function"});
-  json.key("function").begin_object().key("name").string(function.required_string("name")).key("arguments");
-  const Json* arguments = function.find("arguments");
-  if (arguments == nullptr || kind_of(*arguments) != JsonKind::kString) {
-    json.raw(text_of(function.object("arguments").json()));
-  } else if (string_of(*arguments).empty()) {
-    json.raw("{}");
-  } else {
-    const std::string path = function.path_of("arguments");
-    json.raw(text_of(*parse_object(string_of(*arguments), "`" + path + "`", path)));
-  }
-  json.end_object().end_object();
-}
-
-// As templates expect it: it has a role, and its content is one string.
-void write_message(JsonWriter& json, const RequestFields& message, std::string_view ending,
-                   const ChatTemplate& chat_template) {
-  const std::string_view role = message.required_string("role");
-  // OpenAI's newer name for it. Templates that do not know a role drop the message.
-  const bool is_system =
-      role == "developer" && !chat_template.mentions("'developer'") && !chat_template.mentions("\"developer\"");
-  json.begin_object().key("role").string(is_system ? "system" : role);
-  json.key("content").string(read_content(message).append(ending));
-  copy_members(json, message, {"role", "content", "reasoning_content", "tool_calls"});
-  if (const auto reasoning = message.string(message.find("reasoning_content") ? "reasoning_content" : "reasoning")) {
-    json.key("reasoning_content").string(*reasoning);
-  }
-  if (const auto calls = message.objects("tool_calls", kMaxMessages); !calls.empty()) {
-    json.key("tool_calls").begin_array();
-    for (const RequestFields& call : calls) {
-      write_tool_call(json, call);
-    }
-    json.end_array();
-  }
-  json.end_object();
+  throw ApiError::beyond_context(ContextOverflow(*max_model_len, "`" + std::string(field) + "` alone has more"), field);
 }
 
 // A list that the template would leave out of the prompt is refused.
@@ -121,17 +43,94 @@ void write_list(JsonWriter& json, const RequestFields& fields, std::string_view 
   json.key(name).raw(text_of(fields.require(name)));
 }
 
-void write_reasoning_effort(JsonWriter& json, const RequestFields& fields, const ChatTemplate& chat_template) {
-  const std::optional<std::string> effort = fields.string("reasoning_effort");
-  if (!effort) {
+// Whether a request wants reasoning, and the field that says so.
+struct ReasoningWish {
+  std::string field;
+  bool wanted = false;
+  std::optional<std::string> effort;
+};
+
+// OpenAI's spelling, Qwen's, DeepSeek's and OpenRouter's.
+std::optional<ReasoningWish> read_reasoning_wish(const RequestFields& fields) {
+  const auto settings = [&fields](std::string_view name) {
+    const Json* given = fields.find(name);
+    return given != nullptr && kind_of(*given) == JsonKind::kObject ? fields.object(name)
+                                                                    : RequestFields(empty_object());
+  };
+  const RequestFields nested = settings("reasoning");
+  const bool is_nested = fields.find("reasoning_effort") == nullptr;
+  const auto effort = is_nested ? nested.string("effort") : fields.string("reasoning_effort");
+  if (fields.find("enable_thinking") != nullptr) {
+    return ReasoningWish{"enable_thinking", fields.flag("enable_thinking"), effort};
+  }
+  if (effort) {
+    return ReasoningWish{is_nested ? "reasoning.effort" : "reasoning_effort", effort != "none", effort};
+  }
+  if (nested.find("enabled") != nullptr) {
+    return ReasoningWish{"reasoning.enabled", nested.flag("enabled")};
+  }
+  if (const auto type = settings("thinking").string("type")) {
+    return ReasoningWish{"thinking.type", type != "disabled"};
+  }
+  return std::nullopt;
+}
+
+// A template's mention of <think> may only be to strip it from earlier turns. Its prompt shows whether the model must
+// reason.
+void require_grantable(const ReasoningWish& wish, const ServedModel& model, ReasoningPhase phase) {
+  const ChatTemplate& chat_template = *model.chat_template;
+  if (chat_template.mentions("reasoning_effort") || chat_template.mentions("enable_thinking")) {
     return;
   }
-  const bool reasons = chat_template.mentions("</think>") || chat_template.mentions("<think>");
-  if (!chat_template.mentions("reasoning_effort") && !chat_template.mentions("enable_thinking") &&
-      reasons == (effort == "none")) {
-    fields.reject("reasoning_effort", "cannot be used: this model's chat template has no such setting");
+  if (wish.wanted ? wish.field == "reasoning_effort" && !model.syntax.reasons : phase == ReasoningPhase::kOpened) {
+    throw ApiError::in_field(wish.field, "cannot be used: this model's chat template has no such setting");
   }
-  json.key("reasoning_effort").string(*effort).key("enable_thinking").boolean(effort != "none");
+}
+
+// All that the template sees but the messages: an object's members. Of two with one name, it sees the later.
+std::string read_settings_for(const ChatTemplate& chat_template, const RequestFields& fields, bool opens_turn,
+                              const std::optional<ReasoningWish>& wish) {
+  std::string members;
+  JsonWriter json(members);
+  json.key("add_generation_prompt").boolean(opens_turn);
+  if (wish) {
+    json.key("enable_thinking").boolean(wish->wanted);
+  }
+  if (wish && wish->effort) {
+    json.key("reasoning_effort").string(*wish->effort);
+  }
+  for (const auto& [name, value] : members_of(fields.object("chat_template_kwargs").json())) {
+    json.key(name).raw(text_of(*value));
+  }
+  // A model that is shown tools calls them, in some spelling or other.
+  if (const Json* choice = fields.find("tool_choice"); choice == nullptr || text_of(*choice) != R"("none")") {
+    write_list(json, fields, "tools", kMaxTools, chat_template);
+  }
+  write_list(json, fields, "documents", kMaxMessages, chat_template);
+  return members;
+}
+
+struct RenderedChat {
+  std::string prompt;
+  std::string last_text;
+};
+
+RenderedChat render_chat(const ChatTemplate& chat_template, std::string_view settings,
+                         std::span<const RequestFields> messages, std::string_view ending,
+                         BrokenArguments broken = BrokenArguments::kAsText) {
+  MessageWriter writer(chat_template, broken);
+  std::string variables;
+  JsonWriter json(variables);
+  writer.write(json.begin_object().raw(settings).key("messages"), messages, ending);
+  json.end_object();
+  try {
+    return {chat_template.render(variables), writer.last_text()};
+  } catch (const Error&) {
+    if (broken == BrokenArguments::kAsText && writer.met_broken_arguments()) {
+      return render_chat(chat_template, settings, messages, ending, BrokenArguments::kInObject);
+    }
+    throw;
+  }
 }
 
 void cut_after_final_message(std::string& prompt, const RequestFields& fields) {
@@ -165,11 +164,11 @@ const Tokenizer& tokenizer_for(std::string_view field, const ServedModel& model)
 }
 
 std::vector<TokenId> read_text_prompt(const RequestFields& fields, std::string_view text, const ServedModel& model,
-                                      std::size_t most_tokens, std::string_view field) {
-  return encode(field, text, fields.flag("add_special_tokens", true), model, most_tokens);
+                                      std::optional<int> max_model_len, std::string_view field) {
+  return encode(field, text, fields.flag("add_special_tokens", true), model, max_model_len);
 }
 
-ChatPrompt read_chat_prompt(const RequestFields& fields, const ServedModel& model, std::size_t most_tokens) {
+ChatPrompt read_chat_prompt(const RequestFields& fields, const ServedModel& model, std::optional<int> max_model_len) {
   tokenizer_for("messages", model);
   if (!model.chat_template) {
     fields.reject("messages", "needs a chat template, and this model has none: use /v1/completions");
@@ -185,33 +184,31 @@ ChatPrompt read_chat_prompt(const RequestFields& fields, const ServedModel& mode
     fields.reject("continue_final_message", "needs `add_generation_prompt` to be false");
   }
 
-  // Of two members with one name, the template sees the later.
-  std::string variables;
-  JsonWriter json(variables);
-  json.begin_object().key("add_generation_prompt").boolean(opens_turn);
-  write_reasoning_effort(json, fields, chat_template);
-  for (const auto& [name, value] : members_of(fields.object("chat_template_kwargs").json())) {
-    json.key(name).raw(text_of(*value));
-  }
-  // A model that is shown tools calls them, in some spelling or other.
-  if (const Json* choice = fields.find("tool_choice"); choice == nullptr || text_of(*choice) != R"("none")") {
-    write_list(json, fields, "tools", kMaxTools, chat_template);
-  }
-  write_list(json, fields, "documents", kMaxMessages, chat_template);
-  json.key("messages").begin_array();
-  for (const RequestFields& message : messages) {
-    write_message(json, message, continues && &message == &messages.back() ? kContinuation : "", chat_template);
-  }
-  json.end_array().end_object();
-
-  std::string prompt = chat_template.render(variables);
+  const std::optional<ReasoningWish> wish = read_reasoning_wish(fields);
+  auto [prompt, last_text] = render_chat(chat_template, read_settings_for(chat_template, fields, opens_turn, wish),
+                                         messages, continues ? kContinuation : "");
   if (continues) {
     cut_after_final_message(prompt, fields);
   }
+  const ReasoningPhase phase =
+      model.syntax.reasons ? phase_after(prompt, continues ? last_text : "") : ReasoningPhase::kAnswer;
+  if (wish) {
+    require_grantable(*wish, model, phase);
+  }
+  const bool overruled = fields.object("chat_template_kwargs").find("enable_thinking") != nullptr;
   // A template writes its own begin token, so the tokenizer adds none.
-  return {.tokens = encode("messages", prompt, fields.flag("add_special_tokens"), model, most_tokens),
-          .reasoning = model.syntax.reasons ? phase_after(prompt, continues ? read_content(messages.back()) : "")
-                                            : ReasoningPhase::kAnswer};
+  return {.tokens = encode("messages", prompt, fields.flag("add_special_tokens"), model, max_model_len),
+          .reasoning = phase,
+          .forbids_reasoning = wish && !wish->wanted && !overruled && phase == ReasoningPhase::kUndecided};
+}
+
+std::optional<int> read_reply_limit(const RequestFields& fields, std::string_view name, int lowest, int max_model_len) {
+  const Json* given = fields.find(name);
+  if (given != nullptr && kind_of(*given) == JsonKind::kNumber && number_of(*given) > std::numeric_limits<int>::max()) {
+    const std::string path = fields.path_of(name);
+    throw ApiError::beyond_context(ContextOverflow(max_model_len, "`" + path + "` alone is more"), path);
+  }
+  return fields.integer(name, lowest);
 }
 
 }  // namespace moebius

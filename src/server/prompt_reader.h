@@ -1,7 +1,7 @@
 // From a request's text or conversation to a prompt's tokens. Everything here throws an Error that says what is wrong.
 #pragma once
 
-#include <cstddef>
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -17,16 +17,21 @@ void check_model_name(const RequestFields& fields, const ServedModel& model);
 // `field` is the one that needs it.
 const Tokenizer& tokenizer_for(std::string_view field, const ServedModel& model);
 
-// `text` is `field`, or lies within it. More than `most_tokens` are refused, however many, in bounded time.
+// `text` is `field`, or lies within it. More tokens than the context has are refused, however many, in bounded time.
+// Without a context they are only to be counted, and there may be kMaxTokenizedTokens.
 std::vector<TokenId> read_text_prompt(const RequestFields& fields, std::string_view text, const ServedModel& model,
-                                      std::size_t most_tokens, std::string_view field = "prompt");
+                                      std::optional<int> max_model_len, std::string_view field = "prompt");
 
 struct ChatPrompt {
   std::vector<TokenId> tokens;
-  ReasoningPhase reasoning;  // that the reply begins in; kAnswer if the model does not reason
+  ReasoningPhase reasoning;        // that the reply begins in; kAnswer if the model does not reason
+  bool forbids_reasoning = false;  // the request does, and the prompt leaves the model free to begin it
 };
 
 // Renders "messages", "tools" and the rest as transformers' apply_chat_template does.
-ChatPrompt read_chat_prompt(const RequestFields& fields, const ServedModel& model, std::size_t most_tokens);
+ChatPrompt read_chat_prompt(const RequestFields& fields, const ServedModel& model, std::optional<int> max_model_len);
+
+// The most tokens that field `name` allows a reply.
+std::optional<int> read_reply_limit(const RequestFields& fields, std::string_view name, int lowest, int max_model_len);
 
 }  // namespace moebius

@@ -1,14 +1,34 @@
 #include "server/reply_decoder.h"
 
+#include <algorithm>
+#include <iterator>
 #include <utility>
 
 namespace moebius {
+namespace {
+
+StopStrings stop_strings_of(const TextOptions& options, bool with_markers) {
+  std::vector<std::string> stops;
+  std::ranges::copy_if(options.stops, std::back_inserter(stops), [&](const std::string& stop) {
+    const bool has_marker =
+        stop.find(kReasoningOpen) != std::string::npos || stop.find(kReasoningClose) != std::string::npos;
+    return has_marker == with_markers;
+  });
+  return StopStrings(std::move(stops), options.show_stop);
+}
+
+}  // namespace
 
 ReplyDecoder::ReplyDecoder(const ServedModel& model, const TextOptions& options, bool guided)
     : stops_(options.stops, options.show_stop),
-      reasoning_(options.reasoning),
+      reasoning_(options.reasoning, options.calls, !options.separate_reasoning),
       show_stop_(options.show_stop),
-      tokens_before_stop_(options.min_tokens) {
+      separate_reasoning_(options.separate_reasoning),
+      min_tokens_(options.min_tokens) {
+  if (options.reasoning != ReasoningPhase::kAnswer) {
+    marker_stops_ = stop_strings_of(options, true);
+    stops_ = stop_strings_of(options, false);
+  }
   if (model.tokenizer) {
     const ReplySyntax parsed{.reasons = options.reasoning != ReasoningPhase::kAnswer, .tools = options.calls};
     stream_.emplace(*model.tokenizer, options.special, (guided ? model.syntax : parsed).markers());
@@ -24,10 +44,10 @@ Piece ReplyDecoder::decode(Output output) {
     return piece;
   }
   std::optional<Finish>& finish = piece.output.finish;
-  reasoning_.push(take_text(piece), piece.reasoning, piece.text);
-  if (finish) {
-    reasoning_.finish(piece.reasoning, piece.text);
-  }
+  const bool by_the_model = finish == Finish::kStop;
+  tokens_ += piece.output.token ? 1 : 0;
+  const std::string text = cut_at_stop(marker_stops_, take_text(piece), piece);
+  piece.text = cut_at_stop(stops_, take_answer(text, by_the_model, piece), piece);
   if (calls_) {
     calls_->push(std::exchange(piece.text, {}), piece.text, piece.calls);
     piece.in_call = calls_->in_call();
@@ -37,11 +57,14 @@ Piece ReplyDecoder::decode(Output output) {
       calls_->finish(piece.text);
     }
   }
+  if (!separate_reasoning_) {
+    piece.text.insert(0, std::exchange(piece.reasoning, {}));
+  }
   return piece;
 }
 
 std::string ReplyDecoder::take_text(Piece& piece) {
-  std::optional<Finish>& finish = piece.output.finish;
+  const std::optional<Finish>& finish = piece.output.finish;
   std::string text;
   // A stop token counts as generated, but is no part of the text.
   if (piece.output.token && (finish != Finish::kStop || show_stop_)) {
@@ -51,16 +74,35 @@ std::string ReplyDecoder::take_text(Piece& piece) {
   if (finish) {
     text += stream_->finish();
   }
-  text = stops_.push(text, tokens_before_stop_ == 0);
-  if (piece.output.token && tokens_before_stop_ > 0) {
-    --tokens_before_stop_;
-  }
-  if (stops_.stopped()) {
-    finish = Finish::kStop;
-  } else if (finish) {
-    text += stops_.finish();
-  }
   return text;
+}
+
+std::string ReplyDecoder::take_answer(std::string_view text, bool by_the_model, Piece& piece) {
+  const bool was_reasoning = reasoning_.is_reasoning();
+  const bool was_undecided = reasoning_.phase() == ReasoningPhase::kUndecided;
+  std::string answer;
+  reasoning_.push(text, piece.reasoning, answer);
+  const bool opened = was_undecided && (reasoning_.is_reasoning() || reasoning_.phase() == ReasoningPhase::kClosed ||
+                                        !piece.reasoning.empty());
+  if (piece.output.finish) {
+    reasoning_.finish(piece.reasoning, answer, by_the_model);
+  }
+  // Reasoning comes first, so it has all the tokens up to its last.
+  const bool is_calls = reasoning_.is_reasoning() && (reasoning_.holds_calls() || !answer.empty());
+  if ((was_reasoning || opened) && !is_calls) {
+    piece.reasoning_tokens = tokens_ - std::exchange(reasoning_tokens_, tokens_);
+  }
+  return answer;
+}
+
+std::string ReplyDecoder::cut_at_stop(StopStrings& stops, std::string_view text, Piece& piece) const {
+  std::string ready = stops.push(text, tokens_ > min_tokens_);
+  if (stops.stopped()) {
+    piece.output.finish = Finish::kStop;
+  } else if (piece.output.finish) {
+    ready += stops.finish();
+  }
+  return ready;
 }
 
 }  // namespace moebius

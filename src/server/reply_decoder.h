@@ -1,4 +1,5 @@
-// Gives a reply's tokens their text, ends the reply at a stop string, and sorts out its reasoning and tool calls.
+// Gives a reply's tokens their text, sorts out its reasoning and tool calls, and ends it at a stop string in its
+// answer.
 #pragma once
 
 #include <optional>
@@ -21,6 +22,7 @@ struct TextOptions {
   int min_tokens = 0;      // none of which completes a stop string
   SpecialTokens special = SpecialTokens::kWithout;
   ReasoningPhase reasoning = ReasoningPhase::kAnswer;  // that the reply begins in
+  bool separate_reasoning = true;                      // or else it stays in the text, with its markers
   const ToolFormat* calls = nullptr;                   // to look for
   bool only_one_call = false;
 
@@ -34,8 +36,9 @@ struct Piece {
   std::string text;
   std::string reasoning;
   std::vector<ToolCallPart> calls;
-  std::string_view bytes;  // what this token adds to the reply, sooner or later: nothing if it is a hidden one
-  bool in_call = false;    // the last call is not complete
+  std::string_view bytes;    // what this token adds to the reply, sooner or later: nothing if it is a hidden one
+  int reasoning_tokens = 0;  // that have proved to be reasoning or its markers, which may include earlier ones
+  bool in_call = false;      // the last call is not complete
 };
 
 class ReplyDecoder {
@@ -48,13 +51,19 @@ class ReplyDecoder {
 
  private:
   std::string take_text(Piece& piece);
+  std::string take_answer(std::string_view text, bool by_the_model, Piece& piece);
+  std::string cut_at_stop(StopStrings& stops, std::string_view text, Piece& piece) const;
 
   std::optional<StreamDecoder> stream_;
+  StopStrings marker_stops_;  // those that have a marker of reasoning in them, and so look at all the text
   StopStrings stops_;
   ReasoningParser reasoning_;
   std::optional<ToolCallParser> calls_;
   bool show_stop_;
-  int tokens_before_stop_;
+  bool separate_reasoning_;
+  int min_tokens_;
+  int tokens_ = 0;
+  int reasoning_tokens_ = 0;
 };
 
 }  // namespace moebius

@@ -33,7 +33,7 @@ inline constexpr std::size_t kMaxSchemaBytes = 1U << 20U;    // a schema, a list
 inline constexpr std::size_t kMaxGrammarBytes = 64U << 10U;  // in Lark or GBNF
 inline constexpr std::size_t kMaxAnswerChoices = 65536;
 inline constexpr int kMaxSubschemas = 100'000;  // in all of a request's schemas, written out
-// Each choice holds a copy of the compiled grammar.
+// For all the choices' grammars: by an estimate when the request is read, and by their sizes while it runs.
 inline constexpr std::size_t kMaxGrammarBytesInAll = std::size_t{1} << 31U;
 
 // Several of these in one request add up as the root of the sum of their squares, which is how their cost grows.

@@ -233,6 +233,10 @@ class SchemaSizer {
         own.size += measure_text(member.name.size() + text_of(*member.value).size());
       }
     }
+    if (own.size == 1.0) {  // it has no constraint to copy
+      combined.size += 1.0;
+      return combined;
+    }
     own.intersect(combined);
     return own;
   }

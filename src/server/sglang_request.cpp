@@ -93,7 +93,7 @@ void require_same(const RequestFields& sampling, const RequestFields& first) {
 }
 
 // As in SGLang, the model's generation_config.json has no say: a trainer gets the distribution that it asked for.
-Request read_sampling_params(const RequestFields& sampling, const ServedModel& model) {
+Request read_sampling_params(const RequestFields& sampling, const ServedModel& model, int max_model_len) {
   refuse(sampling, kNotInSamplingParams);
   if (const RequestFields custom = sampling.object("custom_params"); custom.flag("return_top_p_token_ids")) {
     custom.reject("return_top_p_token_ids", "is not supported: sample with a top_p of 1");
@@ -104,7 +104,7 @@ Request read_sampling_params(const RequestFields& sampling, const ServedModel& m
   }
   // Here alone a null is not the same as nothing: it lifts the limit.
   const bool given = member_of(sampling.json(), "max_new_tokens") != nullptr;
-  request.max_tokens = given ? sampling.integer("max_new_tokens", 0) : kDefaultNewTokens;
+  request.max_tokens = given ? read_reply_limit(sampling, "max_new_tokens", 0, max_model_len) : kDefaultNewTokens;
   return request;
 }
 
@@ -172,13 +172,13 @@ GenerationOrder read_generate_request(std::string_view body, const ServedModel& 
   order.stream = fields.flag("stream");
   order.text = read_text_options(first, model, kSglangNames.min_tokens);
   builder.constrain(read_answer_form(first, model), first);
-  const Request common = read_sampling_params(first, model);
+  const Request common = read_sampling_params(first, model, max_model_len);
 
   std::vector<SglangPrompt> prompts;
   for (std::size_t index = 0; index < batch.size(); ++index) {
     const RequestFields sampling = sampling_of(fields, index);
     require_same(sampling, first);
-    Request request = &sampling.json() == &first.json() ? common : read_sampling_params(sampling, model);
+    Request request = &sampling.json() == &first.json() ? common : read_sampling_params(sampling, model, max_model_len);
     request.wants_routes = fields.flag("return_routed_experts");
 
     const auto own_json = own_fields(fields, index);

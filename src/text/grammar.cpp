@@ -1,6 +1,8 @@
 #include "text/grammar.h"
 
 #include <algorithm>
+#include <cctype>
+#include <format>
 #include <utility>
 
 #include "base/error.h"
@@ -9,11 +11,19 @@
 namespace moebius {
 namespace {
 
-// What a grammar may cost, in llguidance's units. Its own figures put the most work for one token at some 20 ms, and a
-// lexer's state at up to 2 kB.
-constexpr std::string_view kCostLimits = R"({
-  "max_grammar_size": 500000, "initial_lexer_fuel": 1000000, "max_lexer_states": 50000,
-  "max_items_in_row": 2000, "step_lexer_fuel": 200000, "step_max_items": 50000, "verbose_errors": false})";
+// Any of an object's optional properties may come next, so the parser has items for each. Beyond this many subschemas
+// no more are allowed, since its time grows with the square of their number.
+constexpr int kWidestSchema = 6000;
+
+// What a grammar may cost, in llguidance's units. Its own figures put the least of these at some 20 ms for one token.
+// The lexer's states have no limit, because many texts share them: those who hold matchers watch their memory.
+std::string cost_limits_for(const Grammar& grammar) {
+  const std::size_t bytes = grammar.source.size();
+  const int width = std::min(grammar.subschemas, kWidestSchema);
+  return std::format(R"({{"max_grammar_size": 500000, "max_lexer_states": 100000000, "verbose_errors": false,
+    "initial_lexer_fuel": {}, "step_lexer_fuel": {}, "max_items_in_row": {}, "step_max_items": {}}})",
+                     1'000'000 + (16 * bytes), 200'000 + (4 * bytes), 2000 + (5 * width), 50'000 + (200 * width));
+}
 
 // llguidance tells a special token by this first byte, which is never in UTF-8.
 constexpr char kSpecialMark = '\xFF';
@@ -36,6 +46,16 @@ std::string reason_for_clients(const std::string& reason) {
   }
   if (reason.find("'coerce_one_of'") != std::string::npos) {
     return "the alternatives of a `oneOf` may overlap: use `anyOf`";
+  }
+  if (reason.find("schema too large") != std::string::npos) {
+    return "a schema takes more than llguidance's 50000 steps, of which a subschema with a `type` takes 3";
+  }
+  if (reason.find("too many expressions constructed") != std::string::npos) {
+    return "one token's mask takes more than its limit of lexer fuel: simplify nested or counted repetitions";
+  }
+  if (reason.find("initial_lexer_fuel") != std::string::npos || reason.find("fuel exhausted") != std::string::npos ||
+      reason.find("initial lexer configuration") != std::string::npos) {
+    return "compiling it takes more than its limit of lexer fuel: simplify its regular expressions";
   }
   if (reason.starts_with("panic") || reason.find("<backtrace>") != std::string::npos) {
     return reason.find("symbols.len()") == std::string::npos ? "llguidance cannot handle it"
@@ -67,11 +87,27 @@ TokenBits GrammarMatcher::allowed() {
 
 void GrammarMatcher::accept(TokenId token) { call(bridge::moebius_matcher_accept, handle_, token); }
 
+bool GrammarMatcher::try_text(std::string_view text) {
+  bool accepted = false;
+  call(bridge::moebius_matcher_try_text, handle_, bridge::bytes(text), &accepted);
+  return accepted;
+}
+
+void GrammarMatcher::own_lexer() { bridge::moebius_matcher_own_lexer(handle_); }
+
+GrammarMemory GrammarMatcher::memory() const {
+  GrammarMemory memory;
+  call(bridge::moebius_matcher_measure, handle_, &memory.lexer_bytes, &memory.own_bytes);
+  return memory;
+}
+
 struct GrammarCompiler::State {
   Tokenizer tokenizer;
   std::vector<std::string> spellings;
   TokenBits all_tokens;
   TokenBits all_but_end_tokens;
+  TokenId end_token = 0;
+  bool parts_words_from_quotes = true;
   std::unique_ptr<bridge::GrammarsHandle, void (*)(bridge::GrammarsHandle*)> handle{nullptr,
                                                                                     bridge::moebius_grammars_close};
 };
@@ -86,7 +122,12 @@ GrammarCompiler::GrammarCompiler(Tokenizer tokenizer, int vocabulary, std::vecto
     const bool ends = std::ranges::find(end_tokens, token) != end_tokens.end();
     state->spellings.push_back(std::string(special || ends ? 1 : 0, kSpecialMark).append(bytes));
     set_allowed(state->all_tokens, token, true);
+    const auto joins = [](unsigned char first, char second) { return std::isalpha(first) != 0 && second == '"'; };
+    if (!special && std::ranges::adjacent_find(bytes, joins) != bytes.end()) {
+      state->parts_words_from_quotes = false;
+    }
   }
+  state->end_token = end_tokens.front();
   state->all_but_end_tokens = state->all_tokens;
   for (const TokenId token : end_tokens) {
     set_allowed(state->all_but_end_tokens, token, false);
@@ -97,7 +138,7 @@ GrammarCompiler::GrammarCompiler(Tokenizer tokenizer, int vocabulary, std::vecto
   bridge::GrammarsHandle* handle = nullptr;
   bridge::call("cannot index the vocabulary for grammars", bridge::moebius_grammars_open, state->tokenizer.handle(),
                bridge::Spellings{views.data(), views.size()}, bridge::Tokens{end_tokens.data(), end_tokens.size()},
-               bridge::bytes(kCostLimits), &handle);
+               &handle);
   state->handle.reset(handle);
   state_ = std::move(state);
 }
@@ -106,7 +147,7 @@ GrammarMatcher GrammarCompiler::compile(const Grammar& grammar) const {
   bridge::MatcherHandle* handle = nullptr;
   call(bridge::moebius_matcher_open, state_->handle.get(),
        bridge::bytes(grammar.notation == Grammar::Notation::kRegex ? "regex" : "lark"), bridge::bytes(grammar.source),
-       stack_bytes_for(grammar), &handle);
+       bridge::bytes(cost_limits_for(grammar)), stack_bytes_for(grammar), &handle);
   return {handle, state_->all_tokens.size()};
 }
 
@@ -122,5 +163,9 @@ std::string_view GrammarCompiler::text_of(TokenId token) const {
 const TokenBits& GrammarCompiler::all_tokens() const { return state_->all_tokens; }
 
 const TokenBits& GrammarCompiler::all_but_end_tokens() const { return state_->all_but_end_tokens; }
+
+bool GrammarCompiler::allows_end(const TokenBits& allowed) const { return is_allowed(allowed, state_->end_token); }
+
+bool GrammarCompiler::parts_words_from_quotes() const { return state_->parts_words_from_quotes; }
 
 }  // namespace moebius

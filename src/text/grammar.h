@@ -1,6 +1,7 @@
 // Which tokens may come next if a text is to follow a grammar, by the llguidance library.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <span>
@@ -24,10 +25,19 @@ struct Grammar {
   enum class Notation : std::uint8_t { kLark, kRegex };
   Notation notation = Notation::kLark;
   std::string source;
+  int subschemas = 0;  // in its schemas, written out: a wide schema is allowed more work
 };
 
-// One text's place in a grammar. One thread at a time may use it; copies may be on different threads. Its methods throw
-// an Error if the grammar proves too costly, and from then on.
+// Estimates, from the sizes of llguidance's tables.
+struct GrammarMemory {
+  std::size_t lexer_bytes = 0;  // which copies share
+  std::size_t own_bytes = 0;
+};
+
+// One text's place in a grammar. One thread at a time may use it. Its methods throw an Error if the grammar proves too
+// costly, and from then on.
+//
+// The lexer is built as it is used, and is most of the time and memory. Copies share it, and so they take turns.
 class GrammarMatcher {
  public:
   GrammarMatcher(const GrammarMatcher& other);
@@ -38,6 +48,12 @@ class GrammarMatcher {
   [[nodiscard]] TokenBits allowed();
   // `token` must be allowed.
   void accept(TokenId token);
+  // Accepts `text` if it may come next, however it would be cut into tokens. If not, nothing changes.
+  [[nodiscard]] bool try_text(std::string_view text);
+
+  // Takes a copy of the lexer, for this matcher and its later copies.
+  void own_lexer();
+  [[nodiscard]] GrammarMemory memory() const;
 
  private:
   friend class GrammarCompiler;
@@ -64,6 +80,9 @@ class GrammarCompiler {
   [[nodiscard]] std::string_view text_of(TokenId token) const;
   [[nodiscard]] const TokenBits& all_tokens() const;
   [[nodiscard]] const TokenBits& all_but_end_tokens() const;
+  [[nodiscard]] bool allows_end(const TokenBits& allowed) const;
+  // Whether no token has a quotation mark right after a letter, as with any tokenizer that first splits off words.
+  [[nodiscard]] bool parts_words_from_quotes() const;
 
  private:
   struct State;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <string>
 
+#include "base/error.h"
+
 namespace moebius {
 namespace {
 
@@ -13,8 +15,9 @@ constexpr std::string_view kGap = "\n\n";
 
 Guide::Guide(const GrammarCompiler& compiler, const Constraint& constraint, ReasoningPhase start)
     : compiler_(&compiler),
+      calls_(constraint.calls),
       matcher_(compiler.compile(constraint.grammar)),
-      reasoning_(start),
+      reasoning_(start, constraint.calls),
       newlines_left_(start == ReasoningPhase::kClosed ? 0 : kGap.size()) {
   // Asked for at once, so that a grammar that fails at its first token does so before the reply begins.
   const TokenBits first = matcher_.allowed();
@@ -27,6 +30,8 @@ Guide::Guide(const GrammarCompiler& compiler, const Constraint& constraint, Reas
   };
   if (constraint.trigger != nullptr) {
     trigger_.emplace(std::vector{constraint.trigger->open, constraint.trigger->other_open}, "");
+    find_bad_triggers(constraint.trigger->open);
+    find_bad_triggers(constraint.trigger->other_open);
   }
   if (start == ReasoningPhase::kUndecided) {
     opening_ = encode(kReasoningOpen);
@@ -41,10 +46,15 @@ Guide::Guide(const GrammarCompiler& compiler, const Constraint& constraint, Reas
 
 TokenBits Guide::allowed() {
   if (reasoning_.is_reasoning()) {
-    return free_text(compiler_->all_but_end_tokens(), reasoning_.closing());
+    return free_text(reasoning_ends_with_answer() ? compiler_->all_tokens() : compiler_->all_but_end_tokens(),
+                     reasoning_.closing());
   }
   if (trigger_) {
-    return free_text(compiler_->all_tokens(), *trigger_);
+    TokenBits allowed = free_text(compiler_->all_tokens(), *trigger_);
+    for (const TokenId token : bad_triggers_) {
+      set_allowed(allowed, token, false);
+    }
+    return allowed;
   }
   TokenBits allowed = opening_begun_ ? TokenBits(compiler_->all_tokens().size()) : matcher_.allowed();
   if (!opening_.empty()) {
@@ -71,8 +81,11 @@ void Guide::accept(TokenId token) {
 
   if (trigger_) {
     std::string passed;
-    if (std::ranges::any_of(answer, [&](char byte) { return !trigger_->push(byte, passed).empty(); })) {
+    const auto last = std::ranges::find_if(answer, [&](char byte) { return !trigger_->push(byte, passed).empty(); });
+    if (last != answer.end()) {
       trigger_.reset();
+      check(matcher_.try_text(std::string_view(last + 1, answer.end())),
+            "a trigger's token goes on as the grammar does");
     }
   } else if (opens || was_reasoning || reasoning_.is_reasoning()) {
     return;
@@ -81,6 +94,26 @@ void Guide::accept(TokenId token) {
   } else {
     matcher_.accept(token);
   }
+}
+
+void Guide::find_bad_triggers(std::string_view marker) {
+  for (TokenId token = 0; !marker.empty() && token < compiler_->vocabulary(); ++token) {
+    const std::string_view text = compiler_->text_of(token);
+    const std::size_t at = text.find(marker);
+    if (at != std::string_view::npos && !GrammarMatcher(matcher_).try_text(text.substr(at + marker.size()))) {
+      bad_triggers_.push_back(token);
+    }
+  }
+}
+
+bool Guide::reasoning_ends_with_answer() const {
+  std::string_view calls = reasoning_.whole_calls();
+  if (calls.empty()) {
+    return false;
+  }
+  calls.remove_prefix((calls.starts_with(calls_->open) ? calls_->open : calls_->other_open).size());
+  GrammarMatcher trial(matcher_);
+  return (trigger_ || trial.try_text(calls_->open)) && trial.try_text(calls) && compiler_->allows_end(trial.allowed());
 }
 
 // A grammar takes whole tokens, so none may end the marker that is awaited and go on past it.

@@ -2,12 +2,15 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 #include <optional>
+#include <string_view>
 #include <vector>
 
 #include "text/grammar.h"
 #include "text/marker_scanner.h"
 #include "text/reasoning_parser.h"
+#include "text/reply_guide.h"
 #include "text/reply_syntax.h"
 
 namespace moebius {
@@ -16,26 +19,33 @@ struct Constraint {
   Grammar grammar;
   // If set, the answer is free until it opens a tool call, and the grammar is of what follows the opening marker.
   const ToolFormat* trigger = nullptr;
+  // If set, a reply may end with calls that the grammar allows though its reasoning is still open.
+  const ToolFormat* calls = nullptr;
 };
 
-// One for each reply: copy one that has accepted nothing. It throws as GrammarMatcher does. Free text never goes
-// through the grammar, so it costs next to nothing.
-class Guide {
+// Free text never goes through the grammar, so it costs next to nothing.
+class Guide final : public ReplyGuide {
  public:
   // `compiler` must outlive the guide.
   Guide(const GrammarCompiler& compiler, const Constraint& constraint, ReasoningPhase start);
 
-  [[nodiscard]] TokenBits allowed();
-  // `token` must be one that allowed() has just given, and no end token.
-  void accept(TokenId token);
+  [[nodiscard]] std::unique_ptr<ReplyGuide> copy() const override { return std::make_unique<Guide>(*this); }
+  void own_lexer() override { matcher_.own_lexer(); }
+  [[nodiscard]] TokenBits allowed() override;
+  void accept(TokenId token) override;
+  [[nodiscard]] GrammarMemory memory() const override { return matcher_.memory(); }
 
  private:
   [[nodiscard]] TokenBits free_text(TokenBits allowed, const MarkerScanner& awaited) const;
+  void find_bad_triggers(std::string_view marker);
+  [[nodiscard]] bool reasoning_ends_with_answer() const;
 
   const GrammarCompiler* compiler_;
+  const ToolFormat* calls_;
   GrammarMatcher matcher_;
   ReasoningParser reasoning_;
   std::optional<MarkerScanner> trigger_;  // until it is met
+  std::vector<TokenId> bad_triggers_;     // tokens that have all of it, and go on as the grammar does not
 
   std::vector<TokenId> opening_;  // the tokens of <think> that are still to come, last first
   bool opening_begun_ = false;

@@ -23,8 +23,15 @@ ReasoningPhase phase_after(std::string_view prompt, std::string_view continued) 
   return inside ? kInside : kAnswer;
 }
 
-ReasoningParser::ReasoningParser(ReasoningPhase start)
-    : phase_(start), opening_({kReasoningOpen}, kWhitespace), closing_({kReasoningClose}, "\n") {}
+ReasoningParser::ReasoningParser(ReasoningPhase start, const ToolFormat* calls, bool keeps_markers)
+    : phase_(start),
+      keeps_markers_(keeps_markers),
+      opening_({kReasoningOpen}, kWhitespace),
+      closing_({kReasoningClose}, "\n") {
+  if (calls != nullptr) {
+    calls_.emplace(*calls);
+  }
+}
 
 void ReasoningParser::push(std::string_view text, std::string& reasoning, std::string& answer) {
   for (; !text.empty() && phase_ != kAnswer; text.remove_prefix(1)) {
@@ -33,31 +40,69 @@ void ReasoningParser::push(std::string_view text, std::string& reasoning, std::s
   answer += text;
 }
 
-void ReasoningParser::finish(std::string& reasoning, std::string& answer) {
+void ReasoningParser::finish(std::string& reasoning, std::string& answer, bool by_the_model) {
   answer += opening_.take();
-  reasoning += closing_.take();
+  pass_on(closing_.take(), reasoning);
+  if (calls_) {
+    std::string& destination = by_the_model && calls_->found() ? answer : reasoning;
+    destination += calls_->take();
+  }
+}
+
+bool ReasoningParser::holds_calls() const {
+  return calls_ &&
+         (!closing_.remainders().empty() || calls_->held().find_first_not_of(kWhitespace) != std::string_view::npos);
+}
+
+std::string_view ReasoningParser::whole_calls() const {
+  if (!calls_ || !calls_->found() || calls_->in_call() || !closing_.remainders().empty()) {
+    return {};
+  }
+  const std::string_view held = calls_->held();
+  return held.substr(0, held.find_last_not_of(kWhitespace) + 1).substr(held.find_first_not_of(kWhitespace));
 }
 
 void ReasoningParser::read(char byte, std::string& reasoning, std::string& answer) {
   if (phase_ == kUndecided) {
     std::string other;
     if (!opening_.push(byte, other).empty()) {
-      opening_.take();
+      drop(opening_.take(), reasoning);
       phase_ = kOpened;
     } else if (!other.empty()) {
       answer += other + opening_.take();
       phase_ = kAnswer;
     }
   } else if (byte == '\n' && phase_ != kInside) {
-    return;
+    drop("\n", reasoning);
   } else if (phase_ == kClosed) {
     answer += byte;
     phase_ = kAnswer;
-  } else if (closing_.push(byte, reasoning).empty()) {
-    phase_ = kInside;
   } else {
-    closing_.take();
-    phase_ = kClosed;
+    read_inside(byte, reasoning);
+  }
+}
+
+void ReasoningParser::read_inside(char byte, std::string& reasoning) {
+  std::string text;
+  phase_ = closing_.push(byte, text).empty() ? kInside : kClosed;
+  pass_on(text, reasoning);
+  if (phase_ == kClosed) {
+    reasoning += calls_ ? calls_->take() : "";
+    drop(closing_.take(), reasoning);
+  }
+}
+
+void ReasoningParser::pass_on(std::string_view text, std::string& reasoning) {
+  if (calls_) {
+    calls_->push(text, reasoning);
+  } else {
+    reasoning += text;
+  }
+}
+
+void ReasoningParser::drop(std::string_view text, std::string& reasoning) const {
+  if (keeps_markers_) {
+    reasoning += text;
   }
 }
 

@@ -126,6 +126,7 @@ void ToolCallParser::add_to_member(char byte, const Results& results) {
   call_.streaming = call_.streaming || (call_.in_value && call_.value.empty() && byte == '{' && at_arguments());
   if (call_.streaming) {
     add_arguments({&byte, 1}, results);
+    call_.streaming = call_.depth > 1;  // whatever follows the object is no part of it
   } else {
     (call_.in_value ? call_.value : call_.key) += byte;
   }

@@ -1,6 +1,6 @@
 // Finds the tool calls in a reply. However the reply is cut into pieces, the results join to the same.
 //
-// A call is reported as soon as its name is known, and its arguments follow as they come, unchecked, as with OpenAI.
+// A call is reported as soon as its name is known, and its arguments follow as they come, unchecked.
 // What begins like a call but never names a function is text after all. Whitespace around calls is dropped.
 #pragma once
 
@@ -34,6 +34,8 @@ class ToolCallParser {
 
   // Whether the only call that may be made is complete. Nothing is returned from then on.
   [[nodiscard]] bool done() const { return place_ == Place::kDone; }
+  // Whether it is neither in a call nor between a marker and one.
+  [[nodiscard]] bool in_text() const { return place_ == Place::kText; }
   // Whether a call has been reported whose end has not come.
   [[nodiscard]] bool in_call() const { return place_ == Place::kCall && call_.named; }
 

@@ -8,7 +8,7 @@ COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
 HELLO = {"role": "user", "content": "1"}
 TOOL = {"type": "function", "function": {"name": "f"}}
-BAD_CALL = {"name": "f", "arguments": "{"}
+BAD_CALL = {"name": "f", "arguments": 5}
 BAD_CALL_PATH = "messages[0].tool_calls[0].function.arguments"
 
 
@@ -152,10 +152,35 @@ def test_very_many_keys(scripted):
     assert scripted.post(COMPLETIONS, body)["usage"]["completion_tokens"] == 1
 
 
-def test_text_far_beyond_the_context(scripted):
-    text = "word " * 2**21
-    assert refusal(scripted, COMPLETIONS, {"prompt": text})["code"] == "context_length_exceeded"
-    assert "8192" in refusal(scripted, CHAT, {"messages": [HELLO | {"content": text}]})["message"]
+LONG = "x" * 8193
+FITS = "x" * 8000
+HUGE = "word " * 2**21  # it is refused without being tokenized
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("path", "body", "at_fault"),
+    [
+        *[(CHAT, {"messages": [HELLO | {"content": text}]}, "messages") for text in (LONG, HUGE)],
+        (CHAT, {"messages": [HELLO | {"content": "x" * 8186}]}, "messages"),  # it leaves no room for a reply
+        (CHAT, {"messages": [HELLO | {"content": FITS}], "max_tokens": 200}, "messages"),
+        (CHAT, {"messages": [HELLO | {"content": FITS}], "min_tokens": 200}, "messages"),
+        (CHAT, {"messages": [HELLO], "max_completion_tokens": 10**6, "guided_regex": "a"}, "messages"),
+        (CHAT, {"messages": [HELLO], "max_tokens": 2**63 - 1}, "max_tokens"),
+        *[(COMPLETIONS, {"prompt": prompt}, "prompt") for prompt in (LONG, HUGE, ["1", LONG], [1] * 8193)],
+        (COMPLETIONS, {"prompt": [[1], [1] * 8193], "max_tokens": 0, "echo": True}, "prompt"),
+        (COMPLETIONS, {"prompt": ["1", FITS], "max_tokens": 200}, "prompt"),
+        *[("/generate", {"text": text}, "text") for text in (LONG, HUGE, ["1", LONG])],
+        ("/generate", {"input_ids": [1] * 8193}, "input_ids"),
+        ("/generate", {"input_ids": [1] * 8000, "sampling_params": {"max_new_tokens": 193}}, "input_ids"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_beyond_the_context_as_clients_recognise_it(scripted, path, body, at_fault, stream):
+    """LiteLLM goes by the message, and LangChain by the code."""
+    error = refusal(scripted, path, body | {"stream": stream})
+    assert (error["code"], error["param"]) == ("context_length_exceeded", at_fault)
+    assert error["message"].startswith("This model's maximum context length is 8192 tokens.")
 
 
 def test_too_much_in_all(scripted):
@@ -268,6 +293,10 @@ def test_long_chain_of_references_overflows_no_stack(scripted):
     chain = {str(index): {"$ref": f"#/$defs/{index + 1}"} for index in range(10000)} | {"10000": {"const": 7}}
     reply = scripted.post(COMPLETIONS, {"prompt": "1", "guided_json": {"$ref": "#/$defs/0", "$defs": chain}})
     assert reply["choices"][0]["text"] == "7"
+
+
+def test_regular_expression_that_runs_out_of_fuel(scripted):
+    assert "lexer fuel" in refusal(scripted, COMPLETIONS, {"prompt": "1", "guided_regex": "a?" * 2000})["message"]
 
 
 def test_grammar_that_proves_costly_in_mid_reply(scripted):

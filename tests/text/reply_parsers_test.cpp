@@ -29,13 +29,14 @@ void PrintTo(const Reply& reply, std::ostream* out) {
 }
 
 Reply parse_pieces(const std::vector<std::string>& pieces, const ToolFormat& format, ReasoningPhase start) {
-  ReasoningParser reasoning(start);
+  ReasoningParser reasoning(start, &format);
   ToolCallParser tools(format, false);
   Reply reply;
   for (std::size_t i = 0; i <= pieces.size(); ++i) {
     Reply step;
     std::string answer;
-    i < pieces.size() ? reasoning.push(pieces[i], step.reasoning, answer) : reasoning.finish(step.reasoning, answer);
+    i < pieces.size() ? reasoning.push(pieces[i], step.reasoning, answer)
+                      : reasoning.finish(step.reasoning, answer, true);
     tools.push(answer, step.text, step.calls);
     if (i == pieces.size()) {
       tools.finish(step.text);
@@ -102,6 +103,44 @@ TEST(ReasoningParser, ThePromptsEndGivesThePhase) {
   EXPECT_EQ(phase_after("", ""), kUndecided);
 }
 
+TEST(ReasoningParser, CallsThatEndOpenReasoningAreTheAnswer) {
+  const std::string call = R"(<tool_call>{"name":"f","arguments":{"a":1}}</tool_call>)";
+  const ToolCallPart first{0, "f", R"({"a":1})"};
+  EXPECT_EQ(parse("<think>Use f." + call), (Reply{"Use f.", "", {first}}));
+  EXPECT_EQ(parse("<think>In <tool_call> tags.\n" + call + "\n" + call + "\n"),
+            (Reply{"In <tool_call> tags.", "", {first, {1, "f", first.arguments}}}));
+  EXPECT_EQ(parse("<think>" + call + " or rather <" + call), (Reply{call + " or rather <", "", {first}}));
+  EXPECT_EQ(parse(R"(<think>So<|tool_call|>[{"name":"f"}])", kGraniteTools), (Reply{"So", "", {{0, "f", "{}"}}}));
+
+  EXPECT_EQ(parse("<think>" + call + "\n</think>No."), (Reply{call, "No."}));
+  EXPECT_EQ(parse("<think>" + call + " No."), (Reply{call + " No.", ""}));
+  EXPECT_EQ(parse("<think>a <tool_call>"), (Reply{"a <tool_call>", ""}));
+}
+
+TEST(ReasoningParser, ReasoningThatIsCutShortMakesNoCall) {
+  const std::string draft = R"(Maybe <tool_call>{"name":"f"}</tool_call>)";
+  ReasoningParser parser(kOpened, &kHermesTools);
+  Reply reply;
+  parser.push(draft, reply.reasoning, reply.text);
+  parser.finish(reply.reasoning, reply.text, false);
+  EXPECT_EQ(reply, (Reply{draft, ""}));
+}
+
+TEST(ReasoningParser, LosesNothingIfItKeepsTheMarkers) {
+  Dice dice;
+  for (int round = 0; round < 5000; ++round) {
+    const std::string text = dice.text_of(
+        {"<think>", "</think>", "<tool_call>", R"({"name":"f"})", "</tool_call>", "<", "\n", " ", "é"}, 10);
+    ReasoningParser parser(static_cast<ReasoningPhase>(dice.below(5)), &kHermesTools, true);
+    Reply reply;
+    for (const std::string& piece : dice.cut(text)) {
+      parser.push(piece, reply.reasoning, reply.text);
+    }
+    parser.finish(reply.reasoning, reply.text, round % 2 == 0);
+    ASSERT_EQ(reply.reasoning + reply.text, text);
+  }
+}
+
 TEST(ToolCallParser, TextAroundCallsIsKept) {
   EXPECT_EQ(parse("A \n<tool_call>{\"name\":\"f\"}</tool_call>\n {B} </tool_call>"),
             (Reply{"", "A{B} </tool_call>", {{0, "f", "{}"}}}));
@@ -121,6 +160,7 @@ TEST(ToolCallParser, ForgivesTheUsualSlips) {
   EXPECT_EQ(parse(R"(<tool_call>{"name":"f","arguments":{"a":1}</tool_call>)"), expected);
   EXPECT_EQ(parse(R"(<tool_call>{"name":"f","arguments":{"a":1}}}</tool_call>)"), expected);
   EXPECT_EQ(parse(R"(<tool_call>{"name":"f","arguments":{"a":1}})"), expected);
+  EXPECT_EQ(parse(R"json(<tool_call>{"name":"f","arguments":{"a":1}){"b":2}}</tool_call>)json"), expected);
   EXPECT_EQ(parse(R"(<tool_call>{"name":"f","parameters":{"a":1}}</tool_call>)"), expected);
   EXPECT_EQ(parse(R"(<tool_call>{"name":"\u0066","arguments":"{\"a\":1}"}</tool_call>)"), expected);
   EXPECT_EQ(parse(R"(<tool_call>{"name":"f","arguments":null})").calls, (Calls{{0, "f", "{}"}}));

@@ -1,12 +1,13 @@
 //! The `llguidance` crate.
 
-use std::panic::resume_unwind;
+use std::panic::{AssertUnwindSafe, resume_unwind};
 use std::sync::Arc;
 use std::thread;
 
-use llguidance::api::TopLevelGrammar;
-use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenId, TokenizerEnv};
-use llguidance::{Matcher, ParserFactory};
+use llguidance::api::{GrammarInit, TopLevelGrammar};
+use llguidance::panic_utils::catch_unwind;
+use llguidance::toktrie::{SimpleVob, TokEnv, TokRxInfo, TokTrie, TokenId, TokenizerEnv};
+use llguidance::{Logger, ParserFactory, TokenParser};
 use tokenizers::Tokenizer;
 
 use crate::{Reply, Result, View};
@@ -29,12 +30,58 @@ impl TokenizerEnv for Vocabulary {
     }
 }
 
+/// The crate's own `Matcher` does not tell how much memory it holds.
+#[derive(Clone)]
+pub struct Matcher {
+    parser: TokenParser,
+    complete: bool,
+    own_bytes: usize,
+}
+
+/// The parser keeps its items and some words for each byte, and the lexer its tables, in vectors that grow by doubling.
+const ITEM_BYTES: usize = 16;
+const BYTES_PER_TEXT_BYTE: usize = 64;
+const LEXER_SLACK: usize = 2;
+
+impl Matcher {
+    fn mask(&mut self) -> Result<SimpleVob> {
+        if self.complete {
+            return Ok(self.parser.token_env.tok_trie().eos_token_set());
+        }
+        Ok(catch_unwind(AssertUnwindSafe(|| self.parser.compute_mask()))?)
+    }
+
+    fn accept(&mut self, token: TokenId) -> Result<()> {
+        let parser = &mut self.parser;
+        let items_before = parser.parser_stats().all_items;
+        if catch_unwind(AssertUnwindSafe(|| parser.consume_token(token)))? != 0 {
+            return Err("a token cannot be taken back".into());
+        }
+        self.complete = catch_unwind(AssertUnwindSafe(|| parser.check_stop()))?;
+        self.own_bytes += ITEM_BYTES * (parser.parser_stats().all_items - items_before)
+            + BYTES_PER_TEXT_BYTE * parser.token_env.tok_trie().token_len(token);
+        Ok(())
+    }
+
+    fn try_text(&mut self, text: &[u8]) -> Result<bool> {
+        let trie = self.parser.token_env.tok_trie();
+        let tokens = trie.greedy_tokenize(text);
+        if trie.decode_raw(&tokens) != text || (self.complete && !tokens.is_empty()) {
+            return Ok(false);
+        }
+        if catch_unwind(AssertUnwindSafe(|| self.parser.validate_tokens_raw(&tokens)))? < tokens.len() {
+            return Ok(false);
+        }
+        tokens.into_iter().try_for_each(|token| self.accept(token))?;
+        Ok(true)
+    }
+}
+
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn moebius_grammars_open(
     tokenizer: &Arc<Tokenizer>,
     spellings: View<View<u8>>,
     end_tokens: View<u32>,
-    limits_json: View<u8>,
     opened: *mut *mut ParserFactory,
     reply: Reply,
 ) -> bool {
@@ -43,8 +90,7 @@ pub unsafe extern "C" fn moebius_grammars_open(
         let info = TokRxInfo::new(words.len().try_into()?, end_tokens.items()[0]);
         let trie = TokTrie::from(&info, &words).with_eos_tokens(end_tokens.items());
         let vocabulary: TokEnv = Arc::new(Vocabulary { tokenizer: tokenizer.clone(), trie });
-        let mut factory = ParserFactory::new_simple(&vocabulary)?;
-        *factory.quiet().limits_mut() = serde_json::from_slice(limits_json.items())?;
+        let factory = ParserFactory::new_simple(&vocabulary)?;
         unsafe { *opened = Box::into_raw(Box::new(factory)) };
         Ok("")
     })
@@ -60,26 +106,36 @@ pub unsafe extern "C" fn moebius_matcher_open(
     factory: &ParserFactory,
     notation: View<u8>,
     source: View<u8>,
+    limits_json: View<u8>,
     stack_bytes: usize,
     opened: *mut *mut Matcher,
     reply: Reply,
 ) -> bool {
     reply.with(|| {
         let (notation, source) = (notation.text()?, source.text()?);
-        let compile = || factory.create_parser(TopLevelGrammar::from_tagged_str(notation, source)?);
-        let parser = thread::scope(|scope| -> Result<_> {
+        let limits = serde_json::from_slice(limits_json.items())?;
+        let compile = || {
+            let grammar = GrammarInit::Serialized(TopLevelGrammar::from_tagged_str(notation, source)?);
+            factory.create_parser_from_init_ext(grammar, Logger::new(0, 0), Default::default(), limits)
+        };
+        let mut parser = thread::scope(|scope| -> Result<_> {
             let compiling = thread::Builder::new().stack_size(stack_bytes).spawn_scoped(scope, compile)?;
             Ok(compiling.join().unwrap_or_else(|panic| resume_unwind(panic))?)
         })?;
-        unsafe { *opened = Box::into_raw(Box::new(Matcher::new(Ok(parser)))) };
+        parser.start_without_prompt();
+        unsafe { *opened = Box::into_raw(Box::new(Matcher { parser, complete: false, own_bytes: 0 })) };
         Ok("")
     })
 }
 
-/// A plain clone would share the lexer, and with it one lock and one limit on states.
 #[unsafe(no_mangle)]
 pub extern "C" fn moebius_matcher_copy(matcher: &Matcher) -> *mut Matcher {
-    Box::into_raw(Box::new(matcher.deep_clone()))
+    Box::into_raw(Box::new(matcher.clone()))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn moebius_matcher_own_lexer(matcher: &mut Matcher) {
+    matcher.parser = matcher.parser.deep_clone();
 }
 
 #[unsafe(no_mangle)]
@@ -95,7 +151,7 @@ pub unsafe extern "C" fn moebius_matcher_mask(
     reply: Reply,
 ) -> bool {
     reply.with(|| {
-        let allowed = matcher.compute_mask_or_eos()?;
+        let allowed = matcher.mask()?;
         unsafe { std::slice::from_raw_parts_mut(mask, words) }.copy_from_slice(&allowed.as_slice()[..words]);
         Ok("")
     })
@@ -103,5 +159,32 @@ pub unsafe extern "C" fn moebius_matcher_mask(
 
 #[unsafe(no_mangle)]
 pub extern "C" fn moebius_matcher_accept(matcher: &mut Matcher, token: u32, reply: Reply) -> bool {
-    reply.with(|| Ok(matcher.consume_token(token).map(|()| "")?))
+    reply.with(|| matcher.accept(token).map(|()| ""))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn moebius_matcher_try_text(
+    matcher: &mut Matcher,
+    text: View<u8>,
+    accepted: &mut bool,
+    reply: Reply,
+) -> bool {
+    reply.with(|| {
+        *accepted = matcher.try_text(text.items())?;
+        Ok("")
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn moebius_matcher_measure(
+    matcher: &Matcher,
+    lexer_bytes: &mut usize,
+    own_bytes: &mut usize,
+    reply: Reply,
+) -> bool {
+    reply.with(|| {
+        *lexer_bytes = LEXER_SLACK * matcher.parser.parser.lexer_stats().num_bytes;
+        *own_bytes = matcher.own_bytes;
+        Ok("")
+    })
 }

@@ -1,0 +1,195 @@
+#include "server/chat_messages.h"
+
+#include <algorithm>
+#include <optional>
+#include <vector>
+
+#include "server/api_error.h"
+#include "server/request_limits.h"
+
+namespace moebius {
+namespace {
+
+// Templates drop the roles and fields that they do not know, in silence. To learn whether one knows a form, it is given
+// a message that has this word there and nowhere else.
+constexpr std::string_view kProbeWord = "PROBED";
+constexpr std::string_view kThinkingProbe = R"({"role":"assistant","content":"a","thinking":"PROBED"})";
+constexpr std::string_view kReasoningProbe = R"({"role":"assistant","content":"a","reasoning_content":"PROBED"})";
+constexpr std::string_view kRefusalProbe = R"({"role":"assistant","content":"","refusal":"PROBED"})";
+constexpr std::string_view kFunctionCallProbe =
+    R"({"role":"assistant","content":"","function_call":{"name":"PROBED","arguments":"{}"}})";
+constexpr std::string_view kFunctionRoleProbe = R"({"role":"function","name":"f","content":"PROBED"})";
+
+// All but the nulls, which templates take for given, and those that the caller writes itself.
+void copy_members(JsonWriter& json, const RequestFields& object, std::initializer_list<std::string_view> except) {
+  for (const auto& [name, value] : members_of(object.json())) {
+    if (kind_of(*value) != JsonKind::kNull && std::ranges::find(except, name) == except.end()) {
+      json.key(name).raw(text_of(*value));
+    }
+  }
+}
+
+// Empty unless it is a string: clients also have these fields in forms of their own, which go to the template as they
+// are.
+std::string_view text_in(const RequestFields& message, std::string_view name) {
+  const Json* value = message.find(name);
+  return value != nullptr && kind_of(*value) == JsonKind::kString ? string_of(*value) : std::string_view();
+}
+
+struct MessageContent {
+  std::string text;
+  std::string reasoning;
+};
+
+MessageContent read_parts(const RequestFields& message, const Json& parts) {
+  if (size_of(parts) > kMaxMessages) {
+    message.reject("content", "may have at most " + std::to_string(kMaxMessages) + " parts");
+  }
+  MessageContent content;
+  int texts = 0;
+  const auto add_text = [&](std::string_view text) { content.text.append(texts++ == 0 ? "" : "\n").append(text); };
+  for (std::size_t i = 0; i < size_of(parts); ++i) {
+    const Json& given = item_of(parts, i);
+    if (kind_of(given) == JsonKind::kString) {
+      add_text(string_of(given));
+      continue;
+    }
+    const RequestFields part(given, message.path_of("content") + "[" + std::to_string(i) + "]");
+    const std::string type = part.string("type").value_or("");
+    if (type == "text" || type == "input_text" || type == "output_text") {
+      add_text(part.required_string("text"));
+    } else if (type == "refusal") {
+      add_text(part.required_string("refusal"));
+    } else if (type == "thinking") {
+      content.reasoning.append(content.reasoning.empty() ? "" : "\n").append(part.required_string("thinking"));
+    } else {
+      part.reject("type", "must be \"text\": this model reads nothing else");
+    }
+  }
+  return content;
+}
+
+MessageContent read_content(const RequestFields& message, std::string_view role) {
+  if (message.find("content") == nullptr && (role == "assistant" || role == "tool" || role == "function")) {
+    return {};
+  }
+  const Json& content = message.require("content");
+  if (kind_of(content) == JsonKind::kString) {
+    return {.text = std::string(string_of(content))};
+  }
+  if (kind_of(content) != JsonKind::kList) {
+    message.reject("content", "must be a string or a list of text parts");
+  }
+  return read_parts(message, content);
+}
+
+std::optional<std::string> object_in(std::string_view text) {
+  try {
+    return text.empty() ? "{}" : text_of(*parse_object(text));
+  } catch (const ApiError&) {
+    return std::nullopt;
+  }
+}
+
+}  // namespace
+
+void MessageWriter::write(JsonWriter& json, std::span<const RequestFields> messages, std::string_view ending) {
+  json.begin_array();
+  for (const RequestFields& message : messages) {
+    write_message(json, message, &message == &messages.back() ? ending : "");
+  }
+  json.end_array();
+}
+
+// As templates expect it: it has a role, and its content is one string.
+void MessageWriter::write_message(JsonWriter& json, const RequestFields& message, std::string_view ending) {
+  const std::string_view role = message.required_string("role");
+  auto [text, reasoning] = read_content(message, role);
+  if (const std::string_view refusal = text_in(message, "refusal"); !refusal.empty() && !shows(kRefusalProbe)) {
+    text.append(text.empty() ? "" : "\n").append(refusal);
+  }
+  json.begin_object().key("role").string(role_for(role));
+  json.key("content").string(text + std::string(ending));
+  last_text_ = std::move(text);
+  copy_members(json, message, {"role", "content", "reasoning_content", "tool_calls"});
+  write_reasoning(json, message, reasoning);
+  write_calls(json, message);
+  json.end_object();
+}
+
+// Both are OpenAI's: a newer name for "system", and an older one for "tool".
+std::string_view MessageWriter::role_for(std::string_view given) {
+  if (given == "developer" && !template_.mentions("'developer'") && !template_.mentions("\"developer\"")) {
+    return "system";
+  }
+  return given == "function" && !shows(kFunctionRoleProbe) ? "tool" : given;
+}
+
+void MessageWriter::write_reasoning(JsonWriter& json, const RequestFields& message, const std::string& in_parts) {
+  const std::string_view thinking = text_in(message, "thinking");
+  std::optional<std::string> reasoning =
+      message.string(message.find("reasoning_content") ? "reasoning_content" : "reasoning");
+  if (!reasoning && !in_parts.empty()) {
+    reasoning = in_parts;
+  } else if (!reasoning && !thinking.empty() && !shows(kThinkingProbe)) {
+    reasoning = thinking;
+  }
+  if (!reasoning) {
+    return;
+  }
+  json.key("reasoning_content").string(*reasoning);
+  if (message.find("thinking") == nullptr && !shows(kReasoningProbe) && shows(kThinkingProbe)) {
+    json.key("thinking").string(*reasoning);
+  }
+}
+
+void MessageWriter::write_calls(JsonWriter& json, const RequestFields& message) {
+  if (const auto calls = message.objects("tool_calls", kMaxMessages); !calls.empty()) {
+    json.key("tool_calls").begin_array();
+    for (const RequestFields& call : calls) {
+      copy_members(json.begin_object(), call, {"function"});
+      write_function(json, RequestFields(call.require("function"), call.path_of("function")));
+      json.end_object();
+    }
+    json.end_array();
+  } else if (const RequestFields old = message.object("function_call");
+             !text_in(old, "name").empty() && !shows(kFunctionCallProbe)) {
+    json.key("tool_calls").begin_array().begin_object().key("type").string("function");
+    write_function(json, old);
+    json.end_object().end_array();
+  }
+}
+
+// Clients send arguments as a string of JSON, and templates expect an object.
+void MessageWriter::write_function(JsonWriter& json, const RequestFields& function) {
+  json.key("function").begin_object().key("name").string(function.required_string("name")).key("arguments");
+  const Json* arguments = function.find("arguments");
+  if (arguments == nullptr || kind_of(*arguments) != JsonKind::kString) {
+    json.raw(text_of(function.object("arguments").json()));
+  } else if (const std::optional<std::string> object = object_in(string_of(*arguments))) {
+    json.raw(*object);
+  } else {
+    met_broken_arguments_ = true;
+    if (broken_ == BrokenArguments::kAsText) {
+      json.string(string_of(*arguments));
+    } else {
+      json.begin_object().key("arguments").string(string_of(*arguments)).end_object();
+    }
+  }
+  json.end_object();
+}
+
+bool MessageWriter::shows(std::string_view probe) {
+  const auto [known, is_new] = shown_.try_emplace(probe, false);
+  if (is_new) {
+    std::string variables = R"({"add_generation_prompt":false,"messages":[{"role":"user","content":"q"},)";
+    try {
+      known->second = template_.render(variables.append(probe).append("]}")).find(kProbeWord) != std::string::npos;
+    } catch (const Error&) {
+      return false;  // it rejects the form
+    }
+  }
+  return known->second;
+}
+
+}  // namespace moebius

@@ -1,0 +1,49 @@
+// Puts a chat's messages, in whichever form a client has them, into the form that the model's template reads.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "server/json_writer.h"
+#include "server/request_fields.h"
+#include "text/chat_template.h"
+
+namespace moebius {
+
+// What a template gets for a call's arguments if they are no JSON object, as when the reply was cut short.
+enum class BrokenArguments : std::uint8_t {
+  kAsText,    // as transformers would pass them
+  kInObject,  // {"arguments": text}, for a template that takes nothing but an object
+};
+
+// Its methods throw an ApiError that says what is wrong with a message.
+class MessageWriter {
+ public:
+  MessageWriter(const ChatTemplate& chat_template, BrokenArguments broken)
+      : template_(chat_template), broken_(broken) {}
+
+  // Writes a list. `ending` is put after the last message's text.
+  void write(JsonWriter& json, std::span<const RequestFields> messages, std::string_view ending);
+
+  [[nodiscard]] bool met_broken_arguments() const { return met_broken_arguments_; }
+  [[nodiscard]] const std::string& last_text() const { return last_text_; }
+
+ private:
+  void write_message(JsonWriter& json, const RequestFields& message, std::string_view ending);
+  void write_reasoning(JsonWriter& json, const RequestFields& message, const std::string& in_parts);
+  void write_calls(JsonWriter& json, const RequestFields& message);
+  void write_function(JsonWriter& json, const RequestFields& function);
+  [[nodiscard]] std::string_view role_for(std::string_view given);
+  [[nodiscard]] bool shows(std::string_view probe);
+
+  const ChatTemplate& template_;
+  BrokenArguments broken_;
+  bool met_broken_arguments_ = false;
+  std::string last_text_;
+  std::map<std::string_view, bool> shown_;  // by probe
+};
+
+}  // namespace moebius

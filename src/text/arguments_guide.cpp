@@ -1,0 +1,81 @@
+#include "text/arguments_guide.h"
+
+#include <string>
+#include <vector>
+
+namespace moebius {
+namespace {
+
+// Any text, in which an object follows each key that ToolCallParser takes for the arguments. It spells JSON out because
+// %json refuses some of it, such as "\/", and a reply that is valid by itself must not change.
+constexpr std::string_view kArgumentsGrammar = R"lark(
+start: (key GAP? object)* TEXT
+key[lazy]: /(?s:.*)"(arguments|parameters)"[ \t\r\n]*:/
+TEXT: /(?s:.*)/
+object: "{" GAP? (member ("," GAP? member)*)? "}"
+member: STRING GAP? ":" GAP? value
+array: "[" GAP? (value ("," GAP? value)*)? "]"
+value: (object | array | STRING | NUMBER | "true" | "false" | "null") GAP?
+STRING: /"([^"\\\x00-\x1F]|\\["\\\/bfnrt]|\\u[0-9a-fA-F]{4})*"/
+NUMBER: /-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?/
+GAP: /[ \t\r\n]{1,128}/
+)lark";
+
+// As far as the engine plans ahead of the last token that a guide has seen.
+constexpr int kTokensBeforeArguments = 3;
+
+}  // namespace
+
+// If no token runs from a word into a quotation mark, the marker, the name and the key take more tokens than that.
+int ArgumentsGuide::free_tokens() const {
+  return !matcher_ && compiler_->parts_words_from_quotes() ? kTokensBeforeArguments : 0;
+}
+
+TokenBits ArgumentsGuide::allowed() {
+  TokenBits allowed = matcher_ ? matcher_->allowed() : GrammarMatcher(fresh_matcher()).allowed();
+  if (!compiler_->allows_end(allowed)) {
+    return allowed;  // it is within the arguments
+  }
+  for (TokenId token = 0; token < compiler_->vocabulary(); ++token) {
+    if (!is_allowed(allowed, token)) {
+      const std::string_view text = compiler_->text_of(token);
+      set_allowed(allowed, token, text.empty() || (!matcher_ && !opens_call(text)));
+    }
+  }
+  return allowed;
+}
+
+void ArgumentsGuide::accept(TokenId token) {
+  const std::string_view text = compiler_->text_of(token);
+  std::string other;
+  std::vector<ToolCallPart> parts;
+  calls_.push(text, other, parts);
+  if (calls_.in_text()) {
+    matcher_.reset();
+  } else if (!text.empty()) {
+    if (!matcher_) {
+      matcher_.emplace(fresh_matcher());
+    }
+    // A token that was let through ahead may be no UTF-8, which the grammar cannot read. It begins again after that.
+    if (!matcher_->try_text(text)) {
+      matcher_.emplace(fresh_matcher());
+    }
+  }
+}
+
+const GrammarMatcher& ArgumentsGuide::fresh_matcher() {
+  if (!fresh_) {
+    fresh_.emplace(compiler_->compile({.source = std::string(kArgumentsGrammar)}));
+  }
+  return *fresh_;
+}
+
+bool ArgumentsGuide::opens_call(std::string_view text) const {
+  ToolCallParser trial = calls_;
+  std::string other;
+  std::vector<ToolCallPart> parts;
+  trial.push(text, other, parts);
+  return !parts.empty() || !trial.in_text();
+}
+
+}  // namespace moebius

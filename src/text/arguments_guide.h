@@ -1,0 +1,37 @@
+// Holds the arguments of any tool call in a reply to a JSON object, and leaves all else free: the text, the reasoning,
+// and the call's name and spacing. Outside a call it compiles nothing and lets the engine run ahead.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string_view>
+
+#include "text/grammar.h"
+#include "text/reply_guide.h"
+#include "text/reply_syntax.h"
+#include "text/tool_call_parser.h"
+
+namespace moebius {
+
+class ArgumentsGuide final : public ReplyGuide {
+ public:
+  // `compiler` must outlive the guide.
+  ArgumentsGuide(const GrammarCompiler& compiler, const ToolFormat& format)
+      : compiler_(&compiler), calls_(format, false) {}
+
+  [[nodiscard]] std::unique_ptr<ReplyGuide> copy() const override { return std::make_unique<ArgumentsGuide>(*this); }
+  [[nodiscard]] int free_tokens() const override;
+  [[nodiscard]] TokenBits allowed() override;
+  void accept(TokenId token) override;
+
+ private:
+  [[nodiscard]] const GrammarMatcher& fresh_matcher();
+  [[nodiscard]] bool opens_call(std::string_view text) const;
+
+  const GrammarCompiler* compiler_;
+  ToolCallParser calls_;
+  std::optional<GrammarMatcher> fresh_;
+  std::optional<GrammarMatcher> matcher_;  // from an opening marker until the text after its calls
+};
+
+}  // namespace moebius
