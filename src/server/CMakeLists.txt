@@ -9,7 +9,7 @@ target_include_directories(moebius_server SYSTEM PRIVATE "${BOOST_HEADERS}")
 target_compile_definitions(moebius_server PRIVATE BOOST_ASIO_NO_DEPRECATED MOEBIUS_VERSION="${PROJECT_VERSION}")
 
 # The page's files become one string: index.html, with each @name@ replaced by the file of that name.
-foreach(part style.css charts.js board.js prompt.js index.html)
+foreach(part style.css text.js api.js feed.js charts.js board.js notice.js keys.js pins.js chat.js start.js index.html)
   file(READ "page/${part}" "${part}")
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "page/${part}")
 endforeach()

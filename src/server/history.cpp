@@ -4,6 +4,8 @@
 
 #include <chrono>
 #include <condition_variable>
+#include <format>
+#include <random>
 #include <vector>
 
 #include "server/layout_control.h"
@@ -43,7 +45,7 @@ void History::add_switch(const SwitchReport& report) {
 // It words copies, because the engine's thread may be waiting to add a switch.
 void History::write(JsonWriter& json, double since) const {
   std::unique_lock lock(mutex_);
-  json.key("now").number(now());
+  json.key("start_id").string(start_id_).key("now").number(now());
   const std::vector<Sample> samples = later_than(samples_, since);
   const std::vector<Switch> switches = later_than(switches_, since);
   lock.unlock();
@@ -62,6 +64,11 @@ void History::write(JsonWriter& json, double since) const {
     json.end_object();
   }
   json.end_array();
+}
+
+std::string History::random_id() {
+  std::random_device entropy;
+  return std::format("{:08x}{:08x}", entropy(), entropy());
 }
 
 void History::keep(const std::stop_token& stop, const Engine& engine, double log_interval_seconds) {

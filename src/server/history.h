@@ -5,6 +5,7 @@
 #include <deque>
 #include <mutex>
 #include <stop_token>
+#include <string>
 #include <string_view>
 #include <thread>
 
@@ -23,7 +24,7 @@ class History {
 
   void add_switch(const SwitchReport& report);
 
-  // Writes the members `now`, and `samples` and `switches` that are later than `since`.
+  // Writes the members `start_id` and `now`, and `samples` and `switches` that are later than `since`.
   void write(JsonWriter& json, double since) const;
 
  private:
@@ -40,10 +41,12 @@ class History {
     SwitchReport report;
   };
 
+  static std::string random_id();
   void keep(const std::stop_token& stop, const Engine& engine, double log_interval_seconds);
   Sample add_sample(const EngineStatus& status);
   [[nodiscard]] double now() const { return now_seconds() - made_at_; }
 
+  const std::string start_id_ = random_id();  // tells a reader whose clock the times are on
   const double made_at_ = now_seconds();
   mutable std::mutex mutex_;
   std::deque<Sample> samples_;

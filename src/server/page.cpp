@@ -4,6 +4,7 @@
 
 #include "server/api_error.h"
 #include "server/layout_control.h"
+#include "text/stream_decoder.h"
 
 namespace moebius {
 namespace {
@@ -56,7 +57,9 @@ std::string stats_json(const Service& service, std::string_view query) {
   json.begin_object().key("model").string(model.name);
   json.key("prompts").string(model.chat_template ? "chat" : model.tokenizer ? "text" : "token_ids");
   json.key("max_model_len").number(service.engine->capacity().max_request_tokens);
-  json.key("state").string(state_of(service, status));
+  json.key("switching").boolean(service.engine->capacity().switches());
+  json.key("state").string(state_of(service, status)).key("failure");
+  status.failure ? json.string(to_valid_utf8(*status.failure)) : json.null();
   json.key("status").raw(layout_json(status)).key("thresholds");
   if (status.thresholds) {
     json.begin_object().key("high").number(status.thresholds->high).key("low").number(status.thresholds->low);

@@ -4,6 +4,7 @@ import functools
 import re
 
 import pytest
+from browser import Page, firefox
 from serving import Server, run
 from small_models import write_config, write_scripted_model
 
@@ -47,3 +48,16 @@ def seeded_model(tmp_path_factory):
 def seeded(seeded_model):
     with Server(*seeded_model, "--max-model-len", 256, "--kv-cache-tokens", 16384) as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def driver(tmp_path_factory):
+    with firefox(tmp_path_factory.mktemp("browser")) as started:
+        yield started
+
+
+@pytest.fixture
+def page(driver, request):
+    """A fresh tab, with nothing stored."""
+    with Page(driver, request.node.name) as tab:
+        yield tab

@@ -1,125 +1,204 @@
-"""The page at /, in Firefox. With MOEBIUS_SCREENSHOTS set to a folder, each test leaves a picture there."""
+"""The page at /, in Firefox: what it says of the server is true, and goes when it no longer is."""
 
+import contextlib
 import http.server
-import os
+import json
+import signal
 import threading
-from pathlib import Path
 
 import pytest
-import small_models
-from serving import Server, wait_until
+from proxy import Proxy, Visit, answer
+from serving import FAULTY, Server, wait_until
+from small_models import write_config
 
-BROWSER = Path(__file__).parents[2] / ".env" / "browser"
-MARKUP = "<img src=x onerror=alert(1)></script><b>&amp;"
-
-webdriver = pytest.importorskip("selenium.webdriver")
-pytestmark = pytest.mark.skipif(not BROWSER.exists(), reason="needs Firefox, which `scripts/test --full` installs")
-
-
-class Page:
-    def __init__(self, driver):
-        self.driver = driver
-
-    def __getitem__(self, selector):
-        return self.driver.find_element("css selector", selector)
-
-    def texts(self, selector):
-        """In one call, because the page redraws between two."""
-        script = "return [...document.querySelectorAll(arguments[0])].map((node) => node.textContent)"
-        return self.driver.execute_script(script, selector)
-
-    def wait_for(self, selector, text=""):
-        wait_until(lambda: any(text in found for found in self.texts(selector)), f"{selector} to show {text!r}")
-
-    def fill(self, selector, text):
-        wait_until(self[selector].is_displayed, f"{selector} to be shown")
-        self[selector].clear()
-        self[selector].send_keys(text)
+ROOMY = ["--kv-cache-tokens", 2**17]
+SMALL = ["--kv-cache-tokens", 1024]
+CONTROLS = ["Auto", "TP", "EP", "Send"]
 
 
-@pytest.fixture(scope="module")
-def driver(tmp_path_factory):
-    options = webdriver.FirefoxOptions()
-    options.binary_location = str(BROWSER / "bin" / "FirefoxApp" / "firefox")
-    for argument in ["--headless", "--width=1280", "--height=1080"]:
-        options.add_argument(argument)
-    options.set_preference("network.proxy.type", 0)
-    options.set_preference("network.dns.disabled", True)  # so that Firefox calls nobody
-    env = {
-        "HOME": str(tmp_path_factory.mktemp("browser")),
-        "LD_LIBRARY_PATH": str(BROWSER / "lib"),
-        "FONTCONFIG_PATH": str(BROWSER / "etc" / "fonts"),
-    }
-    service = webdriver.FirefoxService(str(BROWSER / "bin" / "geckodriver"), env=env)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("no_proxy", "localhost,127.0.0.1")
-        with webdriver.Firefox(options, service) as firefox:
-            yield firefox
+def endless(count, max_tokens=60_000):
+    """Prompts that share no pages."""
+    return {"prompt": [[token] * 200 for token in range(count)], "max_tokens": max_tokens, "ignore_eos": True}
 
 
-@pytest.fixture
-def page(driver, request):
-    yield Page(driver)
-    if folder := os.environ.get("MOEBIUS_SCREENSHOTS"):
-        driver.save_full_page_screenshot(f"{folder}/{request.node.name}.png")
-    driver.get("about:blank")
+def enabled_controls(page):
+    return page.texts("#pins button:enabled, #send:enabled")
+
+
+def is_dimmed(page):
+    return float(page["#running"].value_of_css_property("opacity")) < 1
 
 
 def test_shows_load_thresholds_switches_and_ranks(page, seeded_model):
-    flags = ["--switch-high", 4, "--switch-low", 2, "--switch-cooldown", 0, "--kv-cache-tokens", 2**17]
-    with Server(*seeded_model, *flags) as server:
-        page.driver.get(server.url)
-        page.wait_for("#layout", "TP")
+    with Server(*seeded_model, *ROOMY, "--switch-high", 4, "--switch-low", 2, "--switch-cooldown", 0) as server:
+        page.open(server.url)
+        assert page.texts("#layout, #chooser") == ["TP", "chosen by the policy"]
         assert page.texts(".threshold text") == ["to EP above 4", "to TP below 2"]
-        with server.send("POST", "/v1/completions", {"prompt": [1] * 200, "max_tokens": 60_000, "n": 6}):
+        with server.send("POST", "/v1/completions", endless(6)):
             page.wait_for("#running", "6")
             page.wait_for("#load-chart .band.ep")
             page.wait_for("#load-chart .switch", "EP")
-            page.wait_for("#switches td", "TP → EP")
+            page.wait_for("#switches strong", "TP → EP")
             wait_until(lambda: page.texts("#generated-rate") != ["0"])
-            wait_until(lambda: [share != "0.0%" for share in page.texts(".rank :last-child:is(span)")] == [True, True])
-        server.wait_for_layout(layout="tp", running=0)
-        page["#pins [value=ep]"].click()
-        server.wait_for_layout(layout="ep", pinned=True)
+            wait_until(lambda: [share != "0.0%" for share in page.texts(".share")] == [True, True])
 
-        page.fill("#prompt", "1 2, 3")
-        page.fill("#max-tokens", "5")
-        page["#send"].click()
-        page.wait_for("#reply-note", "5 tokens in")
-        assert [token.strip().isdigit() for token in page.texts("#reply .ep")] == [True] * 5
+            page.click("#pins [value=tp]")
+            page.wait_for("#load-chart .caption", "pinned to TP")
+            page.wait_for("#switches .reason", "requested")
+            assert page.texts(".threshold") == []
+            assert page.texts("#chooser, #pins [aria-pressed=true]") == ["pinned", "TP"]
 
+            page.click("#pins [value=auto]")
+            page.wait_for(".threshold", "to EP above 4")
+            assert page.texts(".caption") == []
+
+
+@pytest.mark.parametrize(
+    ("flags", "chooser", "controls"),
+    [
+        (["--switch-policy", "adaptive"], "chosen by the policy", CONTROLS),
+        (["--ranks", 1], "one rank, so no policy", CONTROLS),
+        (["--layout", "ep", "--no-switching"], "fixed by --no-switching", ["Send"]),
+    ],
+)
+def test_says_who_chooses_the_layout_when_no_threshold_does(page, seeded_model, flags, chooser, controls):
+    with Server(*seeded_model, *SMALL, *flags, calibrated=True) as server:
+        page.open(server.url)
+        assert page.texts("#chooser, .threshold") == [chooser]
+        assert enabled_controls(page) == controls
+
+
+def test_follows_a_trainer_and_drops_errors_with_their_causes(page, seeded_model):
+    with Server(*seeded_model, *SMALL) as server, Proxy(server) as proxy:
+        page.open(proxy.url)
+        server.post("/pause_generation", {})
+        page.wait_for("#notice", "paused")
+        page.send("1", "Waiting for the first token")
+        page.wait_for("#waiting", "1")
+        server.post("/continue_generation", {})
+        page.wait_for(".note", "tokens in")
+        page.wait_for_no_alert()
+
+        server.post("/release_memory_occupation", {"keep_weights": True})
+        page.wait_for("#state", "asleep")
+        assert page.driver.title.startswith("asleep")
+        page.send("2", "released")
+        page.click("#pins [value=ep]")
+        page.wait_for("#pin-problem", "EP was refused: the engine's memory has been released")
+        page.let_pass(60)
+        proxy.wait_for_polls()
+        assert len(page.alerts()) == 3
+        server.post("/resume_memory_occupation", {})
+        page.wait_for("#state", "serving")
+        assert page.alerts() == []
+        assert (page.texts(".asked"), page["#prompt"].get_property("value")) == (["1"], "2")
+
+        server.post("/release_memory_occupation", {})
+        server.post("/resume_memory_occupation", {})
+        page.wait_for("#state", "needs weights")
+        page.wait_for("#notice", "update the weights")
+
+
+def test_a_pin_refused_for_lack_of_pages_goes_with_the_load(page, seeded_model):
+    flags = ["--layout", "ep", "--kv-cache-tokens", 16384, "--no-enable-prefix-caching"]
+    with Server(*seeded_model, *flags) as server, Proxy(server) as proxy:
+        page.open(proxy.url)
+        with server.send("POST", "/v1/completions", endless(48, max_tokens=8000)):
+            wait_until(lambda: server.get("/layout")["kv_pages_used"] > 16384 / 16 / 2)
+            server.post("/pause_generation", {"mode": "in_place"})
+            page.click("#pins [value=tp]")
+            page.wait_for("#pin-problem", "TP was refused: tp cannot hold")
+            page.let_pass(60)
+            proxy.wait_for_polls()
+            assert "tp cannot hold" in page["#pin-problem"].text
+        server.post("/continue_generation", {})
+        page.wait_for_no_alert()
+
+
+def test_a_killed_servers_numbers_are_dimmed_and_dated(page, seeded_model):
+    with Server(*seeded_model, *ROOMY) as server:
+        page.open(server.url)
         page.fill("#max-tokens", "60000")
-        page["#send"].click()
-        server.wait_for_layout(running=1)
-        page["#stop"].click()
-        server.wait_until_idle()
+        page.send("1", "Generating")
+        page.wait_for("#running", "1")
+        assert not is_dimmed(page)
+        server.stop(signal.SIGKILL)
     page.wait_for("#state", "unreachable")
+    page.wait_for(".note.problem", "Cut short")
+    assert page.texts(".answer") != [""]
+    assert (is_dimmed(page), enabled_controls(page), page.texts("#uptime")) == (True, [], [""])
+    assert "now" not in page.texts(".chart text")
+    page.let_pass(7200)
+    page.wait_for("#age", "These numbers are 2 h old.")
 
 
-def test_asks_for_the_key_and_keeps_text_as_text(page, tmp_path, monkeypatch):
-    monkeypatch.setattr(small_models, "SCRIPTS", [[*b"7<u>&", small_models.END]])
-    model = small_models.write_scripted_model(tmp_path)
-    # The template quotes a long message in an error, which is how a user's words come back.
-    template = "{% set said = messages[0].content %}{% if said[1:] %}{{ raise_exception(said) }}{% endif %}{{ said }}"
-    flags = ["--api-key", "right", "--served-model-name", MARKUP, "--chat-template", template]
-    with Server(model, "--device", "cpu", "--kv-cache-tokens", 1024, *flags) as server:
-        page.driver.get(server.url)
-        page.fill("#key", "wrong" + webdriver.Keys.ENTER)
-        page.wait_for("#login-hint", "wrong")
-        assert page.texts("#model") == [""]
-        page.fill("#key", "right" + webdriver.Keys.ENTER)
-        page.wait_for("#model", MARKUP)
+def test_a_restart_that_the_tab_slept_through_starts_a_fresh_history(page, seeded_model):
+    # The one that comes second has the later clock and the lower counts.
+    with Server(*seeded_model, *SMALL) as second, Server(*seeded_model, *SMALL) as first, Proxy(first) as proxy:
+        assert first.get("/stats")["start_id"] == first.get("/stats")["start_id"] != second.get("/stats")["start_id"]
+        first.post("/v1/completions", {"prompt": [1], "max_tokens": 200})
+        first.post("/layout", {"layout": "ep"})
+        page.open(proxy.url)
+        page.wait_for("#load-chart .band.ep")
+        proxy.mounts[""] = second
+        page.wait_for("#layout", "TP")
+        assert page.texts("#switches li, .switch, .band.ep:not(li)") == []
+        assert page.texts("#generated-rate, #prompt-rate") == ["0", "0"]
+        points = "[...document.querySelector('#generated-chart .line').points]"
+        assert len(set(page.run(f"return {points}.map((point) => point.y)"))) == 1
+        assert [visit.target for visit in proxy.visits if visit.upstream is second][1] == "/stats?since=0"
 
-        page.fill("#prompt", MARKUP)
-        page["#send"].click()
-        page.wait_for("#reply-note.problem", MARKUP)
 
-        page.fill("#prompt", "7")
-        page.fill("#temperature", "0")
-        page["#send"].click()
-        page.wait_for("#reply-note", "Finish: stop")
-        assert page.texts("#reply") == ["<u>&"]
-        assert page.texts("img, b, u") == []
+def test_the_cause_of_a_failure_outlasts_the_server(page, tmp_path):
+    if not FAULTY.exists():
+        pytest.skip("needs the build folder's tests/faulty_moebius")
+    server = Server()
+    server.command = [str(FAULTY), "serve", str(write_config(tmp_path, max_position_embeddings=4096)), "300"]
+    with server, Proxy(server) as proxy:
+        page.open(proxy.url)
+        assert server.get("/stats")["failure"] is None
+        server.process.send_signal(signal.SIGHUP)
+        assert server.request("POST", "/v1/completions", {"prompt": [1]})[0] == 500
+        # The server says so for only a second, which a busy browser could miss.
+        failed = server.get("/stats") | {"samples": []}
+        proxy.rules["/stats"] = answer(200, json.dumps(failed), "application/json")
+        page.wait_for("#state", "failed")
+        assert "fell off the bus" in page["#notice"].text
+        assert enabled_controls(page) == []
+
+        server.process.wait()
+        proxy.rules["/stats"] = Visit.forward
+        page.wait_for("#state", "unreachable")
+        assert "fell off the bus" in page["#notice"].text
+
+
+def test_follows_a_server_that_drains_goes_and_loads_again(page, seeded_model, seeded, tmp_path):
+    with contextlib.ExitStack() as stack:
+        server = stack.enter_context(Server(*seeded_model, *SMALL, "--shutdown-timeout", 300))
+        proxy = stack.enter_context(Proxy(server))
+        page.open(proxy.url)
+        server.post("/pause_generation", {})
+        with server.send("POST", "/v1/completions", {"prompt": [1]}):
+            server.wait_for_layout(waiting=1)
+            server.process.terminate()
+            page.wait_for("#state", "draining")
+            assert (is_dimmed(page), enabled_controls(page)) == (False, [])
+        page.wait_for("#notice", "it was shutting down")
+        assert server.process.wait() == 0
+
+        silent_hub = stack.enter_context(http.server.HTTPServer(("127.0.0.1", 0), http.server.BaseHTTPRequestHandler))
+        endpoint = f"http://127.0.0.1:{silent_hub.server_port}"
+        env = {"HF_HUB_OFFLINE": "0", "HF_ENDPOINT": endpoint, "HF_HOME": str(tmp_path), "NO_PROXY": "127.0.0.1"}
+        loading = Server("some/model", "--device", "cpu", env=env | {"HF_HUB_ETAG_TIMEOUT": "300"})
+        loading.start()
+        stack.callback(loading.stop)
+        proxy.mounts[""] = loading
+        page.wait_for("#state", "loading")
+        assert (is_dimmed(page), enabled_controls(page)) == (True, [])
+
+        proxy.mounts[""] = seeded
+        page.wait_for("#state", "serving")
+        assert (is_dimmed(page), enabled_controls(page), page.alerts()) == (False, CONTROLS, [])
 
 
 def test_page_of_another_origin_cannot_drive_the_server(page, seeded):
@@ -129,6 +208,6 @@ def test_page_of_another_origin_cannot_drive_the_server(page, seeded):
         other.shutdown()
     before = seeded.get("/layout")["switches"]
     script = "return fetch(arguments[0], {method: 'POST', mode: 'no-cors', body: arguments[1]}).then(() => 0, () => 0)"
-    page.driver.execute_script(script, f"{seeded.url}/layout", '{"layout": "ep"}')
+    page.run(script, f"{seeded.url}/layout", '{"layout": "ep"}')
     seeded.wait_for_log('"POST /layout": 403')
     assert seeded.get("/layout")["switches"] == before

@@ -1,180 +1,118 @@
-// Polls /stats and shows it. Whatever comes from the server goes into the page as text, never as markup.
+// The numbers, charts and switches that the feed holds.
 
-const POLL_MS = 500;
-const KEPT_SECONDS = 600;
-const SAMPLES_IN_A_RATE = 4;
-const SWITCHES_LISTED = 8;
+const view = { now: 0, span: 60, pointer: null, frozenAt: null };
 
-const byId = (id) => document.getElementById(id);
-const view = { now: 0, span: 60, pointer: null };
-let stats = null;
-let samples = [];
-let switches = [];
-let key = sessionStorage.getItem("key");
-let pinRefusal = "";
+function drawLoadChart(shown, switches) {
+  const { status, switching } = feed.stats;
+  const thresholds = status.pinned ? null : feed.stats.thresholds;
+  const load = ({ running, waiting }) => running + waiting;
+  const peak = Math.max(0, ...shown.map(load));
 
-function element(tag, className, ...children) {
-  const node = document.createElement(tag);
-  node.className = className;
-  node.append(...children);
-  return node;
-}
-
-// Paths are relative, so that the page works under a proxy's prefix. Throws the server's own words for an error.
-async function ask(path, body, signal) {
-  const headers = key ? { Authorization: `Bearer ${key}` } : {};
-  const post = body && { method: "POST", body: JSON.stringify(body) };
-  const response = await fetch(path, { headers: { ...headers, "Content-Type": "application/json" }, signal, ...post });
-  if (response.ok) return response;
-  const reply = await response.json().catch(() => null);
-  throw Object.assign(new Error(reply?.error?.message ?? `HTTP ${response.status}`), { status: response.status });
-}
-
-function showState(state, notice) {
-  byId("state").textContent = byId("state").className = state;
-  byId("notice").textContent = notice;
-  byId("notice").hidden = !notice;
-  byId("login").hidden = state !== "locked";
-  byId("board").hidden = state === "locked" || stats === null;
-}
-
-function haltNotice({ hindrance, paused }) {
-  if (hindrance) return `The engine cannot generate: ${hindrance}.`;
-  return paused ? "Generation is paused, and requests wait for POST /continue_generation." : "";
-}
-
-function press(group, value) {
-  for (const button of byId(group).children) button.setAttribute("aria-pressed", button.value === value);
-}
-
-function remember(news) {
-  for (const sample of news.samples) {
-    const before = samples.at(-SAMPLES_IN_A_RATE) ?? samples[0];
-    const rate = (count) => (before ? (sample[count] - before[count]) / (sample.time - before.time) : 0);
-    samples.push({ ...sample, generated: rate("generated_tokens"), prompt: rate("prompt_tokens") });
+  const chart = new Chart(byId("load-chart"), view, Math.max(4, 1.15 * (thresholds?.high ?? 0), 1.1 * peak));
+  chart.drawLayouts(shown);
+  chart.drawSeries(shown, load, "waiting");
+  chart.drawSeries(shown, ({ running }) => running);
+  chart.drawSwitches(switches);
+  if (thresholds) {
+    chart.drawThreshold("ep", thresholds.high, `to EP above ${whole(thresholds.high)}`);
+    chart.drawThreshold("tp", thresholds.low, `to TP below ${whole(thresholds.low)}`);
+  } else if (status.pinned && status.layout !== "switching") {
+    chart.drawCaption(status.layout, `${switching ? "pinned" : "fixed"} to ${layoutName(status.layout)}`);
   }
-  samples = samples.filter(({ time }) => time > news.now - KEPT_SECONDS);
-  switches.push(...news.switches);
-  switches = switches.filter(({ time }, i) => time > news.now - KEPT_SECONDS || i >= switches.length - SWITCHES_LISTED);
-  stats = news;
-  view.now = news.now;
+  const describe = (at) => `${whole(at.running)} running, ${whole(at.waiting)} waiting, ${layoutName(at.layout)}`;
+  chart.drawReadout(shown, describe);
+  chart.describe(`Requests over ${duration(view.span)}: at most ${whole(peak)}. Switches: ${switches.length}.`);
+}
+
+function drawRateChart(kind, shown) {
+  const rateOf = (sample) => sample[kind];
+  const peak = Math.max(0, ...shown.map(rateOf));
+  const chart = new Chart(byId(`${kind}-chart`), view, Math.max(10, peak));
+  chart.drawLayouts(shown);
+  chart.drawSeries(shown, rateOf);
+  chart.drawReadout(shown, (sample) => whole(rateOf(sample)));
+  chart.describe(`The rate of ${kind} tokens over ${duration(view.span)}: at most ${whole(peak)} a second.`);
+  say(byId(`${kind}-rate`), whole(feed.samples.at(-1)?.[kind] ?? 0));
 }
 
 function drawCharts() {
   if (byId("board").hidden) return;
+  view.now = feed.stats.now;
+  view.frozenAt = feed.isLive ? null : feed.heardAt;
   const isShown = ({ time }) => time >= view.now - view.span;
-  const shown = samples.filter(isShown);
-  const load = ({ running, waiting }) => running + waiting;
-  const { thresholds } = stats;
-
-  const chart = new Chart(byId("load-chart"), view, Math.max(4, 1.15 * (thresholds?.high ?? 0), ...shown.map(load)));
-  chart.drawLayouts(shown);
-  chart.drawSeries(shown, load, "waiting");
-  chart.drawSeries(shown, ({ running }) => running);
-  chart.drawSwitches(switches.filter(isShown));
-  if (thresholds) {
-    chart.drawThreshold("ep", thresholds.high, `to EP above ${whole(thresholds.high)}`);
-    chart.drawThreshold("tp", thresholds.low, `to TP below ${whole(thresholds.low)}`);
-  }
-  chart.drawReadout(shown, ({ running, waiting }) => `${whole(running)} running, ${whole(waiting)} waiting`);
-
-  for (const kind of ["generated", "prompt"]) {
-    const rateOf = (sample) => sample[kind];
-    const rates = new Chart(byId(`${kind}-chart`), view, Math.max(10, ...shown.map(rateOf)));
-    rates.drawLayouts(shown);
-    rates.drawSeries(shown, rateOf);
-    rates.drawReadout(shown, (sample) => whole(rateOf(sample)));
-    byId(`${kind}-rate`).textContent = whole(samples.at(-1)?.[kind] ?? 0);
-  }
+  const shown = feed.samples.filter(isShown);
+  drawLoadChart(shown, feed.switches.filter(isShown));
+  drawRateChart("generated", shown);
+  drawRateChart("prompt", shown);
 }
 
-function rankRow(share, rank) {
-  const percent = `${(100 * share).toFixed(1)}%`;
-  const fill = element("div", stats.status.layout);
-  fill.style.width = percent;
-  const cells = [element("span", "", `rank ${rank}`), element("div", "gauge", fill), element("span", "", percent)];
-  return element("div", "rank", ...cells);
+function drawRanks({ status, kv_share_by_rank: shares }) {
+  const list = byId("ranks");
+  if (list.children.length !== shares.length) {
+    const cells = (rank) => [element("span", "", `rank ${rank}`), element("div", "gauge"), element("span", "share")];
+    list.replaceChildren(...shares.map((_, rank) => element("li", "rank", ...cells(rank))));
+  }
+  list.className = status.layout;
+  shares.forEach((share, rank) => {
+    const [, gauge, label] = list.children[rank].children;
+    const percent = `${(100 * share).toFixed(1)}%`;
+    gauge.style.setProperty("--share", percent);
+    say(label, percent);
+  });
+  say(byId("kv-pages"), `${whole(status.kv_pages_used)} of ${whole(status.kv_pages_total)} pages`);
 }
 
-function switchRow({ time, report }) {
+function switchItem({ report }) {
   const { from, to } = report;
   const megabytes = (report.weight_bytes + report.kv_bytes) / 1e6;
-  const cells = [
-    duration(view.now - time),
-    from === to ? `back to ${to.toUpperCase()}` : `${from} → ${to}`.toUpperCase(),
-    report.reason,
-    whole(report.requests),
-    megabytes < 1000 ? `${megabytes.toFixed(1)} MB` : `${(megabytes / 1000).toFixed(2)} GB`,
-    `${(1000 * report.total_seconds).toFixed(1)} ms`,
-  ];
-  return element("tr", to, ...cells.map((cell) => element("td", "", cell)));
+  const moved = megabytes < 1000 ? `${megabytes.toFixed(1)} MB` : `${(megabytes / 1000).toFixed(2)} GB`;
+  const cost = [counted(report.requests, "request"), moved, `${(1000 * report.total_seconds).toFixed(1)} ms`];
+  return element(
+    "li",
+    to,
+    element("strong", "", from === to ? `back to ${layoutName(to)}` : `${layoutName(from)} → ${layoutName(to)}`),
+    element("span", "reason", report.reason),
+    element("span", "ago"),
+    element("span", "cost", cost.join(" · ")),
+  );
+}
+
+// An item is made once, so that its text can be selected.
+function drawSwitchList() {
+  const list = byId("switches");
+  const items = feed.switches.slice(-SWITCHES_LISTED).map((entry) => {
+    entry.item ??= switchItem(entry);
+    say(entry.item.querySelector(".ago"), `${duration(feed.stats.now + feed.ageSeconds - entry.time)} ago`);
+    return entry.item;
+  });
+  if (list.firstChild !== items.at(-1)) list.replaceChildren(...items.reverse());
+  byId("no-switches").hidden = items.length > 0;
 }
 
 function drawBoard() {
-  const { status } = stats;
-  const version = status.weight_version === "default" ? "" : ` · weights ${status.weight_version}`;
-  byId("model").textContent = stats.model + version;
-  document.title = `${stats.model} · Moebius`;
-  byId("layout").textContent = status.layout === "switching" ? "switching" : status.layout.toUpperCase();
+  const { status } = feed.stats;
+  byId("board").classList.toggle("stale", !feed.isLive);
+  say(byId("layout"), layoutName(status.layout));
   byId("layout").className = status.layout;
-  press("pins", status.pinned ? status.layout : "auto");
-  for (const count of ["running", "waiting", "preemptions"]) byId(count).textContent = whole(status[count]);
-  byId("switch-count").textContent = whole(status.switches);
-  byId("kv-pages").textContent = `${whole(status.kv_pages_used)} of ${whole(status.kv_pages_total)} pages`;
-  byId("ranks").replaceChildren(...stats.kv_share_by_rank.map(rankRow));
-  byId("switches").replaceChildren(...switches.slice(-SWITCHES_LISTED).reverse().map(switchRow));
-  byId("no-switches").hidden = switches.length > 0;
-  byId("prompt").placeholder = stats.prompts === "token_ids" ? "Token ids, such as 1 2 3" : "Why is the sky blue?";
+  for (const count of ["running", "waiting", "preemptions"]) say(byId(count), whole(status[count]));
+  say(byId("switch-count"), whole(status.switches));
+  drawRanks(feed.stats);
+  drawSwitchList();
   drawCharts();
 }
 
-// After any break it starts afresh, since the server may be a new one with a new clock.
-async function poll(since) {
-  try {
-    const news = await (await ask(`stats?since=${since}`, null, AbortSignal.timeout(10_000))).json();
-    if (since === 0) [samples, switches] = [[], []];
-    remember(news);
-    showState(news.state, haltNotice(news.status) || pinRefusal);
-    drawBoard();
-    setTimeout(poll, POLL_MS, news.now < since ? 0 : news.now);
-  } catch (error) {
-    if (error.status === 401) {
-      byId("login-hint").textContent = key ? "That key is wrong." : "It is kept in this tab only.";
-      showState("locked", "");
-      byId("key").focus();
-      return;
-    }
-    showState(error.status === 503 ? "loading" : "unreachable", `No numbers from the server: ${error.message}`);
-    setTimeout(poll, 2 * POLL_MS, 0);
-  }
+for (const button of byId("spans").children) {
+  button.onclick = () => {
+    view.span = Number(button.value);
+    press(byId("spans"), button.value);
+    drawCharts();
+  };
 }
-
-byId("login").onsubmit = (event) => {
-  event.preventDefault();
-  key = byId("key").value.trim();
-  sessionStorage.setItem("key", key);
-  byId("login").hidden = true;
-  poll(0);
-};
-
-byId("pins").onclick = async ({ target }) => {
-  if (!target.value) return;
-  pinRefusal = "";
-  await ask("layout", { layout: target.value }).catch((error) => (pinRefusal = `No switch: ${error.message}`));
-};
-
-byId("spans").onclick = ({ target }) => {
-  if (!target.value) return;
-  view.span = Number(target.value);
-  press("spans", target.value);
-  drawCharts();
-};
 
 for (const svg of document.querySelectorAll(".chart")) {
-  svg.onpointermove = svg.onpointerleave = ({ type, clientX }) => {
-    view.pointer = type === "pointermove" ? { svg, x: clientX - svg.getBoundingClientRect().left } : null;
+  svg.onpointerdown = svg.onpointermove = svg.onpointerleave = ({ type, clientX }) => {
+    view.pointer = type === "pointerleave" ? null : { svg, x: clientX - svg.getBoundingClientRect().left };
     drawCharts();
   };
 }
 addEventListener("resize", drawCharts);
-poll(0);

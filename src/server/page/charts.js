@@ -2,18 +2,12 @@
 
 const SVG = document.querySelector("svg").namespaceURI;
 const MARGIN = { left: 40, right: 4, top: 20, bottom: 20 };
-const whole = new Intl.NumberFormat("en", { maximumFractionDigits: 0 }).format;
-const compact = new Intl.NumberFormat("en", { notation: "compact" }).format;
 
 function shape(parent, tag, attributes, text = "") {
   const node = parent.appendChild(document.createElementNS(SVG, tag));
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
   node.textContent = text;
   return node;
-}
-
-function duration(seconds) {
-  return seconds < 60 ? `${whole(seconds)} s` : `${whole(Math.floor(seconds / 60))} min`;
 }
 
 // The least of 1, 2, 5, 10, 20 and so on that is at least `least`.
@@ -23,7 +17,8 @@ function roundStep(least) {
 }
 
 class Chart {
-  // `view` has the time `now` and the `span` of seconds before it; `peak` is the largest value to be shown.
+  // `view` has the time `now` and the `span` of seconds before it. If `now` is in the past, `frozenAt` is the wall
+  // clock's time then. `peak` is the largest value to be shown.
   constructor(svg, view, peak) {
     this.svg = svg;
     this.view = view;
@@ -50,14 +45,19 @@ class Chart {
       shape(this.svg, "line", { class: "grid", x1: MARGIN.left, x2: this.right, y1: y, y2: y });
       shape(this.svg, "text", { x: MARGIN.left - 6, y: y + 4, "text-anchor": "end" }, compact(value));
     }
-    const { now, span } = this.view;
+    const { now, span, frozenAt } = this.view;
     const ticks = this.right < 600 ? 1 : span < 120 ? 6 : 5;
     for (let tick = 0; tick <= ticks; ++tick) {
       const ago = (span * tick) / ticks;
       const anchor = tick === 0 ? "end" : tick === ticks ? "start" : "middle";
       const place = { x: this.x(now - ago), y: this.bottom + 15, "text-anchor": anchor };
-      shape(this.svg, "text", place, tick === 0 ? "now" : `${duration(ago)} ago`);
+      const relative = tick === 0 ? "now" : `${duration(ago)} ago`;
+      shape(this.svg, "text", place, frozenAt ? clockTime(frozenAt - 1000 * ago) : relative);
     }
+  }
+
+  describe(summary) {
+    this.svg.setAttribute("aria-label", summary);
   }
 
   drawLayouts(samples) {
@@ -88,6 +88,10 @@ class Chart {
     shape(group, "text", { x: MARGIN.left + (crowded ? 130 : 6), y: crowded ? y - 5 : labelY }, label);
   }
 
+  drawCaption(layout, label) {
+    shape(this.svg, "text", { class: `caption ${layout}`, x: MARGIN.left + 6, y: MARGIN.top + 15 }, label);
+  }
+
   // The latest first, so that those keep their labels where there is no room for all.
   drawSwitches(switches) {
     let labelled = Infinity;
@@ -96,7 +100,7 @@ class Chart {
       const group = shape(this.svg, "g", { class: `switch ${report.to}` });
       shape(group, "line", { x1: x, x2: x, y1: MARGIN.top - 14, y2: this.bottom });
       if (labelled - x > 44) {
-        shape(group, "text", { x: x - 4, y: MARGIN.top - 5, "text-anchor": "end" }, `→ ${report.to.toUpperCase()}`);
+        shape(group, "text", { x: x - 4, y: MARGIN.top - 5, "text-anchor": "end" }, `→ ${layoutName(report.to)}`);
       }
       labelled = x;
     }
@@ -108,9 +112,9 @@ class Chart {
     if (pointer?.svg !== this.svg || samples.length === 0) return;
     const sample = samples.find(({ time }) => this.x(time) >= pointer.x) ?? samples.at(-1);
     const x = this.x(sample.time);
-    const leftward = x > this.right / 2;
     shape(this.svg, "line", { class: "cursor", x1: x, x2: x, y1: MARGIN.top, y2: this.bottom });
-    const place = { x: x + (leftward ? -6 : 6), y: MARGIN.top + 14, "text-anchor": leftward ? "end" : "start" };
-    shape(this.svg, "text", { class: "readout", ...place }, describe(sample));
+    const text = shape(this.svg, "text", { class: "readout", y: MARGIN.top + 30 }, describe(sample));
+    const width = text.getComputedTextLength();
+    text.setAttribute("x", x + 6 + width < this.right ? x + 6 : Math.max(x - 6 - width, 0));
   }
 }
