@@ -1,8 +1,9 @@
 #include "base/files.h"
 
+#include <algorithm>
 #include <format>
 #include <fstream>
-#include <string_view>
+#include <ranges>
 #include <system_error>
 
 #include "base/error.h"
@@ -44,6 +45,16 @@ std::string read_text_file(const std::filesystem::path& path) {
     text.erase(0, kByteOrderMark.size());
   }
   return text;
+}
+
+bool leads_down(std::string_view name) {
+  const auto is_control = [](unsigned char letter) { return letter < ' ' || letter == 0x7f; };
+  const auto strays = [](auto letters) {
+    const std::string_view part(letters.begin(), letters.end());
+    return part.empty() || part == "." || part == "..";
+  };
+  return !name.empty() && std::ranges::none_of(name, is_control) &&
+         std::ranges::none_of(std::views::split(name, '/'), strays);
 }
 
 }  // namespace moebius

@@ -1,8 +1,9 @@
-// Reads the small files of a model's folder. Every function throws an Error that names the file.
+// Reads the small files of a model's folder. Each Error names the file.
 #pragma once
 
 #include <filesystem>
 #include <string>
+#include <string_view>
 
 namespace moebius {
 
@@ -12,5 +13,8 @@ bool is_present(const std::filesystem::path& path);
 
 // Without a byte order mark.
 std::string read_text_file(const std::filesystem::path& path);
+
+// Whether `name`, as a path, is printable and leads straight down from a folder.
+bool leads_down(std::string_view name);
 
 }  // namespace moebius

@@ -1,8 +1,6 @@
 #include "model/weight_files.h"
 
 #include <format>
-#include <string>
-#include <string_view>
 #include <system_error>
 
 #include "base/error.h"
@@ -12,26 +10,6 @@
 namespace moebius {
 namespace {
 
-constexpr std::string_view kSingleFile = "model.safetensors";
-constexpr std::string_view kIndexFile = "model.safetensors.index.json";
-
-std::set<std::filesystem::path> read_index(const std::filesystem::path& folder) {
-  nlohmann::json index = parse_json_object(read_text_file(folder / kIndexFile), kIndexFile);
-  if (!index["weight_map"].is_object()) {
-    throw Error(std::format("{} has no weight_map; download it again", kIndexFile));
-  }
-  std::set<std::filesystem::path> files;
-  for (const nlohmann::json& name : index["weight_map"]) {
-    const auto file = std::filesystem::path(name.is_string() ? name.get<std::string>() : "").lexically_normal();
-    if (file.empty() || file.is_absolute() || *file.begin() == "..") {
-      throw Error(
-          std::format("{} names the shard {}, which is not a file in the model's folder", kIndexFile, name.dump()));
-    }
-    files.insert(folder / file);
-  }
-  return files;
-}
-
 // Two saves have then met in one folder, and the files that would be read may well be the older one's.
 void refuse_other_shards(const std::filesystem::path& folder, const std::set<std::filesystem::path>& files) {
   std::error_code unlisted;
@@ -39,8 +17,8 @@ void refuse_other_shards(const std::filesystem::path& folder, const std::set<std
     const std::string name = path.filename();
     const bool is_shard = name.starts_with("model") && name.find("-of-") != std::string::npos;
     if (is_shard && name.ends_with(".safetensors") && !files.contains(folder / name)) {
-      const std::string why = files.contains(folder / kSingleFile) ? std::format("lies beside {}", kSingleFile)
-                                                                   : std::format("{} does not name", kIndexFile);
+      const std::string why = files.contains(folder / kWeightsFile) ? std::format("lies beside {}", kWeightsFile)
+                                                                    : std::format("{} does not name", kWeightsIndex);
       throw Error(
           std::format("{} is a shard that {}; remove the files of whichever save is older", path.string(), why));
     }
@@ -50,7 +28,7 @@ void refuse_other_shards(const std::filesystem::path& folder, const std::set<std
 }  // namespace
 
 bool has_weight_files(const std::filesystem::path& folder) {
-  return is_present(folder / kSingleFile) || is_present(folder / kIndexFile);
+  return is_present(folder / kWeightsFile) || is_present(folder / kWeightsIndex);
 }
 
 void refuse_adapter(const std::filesystem::path& folder) {
@@ -64,13 +42,35 @@ void refuse_adapter(const std::filesystem::path& folder) {
   }
 }
 
+std::set<std::string> read_shard_names(const std::filesystem::path& folder) {
+  nlohmann::json index = parse_json_object(read_text_file(folder / kWeightsIndex), kWeightsIndex);
+  if (!index["weight_map"].is_object()) {
+    throw Error(std::format("{} has no weight_map; download it again", kWeightsIndex));
+  }
+  std::set<std::string> names;
+  for (const nlohmann::json& shard : index["weight_map"]) {
+    const std::string name =
+        std::filesystem::path(shard.is_string() ? shard.get<std::string>() : "").lexically_normal();
+    if (!leads_down(name)) {
+      throw Error(
+          std::format("{} names the shard {}, which is not a file in the model's folder", kWeightsIndex, shard.dump()));
+    }
+    names.insert(name);
+  }
+  return names;
+}
+
 std::set<std::filesystem::path> list_weight_files(const std::filesystem::path& folder) {
   refuse_adapter(folder);
   if (!has_weight_files(folder)) {
     throw Error(std::format("{} has neither {} nor {}; save the weights there as safetensors", folder.string(),
-                            kSingleFile, kIndexFile));
+                            kWeightsFile, kWeightsIndex));
   }
-  auto files = is_present(folder / kSingleFile) ? std::set{folder / kSingleFile} : read_index(folder);
+  const auto names = is_present(folder / kWeightsFile) ? std::set<std::string>{kWeightsFile} : read_shard_names(folder);
+  std::set<std::filesystem::path> files;
+  for (const std::string& name : names) {
+    files.insert(folder / name);
+  }
   refuse_other_shards(folder, files);
   return files;
 }

@@ -7,12 +7,12 @@
 #include <cctype>
 #include <format>
 #include <optional>
-#include <set>
 #include <utility>
 #include <vector>
 
 #include "base/error.h"
-#include "base/json_file.h"
+#include "base/files.h"
+#include "model/weight_files.h"
 #include "text/hub_cache.h"
 #include "text/hub_client.h"
 
@@ -20,9 +20,6 @@ namespace moebius {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr const char* kWeightsFile = "model.safetensors";
-constexpr const char* kWeightsIndex = "model.safetensors.index.json";
 
 // Needed wherever the repository has them.
 constexpr std::array kOptionalFiles{"generation_config.json",
@@ -85,22 +82,9 @@ struct Survey {
     if (!need_if_there(kWeightsIndex)) {
       need(kWeightsFile);
     } else if (flaws.size() == known) {
-      need_shards();
-    }
-  }
-
-  void need_shards() {
-    nlohmann::json index = read_optional_json(snapshot.folder() / kWeightsIndex);
-    std::set<std::string> names;
-    for (const nlohmann::json& shard : index["weight_map"]) {
-      const std::string name = fs::path(shard.is_string() ? shard.get<std::string>() : "").lexically_normal();
-      if (!leads_down(name)) {
-        throw Error(std::format("{} names the shard {}, which is not in the repository", kWeightsIndex, shard.dump()));
+      for (const std::string& name : read_shard_names(snapshot.folder())) {
+        need(name);
       }
-      names.insert(name);
-    }
-    for (const std::string& name : names) {
-      need(name);
     }
   }
 

@@ -9,7 +9,6 @@
 #include <format>
 #include <fstream>
 #include <random>
-#include <ranges>
 #include <tuple>
 #include <utility>
 
@@ -76,16 +75,6 @@ void if_writable(const auto& write) {
 }  // namespace
 
 bool is_commit_hash(std::string_view text) { return text.size() == kSha1Digits && is_file_hash(text); }
-
-bool leads_down(std::string_view name) {
-  const auto is_control = [](unsigned char letter) { return letter < ' ' || letter == 0x7f; };
-  const auto strays = [](auto letters) {
-    const std::string_view part(letters.begin(), letters.end());
-    return part.empty() || part == "." || part == "..";
-  };
-  return !name.empty() && std::ranges::none_of(name, is_control) &&
-         std::ranges::none_of(std::views::split(name, '/'), strays);
-}
 
 HubSnapshot::HubSnapshot(const HubSettings& settings, const std::string& model, std::string commit)
     : repository_(repository_of(settings, model)),

@@ -19,9 +19,6 @@ namespace moebius {
 
 bool is_commit_hash(std::string_view text);
 
-// Whether `name`, as a path, is printable and leads straight down from a folder.
-bool leads_down(std::string_view name);
-
 // All that a download needs to know of a file.
 struct HubFile {
   std::string name;

@@ -1,6 +1,9 @@
 #include "base/files.h"
 
+#include <algorithm>
 #include <filesystem>
+#include <random>
+#include <string>
 
 #include "text/fixtures.h"
 
@@ -26,6 +29,17 @@ TEST_F(FilesTest, OnlyAFileWithNoTraceIsAbsent) {
   std::filesystem::create_symlink("loop", folder_ / "loop");
   EXPECT_THAT([&] { return is_present(folder_ / "loop"); }, fails_with("cannot reach"));
   EXPECT_THAT([&] { return read_text_file(folder_); }, fails_with("Is a directory"));
+}
+
+TEST(FileNames, ThoseThatLeadDownAreThoseAlreadyInNormalForm) {
+  std::mt19937 random(1);
+  for (int trial = 0; trial < 5000; ++trial) {
+    std::string name(random() % 8, ' ');
+    std::ranges::generate(name, [&] { return "a+../"[random() % 5]; });
+    const std::string path = "/root/" + name;
+    const bool normal = std::filesystem::path(path).lexically_normal().native() == path && !path.ends_with('/');
+    EXPECT_EQ(leads_down(name), normal) << name;
+  }
 }
 
 }  // namespace

@@ -128,3 +128,21 @@ def test_a_damaged_checkpoint_gets_one_clear_message(folders, tmp_path, kind):
     result = run("serve", folder, *FLAGS, "--port", 0)
     assert result.returncode > 0
     assert (result.stdout + result.stderr).count(message) == 1, result.stderr
+
+
+def test_finite_weights_whose_logits_overflow_give_an_error_and_no_text(folders, tmp_path):
+    folder = shutil.copytree(folders["qwen3_moe", "published"], tmp_path / "model")
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    tensors["model.norm.weight"].fill_(3e38)
+    save_file(tensors, folder / "model.safetensors")
+    with Server(folder, *FLAGS) as server:
+        for path, request in [
+            ("/v1/completions", {"prompt": PROMPT, "temperature": 0}),
+            ("/v1/completions", {"prompt": PROMPT, "n": 2, "top_p": 0.5}),
+            ("/v1/completions", {"prompt": PROMPT, "max_tokens": 0, "echo": True, "logprobs": 1}),
+            ("/generate", {"input_ids": PROMPT}),
+        ]:
+            status, reply = server.request("POST", path, request)
+            assert (status, "not finite" in json.dumps(reply)) == (500, True), (request, reply)
+        server.wait_for_log("not finite")
+        server.wait_until_idle()

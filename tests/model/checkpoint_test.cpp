@@ -309,7 +309,7 @@ TEST_F(CheckpointTest, ReadsOnlyShardsInsideTheFolder) {
   write_tensors("a");
   index(R"({"x": "a", "y": "a"})");
   EXPECT_NO_THROW(Checkpoint(folder_, model_));
-  for (const std::string name : {R"("../a")", R"("b/../../a")", R"("/a")", R"("")", "1"}) {
+  for (const std::string name : {R"("../a")", R"("b/../../a")", R"("/a")", R"("")", R"(".")", R"("a\u0000b")", "1"}) {
     index(R"({"x": )" + name + "}");
     expect_refusal("not a file in the model's folder");
   }

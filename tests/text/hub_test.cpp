@@ -1,11 +1,9 @@
 #include "text/hub.h"
 
 #include <optional>
-#include <random>
 
 #include "text/fake_hub.h"
 #include "text/fixtures.h"
-#include "text/hub_cache.h"
 
 namespace moebius {
 namespace {
@@ -162,7 +160,7 @@ TEST_F(HubTest, RefusesAShardOutsideTheRepository) {
   const FakeHub hub({{"config.json", "{}"},
                      {"model.safetensors.index.json", R"({"weight_map": {"a": "../1.safetensors"}})"},
                      {"../1.safetensors", "weights"}});
-  EXPECT_THAT([&] { return resolve(hub, kWithWeights); }, fails_with("not in the repository"));
+  EXPECT_THAT([&] { return resolve(hub, kWithWeights); }, fails_with("not a file in the model's folder"));
 }
 
 TEST_F(HubTest, ShowsNoProgressIfAskedNotTo) {
@@ -177,17 +175,6 @@ TEST_F(HubTest, NamesATimeoutThatIsNoNumber) {
   set("HF_HUB_DOWNLOAD_TIMEOUT", "1m");
   EXPECT_EQ(resolve(hub, kWithWeights, folder_), folder_);
   EXPECT_THAT([&] { return resolve(hub, kWithWeights); }, fails_with("HF_HUB_DOWNLOAD_TIMEOUT must be"));
-}
-
-TEST(HubNames, ThoseThatLeadDownAreThoseAlreadyInNormalForm) {
-  std::mt19937 random(1);
-  for (int trial = 0; trial < 5000; ++trial) {
-    std::string name(random() % 8, ' ');
-    std::ranges::generate(name, [&] { return "a+../"[random() % 5]; });
-    const std::string path = "/root/" + name;
-    const bool normal = std::filesystem::path(path).lexically_normal().native() == path && !path.ends_with('/');
-    EXPECT_EQ(leads_down(name), normal) << name;
-  }
 }
 
 TEST_F(HubTest, FindsTheCacheWherePythonDoes) {

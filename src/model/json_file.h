@@ -1,4 +1,0 @@
-#pragma once
-
-#include "base/files.h"
-#include "base/json_file.h"
