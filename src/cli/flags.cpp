@@ -93,7 +93,8 @@ void add_json_flag(CLI::App& command, bool& json) { command.add_flag("--json", j
 void add_hardware_flags(CLI::App& command, LaunchOptions& options) {
   command.option_defaults()->group("Hardware");
   add_device_flag(command, options.device);
-  add_ranks_flag(command, options.backend, "Default: every visible GPU, or two on the CPU");
+  add_ranks_flag(command, options.backend,
+                 "Default: every visible GPU, or two on the CPU; fewer if the model needs it");
   add_transport_flag(command, options.backend);
   add_utilization_flag(command, options.backend);
   command.add_flag_callback(

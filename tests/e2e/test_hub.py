@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -125,7 +126,7 @@ def test_python_writes_the_same_cache_and_each_uses_the_others(hub, user, files,
     known = huggingface_hub.try_to_load_from_cache(MODEL, "added_tokens.json", cache_dir=user.cache)
     assert known is huggingface_hub._CACHED_NO_EXIST
 
-    shutil.rmtree(user.cache)
+    user = User(hub, tmp_path / "other")  # Python remembers the listings of a cache, even once it is deleted
     user.python(allow_patterns=list(files))
     assert layout_of(user.repository) == ours
     hub.requests.clear()
@@ -295,7 +296,9 @@ def test_weights_are_hashed_once_after_a_write_and_not_for_a_new_commit(hub, use
     assert f"checking {SHARD}" in user.chat(**OFFLINE)
     assert "checking" not in user.chat(**OFFLINE)
     hub.publish(files | {"README.md": b"Changed."})
-    assert "Downloading weights" not in user.chat()
+    hub.requests.clear()
+    assert re.findall(r"Downloading weights: 100% of \S+ (\w+)", user.chat()) == ["kB"], "only the small shard is read"
+    assert hub.asked("/resolve/") == []
     assert (user.repository / "refs" / "main").read_text() == hub.refs["main"]
 
 
@@ -321,7 +324,8 @@ def test_the_ref_moves_only_to_a_commit_with_weights(hub, user, files):
     hub.publish(files | {SHARD: files[SHARD][:-4] + last_float})
     hub.faults[SHARD] = itertools.repeat(OUTAGE)
     assert f"using the cached copy of {MODEL}, at commit {old}" in user.chat()
-    subprocess.run([BINARY, "plan", MODEL, "--ranks", "2"], env=user.env, check=True, capture_output=True)
+    plan = [BINARY, "plan", MODEL, "--ranks", "2", "--gpu-memory", "80GB"]
+    subprocess.run(plan, env=user.env, check=True, capture_output=True)
     assert (user.repository / "refs" / "main").read_text() == old
     user.chat(**OFFLINE)
     hub.faults.clear()
@@ -354,6 +358,25 @@ def test_only_the_hub_is_shown_the_token(hub, user):
     assert {request.token for request in hub.requests} == {"Bearer secret"}
     assert [request.token for request in other.asked(SHARD)] == [None, None]
     assert {request.token for request in other.asked("/tree/")} == {None}
+
+
+def test_a_file_in_xet_comes_from_where_the_hub_points_and_resumes_there(hub, user):
+    def in_xet(answer):
+        entries = [entry | ({"xetHash": "a" * 64} if "lfs" in entry else {}) for entry in json.loads(answer.body)]
+        return changed(body=json.dumps(entries).encode())(answer)
+
+    with StandInHub() as store:
+        store.commits, store.refs = hub.commits, hub.refs
+        signed = (f"{store.url}/{MODEL}/resolve/main/{SHARD}?signature={count}" for count in itertools.count())
+        hub.faults["/tree/"] = itertools.repeat(in_xet)
+        hub.faults[SHARD] = itertools.repeat(lambda _: Answer(302, headers={"Location": next(signed)}))
+        store.faults[SHARD] = iter([changed(cut_at=1000)])
+        user.chat()
+    first, second = store.asked(SHARD)
+    assert (first.range, second.range.partition("-")[0]) == (None, "bytes=1000")
+    assert second.path.endswith("signature=1"), "a signed address may have expired"
+    assert huggingface_hub.get_cached_repo_tree(MODEL, cache_dir=user.cache)
+    user.assert_cache_is_true()
 
 
 def test_a_gated_models_hidden_hashes_are_not_stored(hub, user, files):
