@@ -114,7 +114,7 @@ Credential AccessPolicy::admit(const HttpHead& head, Audience audience) const {
                    "the API key is missing or wrong: send the header `Authorization: Bearer KEY`", {},
                    "invalid_api_key");
   }
-  check_origin(head);
+  check_origin(head, audience);
   return credential;
 }
 
@@ -150,7 +150,7 @@ Credential AccessPolicy::credential_in(std::string_view authorization) const {
   return key_ && equals_in_constant_time(given, *key_) ? Credential::kApiKey : Credential::kNone;
 }
 
-void AccessPolicy::check_origin(const HttpHead& head) const {
+void AccessPolicy::check_origin(const HttpHead& head, Audience audience) const {
   // A page whose owner points its name at this machine is of the same origin as the server, so only Host gives it
   // away. Beyond loopback programs may use any name, and a browser is told from them by its Origin.
   if ((on_loopback_ || !head.origin.empty()) && !head.host.empty() && !is_own_name(name_in(head.host))) {
@@ -168,7 +168,11 @@ void AccessPolicy::check_origin(const HttpHead& head) const {
   // An image or a link sends no Origin.
   const bool is_foreign =
       head.origin.empty() ? head.fetch_site == "cross-site" || head.fetch_site == "same-site" : !is_own_page;
-  if (is_foreign) {
+  // Nor Sec-Fetch-Site, over plain HTTP to anything but localhost. Its page cannot read the answer, but a GET of
+  // /flush_cache would be obeyed. Every browser calls itself Gecko, or like it.
+  const bool may_be_foreign =
+      head.origin.empty() && head.fetch_site.empty() && head.user_agent.find("Gecko") != std::string::npos;
+  if (is_foreign || (may_be_foreign && audience == Audience::kControllers)) {
     throw ApiError(HttpStatus::kForbidden,
                    "a web page from another origin may not use this server; a program that sends an Origin header "
                    "can, if the server is started with --api-key and it sends the key",

@@ -45,7 +45,7 @@ class AccessPolicy {
 
  private:
   [[nodiscard]] Credential credential_in(std::string_view authorization) const;
-  void check_origin(const HttpHead& head) const;
+  void check_origin(const HttpHead& head, Audience audience) const;
   [[nodiscard]] bool is_own_name(const std::string& name) const;
   [[nodiscard]] bool is_allowed(const std::string& name) const;
 

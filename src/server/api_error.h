@@ -22,6 +22,10 @@ class ApiError : public Error {
   static ApiError beyond_context(const Error& overflow, std::string_view field) {
     return {HttpStatus::kBadRequest, overflow.what(), field, "context_length_exceeded"};
   }
+  // `hindrance` is the engine's, as in its status.
+  static ApiError hindered(const std::string& hindrance) {
+    return {HttpStatus::kUnavailable, "the engine cannot generate: " + hindrance, {}, "engine_hindered"};
+  }
 
   [[nodiscard]] HttpStatus status() const { return status_; }
   // The member `error` of an object.

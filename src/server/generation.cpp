@@ -274,7 +274,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
 
   [[nodiscard]] ApiError error_for(const Interruption& cause) const {
     if (cause.hindrance) {
-      return {HttpStatus::kUnavailable, "the engine cannot generate: " + *cause.hindrance, {}, "engine_hindered"};
+      return ApiError::hindered(*cause.hindrance);
     }
     if (cause.grammar_fault) {
       return ApiError::in_field(constraint_ ? constraint_->field : "tools",

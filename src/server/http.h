@@ -40,6 +40,7 @@ struct HttpHead {
   std::string host;
   std::string origin;
   std::string fetch_site;  // Sec-Fetch-Site: where a browser says that the page which asks came from
+  std::string user_agent;
   std::string authorization;
 };
 

@@ -123,6 +123,7 @@ HttpHead RequestParser::head() const {
           .host = request[http::field::host],
           .origin = request[http::field::origin],
           .fetch_site = request["Sec-Fetch-Site"],
+          .user_agent = request[http::field::user_agent],
           .authorization = request[http::field::authorization]};
 }
 

@@ -20,16 +20,12 @@ int max_model_len(const Call& call) { return call.service.engine->capacity().max
 
 void reply(const Call& call, std::string json) { call.responder->respond(HttpStatus::kOk, std::move(json)); }
 
-ApiError hindered(const std::string& hindrance) {
-  return {HttpStatus::kUnavailable, "the engine cannot generate: " + hindrance, {}, "engine_hindered"};
-}
-
 void get_probe(const Call& call) { reply(call, R"({"status":"ok"})"); }
 
 // An engine that is paused or asleep is as its trainer wants it, and a router that dropped it would be slow to return.
 void get_health(const Call& call) {
   if (const EngineStatus status = call.service.engine->status(); status.hindrance && status.damaged) {
-    throw hindered(*status.hindrance);
+    throw ApiError::hindered(*status.hindrance);
   }
   get_probe(call);
 }
@@ -157,7 +153,7 @@ void require(Need need, const Service& service) {
   }
   if (need == Need::kRoom) {
     if (status.hindrance && !status.paused) {
-      throw hindered(*status.hindrance);
+      throw ApiError::hindered(*status.hindrance);
     }
     service.queue.check(status.running);
   }

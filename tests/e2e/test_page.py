@@ -103,7 +103,7 @@ def test_a_pin_refused_for_lack_of_pages_goes_with_the_load(page, seeded_model):
     flags = ["--layout", "ep", "--kv-cache-tokens", 16384, "--no-enable-prefix-caching"]
     with Server(*seeded_model, *flags) as server, Proxy(server) as proxy:
         page.open(proxy.url)
-        with server.send("POST", "/v1/completions", endless(48, max_tokens=8000)):
+        with server.send("POST", "/v1/completions", endless(48, max_tokens=7000)):
             wait_until(lambda: server.get("/layout")["kv_pages_used"] > 16384 / 16 / 2)
             server.post("/pause_generation", {"mode": "in_place"})
             page.click("#pins [value=tp]")
@@ -111,6 +111,10 @@ def test_a_pin_refused_for_lack_of_pages_goes_with_the_load(page, seeded_model):
             page.let_pass(60)
             proxy.wait_for_polls()
             assert "tp cannot hold" in page["#pin-problem"].text
+            proxy.rules["/stats"] = answer(502)
+            wait_until(lambda: page.alerts() == page.texts("#notice"))
+            proxy.rules.clear()
+            page.wait_for("#pin-problem", "tp cannot hold")
         server.post("/continue_generation", {})
         page.wait_for_no_alert()
 

@@ -97,7 +97,7 @@ def test_after_sending_by_keyboard_tab_reaches_stop(page, proxy, field, keys):
 def test_a_double_tap_gives_one_whole_reply(page, proxy, assistant, gap_ms):
     page.resize(375, 667)
     page.fill("#prompt", "Rain?")
-    page.run("document.querySelector('#send').scrollIntoView({block: 'center'})")
+    page.run("document.querySelector('#send').scrollIntoView({block: 'center'}); scrollTo(0, Math.round(scrollY))")
     box = page.run("return document.querySelector('#send').getBoundingClientRect().toJSON()")
     move = {"type": "pointerMove", "x": int(box["x"] + box["width"] / 2), "y": int(box["y"] + box["height"] / 2)}
     tap = [move, {"type": "pointerDown", "button": 0}, {"type": "pointerUp", "button": 0}]

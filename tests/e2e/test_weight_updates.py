@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import json
 import os
+import random
 import re
 import select
 import shutil
@@ -237,6 +238,39 @@ def test_nobody_waits_for_an_engine_that_continues_without_its_weights(marked):
         assert {server.request("GET", path)[0] for path in ["/health", "/health_generate", "/ping"]} == {503}
         assert update(server, marked[1])[0] == server.request("GET", "/health")[0] == 200
         assert generate(server, [1], 2, temperature=0)["output_ids"] == [MARKS[1]] * 2
+
+
+def test_after_any_controls_a_request_gets_the_last_weights_or_hears_that_there_are_none(marked):
+    chance = random.Random(0)
+    mark, released, outcomes = MARKS[0], set(), set()
+    with Server(marked[0], "--device", "cpu", *LIMITS) as server:
+        for _ in range(60):
+            server.post("/pause_generation", {"mode": chance.choice(["abort", "retract", "in_place"])})
+            with server.send("POST", "/generate", request([1], 2, temperature=0)) as waiting:
+                server.wait_for_layout(waiting=1)
+                for action in chance.choices(["release", "resume", "update", "pin"], [2, 4, 2, 1], k=3):
+                    tags = chance.sample(["weights", "kv_cache"], chance.randint(1, 2))
+                    if action == "release":
+                        keep = chance.random() < 0.5
+                        server.post("/release_memory_occupation", {"tags": tags, "keep_weights": keep})
+                        mark = mark if keep or "weights" not in set(tags) - released else None
+                        released |= set(tags)
+                    elif action == "resume":
+                        server.post("/resume_memory_occupation", {"tags": tags})
+                        released -= set(tags)
+                    elif action == "update":
+                        version = chance.randrange(len(MARKS))
+                        assert update(server, marked[version])[0] == (409 if "weights" in released else 200)
+                        mark = mark if "weights" in released else MARKS[version]
+                    else:
+                        server.request("POST", "/layout", {"layout": chance.choice(["tp", "ep"])})
+                server.post("/continue_generation", {})
+                status, reply = answer_of(waiting)
+            outcome = (status, server.request("GET", "/health")[0])
+            assert outcome == ((503, 200) if released else (503, 503) if mark is None else (200, 200))
+            assert status == 503 or reply["output_ids"] == [mark] * 2
+            outcomes.add(outcome)
+    assert len(outcomes) == 3
 
 
 @pytest.mark.parametrize("mode", ["retract", "in_place"])

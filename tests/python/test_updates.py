@@ -126,7 +126,7 @@ def interrupt():
 ENDINGS = {
     "raises": (crash, OSError, "the gather failed"),
     "interrupted": (interrupt, KeyboardInterrupt, None),
-    "unknown": (lambda: ("v_head.weight", torch.zeros(1, 128)), ValueError, "v_head.weight"),
+    "unknown": (lambda: ("lm_head.bias", torch.zeros(1000)), ValueError, "lm_head.bias"),
     "nan": (lambda: (NORM, torch.full([128], torch.nan)), ValueError, NORM),
     "twice": (lambda: (EMBEDDING, torch.zeros(1000, 128)), ValueError, "is also in"),
     "untied": (lambda: (HEAD, torch.zeros(1000, 128)), ValueError, HEAD),
@@ -175,8 +175,8 @@ def test_a_generator_that_fails_later_leaves_no_weights_and_nobody_waiting(llm, 
 def test_a_modules_own_parameters_are_all_checked_first(llm):
     before = scores(llm)
     critic = make_model("qwen3_moe", tie_word_embeddings=True)
-    critic.v_head = torch.nn.Linear(128, 1)
-    with pytest.raises(ValueError, match="v_head"):
+    critic.score = torch.nn.Linear(128, 1)
+    with pytest.raises(ValueError, match="score"):
         llm.update_weights(critic.named_parameters())
     assert scores(llm) == before
 

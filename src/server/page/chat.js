@@ -10,7 +10,7 @@ const ENDINGS = { length: " It reached the limit on tokens.", abort: " The serve
 
 let turns = [];
 let generating = null; // the AbortController of the reply that is coming
-let wasServing = false;
+let servingId = null; // the server's `start_id`, while it is serving
 
 // A prompt and its reply, in the page.
 class Turn {
@@ -165,10 +165,10 @@ async function converse(prompt) {
 
 function drawChat() {
   const { prompts, max_model_len: context } = feed.stats;
-  const isServing = feed.state === "serving";
-  const isOutOfDate = isServing && !wasServing && turns.at(-1)?.note.matches(".problem");
+  const formerId = servingId;
+  servingId = feed.state === "serving" ? feed.stats.start_id : null;
+  const isOutOfDate = servingId && servingId !== formerId && turns.at(-1)?.note.matches(".problem");
   if (isOutOfDate) dropUnansweredTurns();
-  wasServing = isServing;
 
   say(byId("chat-heading"), PROMPT_KINDS[prompts].heading);
   byId("prompt").placeholder = PROMPT_KINDS[prompts].example;

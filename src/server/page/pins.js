@@ -64,7 +64,8 @@ function whoChooses({ switching, status, kv_share_by_rank: ranks }) {
 function drawPins() {
   const { stats, takesRequests } = feed;
   const current = pinOf(stats.status);
-  const isMoot = pin && (!takesRequests || pin.startId !== stats.start_id);
+  // A refusal is only hidden while the server is out of reach, since its cause may outlast that.
+  const isMoot = pin && (pin.startId !== stats.start_id || !(takesRequests || pin.error instanceof Refusal));
   if (isMoot || (pin?.error && (pin.wish === current || !isStillNews(pin)))) pin = null;
 
   const awaited = pin && !pin.error && pin.wish !== current ? pin.wish : null;
@@ -74,7 +75,7 @@ function drawPins() {
     button.classList.toggle("awaited", button.value === awaited);
   }
   say(byId("chooser"), awaited ? `asking for ${pinName(awaited)}…` : whoChooses(stats));
-  say(byId("pin-problem"), pin?.error ? pinProblem(pin) : "");
+  say(byId("pin-problem"), pin?.error && takesRequests ? pinProblem(pin) : "");
 }
 
 for (const button of byId("pins").children) button.onclick = () => sendPin(button.value);
