@@ -1,5 +1,7 @@
 #include "server/generation.h"
 
+#include <spdlog/spdlog.h>
+
 #include <mutex>
 #include <string>
 #include <utility>
@@ -287,8 +289,10 @@ class Generation : public std::enable_shared_from_this<Generation> {
     if (const std::optional<std::string> failure = engine_.status().failure) {
       return {HttpStatus::kInternalError, "the engine failed: " + *failure};
     }
-    return {HttpStatus::kInternalError,
-            "the model's logits were not finite: its weights may be damaged, or may overflow on this input"};
+    constexpr const char* kNotFinite =
+        "the model's logits were not finite: its weights may be damaged, or may overflow on this input";
+    spdlog::error("A request failed, since {}", kNotFinite);
+    return {HttpStatus::kInternalError, kNotFinite};
   }
 
   void fail(const Interruption& cause, std::string events) {
