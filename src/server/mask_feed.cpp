@@ -29,6 +29,10 @@ constexpr double kWeightOfLastMask = 0.25;
 
 std::atomic<std::int64_t> bytes_of_all_feeds = 0;
 
+int share_of_seats(const Engine& engine) {
+  return std::max(static_cast<int>(kShareOfSeats * engine.capacity().seats), 1);
+}
+
 }  // namespace
 
 struct MaskFeed::Choice {
@@ -48,7 +52,7 @@ struct MaskFeed::Strand {
   std::deque<Event> events;
   bool awake = true;  // at first, so that nothing is done until start()
 
-  // These, and its choices, belong to the turn under way.
+  // These, and its choices, belong to the turn under way; while it sleeps, to whoever holds the mutex.
   std::unique_ptr<ReplyGuide> first_guide;  // until all its choices have begun
   int next_choice = 0;
   int open_choices = 0;
@@ -70,8 +74,8 @@ MaskFeed::MaskFeed(Engine& engine, Workers& workers, const ReplyGuide& guide, in
       admitted_bytes_(admitted_bytes),
       on_failure_(std::move(on_failure)),
       choices_(choices),
-      strands_(std::min(choices, kMostStrands)),
-      most_room_(static_cast<int>(kShareOfSeats * engine.capacity().seats) / static_cast<int>(strands_.size())) {
+      strands_(std::min({choices, kMostStrands, share_of_seats(engine)})),
+      most_room_(share_of_seats(engine) / static_cast<int>(strands_.size())) {
   for (int index = 0; index < std::ssize(strands_); ++index) {
     Strand& strand = strands_[index];
     strand.first_guide = guide.copy();
@@ -101,6 +105,12 @@ void MaskFeed::advance(int choice, const Output& output) {
   }
   Strand& strand = strands_[choice % strands_.size()];
   std::unique_lock lock(strand.mutex);
+  // Free text is most of a chat with tools, and costs less to follow here than to hand to a worker.
+  if (!strand.awake && !output.finish && choices_[choice].guide->stays_free(output.token->token)) {
+    choices_[choice].guide->accept(output.token->token);
+    engine_.allow(ids_[choice], {});
+    return;
+  }
   strand.events.push_back({choice, output.finish ? std::nullopt : std::optional(output.token->token)});
   if (!std::exchange(strand.awake, true)) {
     lock.unlock();

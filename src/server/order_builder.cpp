@@ -44,6 +44,7 @@ void OrderBuilder::constrain(AnswerForm form, const RequestFields& sampling) {
     sampling.reject(has_least ? names_.min_tokens : "ignore_eos",
                     "cannot be combined with `" + form.field + "`, which decides where the reply ends");
   }
+  order.text.exact_answer = form.constraint->trigger == nullptr;
   form.constraint->grammar.subschemas = form.estimate.subschemas;
   order.constraint = {
       .constraint = std::move(*form.constraint), .field = std::move(form.field), .estimate = form.estimate};
@@ -53,7 +54,9 @@ void OrderBuilder::add_choices(const Request& request, const std::vector<TokenId
                                int samples, std::optional<std::uint64_t> seed) {
   order.prompt_field = field;
   const std::size_t entries = 1 + request.sampling.top_logprobs;
-  const std::size_t reply_tokens = std::min(request.max_tokens.value_or(max_model_len_), max_model_len_);
+  const int room = std::max(max_model_len_ - static_cast<int>(prompt.size()), 0);
+  // A choice that does not fit the context is about to be refused for that.
+  const std::size_t reply_tokens = request.max_tokens > room ? 0 : request.max_tokens.value_or(room);
   const std::size_t routes_per_row = request.wants_routes ? model_.spec.layers * model_.spec.experts_per_token : 0;
   prompt_tokens_ += prompt.size() * samples;
   prompt_logprobs_ += request.prompt_logprobs ? prompt.size() * samples * entries : 0;

@@ -29,6 +29,9 @@ ReplyDecoder::ReplyDecoder(const ServedModel& model, const TextOptions& options,
     marker_stops_ = stop_strings_of(options, true);
     stops_ = stop_strings_of(options, false);
   }
+  if (options.exact_answer) {
+    reasoning_.limit_gap();
+  }
   if (model.tokenizer) {
     const ReplySyntax parsed{.reasons = options.reasoning != ReasoningPhase::kAnswer, .tools = options.calls};
     stream_.emplace(*model.tokenizer, options.special, (guided ? model.syntax : parsed).markers());

@@ -23,6 +23,7 @@ struct TextOptions {
   SpecialTokens special = SpecialTokens::kWithout;
   ReasoningPhase reasoning = ReasoningPhase::kAnswer;  // that the reply begins in
   bool separate_reasoning = true;                      // or else it stays in the text, with its markers
+  bool exact_answer = false;                           // a grammar spells all of it, so it keeps its first newlines
   const ToolFormat* calls = nullptr;                   // to look for
   bool only_one_call = false;
 

@@ -31,6 +31,10 @@ int ArgumentsGuide::free_tokens() const {
   return !matcher_ && compiler_->parts_words_from_quotes() ? kTokensBeforeArguments : 0;
 }
 
+bool ArgumentsGuide::stays_free(TokenId token) const {
+  return free_tokens() > 0 && !opens_call(compiler_->text_of(token));
+}
+
 TokenBits ArgumentsGuide::allowed() {
   TokenBits allowed = matcher_ ? matcher_->allowed() : GrammarMatcher(fresh_matcher()).allowed();
   if (!compiler_->allows_end(allowed)) {

@@ -21,6 +21,7 @@ class ArgumentsGuide final : public ReplyGuide {
 
   [[nodiscard]] std::unique_ptr<ReplyGuide> copy() const override { return std::make_unique<ArgumentsGuide>(*this); }
   [[nodiscard]] int free_tokens() const override;
+  [[nodiscard]] bool stays_free(TokenId token) const override;
   [[nodiscard]] TokenBits allowed() override;
   void accept(TokenId token) override;
 

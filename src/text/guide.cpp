@@ -6,41 +6,27 @@
 #include "base/error.h"
 
 namespace moebius {
-namespace {
-
-// Models are trained to leave a blank line after their reasoning.
-constexpr std::string_view kGap = "\n\n";
-
-}  // namespace
 
 Guide::Guide(const GrammarCompiler& compiler, const Constraint& constraint, ReasoningPhase start)
     : compiler_(&compiler),
       calls_(constraint.calls),
       matcher_(compiler.compile(constraint.grammar)),
-      reasoning_(start, constraint.calls),
-      newlines_left_(start == ReasoningPhase::kClosed ? 0 : kGap.size()) {
+      reasoning_(start, constraint.calls) {
+  reasoning_.limit_gap();
   // Asked for at once, so that a grammar that fails at its first token does so before the reply begins.
   const TokenBits first = matcher_.allowed();
-  const auto encode = [&compiler](std::string_view text) {
-    std::vector<TokenId> tokens = compiler.tokenizer().encode(text, SpecialTokens::kWithout);
-    std::erase_if(tokens, [&](TokenId token) {
-      return token >= compiler.vocabulary() || text.find(compiler.text_of(token)) == std::string_view::npos;
-    });
-    return tokens;
-  };
   if (constraint.trigger != nullptr) {
     trigger_.emplace(std::vector{constraint.trigger->open, constraint.trigger->other_open}, "");
     find_bad_triggers(constraint.trigger->open);
     find_bad_triggers(constraint.trigger->other_open);
   }
   if (start == ReasoningPhase::kUndecided) {
-    opening_ = encode(kReasoningOpen);
+    opening_ = compiler.tokenizer().encode(kReasoningOpen, SpecialTokens::kWithout);
+    std::erase_if(opening_, [&](TokenId token) {
+      return token >= compiler.vocabulary() || kReasoningOpen.find(compiler.text_of(token)) == std::string_view::npos;
+    });
     std::ranges::reverse(opening_);
     grammar_takes_opening_ = opening_.size() > 1 && is_allowed(first, opening_.back());
-  }
-  if (start != ReasoningPhase::kAnswer) {
-    newlines_ = encode(kGap);
-    std::ranges::copy(encode("\n"), std::back_inserter(newlines_));
   }
 }
 
@@ -60,10 +46,8 @@ TokenBits Guide::allowed() {
   if (!opening_.empty()) {
     set_allowed(allowed, opening_.back(), true);
   }
-  if (reasoning_.phase() == ReasoningPhase::kClosed) {
-    for (const TokenId token : newlines_) {
-      set_allowed(allowed, token, is_allowed(allowed, token) || compiler_->text_of(token).size() <= newlines_left_);
-    }
+  if (reasoning_.phase() == ReasoningPhase::kClosed && reasoning_.gap_left() > 0) {
+    allow_gap(allowed);
   }
   return allowed;
 }
@@ -78,6 +62,7 @@ void Guide::accept(TokenId token) {
   const bool opens = !opening_.empty() && token == opening_.back() && !grammar_takes_opening_;
   opening_.resize(opens ? opening_.size() - 1 : 0);
   opening_begun_ = !opening_.empty();
+  const bool in_gap = reasoning_.phase() == ReasoningPhase::kClosed && !text.empty();
 
   if (trigger_) {
     std::string passed;
@@ -87,12 +72,18 @@ void Guide::accept(TokenId token) {
       check(matcher_.try_text(std::string_view(last + 1, answer.end())),
             "a trigger's token goes on as the grammar does");
     }
-  } else if (opens || was_reasoning || reasoning_.is_reasoning()) {
-    return;
-  } else if (reasoning_.phase() == ReasoningPhase::kClosed && text.size() <= newlines_left_) {
-    newlines_left_ -= text.size();
-  } else {
+  } else if (!opens && !in_gap && !was_reasoning && !reasoning_.is_reasoning()) {
     matcher_.accept(token);
+  }
+}
+
+// These newlines are dropped, so the grammar must not take any for its own.
+void Guide::allow_gap(TokenBits& allowed) const {
+  for (TokenId token = 0; token < compiler_->vocabulary(); ++token) {
+    if (const std::string_view text = compiler_->text_of(token); text.starts_with('\n')) {
+      set_allowed(allowed, token,
+                  text.size() <= reasoning_.gap_left() && text.find_first_not_of('\n') == std::string_view::npos);
+    }
   }
 }
 

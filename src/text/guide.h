@@ -1,7 +1,6 @@
 // Holds a reply's answer to a grammar, and leaves its reasoning free.
 #pragma once
 
-#include <cstddef>
 #include <memory>
 #include <optional>
 #include <string_view>
@@ -37,6 +36,7 @@ class Guide final : public ReplyGuide {
 
  private:
   [[nodiscard]] TokenBits free_text(TokenBits allowed, const MarkerScanner& awaited) const;
+  void allow_gap(TokenBits& allowed) const;
   void find_bad_triggers(std::string_view marker);
   [[nodiscard]] bool reasoning_ends_with_answer() const;
 
@@ -50,9 +50,6 @@ class Guide final : public ReplyGuide {
   std::vector<TokenId> opening_;  // the tokens of <think> that are still to come, last first
   bool opening_begun_ = false;
   bool grammar_takes_opening_ = false;  // its first token can also begin the answer, and then does
-
-  std::vector<TokenId> newlines_;  // that may part </think> from the answer
-  std::size_t newlines_left_;
 };
 
 }  // namespace moebius

@@ -33,6 +33,9 @@ ReasoningParser::ReasoningParser(ReasoningPhase start, const ToolFormat* calls, 
   }
 }
 
+// Models are trained to leave that line, and a prompt that closes the reasoning has it already.
+void ReasoningParser::limit_gap() { gap_left_ = phase_ == kClosed ? 0 : 2; }
+
 void ReasoningParser::push(std::string_view text, std::string& reasoning, std::string& answer) {
   for (; !text.empty() && phase_ != kAnswer; text.remove_prefix(1)) {
     read(text.front(), reasoning, answer);
@@ -72,7 +75,10 @@ void ReasoningParser::read(char byte, std::string& reasoning, std::string& answe
       answer += other + opening_.take();
       phase_ = kAnswer;
     }
-  } else if (byte == '\n' && phase_ != kInside) {
+  } else if (byte == '\n' && phase_ == kOpened) {
+    drop("\n", reasoning);
+  } else if (byte == '\n' && phase_ == kClosed && gap_left_ > 0) {
+    --gap_left_;
     drop("\n", reasoning);
   } else if (phase_ == kClosed) {
     answer += byte;

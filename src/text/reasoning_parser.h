@@ -2,6 +2,7 @@
 // The newlines around the markers belong to neither: templates add their own.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -30,6 +31,11 @@ class ReasoningParser {
   // With `keeps_markers`, they and their newlines are part of the reasoning. `calls` may be null.
   explicit ReasoningParser(ReasoningPhase start, const ToolFormat* calls = nullptr, bool keeps_markers = false);
 
+  // Call it first, for an answer whose own newlines matter. Only a blank line after the reasoning is then dropped.
+  void limit_gap();
+  // How many more newlines would be dropped after </think>.
+  [[nodiscard]] std::size_t gap_left() const { return gap_left_; }
+
   // Both append to `reasoning` and `answer`. If the model itself ends a reply with calls and with its reasoning still
   // open, those calls are the answer.
   void push(std::string_view text, std::string& reasoning, std::string& answer);
@@ -53,6 +59,7 @@ class ReasoningParser {
 
   ReasoningPhase phase_;
   bool keeps_markers_;
+  std::size_t gap_left_ = SIZE_MAX;
   MarkerScanner opening_;
   MarkerScanner closing_;
   std::optional<TrailingCalls> calls_;

@@ -18,6 +18,8 @@ class ReplyGuide {
 
   // How many of the next tokens may be any at all, so that nobody need wait for allowed().
   [[nodiscard]] virtual int free_tokens() const { return 0; }
+  // Whether accepting `token` would be quick, and would leave as many.
+  [[nodiscard]] virtual bool stays_free(TokenId /*token*/) const { return false; }
   [[nodiscard]] virtual TokenBits allowed() = 0;
   // `token` must be a free one or one that allowed() has just given, and must not end the reply.
   virtual void accept(TokenId token) = 0;
