@@ -296,7 +296,9 @@ def test_long_chain_of_references_overflows_no_stack(scripted):
 
 
 def test_regular_expression_that_runs_out_of_fuel(scripted):
-    assert "lexer fuel" in refusal(scripted, COMPLETIONS, {"prompt": "1", "guided_regex": "a?" * 2000})["message"]
+    for regex in ("[a-z]?" * 1300 + "0", "(x{1,500}y?){1,500}z"):  # as it is compiled, and in mid-reply
+        body = {"prompt": "x", "guided_regex": regex, "temperature": 0, "max_tokens": 600}
+        assert "lexer fuel" in refusal(scripted, COMPLETIONS, body)["message"]
 
 
 def test_grammar_that_proves_costly_in_mid_reply(scripted):

@@ -117,6 +117,7 @@ def test_any_reply_can_be_sent_back_and_whole_calls_have_json(request, model):
     server = request.getfixturevalue(model)
     dice = random.Random(1)
     seen = set()
+    quote = OTHER_END + SHORT_TOKENS["1"].index(' "')  # leads the short script back to a valid call
     for seed in range(120):
         cue = dice.choice(list(LONG_TOKENS if model == "long" else SHORT_TOKENS))
         fields = {
@@ -125,7 +126,7 @@ def test_any_reply_can_be_sent_back_and_whole_calls_have_json(request, model):
             "temperature": dice.choice([0, 1.8, 2.4]),
             "max_tokens": dice.choice([dice.randint(1, 20), 60]),
             "stop": dice.choice([None, None, None, "city", "rich", "}"]),
-            "logit_bias": dice.choice([None, {ord("}"): 10, ord('"'): 10}, {ord("7"): 2, ord("}"): 3}]),
+            "logit_bias": dice.choice([None, {ord("}"): 10, ord('"'): 10}, {ord("7"): 2, ord("}"): 3}, {quote: 8}]),
             "separate_reasoning": dice.random() < 0.8,
             "parallel_tool_calls": dice.random() < 0.8,
         }
@@ -185,6 +186,28 @@ def test_valid_call_is_left_as_the_model_spells_it(long):
     call = ("other", '{"a\\/\\u00e9":  [1e-7 ,{}]}')
     assert ask(long, "7", tools=TOOLS)[2:4] == ([call], "tool_calls")
     assert ask(long, "7", tools=TOOLS, ignore_eos=True, min_tokens=4, max_tokens=5)[1:4] == ("xx", [call], "length")
+
+
+@pytest.mark.parametrize("answer", ["a", "\na", "\n\n\na\n"])
+@pytest.mark.parametrize("bias", [0, 3])
+def test_restricted_answer_keeps_its_first_newlines(short, answer, bias):
+    fields = {"guided_choice": [answer], "logit_bias": {ord("\n"): bias}}
+    assert ask(short, "1", **fields)[:4] == ("So", answer, [], "stop")
+
+
+def test_tools_change_nothing_in_replies_that_call_none(short):
+    body = {"messages": [user("a")], "n": 20, "seed": 1, "temperature": 9, "max_tokens": 30, "ignore_eos": True}
+    body |= {"logit_bias": {OTHER_END + 1 + SHORT_TOKENS["1"].index("<tool_call>"): -100}, "return_token_ids": True}
+    as_long = {"messages": [user("aa")]}  # a draw depends on its position, and tools add a token to the prompt
+    plain, with_tools = (short.post(CHAT, body | fields)["choices"] for fields in (as_long, {"tools": TOOLS}))
+    assert [choice["token_ids"] for choice in with_tools] == [choice["token_ids"] for choice in plain]
+
+
+@pytest.mark.parametrize("value", ["9" * 400, "-0.0", "1E+308", r'"\ud800"', r'"\u0000"', "[" * 63 + "]" * 63])
+def test_any_json_in_arguments_can_be_sent_back(long, value):
+    call = {"function": {"name": "f", "arguments": f'{{"a": {value}}}'}}
+    prompt = prompt_of(long, [{"role": "assistant", "tool_calls": [call]}])
+    assert json.loads(prompt.removeprefix("|assistant:f(")[:-1]) == {"a": json.loads(value)}
 
 
 def test_reasoning_tokens_add_up_over_choices(long):

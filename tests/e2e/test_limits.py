@@ -3,6 +3,8 @@
 import contextlib
 import json
 import re
+import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from serving import Server
@@ -90,6 +92,10 @@ LIMITS = {
         (50000 - 2) // 3,
         lambda n: {"guided_json": {"anyOf": [{"type": "null", "title": str(index)} for index in range(n)]}},
     ),
+    "parser items": (
+        2000,
+        lambda n: {"guided_grammar": "start: " + " | ".join(f'"{index}"' for index in range(n - 1))},
+    ),
     "answers": (65536, lambda n: {"guided_choice": [f"{index:016}" for index in range(n)]}),
     "answer bytes": (
         MIB,
@@ -119,6 +125,53 @@ def test_the_most_is_served_and_one_more_is_refused(server, limit):
     assert str(50000 if limit == "steps" else most) in reply["error"]["message"]
 
 
+@pytest.mark.parametrize(
+    ("field", "within", "beyond"),
+    [
+        ("temperature", 100, 100.01),
+        ("repetition_penalty", 1000, 1000.1),
+        ("repetition_penalty", 0.001, 0.00099),
+        ("presence_penalty", -2, -2.01),
+        ("frequency_penalty", 2, 2.01),
+        ("top_p", 1, 1.01),
+        ("top_p", 0, -0.01),
+        ("top_k", -1, -2),
+        ("logprobs", 20, 21),
+        ("logit_bias", {"1": -100}, {"1": -100.01}),
+    ],
+)
+def test_ends_of_ranges(server, field, within, beyond):
+    assert send(server, {field: within})[0] == 200
+    status, reply = send(server, {field: beyond})
+    assert (status, reply["error"]["param"]) == (400, field)
+
+
+def test_the_longest_name_of_a_request(server):
+    body = {"text": "a", "sampling_params": {"max_new_tokens": 1}}
+    assert [server.request("POST", "/generate", body | {"rid": "r" * size})[0] for size in (256, 257)] == [200, 400]
+
+
+def test_a_reply_beyond_the_context_is_refused_for_that_first(server):
+    status, reply = send(server, {"prompt": ["a"] * 4, "n": 1024, "logprobs": 20, "max_tokens": 300})
+    assert (status, reply["error"]["code"]) == (400, "context_length_exceeded")
+
+
+def test_few_seats_are_counted_and_shared(tmp_path):
+    def most_running(fields):
+        seen = set()
+        with ThreadPoolExecutor() as pool:
+            reply = pool.submit(server.post, COMPLETIONS, {"prompt": "a", **fields})
+            while not reply.done():
+                seen.add(server.get("/layout")["running"])
+        assert len(reply.result()["choices"]) == fields["n"]
+        return max(seen, default=0)
+
+    flags = ["--ranks", 1, "--max-model-len", 256, "--kv-cache-tokens", 4096, "--max-num-seqs", 4]
+    with Server(write_assistant(tmp_path), "--device", "cpu", *flags) as server:
+        assert most_running({"n": 300, "max_tokens": 1}) <= 4
+        assert most_running({"n": 16, "max_tokens": 30, "guided_regex": "x{40}"}) <= 3
+
+
 def test_the_most_tokens_to_count_or_to_spell(server):
     assert server.post("/tokenize", {"prompt": "1 " * (MIB // 2), "add_special_tokens": False})["count"] == MIB
     assert len(server.post("/detokenize", {"tokens": [49] * MIB})["prompt"]) == MIB
@@ -126,6 +179,19 @@ def test_the_most_tokens_to_count_or_to_spell(server):
         status, reply = server.request("POST", path, body)
         assert status == 400
         assert str(MIB) in reply["error"]["message"]
+
+
+def test_the_longest_headers_and_body(server):
+    def status_of(request):
+        with socket.create_connection(("127.0.0.1", server.port)) as connection:
+            connection.sendall(request)
+            return int(connection.makefile("rb").readline().split()[1])
+
+    get = b"GET /health HTTP/1.1\r\nHost: localhost\r\nFiller: "
+    assert [status_of(get.ljust(size - 4, b"a") + b"\r\n\r\n") for size in (65536, 65537)] == [200, 431]
+    post = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
+    assert status_of(post % (64 * MIB) + b'{"prompt": "a"}'.ljust(64 * MIB)) == 200
+    assert status_of(post % (64 * MIB + 1)) == 413
 
 
 def test_very_many_optional_properties_are_followed_to_the_end(server):

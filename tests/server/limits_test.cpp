@@ -9,6 +9,7 @@
 #include "server/request_body.h"
 #include "server/schema_literals.h"
 #include "server/schema_size.h"
+#include "server/sglang_request.h"
 
 namespace moebius {
 namespace {
@@ -39,6 +40,25 @@ TEST(RequestLimits, OnAReplyThatIsHeld) {
   expect_limit(2048, "4194304", [](int count) {
     return R"("n": 128, "logprobs": 15, "prompt": [1], "max_tokens": )" + std::to_string(count);
   });
+}
+
+TEST(RequestLimits, OnJsonValues) {
+  const auto parse = [](int values) { return parse_object(R"({"a": )" + list_of_ones(values - 2) + "}"); };
+  EXPECT_NE(parse(1 << 23), nullptr);
+  EXPECT_THAT([&] { parse((1 << 23) + 1); }, testing::ThrowsMessage<ApiError>(testing::HasSubstr("8388608")));
+}
+
+TEST(RequestLimits, OnRoutedExperts) {
+  ServedModel model{.spec = {.vocabulary = 8192}};
+  model.spec.layers = 64;
+  model.spec.experts_per_token = 8;
+  const auto read = [&](int tokens) {
+    const std::string sampling = R"({"n": 128, "max_new_tokens": )" + std::to_string(tokens - 1) + "}";
+    return read_generate_request(
+        R"({"input_ids": [1], "return_routed_experts": true, "sampling_params": )" + sampling + "}", model, 1 << 20);
+  };
+  EXPECT_FALSE(read(2048).requests.empty());
+  EXPECT_THAT([&] { read(2049); }, testing::ThrowsMessage<ApiError>(testing::HasSubstr("134217728")));
 }
 
 TEST(RequestLimits, OnBiases) {
