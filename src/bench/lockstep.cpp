@@ -42,12 +42,14 @@ Mark run_together(Engine& engine, std::optional<Layout> layout, std::vector<Requ
   std::vector<RequestId> ids;
   std::size_t ended = 0;
   bool enough = false;
+  bool has_failed = false;
   auto outcome = std::make_shared<std::promise<std::optional<std::string>>>();
   const auto receive = [&](int i, const Output& output) {
     if (!enough && is_enough(i, output)) {
       enough = true;
       std::ranges::for_each(ids, [&](RequestId id) { engine.cancel(id); });
     }
+    has_failed = has_failed || output.finish == Finish::kFailed;
     if (output.finish && ++ended == ids.size()) {
       std::shared_ptr(outcome)->set_value(engine.status().failure);  // a copy, since this frame is about to go
     }
@@ -66,6 +68,9 @@ Mark run_together(Engine& engine, std::optional<Layout> layout, std::vector<Requ
   });
   if (const std::optional<std::string> failure = finished.get()) {
     throw Error(*failure);
+  }
+  if (has_failed) {
+    throw Error(kNotFinite);
   }
   return start;
 }

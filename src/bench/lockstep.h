@@ -16,6 +16,9 @@ struct Load {
   Sampling sampling;
 };
 
+// Why a request fails on an engine that has not. Its time would not be that of the work asked for.
+inline constexpr const char* kNotFinite = "a request ended early, because the model's logits are not finite";
+
 // The same for the same index and lengths.
 Request random_request(const ModelSpec& model, int index, int prompt_tokens, int max_tokens);
 

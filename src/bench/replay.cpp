@@ -46,6 +46,7 @@ struct Recorder {
         delivery.longest_gap_seconds = std::max(delivery.longest_gap_seconds, seconds - last);
       }
     }
+    has_failed = has_failed || output.finish == Finish::kFailed;
     if (output.finish && --open == 0) {
       replay.seconds = seconds;
       done.set_value();
@@ -57,6 +58,7 @@ struct Recorder {
   double start_seconds = now_seconds();
   std::vector<double> last_token_seconds;
   std::size_t open;
+  bool has_failed = false;
   std::atomic<std::int64_t> tokens = 0;
   std::promise<void> done;
 };
@@ -111,6 +113,9 @@ Replay replay(Engine& engine, const Workload& workload, const TokenProgress& pro
   const EngineStatus after = engine.status();
   if (after.failure) {
     throw Error(*after.failure);
+  }
+  if (recorder->has_failed) {
+    throw Error(kNotFinite);
   }
   progress(total_tokens, total_tokens);
   recorder->replay.switches = after.switches - before.switches;

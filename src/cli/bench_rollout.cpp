@@ -1,5 +1,6 @@
 // `moebius bench rollout`: the time to finish one batch of prompts whose replies have a heavy tail.
 #include <algorithm>
+#include <cmath>
 #include <format>
 #include <map>
 
@@ -33,6 +34,8 @@ void bench_rollout(const RolloutOptions& options) {
                                {"p99 reply", "p99_reply_tokens"},
                                {" seconds", "seconds", 2},
                                {"tokens/s", "tokens_per_second"},
+                               {"TTFT ms", "mean_first_token_seconds", 1, 1e3},
+                               {"ms a token", "mean_gap_seconds", 2, 1e3},
                                {"switches", "switches"},
                                {"preemptions", "preemptions"},
                                {"gain on the better static", "gain_on_better_static", 3},
@@ -44,11 +47,14 @@ void bench_rollout(const RolloutOptions& options) {
       const Workload workload = with_replies_scaled(rollout_workload(options.requests, tail), options.scale);
       const Replay run = replay(*systems.start(system), workload, show_tokens(std::format("{}, p99 {}", system, tail)));
       const std::int64_t tokens = run.deliveries.back().tokens_so_far;
+      const Period whole = summarise(workload, run, 0, HUGE_VAL);
       ReportJson row{{"system", system},
                      {"p99_reply_tokens", tail},
                      {"seconds", run.seconds},
                      {"tokens", tokens},
                      {"tokens_per_second", static_cast<double>(tokens) / run.seconds},
+                     {"mean_first_token_seconds", whole.mean_first_token_seconds},
+                     {"mean_gap_seconds", whole.mean_gap_seconds},
                      {"switches", run.switches},
                      {"preemptions", run.preemptions}};
       const auto tp = statics.find({tail, Layout::kTp});

@@ -141,16 +141,19 @@ void add_switch_flags(CLI::App& command, EngineOptions& engine) {
       "rolling moves a few layers between steps; paused, all at once");
   PolicyOptions& policy = engine.policy;
   add_choice(
-      command, "--switch-policy", {"interactive", "rollout", "adaptive"},
+      command, "--switch-policy", {"adaptive", "interactive", "rollout"},
       [&policy](const std::string& word) { policy.kind = policy_named(word); },
-      "The first two go by thresholds; adaptive, by predicted step times");
+      "adaptive goes by predicted step times; the others, by thresholds. Giving a threshold or the window makes the "
+      "default interactive");
   command.add_option("--switch-high", policy.high, "Go to EP above this many requests (default: calibrated)")
       ->check(at_least(1));
   command.add_option("--switch-low", policy.low, "Go to TP when their mean is below this (default: 0.8 of the high)")
       ->check(at_least(0));
   command.add_option("--switch-window", policy.window_steps, "The steps that the mean is taken over (default: 8)")
       ->check(at_least(1));
-  command.add_option("--switch-cooldown", policy.cooldown_seconds, "Seconds from one switch to the next (default: 5)")
+  command
+      .add_option("--switch-cooldown", policy.cooldown_seconds,
+                  "Seconds from one switch to the next (default: 5, or 0 if adaptive)")
       ->check(at_least(0));
   command.parse_complete_callback([&policy] {
     try {

@@ -60,6 +60,9 @@ class Engine::Loop {
   struct OpenSwitch {
     SwitchReport report;
     double start_seconds = 0.0;
+    std::int64_t pages = 0;  // in its first move
+    int first_layers = 0;
+    bool has_turned = false;
     std::optional<double> layer_seconds;  // in the last move collected
     std::vector<DoneCallback> waiters;
   };
@@ -97,6 +100,7 @@ class Engine::Loop {
   void set_layout(LayoutCommand& command);
   std::optional<Refusal> begin_switch(SwitchKind kind, const std::string& reason, SwitchMode mode);
   void move_before_step();
+  int layers_in_first_move();
   [[nodiscard]] int layers_to_move() const;
   void await_move_slot();
   void launch_move(SwitchPlan plan, double plan_start_seconds);

@@ -14,17 +14,15 @@
 namespace moebius {
 namespace {
 
-// A rolling switch lengthens a step by this much at most, unless one layer takes longer.
-constexpr double kMoveOverStep = 0.35;
-
 void log_calibration(const Calibration& calibration, double seconds) {
   std::string times;
   const std::vector<TimedStep>& tp = calibration.of(Layout::kTp).decodes;
   for (std::size_t i = 0; i < tp.size(); ++i) {
-    times += std::format("{} {}: {:.2f}/{:.2f}", i == 0 ? "" : ",", tp[i].work.decodes, tp[i].seconds * 1e3,
+    times += std::format("{} {}: {:.2f}/{:.2f}", i == 0 ? "" : ",", tp[i].work.all.decodes, tp[i].seconds * 1e3,
                          calibration.of(Layout::kEp).decodes[i].seconds * 1e3);
   }
-  spdlog::info("Calibrated in {:.1f} s; a step's ms in tp/ep at batch{}", seconds, times);
+  spdlog::info("Calibrated in {:.1f} s; a step's ms in tp/ep at batch{}; noise {:.1f}%", seconds, times,
+               calibration.noise * 100);
 }
 
 void log_switch(const SwitchReport& report) {
@@ -82,7 +80,7 @@ void Engine::Loop::consult_policy() {
   if (!policy_decides()) {
     return;
   }
-  if (const auto reason = policy_->reason_to_leave(scheduler_.layout(), scheduler_.prefill_backlog(), now_seconds())) {
+  if (const auto reason = policy_->reason_to_leave(scheduler_.layout(), scheduler_.outlook(), now_seconds())) {
     switch_by_policy(*reason, options_.switch_mode);
   }
 }
@@ -120,22 +118,32 @@ void Engine::Loop::set_layout(LayoutCommand& command) {
   }
 }
 
-// The first move of a rolling switch is one layer, to learn how long a layer takes with the KV that there is now.
+// With no forecast it is one layer, to learn how long a layer takes with the KV that there is now.
+int Engine::Loop::layers_in_first_move() {
+  const auto forecast = policy_ ? policy_->rule().forecast(scheduler_.layout(), scheduler_.outlook()) : std::nullopt;
+  return forecast ? layers_in_move(*forecast, capacity().layers) : 1;
+}
+
 std::optional<Refusal> Engine::Loop::begin_switch(SwitchKind kind, const std::string& reason, SwitchMode mode) {
   await_move_slot();
   const double start_seconds = now_seconds();
   const Layout from = scheduler_.layout();
   const bool turns_back = scheduler_.rolling();
   const bool is_busy = scheduler_.load() > 0;
-  auto outcome = scheduler_.plan_switch(kind, mode == SwitchMode::kRolling && is_busy ? 1 : kEveryLayer);
+  auto outcome =
+      scheduler_.plan_switch(kind, mode == SwitchMode::kRolling && is_busy ? layers_in_first_move() : kEveryLayer);
   if (auto* refusal = std::get_if<Refusal>(&outcome)) {
     return std::move(*refusal);
   }
   auto& planned = std::get<PlannedSwitch>(outcome);
   if (!turns_back) {
-    switches_.push_back({.report = {.from = from, .requests = planned.requests}, .start_seconds = start_seconds});
+    switches_.push_back({.report = {.from = from, .requests = planned.requests},
+                         .start_seconds = start_seconds,
+                         .pages = std::ssize(planned.plan.moves)});
   }
   OpenSwitch& open = switches_.back();
+  open.first_layers = std::abs(planned.plan.to_tp_layers - planned.plan.from_tp_layers);
+  open.has_turned = turns_back;
   open.report.to = scheduler_.layout();
   open.report.reason = reason;
   launch_move(std::move(planned.plan), start_seconds);
@@ -167,9 +175,12 @@ void Engine::Loop::move_before_step() {
 }
 
 int Engine::Loop::layers_to_move() const {
-  const std::optional<double> layer_seconds = switches_.back().layer_seconds;
-  const double layers = layer_seconds > 0.0 ? kMoveOverStep * last_step_seconds_ / *layer_seconds : 1.0;
-  return static_cast<int>(std::clamp<double>(layers, 1, capacity().layers));
+  const OpenSwitch& open = switches_.back();
+  const int layers = capacity().layers;
+  return open.layer_seconds
+             ? layers_in_move({.step_seconds = last_step_seconds_, .switch_seconds = *open.layer_seconds * layers},
+                              layers)
+             : open.first_layers;
 }
 
 void Engine::Loop::await_move_slot() {
@@ -195,13 +206,14 @@ void Engine::Loop::collect_move(const MoveInFlight& move) {
   if (!move.ends_switch) {
     return;
   }
-  auto [report, start_seconds, layer_seconds, waiters] = std::move(switches_.front());
+  OpenSwitch ended = std::move(switches_.front());
   switches_.pop_front();
+  SwitchReport& report = ended.report;
   report.total_seconds = report.plan_seconds + report.cost.tables_seconds + report.cost.moving_seconds();
-  report.elapsed_seconds = now_seconds() - start_seconds;
+  report.elapsed_seconds = now_seconds() - ended.start_seconds;
   log_switch(report);
-  if (policy_ && report.from != report.to) {
-    policy_->rule().observe_switch(report.cost.moving_seconds());
+  if (policy_ && !ended.has_turned) {
+    policy_->rule().observe_switch(report.to, {ended.pages, report.cost.weights_seconds, report.cost.kv_seconds});
   }
   status_.layout = report.to;
   status_.last_switch = std::move(report);
@@ -210,7 +222,7 @@ void Engine::Loop::collect_move(const MoveInFlight& move) {
   if (options_.on_switch) {
     options_.on_switch(*status_.last_switch);
   }
-  for (const DoneCallback& done : waiters) {
+  for (const DoneCallback& done : ended.waiters) {
     done(std::nullopt);
   }
 }

@@ -1,94 +1,134 @@
-// Adds up what each step would have saved in the other layout, and switches when that would have paid for going there
-// and back. So however the load moves, switching takes no more than half the time that not switching has lost.
+// Weighs the time that a layout has lost, and will lose on the prompts in sight, against the time of a switch.
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cmath>
 #include <format>
 #include <utility>
 
+#include "schedule/step_model.h"
 #include "schedule/switch_rule.h"
 
 namespace moebius {
 namespace {
 
-constexpr double kTie = 0.01;          // a smaller gain than this is not believed
-constexpr int kMemorySteps = 32;       // that a correction is the mean of
-constexpr double kOutlierRatio = 1.5;  // one step that stalled is no reason to switch
+constexpr double kTie = 0.01;  // a smaller gain than this is not believed
 
-// How much longer steps take than the calibration predicts.
-struct Correction {
-  double ratio = 1.0;
-  int steps = 0;
-
-  void add(double observed) {
-    steps = std::min(steps + 1, kMemorySteps);
-    ratio += (std::clamp(observed, ratio / kOutlierRatio, ratio * kOutlierRatio) - ratio) / steps;
-  }
+// How many switches a loss must pay for before a layout is left. EP is left less readily: a burst that meets TP builds
+// a queue in which every request waits, while a lull in EP only slows the few that run.
+struct Price {
+  double of_past_loss = 0.0;
+  double of_coming_loss = 0.0;
 };
+Price price_of_leaving(Layout layout) {
+  return layout == Layout::kTp ? Price{.of_past_loss = 2.0, .of_coming_loss = 1.0}
+                               : Price{.of_past_loss = 4.0, .of_coming_loss = 8.0};
+}
 
 class AdaptiveRule final : public SwitchRule {
  public:
-  explicit AdaptiveRule(Calibration calibration) : calibration_(std::move(calibration)) {}
+  explicit AdaptiveRule(const Calibration& calibration)
+      : capacity_(calibration.capacity),
+        model_(calibration),
+        lone_request_(calibration.of(Layout::kTp).decodes.front().work),
+        switches_{calibration.of(Layout::kTp).arrival, calibration.of(Layout::kEp).arrival} {}
 
   [[nodiscard]] std::string description() const override { return "by predicted step times"; }
 
   [[nodiscard]] std::optional<Layout> idle_layout() const override {
-    const Work& lone = calibration_.of(Layout::kTp).decodes.front().work;
-    return gain_of_leaving(Layout::kTp, lone) > 0.0 ? Layout::kEp : Layout::kTp;
+    return model_.seconds(Layout::kTp, lone_request_) > (1.0 + kTie) * model_.seconds(Layout::kEp, lone_request_)
+               ? Layout::kEp
+               : Layout::kTp;
   }
 
+  // The other layout has the benefit of the doubt. Otherwise one that was once timed badly would never be tried again.
   void observe_step(Layout layout, const TimedStep& step) override {
-    corrections_[static_cast<int>(layout)][class_of(step.work)].add(step.seconds /
-                                                                    calibration_.predict_seconds(layout, step.work));
+    model_.observe(layout, step);
     if (std::exchange(losing_in_, layout) != layout) {
       forget();
     }
-    lost_seconds_ = std::max(0.0, lost_seconds_ + gain_of_leaving(layout, step.work));
+    step_loss_seconds_ = model_.seconds(layout, step.work) - ((1.0 + kTie) * model_.seconds(other(layout), step.work)) +
+                         model_.doubt_seconds(step.work);
+    lost_seconds_ = std::max(0.0, lost_seconds_ + step_loss_seconds_);
+    steps_without_prompts_ = step.work.all.prompt_tokens > 0.0 ? 0 : steps_without_prompts_ + 1;
   }
 
-  void observe_switch(double seconds) override { calibration_.switch_seconds = seconds; }
+  // With few pages, their time is mostly overhead, and says little about many.
+  void observe_switch(Layout target, const TimedSwitch& timed) override {
+    TimedSwitch& known = switches_[static_cast<int>(target)];
+    known = timed.pages >= known.pages / 2 ? timed : TimedSwitch{known.pages, timed.weights_seconds, known.kv_seconds};
+  }
 
-  void forget() override { lost_seconds_ = 0.0; }
+  void forget() override {
+    lost_seconds_ = 0.0;
+    steps_without_prompts_ = 0;
+  }
 
-  [[nodiscard]] std::optional<std::string> reason_to_leave(Layout layout, const Work& backlog) const override {
-    const double seconds = (layout == losing_in_ ? lost_seconds_ : 0.0) + gain_of_leaving(layout, backlog);
-    if (seconds <= 2 * calibration_.switch_seconds) {
+  [[nodiscard]] std::optional<Forecast> forecast(Layout layout, const Outlook& outlook) const override {
+    return Forecast{.step_seconds = std::min(step_seconds(layout, outlook), step_seconds(other(layout), outlook)),
+                    .switch_seconds = switch_seconds(other(layout), outlook)};
+  }
+
+  [[nodiscard]] std::optional<std::string> reason_to_leave(Layout layout, const Outlook& outlook) const override {
+    // A batch that has had no new prompt for some steps is likely to go on for as many.
+    const double past =
+        layout == losing_in_ ? lost_seconds_ + (steps_without_prompts_ * std::max(0.0, step_loss_seconds_)) : 0.0;
+    const double coming = prefill_seconds(layout, outlook) - ((1.0 + kTie) * prefill_seconds(other(layout), outlook));
+    const double cost = switch_seconds(other(layout), outlook);
+    const Price price = price_of_leaving(layout);
+    // Prompts that favour staying count as they would for coming back.
+    const double coming_price = (coming > 0.0 ? price : price_of_leaving(other(layout))).of_coming_loss;
+    if ((past / price.of_past_loss) + (coming / coming_price) <= cost) {
       return std::nullopt;
     }
-    return std::format("{} loses {:.1f} ms, and a switch takes {:.1f}", name(layout), seconds * 1e3,
-                       calibration_.switch_seconds * 1e3);
+    return std::format("{} loses {:.1f} ms, and a switch takes {:.1f}", name(layout),
+                       (past + std::max(0.0, coming)) * 1e3, cost * 1e3);
   }
 
  private:
-  // Steps are alike if they have about as many rows, and both or neither are mostly prefill.
-  static constexpr int kSizes = 13;  // the last is 2,048 rows and more
-  static int class_of(const Work& work) {
-    const auto rows = static_cast<std::uint64_t>(work.decodes + work.prompt_tokens);
-    return std::min<int>(std::bit_width(rows), kSizes - 1) + (work.prompt_tokens > work.decodes ? kSizes : 0);
+  // How many steps the prompts in sight take, beside the decodes.
+  [[nodiscard]] double prefill_steps(Layout layout, const Outlook& outlook) const {
+    const bool is_tp = layout == Layout::kTp;
+    const double budget = is_tp ? capacity_.tp_step_tokens : capacity_.ep_step_tokens * capacity_.ranks;
+    const double room = std::max(1.0, budget - outlook.decoding.all.decodes);
+    const Work& prompts = outlook.prefilling;
+    return std::ceil(
+        std::max(prompts.all.prompt_tokens, is_tp ? 0.0 : capacity_.ranks * prompts.indivisible.prompt_tokens) / room);
   }
 
-  // Where only one layout has been seen, half of its error is taken to be the other's too: a hot card slows both.
-  [[nodiscard]] double seconds_in(Layout layout, const Work& work) const {
-    const Correction& own = corrections_[static_cast<int>(layout)][class_of(work)];
-    const Correction& others = corrections_[static_cast<int>(other(layout))][class_of(work)];
-    return calibration_.predict_seconds(layout, work) * (own.steps > 0 ? own.ratio : std::sqrt(others.ratio));
+  [[nodiscard]] double step_seconds(Layout layout, const Outlook& outlook) const {
+    const double share = 1.0 / std::max(1.0, prefill_steps(layout, outlook));
+    Work step = outlook.decoding;
+    step.all.add(outlook.prefilling.all, share);
+    step.indivisible.add(outlook.prefilling.indivisible, share);
+    return model_.seconds(layout, step);
   }
 
-  [[nodiscard]] double gain_of_leaving(Layout layout, const Work& work) const {
-    return seconds_in(layout, work) - ((1.0 + kTie) * seconds_in(other(layout), work));
+  [[nodiscard]] double prefill_seconds(Layout layout, const Outlook& outlook) const {
+    const double steps = prefill_steps(layout, outlook);
+    return steps == 0.0 ? 0.0 : steps * step_seconds(layout, outlook);
   }
 
-  Calibration calibration_;
-  std::array<std::array<Correction, 2 * kSizes>, 2> corrections_;  // [layout][class]
+  [[nodiscard]] double switch_seconds(Layout target, const Outlook& outlook) const {
+    const TimedSwitch& known = switches_[static_cast<int>(target)];
+    return known.weights_seconds +
+           (known.kv_seconds * static_cast<double>(outlook.pages) / std::max(1.0, static_cast<double>(known.pages)));
+  }
+
+  Capacity capacity_;
+  StepModel model_;
+  Work lone_request_;
+  std::array<TimedSwitch, 2> switches_;  // [target]
+
   Layout losing_in_ = Layout::kTp;
-  double lost_seconds_ = 0.0;
+  double lost_seconds_ = 0.0;  // never below 0, so old gains do not hide new losses
+  double step_loss_seconds_ = 0.0;
+  int steps_without_prompts_ = 0;
 };
 
 }  // namespace
 
-std::unique_ptr<SwitchRule> make_adaptive_rule(Calibration calibration) {
-  return std::make_unique<AdaptiveRule>(std::move(calibration));
+std::unique_ptr<SwitchRule> make_adaptive_rule(const Calibration& calibration) {
+  return std::make_unique<AdaptiveRule>(calibration);
 }
 
 }  // namespace moebius

@@ -23,6 +23,10 @@ std::int64_t PageTables::pages_merged() const {
   return pages;
 }
 
+std::int64_t PageTables::pages_to_move(Layout to) const {
+  return used_pages(other(to)) + std::min(idle_pages(other(to)), sum(to, &PagePool::size) / kPagesPerIdleMove);
+}
+
 PrefixPath PageTables::common_prefix(int seat) const {
   const Holding& holding = seats_[seat];
   const auto pages = holding.pages(Layout::kTp).first(holding.prefix.size());

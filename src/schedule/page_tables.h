@@ -62,6 +62,8 @@ class PageTables {
 
   // Under EP, how many pages the seats would hold under TP.
   [[nodiscard]] std::int64_t pages_merged() const;
+  // About as many as a switch would move now.
+  [[nodiscard]] std::int64_t pages_to_move(Layout to) const;
   // Under TP, the part of a seat's prefix that other seats hold too.
   [[nodiscard]] PrefixPath common_prefix(int seat) const;
   // Gives pages in `to` to every open seat, and then to some idle prefixes. The others are dropped.

@@ -12,6 +12,9 @@
 
 namespace moebius {
 
+// How many of a model's layers a rolling switch moves before the next step.
+int layers_in_move(const Forecast& forecast, int layers);
+
 class SwitchPolicy {
  public:
   // An idle engine takes no steps, so its rule learns nothing. This long without a request stands for a run of empty
@@ -24,7 +27,7 @@ class SwitchPolicy {
   [[nodiscard]] SwitchRule& rule() { return *rule_; }
 
   // Why `layout` should be left now, if it should.
-  [[nodiscard]] std::optional<std::string> reason_to_leave(Layout layout, const Work& backlog,
+  [[nodiscard]] std::optional<std::string> reason_to_leave(Layout layout, const Outlook& outlook,
                                                            double now_seconds) const;
   // A shortage of pages does not wait for the cooldown, unless a switch has just been refused.
   [[nodiscard]] bool may_retry(double now_seconds) const { return now_seconds >= retry_seconds_; }

@@ -23,12 +23,15 @@ struct Thresholds {
 };
 
 struct PolicyOptions {
-  std::optional<PolicyKind> kind;  // unset: interactive
+  std::optional<PolicyKind> kind;  // unset: adaptive, or interactive if a threshold or the window is given
   std::optional<int> high;         // go to EP as soon as the load exceeds this; unset: the calibrated crossover
   std::optional<int> low;          // go to TP once its mean over the window is below this
   std::optional<int> window_steps;
   std::optional<double> cooldown_seconds;  // after a switch, or a refused one
 
+  [[nodiscard]] bool is_adaptive() const {
+    return kind ? kind == PolicyKind::kAdaptive : !(high || low || window_steps);
+  }
   bool operator==(const PolicyOptions&) const = default;
 };
 

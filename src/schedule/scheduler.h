@@ -76,8 +76,8 @@ class Scheduler {
 
   // Whether the next step would preempt a request, or keep one waiting, for lack of TP's pages, and EP has them.
   [[nodiscard]] bool needs_ep_pages() const;
-  // The prompts, whole or in part, that have room and only await their turn, less what they will share.
-  [[nodiscard]] Work prefill_backlog() const;
+  // Its prompts are those, whole or in part, that have room and only await their turn, less what they will share.
+  [[nodiscard]] Outlook outlook() const;
 
   // Whether some running request has all its tokens, and lacks only the mask for the next.
   [[nodiscard]] bool awaits_masks() const;

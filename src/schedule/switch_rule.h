@@ -12,6 +12,11 @@
 
 namespace moebius {
 
+struct Forecast {
+  double step_seconds = 0.0;
+  double switch_seconds = 0.0;
+};
+
 class SwitchRule {
  public:
   virtual ~SwitchRule() = default;
@@ -27,17 +32,21 @@ class SwitchRule {
   virtual void observe_load(int /*load*/) {}
   // After each step that ran wholly in one layout.
   virtual void observe_step(Layout /*layout*/, const TimedStep& /*step*/) {}
-  virtual void observe_switch(double /*seconds*/) {}
+  virtual void observe_switch(Layout /*target*/, const TimedSwitch& /*timed*/) {}
   // What came before a switch, or a refused one, says nothing about the next.
   virtual void forget() = 0;
 
-  [[nodiscard]] virtual std::optional<std::string> reason_to_leave(Layout layout, const Work& backlog) const = 0;
+  // Of the next step, and of a switch away from `layout`, if it predicts times.
+  [[nodiscard]] virtual std::optional<Forecast> forecast(Layout /*layout*/, const Outlook& /*outlook*/) const {
+    return std::nullopt;
+  }
+  [[nodiscard]] virtual std::optional<std::string> reason_to_leave(Layout layout, const Outlook& outlook) const = 0;
 };
 
 // Goes to EP as soon as the load exceeds `high`, and back when its mean over the window is below `low`.
 std::unique_ptr<SwitchRule> make_threshold_rule(const Thresholds& thresholds);
 
-// Leaves a layout once the time lost in it exceeds that of switching there and back.
-std::unique_ptr<SwitchRule> make_adaptive_rule(Calibration calibration);
+// Leaves a layout when the other one is predicted to save more time than switching takes.
+std::unique_ptr<SwitchRule> make_adaptive_rule(const Calibration& calibration);
 
 }  // namespace moebius

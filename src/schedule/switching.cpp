@@ -145,21 +145,18 @@ bool Scheduler::needs_ep_pages() const {
 
 // It supposes that each request will go where its prefix is. Of what has yet to be prefilled, only whole prompts are
 // seen to be shared.
-Work Scheduler::prefill_backlog() const {
-  Work work;
-  const auto add = [&work](int rows) {
-    if (rows > 1) {
-      work.add_prompt(rows);
-    }
+Outlook Scheduler::outlook() const {
+  Outlook outlook{.pages = tables_.pages_to_move(other(layout_))};
+  const auto add = [&outlook](const Sequence& sequence, int position) {
+    const int rows = sequence.ready_rows() - position;
+    (rows > 1 ? outlook.prefilling : outlook.decoding).add(Amounts::of(position, rows));
   };
   std::pmr::monotonic_buffer_resource memory;
   std::pmr::unordered_set<std::size_t> prompts(&memory);
   for (const Sequence* sequence : running_) {
-    if (!sequence->decodes()) {
-      add(sequence->ready_rows() - sequence->cached);
-      if (tables_.shares(sequence->seat)) {
-        prompts.insert(sequence->prompt_hash);
-      }
+    add(*sequence, sequence->cached);
+    if (!sequence->decodes() && tables_.shares(sequence->seat)) {
+      prompts.insert(sequence->prompt_hash);
     }
   }
   std::int64_t seats = capacity_.seats - std::ssize(running_);
@@ -180,9 +177,9 @@ Work Scheduler::prefill_backlog() const {
     if (pages < 0) {
       break;
     }
-    add(sequence.ready_rows() - (shared * kPageTokens));
+    add(sequence, shared * kPageTokens);
   }
-  return work;
+  return outlook;
 }
 
 }  // namespace moebius

@@ -47,7 +47,7 @@ class ThresholdRule final : public SwitchRule {
     window_sum_ = 0;
   }
 
-  [[nodiscard]] std::optional<std::string> reason_to_leave(Layout layout, const Work& /*backlog*/) const override {
+  [[nodiscard]] std::optional<std::string> reason_to_leave(Layout layout, const Outlook& /*outlook*/) const override {
     const auto [high, low, window_steps] = thresholds_;
     const bool is_high = !window_.empty() && window_.back() > high;
     if (layout == Layout::kTp) {

@@ -1,19 +1,46 @@
 #include "schedule/work.h"
 
 #include <algorithm>
+#include <array>
+
+#include "base/limits.h"
 
 namespace moebius {
 
+Amounts Amounts::of(int position, int rows) {
+  if (rows == 1) {
+    return {.decodes = 1.0, .context_tokens = 1.0 * position};
+  }
+  return {.prompt_tokens = 1.0 * rows, .attention_pairs = rows * (position + (rows / 2.0))};
+}
+
+void Amounts::add(const Amounts& more, double times) {
+  decodes += times * more.decodes;
+  context_tokens += times * more.context_tokens;
+  prompt_tokens += times * more.prompt_tokens;
+  attention_pairs += times * more.attention_pairs;
+}
+
+void Amounts::raise_to(const Amounts& least) {
+  decodes = std::max(decodes, least.decodes);
+  context_tokens = std::max(context_tokens, least.context_tokens);
+  prompt_tokens = std::max(prompt_tokens, least.prompt_tokens);
+  attention_pairs = std::max(attention_pairs, least.attention_pairs);
+}
+
 Work work_of(const StepPlan& plan) {
   Work work;
+  std::array<Amounts, kMaxRanks> homes;
   for (const Segment& segment : plan.segments) {
-    if (segment.length == 1) {
-      ++work.decodes;
-      work.context_tokens += segment.position;
-      work.longest_context = std::max(work.longest_context, segment.position);
+    const Amounts amounts = Amounts::of(segment.position, segment.length);
+    if (plan.tp_layers == 0) {
+      homes[segment.home].add(amounts);
     } else {
-      work.add_prompt(segment.length);
+      work.add(amounts);
     }
+  }
+  for (const Amounts& home : homes) {
+    work.add(home);
   }
   return work;
 }

@@ -1,26 +1,44 @@
 // What a step's time depends on.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 
 #include "layout/plans.h"
 
 namespace moebius {
 
-struct Work {
-  int decodes = 0;
-  std::int64_t context_tokens = 0;  // of all the decodes
-  int longest_context = 0;
-  std::int64_t prompt_tokens = 0;
-  int longest_prompt = 0;
+struct Amounts {
+  double decodes = 0.0;
+  double context_tokens = 0.0;  // that the decodes attend to
+  double prompt_tokens = 0.0;
+  double attention_pairs = 0.0;  // of a prompt token and a token before it
 
-  void add_prompt(int tokens) {
-    prompt_tokens += tokens;
-    longest_prompt = std::max(longest_prompt, tokens);
+  // Of `rows` consecutive tokens of one request. A single row is a decode.
+  static Amounts of(int position, int rows);
+  [[nodiscard]] double rows() const { return decodes + prompt_tokens; }
+  void add(const Amounts& more, double times = 1.0);
+  void raise_to(const Amounts& least);
+};
+
+struct Work {
+  Amounts all;
+  Amounts indivisible;  // of each amount, the most that one rank has to take under EP
+
+  // Adds a part that stays on one rank under EP.
+  void add(const Amounts& part) {
+    all.add(part);
+    indivisible.raise_to(part);
   }
 };
 
+// Under EP the plan says which requests share a rank. Under TP they would be spread afresh.
 Work work_of(const StepPlan& plan);
+
+// The work that lies ahead of the scheduler.
+struct Outlook {
+  Work decoding;           // in each step
+  Work prefilling;         // over as many steps as it takes
+  std::int64_t pages = 0;  // that a switch would move
+};
 
 }  // namespace moebius

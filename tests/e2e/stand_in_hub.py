@@ -9,6 +9,7 @@ import threading
 import urllib.parse
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 MODEL = "owner/model"
 PAGE_ENTRIES = 3
@@ -34,7 +35,7 @@ class Answer:
 Fault = Callable[[Answer], Answer]
 
 
-def changed(**changes: object) -> Fault:
+def changed(**changes: Any) -> Fault:
     return lambda answer: replace(answer, **changes)
 
 

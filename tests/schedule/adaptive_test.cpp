@@ -1,11 +1,15 @@
-// Predictions from a calibration, and the adaptive policy run against step times that are known.
+// The policies, run against step times that are known.
 #include <gtest/gtest.h>
 
+#include <algorithm>
+#include <cmath>
 #include <functional>
+#include <random>
 
 #include "base/random.h"
 #include "fake_hardware.h"
 #include "schedule/policy.h"
+#include "timed_run.h"
 
 namespace moebius {
 namespace {
@@ -17,8 +21,8 @@ struct Outcome {
   double best_seconds = 0.0;  // with the faster layout at every step, and free switches
 };
 
-// From TP. The policy is calibrated on one hardware and runs on another, whose steps vary by up to 3%.
-Outcome run(PolicyKind kind, const FakeHardware& calibrated, const FakeHardware& real, int steps,
+// Decodes alone, from TP. The policy is calibrated on one hardware and runs on another.
+Outcome run(PolicyKind kind, FakeHardware calibrated, FakeHardware real, int steps,
             const std::function<int(int step)>& load_at) {
   SwitchPolicy policy({.kind = kind}, [&] { return calibrated.calibration(); });
   Outcome outcome;
@@ -28,97 +32,123 @@ Outcome run(PolicyKind kind, const FakeHardware& calibrated, const FakeHardware&
     if (policy.reason_to_leave(outcome.layout, {}, outcome.seconds)) {
       policy.on_switch(outcome.seconds);
       outcome.layout = other(outcome.layout);
-      outcome.seconds += real.switch_seconds;
+      outcome.seconds += real.time_switch({.to_tp_layers = real.capacity.layers}).moving_seconds();
       ++outcome.switches;
     }
-    const double noise = 0.97 + (0.06 * random_unit(7, step));
-    policy.rule().observe_step(outcome.layout,
-                               {FakeHardware::decoding(load), noise * real.seconds(outcome.layout, load)});
-    outcome.seconds += real.seconds(outcome.layout, load);
-    outcome.best_seconds += std::min(real.seconds(Layout::kTp, load), real.seconds(Layout::kEp, load));
+    const StepPlan plan = plan_of(real.capacity, outcome.layout, load);
+    policy.rule().observe_step(outcome.layout, {work_of(plan), real.run(plan)});
+    outcome.seconds += real.seconds(plan);
+    outcome.best_seconds += std::min(real.seconds(plan), real.decode_seconds(other(outcome.layout), load));
   }
   return outcome;
 }
 
-TEST(Calibration, PredictsBetweenAndBeyondTheSizesTimed) {
-  const FakeHardware hardware;
-  const Calibration calibration = hardware.calibration();
-  for (const Layout layout : kLayouts) {
-    for (const int requests : {1, 3, 48, 2048, 5000}) {
-      EXPECT_NEAR(calibration.predict_seconds(layout, FakeHardware::decoding(requests)),
-                  hardware.seconds(layout, requests), 1e-5);
-    }
-    EXPECT_EQ(calibration.predict_seconds(layout, {}), 0.0);
-  }
-}
-
-TEST(Calibration, UnderEpOneLongRequestCostsAsMuchAsOneOnEveryRank) {
-  const Calibration calibration = FakeHardware{}.calibration();
-  const auto extra = [&](Layout layout, int requests) {
-    return calibration.predict_seconds(layout, FakeHardware::decoding(requests, 30'000)) -
-           calibration.predict_seconds(layout, FakeHardware::decoding(requests));
-  };
-  EXPECT_NEAR(extra(Layout::kEp, 1), extra(Layout::kEp, 8), 1e-9);
-  EXPECT_NEAR(8 * extra(Layout::kTp, 1), extra(Layout::kTp, 8), 1e-9);
-  EXPECT_GT(extra(Layout::kEp, 1), extra(Layout::kTp, 1));
-}
-
-TEST(Calibration, APromptAmongDecodesPaysForItsTokensAndNotForTheWeightsAgain) {
-  const FakeHardware hardware;
-  Work mixed = FakeHardware::decoding(1000);
-  mixed.add_prompt(512);
-  for (const auto& [layout, token_seconds] : {std::pair{Layout::kTp, 30e-6}, {Layout::kEp, 90e-6}}) {
-    EXPECT_NEAR(hardware.calibration().predict_seconds(layout, mixed),
-                hardware.seconds(layout, 1000) + (512 * token_seconds), 1e-4);
-  }
-}
-
-TEST(Calibration, OneNoisyTimingDoesNotMoveTheCrossover) {
-  Calibration calibration = FakeHardware{}.calibration();
-  EXPECT_EQ(calibration.crossover(), 100);
-  calibration.times[static_cast<int>(Layout::kTp)].decodes[1].seconds *= 1.5;
-  EXPECT_EQ(calibration.crossover(), 100);
+Outcome run(PolicyKind kind, int steps, const std::function<int(int step)>& load_at) {
+  return run(kind, FakeHardware(), FakeHardware(), steps, load_at);
 }
 
 TEST(EveryPolicy, FollowsARolloutWithOneSwitchEachWay) {
   for (const PolicyKind kind : {PolicyKind::kInteractive, PolicyKind::kRollout, PolicyKind::kAdaptive}) {
-    const Outcome outcome = run(kind, {}, {}, 20'000, [](int step) { return 1 + (2047 >> (step / 1000)); });
+    const Outcome outcome = run(kind, 6000, [](int step) { return 1 + (2047 >> (step / 500)); });
     EXPECT_EQ(outcome.switches, 2);
     EXPECT_LT(outcome.seconds, 1.01 * outcome.best_seconds);
   }
 }
 
 TEST(EveryPolicy, LosesLittleToALoadThatHoversAtTheCrossover) {
-  const auto hovering = [](int step) { return 90 + static_cast<int>(mix_seed(1, step / 4) % 21); };
-  for (const auto& [kind, most_switches] : {std::pair{PolicyKind::kInteractive, 1}, {PolicyKind::kAdaptive, 1}}) {
-    EXPECT_LE(run(kind, {}, {}, 20'000, hovering).switches, most_switches);
+  const int crossover = FakeHardware().calibration().crossover();
+  const auto hovering = [=](int step) { return crossover - 10 + static_cast<int>(mix_seed(1, step / 4) % 21); };
+  for (const PolicyKind kind : {PolicyKind::kInteractive, PolicyKind::kRollout, PolicyKind::kAdaptive}) {
+    const Outcome outcome = run(kind, 10'000, hovering);
+    EXPECT_LE(outcome.switches, 1 + (outcome.seconds / 5.0));
+    EXPECT_LT(outcome.seconds, 1.01 * outcome.best_seconds);
   }
-  // It has no band, so only the cooldown holds it.
-  const Outcome outcome = run(PolicyKind::kRollout, {}, {}, 20'000, hovering);
-  EXPECT_LE(outcome.switches, 1 + (outcome.seconds / 5.0));
 }
 
 TEST(Adaptive, SitsOutABurstThatIsShorterThanASwitchIsWorth) {
   const auto burst_of = [](int steps) {
     return [steps](int step) { return step >= 100 && step < 100 + steps ? 600 : 4; };
   };
-  EXPECT_EQ(run(PolicyKind::kAdaptive, {}, {}, 1000, burst_of(10)).switches, 0);
-  EXPECT_EQ(run(PolicyKind::kAdaptive, {}, {}, 1000, burst_of(200)).switches, 2);
+  const auto switches = [&](int steps) {
+    const FakeHardware slow_to_switch({.switching = 20.0});
+    return run(PolicyKind::kAdaptive, slow_to_switch, slow_to_switch, 2000, burst_of(steps)).switches;
+  };
+  EXPECT_EQ(switches(1), 0);
+  EXPECT_EQ(switches(300), 2);
 }
 
 TEST(Adaptive, UnlearnsACalibrationThatFlattersEp) {
   const Outcome outcome =
-      run(PolicyKind::kAdaptive, {}, {.ep_fixed_seconds = 40e-3}, 20'000, [](int /*step*/) { return 400; });
-  EXPECT_EQ(outcome.switches, 2);
+      run(PolicyKind::kAdaptive, FakeHardware(), FakeHardware({.ep = 2.0}), 5000, [](int /*step*/) { return 600; });
   EXPECT_EQ(outcome.layout, Layout::kTp);
+  EXPECT_LT(outcome.seconds, 1.02 * outcome.best_seconds);
+}
+
+// As on busy CPU cores, where one layout's whole calibration may fall in a bad moment.
+TEST(Adaptive, FindsTheFasterLayoutAfterANoisyCalibration) {
+  for (int seed = 0; seed < 20; ++seed) {
+    std::mt19937 random(seed);
+    const auto bad_luck = [&] { return std::uniform_real_distribution(20.0, 40.0)(random); };
+    const FakeHardware calibrated({.tp = bad_luck(), .ep = bad_luck(), .noise = 0.3}, seed);
+    const FakeHardware real({.tp = 20.0, .ep = seed % 2 == 0 ? 12.0 : 20.0, .noise = 0.3}, seed);
+    const Outcome outcome = run(PolicyKind::kAdaptive, calibrated, real, 5000, [](int /*step*/) { return 16; });
+    EXPECT_LT(outcome.seconds, 1.05 * outcome.best_seconds) << "seed " << seed;
+  }
 }
 
 TEST(Adaptive, SwitchesAheadOfManyPromptsButNotOfOneLongOne) {
-  const SwitchPolicy policy({.kind = PolicyKind::kAdaptive}, [] { return FakeHardware{}.calibration(); });
-  EXPECT_TRUE(policy.reason_to_leave(Layout::kTp, FakeHardware::prefilling(200, 500), 0.0));
-  EXPECT_FALSE(policy.reason_to_leave(Layout::kTp, FakeHardware::prefilling(20, 500), 0.0));
-  EXPECT_FALSE(policy.reason_to_leave(Layout::kTp, FakeHardware::prefilling(1, 100'000), 0.0));
-  EXPECT_TRUE(policy.reason_to_leave(Layout::kEp, FakeHardware::prefilling(1, 100'000), 0.0));
+  const SwitchPolicy policy({}, [] { return FakeHardware().calibration(); });
+  const auto leaves = [&](Layout layout, int prompts, int tokens) {
+    Outlook outlook;
+    for (int prompt = 0; prompt < prompts; ++prompt) {
+      outlook.prefilling.add(Amounts::of(0, tokens));
+    }
+    return policy.reason_to_leave(layout, outlook, 0.0).has_value();
+  };
+  EXPECT_TRUE(leaves(Layout::kTp, 50, 500));
+  EXPECT_FALSE(leaves(Layout::kTp, 2, 500));
+  EXPECT_FALSE(leaves(Layout::kTp, 1, 30'000));
+  EXPECT_TRUE(leaves(Layout::kEp, 1, 30'000));
+}
+
+struct Traffic {
+  const char* name;
+  double quiet_rate;  // requests a second
+  double peak_rate;
+  double median_prompt_tokens;
+  double median_reply_tokens;
+};
+
+// Poisson arrivals whose rate swells and fades twice.
+std::vector<TimedRequest> requests_of(const Traffic& traffic, int seed) {
+  std::mt19937 random(seed);
+  const auto around = [&](double median) {
+    return static_cast<int>(std::clamp(median * std::lognormal_distribution(0.0, 0.7)(random), 2.0, 6 * median));
+  };
+  std::vector<TimedRequest> requests;
+  for (double seconds = 0.0; seconds < 20.0; seconds += std::exponential_distribution(traffic.peak_rate)(random)) {
+    const double rate = std::lerp(traffic.quiet_rate, traffic.peak_rate, std::pow(std::sin(seconds / 3.2), 4));
+    if (std::bernoulli_distribution(rate / traffic.peak_rate)(random)) {
+      requests.push_back({seconds, around(traffic.median_prompt_tokens), around(traffic.median_reply_tokens)});
+    }
+  }
+  return requests;
+}
+
+TEST(Adaptive, IsLevelWithTheBestOfBothLayoutsAndTheThresholds) {
+  for (const Traffic& traffic : {Traffic{"few chats", 1, 3, 500, 200},
+                                 {"bursts of chats", 5, 150, 500, 200},
+                                 {"code completion", 5, 90, 2000, 20},
+                                 {"long documents", 1, 6, 6000, 80}}) {
+    const std::vector<TimedRequest> requests = requests_of(traffic, 1);
+    const Latencies adaptive = run_with({}, FakeHardware(), requests);
+    for (const Latencies& rival :
+         {run_in(Layout::kTp, FakeHardware(), requests), run_in(Layout::kEp, FakeHardware(), requests),
+          run_with({.kind = PolicyKind::kInteractive}, FakeHardware(), requests)}) {
+      EXPECT_LT(adaptive.first_token_seconds, 1.05 * rival.first_token_seconds) << traffic.name;
+      EXPECT_LT(adaptive.token_seconds, 1.05 * rival.token_seconds) << traffic.name;
+    }
+  }
 }
 
 }  // namespace

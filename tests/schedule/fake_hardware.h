@@ -1,40 +1,56 @@
-// Step times with a known crossover: by default 100.5 requests of 512 tokens.
+// Step times in the shape of a real card's: eight ranks of Qwen3-235B-A22B cut to six layers. They are not of the form
+// that the policy's model assumes.
 #pragma once
 
-#include "schedule/calibration.h"
+#include <cstdint>
+#include <vector>
+
+#include "schedule/probes.h"
 
 namespace moebius {
 
-struct FakeHardware {
-  double ep_fixed_seconds = 14.02e-3;
-  double switch_seconds = 0.2;
-
-  static Work decoding(int requests, int context = 512) {
-    return {.decodes = requests, .context_tokens = std::int64_t{requests} * context, .longest_context = context};
-  }
-
-  static Work prefilling(int prompts, int tokens) {
-    return {.prompt_tokens = std::int64_t{prompts} * tokens, .longest_prompt = tokens};
-  }
-
-  [[nodiscard]] double seconds(Layout layout, int requests) const {
-    return layout == Layout::kTp ? 10e-3 + (80e-6 * requests) : ep_fixed_seconds + (40e-6 * requests);
-  }
-
-  [[nodiscard]] Calibration calibration() const {
-    Calibration calibration{.ranks = 8, .switch_seconds = switch_seconds};
-    for (const Layout layout : kLayouts) {
-      LayoutTimes& times = calibration.times[static_cast<int>(layout)];
-      for (int requests = 1; requests <= 2048; requests *= 2) {
-        times.decodes.push_back({decoding(requests), seconds(layout, requests)});
-      }
-      times.context_token_seconds = layout == Layout::kTp ? 20e-9 : 10e-9;
-      times.lone_prompt = {prefilling(1, 512), seconds(layout, 0) + (512 * (layout == Layout::kTp ? 30e-6 : 90e-6))};
-      times.spread_prompts = {prefilling(16, 512),
-                              seconds(layout, 0) + (8192 * (layout == Layout::kTp ? 30e-6 : 20e-6))};
-    }
-    return calibration;
-  }
+// Factors on the card's times.
+struct Slowness {
+  double tp = 1.0;
+  double ep = 1.0;
+  double switching = 1.0;
+  double noise = 0.01;  // each run is longer by a random share of this mean
 };
+
+class FakeHardware final : public PlanTimer {
+ public:
+  explicit FakeHardware(const Slowness& slowness = {}, std::uint64_t seed = 0) : slowness(slowness), seed_(seed) {}
+
+  Capacity capacity{.ranks = 8,
+                    .layers = 6,
+                    .tp_pages = 165'000,
+                    .ep_pages = 41'000,
+                    .max_request_tokens = 40'960,
+                    .seats = 2048,
+                    .seats_per_home = 256,
+                    .scores_per_home = 256,
+                    .edit_words_per_home = 1 << 20,
+                    .tp_step_tokens = 8192,
+                    .ep_step_tokens = 2048};
+  Slowness slowness;
+
+  // With no noise.
+  [[nodiscard]] double seconds(const StepPlan& plan) const;
+  [[nodiscard]] double decode_seconds(Layout layout, int requests) const;
+  double run(const StepPlan& plan);
+  Calibration calibration() { return calibrate(*this, capacity, 1000, Layout::kTp); }
+
+  std::vector<double> time_step(StepPlan plan, double budget_seconds) override;
+  SwitchCost time_switch(SwitchPlan plan) override;
+
+ private:
+  [[nodiscard]] double seconds(Layout layout, const StepPlan& plan) const;
+
+  std::uint64_t seed_;
+  std::uint32_t draws_ = 0;
+};
+
+// Requests that each run `rows` tokens after `context`, dealt to the ranks in turn.
+StepPlan plan_of(const Capacity& capacity, Layout layout, int requests, int context = 512, int rows = 1);
 
 }  // namespace moebius

@@ -2,6 +2,7 @@
 
 #include <gmock/gmock.h>
 
+#include <format>
 #include <initializer_list>
 #include <limits>
 
@@ -12,6 +13,8 @@ namespace moebius {
 namespace {
 
 constexpr PolicyOptions kOptions{.high = 100, .low = 80, .window_steps = 4, .cooldown_seconds = 5.0};
+
+FakeHardware with_ep_times(double factor) { return FakeHardware({.ep = factor}); }
 
 bool leaves(SwitchPolicy& policy, Layout layout, std::initializer_list<int> loads, double now_seconds = 0.0) {
   for (const int load : loads) {
@@ -81,23 +84,31 @@ TEST(Policy, AShortageIgnoresTheCooldownOfASwitchButNotThatOfARefusal) {
 }
 
 TEST(Policy, ThresholdsNotGivenComeFromTheCalibration) {
-  const auto described = [](const PolicyOptions& options, const FakeHardware& hardware) {
+  const auto described = [](const PolicyOptions& options, FakeHardware hardware = FakeHardware()) {
     return SwitchPolicy(options, [&] { return hardware.calibration(); }).rule().description();
   };
-  EXPECT_EQ(described({.kind = PolicyKind::kInteractive}, {}),
-            "ep above 100 requests, and tp once their mean over 8 steps is below 80");
-  EXPECT_EQ(described({.kind = PolicyKind::kRollout}, {}),
-            "ep above 100 requests, and tp once their mean over 1 step is below 100");
-  EXPECT_THAT(described({.low = 300}, {}), testing::StartsWith("ep above 300 "));
-  EXPECT_THAT(described({.kind = PolicyKind::kInteractive}, {.ep_fixed_seconds = 1.0}),
-              testing::EndsWith("stays in tp"));
-  EXPECT_THAT(described({.kind = PolicyKind::kInteractive}, {.ep_fixed_seconds = 1e-3}),
-              testing::EndsWith("stays in ep"));
+  const int high = FakeHardware().calibration().crossover();
+  EXPECT_EQ(described({.kind = PolicyKind::kInteractive}),
+            std::format("ep above {} requests, and tp once their mean over 8 steps is below {:.0f}", high, 0.8 * high));
+  EXPECT_EQ(described({.kind = PolicyKind::kRollout}),
+            std::format("ep above {0} requests, and tp once their mean over 1 step is below {0}", high));
+  EXPECT_THAT(described({.low = 900}), testing::StartsWith("ep above 900 "));
+  EXPECT_THAT(described({.kind = PolicyKind::kInteractive}, with_ep_times(10.0)), testing::EndsWith("stays in tp"));
+  EXPECT_THAT(described({.kind = PolicyKind::kInteractive}, with_ep_times(0.1)), testing::EndsWith("stays in ep"));
+}
+
+TEST(Policy, IsAdaptiveUnlessAThresholdOrTheWindowIsGiven) {
+  EXPECT_TRUE(PolicyOptions{}.is_adaptive());
+  EXPECT_TRUE(PolicyOptions{.cooldown_seconds = 1.0}.is_adaptive());
+  for (const PolicyOptions& options :
+       {PolicyOptions{.high = 9}, {.low = 9}, {.window_steps = 9}, {.kind = PolicyKind::kRollout}}) {
+    EXPECT_FALSE(options.is_adaptive());
+  }
 }
 
 TEST(Policy, ALayoutThatWinsEverywhereIsNeverLeft) {
-  for (const auto& [ep_fixed_seconds, winner] : {std::pair{1.0, Layout::kTp}, {1e-3, Layout::kEp}}) {
-    const FakeHardware hardware{.ep_fixed_seconds = ep_fixed_seconds};
+  for (const auto& [factor, winner] : {std::pair{10.0, Layout::kTp}, {0.1, Layout::kEp}}) {
+    FakeHardware hardware = with_ep_times(factor);
     for (const int load : {1, 1'000'000}) {
       SwitchPolicy policy({.kind = PolicyKind::kRollout}, [&] { return hardware.calibration(); });
       EXPECT_FALSE(leaves(policy, winner, {load}));

@@ -45,7 +45,7 @@ int cached_tokens_of(Rig& rig, const Request& request) {
 }
 
 void step_until_all_decode(Rig& rig) {
-  while (rig.scheduler().waiting() > 0 || rig.scheduler().prefill_backlog().prompt_tokens > 0) {
+  while (rig.scheduler().waiting() > 0 || rig.scheduler().outlook().prefilling.all.prompt_tokens > 0) {
     rig.step();
   }
 }
@@ -92,7 +92,7 @@ TEST_P(Prefixes, ARolloutPrefillsAndHoldsATenthOfItsPrompts) {
   for (int id = 1; id <= kRequests; ++id) {
     scheduler.add(id, about((id - 1) / 16, kPromptTokens, 64), outputs);
   }
-  EXPECT_EQ(scheduler.prefill_backlog().prompt_tokens, 128 * (kPromptTokens + (15 * kPageTokens)));
+  EXPECT_EQ(scheduler.outlook().prefilling.all.prompt_tokens, 128 * (kPromptTokens + (15 * kPageTokens)));
   int prefilled = 0;
   while (scheduler.waiting() > 0) {
     const StepPlan plan = scheduler.plan_step().value();

@@ -280,8 +280,8 @@ TEST(Backlog, CountsThePromptsThatHaveRoom) {
     rig.add(request_of(prompt_tokens, 4));
   }
   rig.step();
-  EXPECT_EQ(rig.scheduler().prefill_backlog().longest_prompt, 90);
-  EXPECT_EQ(rig.scheduler().prefill_backlog().prompt_tokens, 80 + 90);
+  EXPECT_EQ(rig.scheduler().outlook().prefilling.indivisible.prompt_tokens, 90);
+  EXPECT_EQ(rig.scheduler().outlook().prefilling.all.prompt_tokens, 80 + 90);
   rig.drain();
 }
 

@@ -210,7 +210,7 @@ class Simulation {
     const Layout from = scheduler.layout();
     policy_.rule().observe_load(scheduler.load());
     const bool is_forced = one_in(25);
-    if (!is_forced && !policy_.reason_to_leave(from, scheduler.prefill_backlog(), now_seconds)) {
+    if (!is_forced && !policy_.reason_to_leave(from, scheduler.outlook(), now_seconds)) {
       return;
     }
     policy_.on_switch(now_seconds);

@@ -1,0 +1,28 @@
+// Plays a workload through the real scheduler and policy on fake hardware, in simulated time.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "fake_hardware.h"
+#include "schedule/policy_options.h"
+
+namespace moebius {
+
+struct TimedRequest {
+  double seconds = 0.0;
+  int prompt_tokens = 0;
+  int reply_tokens = 0;
+};
+
+struct Latencies {
+  double first_token_seconds = 0.0;  // means
+  double token_seconds = 0.0;
+  int switches = 0;
+};
+
+// The requests come by rising time.
+Latencies run_in(Layout layout, FakeHardware hardware, const std::vector<TimedRequest>& requests);
+Latencies run_with(const PolicyOptions& policy, FakeHardware hardware, const std::vector<TimedRequest>& requests);
+
+}  // namespace moebius
