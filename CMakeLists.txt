@@ -30,9 +30,14 @@ endif()
 
 set(THREADS_PREFER_PTHREAD_FLAG ON)  # as CUDA has it, so that builds with and without share the compiler's cache
 find_package(Threads REQUIRED)
+find_path(BOOST_HEADERS boost/beast.hpp REQUIRED)  # the headers-only package has no CMake files
+add_library(boost_headers INTERFACE)
+target_include_directories(boost_headers SYSTEM INTERFACE "${BOOST_HEADERS}")
+target_compile_definitions(boost_headers INTERFACE BOOST_ASIO_NO_DEPRECATED)
 include(cmake/Layers.cmake)
 
-set(layers base model text device network collective layout schedule backend/cpu backend/cuda_memory runtime engine bench server cli)
+set(layers base model bridge text hub device network collective layout schedule backend/cpu backend/cuda_memory runtime
+           engine bench check launch frontend http server cli)
 if(MOEBIUS_CUDA)
   enable_language(CUDA)
   list(INSERT layers 0 backend/cuda)
@@ -49,6 +54,6 @@ if(MOEBIUS_TESTS)
   enable_testing()
   add_subdirectory(tests)
   if(MOEBIUS_CUDA)
-    add_subdirectory(benchmarks)
+    add_subdirectory(benchmarks/kernels)
   endif()
 endif()

@@ -1,16 +1,20 @@
-# moebius_layer(USES target... PRIVATE target...) makes the current folder of src/ a library, moebius::<folder>.
-#
-# Its headers are reached through a link in an include directory of its own, so "layout/plans.h" is found only by
+# A folder's headers are reached through a link in an include directory of its own, so "layout/plans.h" is found only by
 # targets that use moebius::layout: an include that breaks the layering fails the build.
-function(moebius_layer)
-  cmake_parse_arguments(PARSE_ARGV 0 arg "" "" "USES;PRIVATE")
+function(moebius_link_headers include_root_variable)
   file(RELATIVE_PATH folder "${PROJECT_SOURCE_DIR}/src" "${CMAKE_CURRENT_SOURCE_DIR}")
   cmake_path(GET folder FILENAME name)
-
-  set(include_root "${PROJECT_BINARY_DIR}/include/${name}")
   cmake_path(GET folder PARENT_PATH parent)
+  set(include_root "${PROJECT_BINARY_DIR}/include/${name}")
   file(MAKE_DIRECTORY "${include_root}/${parent}")
   file(CREATE_LINK "${CMAKE_CURRENT_SOURCE_DIR}" "${include_root}/${folder}" SYMBOLIC)
+  set(${include_root_variable} "${include_root}" PARENT_SCOPE)
+endfunction()
+
+# moebius_layer(USES target... PRIVATE target...) makes the current folder of src/ a library, moebius::<folder>.
+function(moebius_layer)
+  cmake_parse_arguments(PARSE_ARGV 0 arg "" "" "USES;PRIVATE")
+  cmake_path(GET CMAKE_CURRENT_SOURCE_DIR FILENAME name)
+  moebius_link_headers(include_root)
 
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.h *.cpp *.cu CMakeLists.txt)
   list(FILTER sources EXCLUDE REGEX "/main\\.cpp$")

@@ -17,7 +17,7 @@
 #include "backend/cuda/gemm_rules.h"
 #include "backend/cuda/kernels/attention.h"
 #include "backend/cuda/stopwatch.h"
-#include "base/carver.h"
+#include "base/bump_allocator.h"
 #include "base/error.h"
 #include "sum.h"
 

@@ -1,6 +1,6 @@
 """Times our kernels, then torch's on the same shapes, card and routing, and prints a Markdown table.
 
-    python benchmarks/peers.py build/benchmarks/bench_kernels
+    python benchmarks/kernels/peers.py build/benchmarks/bench_kernels
 
 It needs a torch built with CUDA. Torch is timed as we are: on a rested card, layers in rotation, replayed from a graph.
 """

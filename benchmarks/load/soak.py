@@ -1,6 +1,6 @@
 """Sends a server on the CPU good requests, bad ones and hang-ups while it switches, and fails if anything is amiss.
 
-    python benchmarks/soak.py build/moebius
+    python benchmarks/load/soak.py build/moebius
 
 Every reply follows from its own request, so one that is lost, cut or mixed up with another shows.
 """

@@ -1,6 +1,6 @@
 """Compares the tokens a second that many streams receive over HTTP with the engine's own rate for the same batch.
 
-    python benchmarks/streams.py build/moebius Qwen/Qwen3-30B-A3B --streams 2048 --load-format dummy --ranks 2
+    python benchmarks/load/streams.py build/moebius Qwen/Qwen3-30B-A3B --streams 2048 --load-format dummy --ranks 2
 
 Other flags go to both `moebius serve` and `moebius bench step`: those of the model, the hardware and the capacity.
 """

@@ -1,6 +1,6 @@
 """Times transformers on the CPU in the cases of `moebius bench step`, in BF16 and in FP32.
 
-    python benchmarks/cpu_peer.py ibm-granite/granite-3.1-1b-a400m-instruct --decode 32x128 --prefill 4x512
+    python benchmarks/reports/cpu_peer.py ibm-granite/granite-3.1-1b-a400m-instruct --decode 32x128 --prefill 4x512
 
 It runs the model's own weights on random tokens, and only the forward pass: no scheduling and no sampling.
 """

@@ -1,6 +1,6 @@
 """Draws the reports of `moebius bench sweep|rollout|trace|switch --json`, each as an SVG file of the same name.
 
-python benchmarks/figures.py sweep.json switch.json --out docs/figures
+python benchmarks/reports/figures.py sweep.json switch.json --out docs/figures
 """
 
 import argparse

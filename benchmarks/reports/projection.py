@@ -1,6 +1,6 @@
 """Projects the decode step of Qwen3-235B-A22B on eight GPUs, from one. What it prints is not a measurement.
 
-    python benchmarks/projection.py build/moebius Qwen/Qwen3-235B-A22B
+    python benchmarks/reports/projection.py build/moebius Qwen/Qwen3-235B-A22B
 
 It times a one-rank model that has one rank's share of the work, on a whole card, with two numbers of layers: their
 difference is a layer. To that it adds published times of the collectives on eight H200s. It leaves out the wait for

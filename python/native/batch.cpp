@@ -9,9 +9,9 @@
 #include <stdexcept>
 
 #include "base/error.h"
-#include "cli/local_client.h"
-#include "cli/progress_display.h"
-#include "server/openai_request.h"
+#include "cli/generate/local_client.h"
+#include "launch/progress_display.h"
+#include "frontend/openai/request.h"
 
 namespace moebius::python {
 

@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "server/generation.h"
+#include "frontend/generation/generation.h"
 #include "session.h"
 
 namespace moebius::python {

@@ -1,12 +1,12 @@
-#include "lent_tensors.h"
+#include "borrowed_tensors.h"
 
 #include <algorithm>
 #include <cstring>
 #include <utility>
 
 #include "base/error.h"
-#include "cli/devices.h"
-#include "model/spellings.h"
+#include "launch/devices.h"
+#include "model/weight_names.h"
 
 namespace moebius::python {
 namespace {

@@ -11,10 +11,10 @@
 #include <string>
 #include <vector>
 
-#include "cli/launch.h"
+#include "launch/launch.h"
 #include "engine/engine.h"
-#include "server/served_model.h"
-#include "server/workers.h"
+#include "frontend/model/served_model.h"
+#include "frontend/generation/workers.h"
 
 namespace moebius::python {
 

@@ -6,8 +6,8 @@
 #include <utility>
 
 #include "base/error.h"
-#include "model/spellings.h"
-#include "server/update_checkpoint.h"
+#include "model/weight_names.h"
+#include "frontend/model/update_checkpoint.h"
 #include "unlocked.h"
 
 namespace moebius::python {

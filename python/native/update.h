@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "lent_tensors.h"
+#include "borrowed_tensors.h"
 #include "model/checkpoint.h"
 #include "session.h"
 

@@ -5,7 +5,7 @@
 #include <functional>
 #include <vector>
 
-#include "bench/workload.h"
+#include "bench/workload/workload.h"
 #include "engine/engine.h"
 
 namespace moebius {

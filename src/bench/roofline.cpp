@@ -1,4 +1,4 @@
-#include "bench/floor.h"
+#include "bench/roofline.h"
 
 #include <algorithm>
 

@@ -1,7 +1,7 @@
 // Times whole steps of a running engine, as a client sees them: scheduling, sampling and delivery included.
 #pragma once
 
-#include "bench/floor.h"
+#include "bench/roofline.h"
 #include "bench/lockstep.h"
 
 namespace moebius {

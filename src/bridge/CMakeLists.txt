@@ -20,6 +20,8 @@ add_custom_command(
 add_custom_target(moebius_bridge_build DEPENDS "${library}")
 
 add_library(moebius_bridge INTERFACE)
+moebius_link_headers(include_root)
+target_include_directories(moebius_bridge INTERFACE "${include_root}")
 add_dependencies(moebius_bridge moebius_bridge_build)
 target_link_libraries(moebius_bridge INTERFACE "${library}" Threads::Threads ${CMAKE_DL_LIBS} m rt util)
 target_link_options(moebius_bridge INTERFACE LINKER:--gc-sections)

@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "text/bridge/tokenizer.h"
+#include "bridge/tokenizer.h"
 
 namespace moebius::bridge {
 

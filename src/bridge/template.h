@@ -1,7 +1,7 @@
 // The C interface of template.rs.
 #pragma once
 
-#include "text/bridge/bridge.h"
+#include "bridge/bridge.h"
 
 namespace moebius::bridge {
 

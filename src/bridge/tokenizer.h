@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "text/bridge/bridge.h"
+#include "bridge/bridge.h"
 
 namespace moebius::bridge {
 

@@ -1,4 +1,4 @@
-#include "bench/checkup.h"
+#include "check/checkup.h"
 
 #include <cmath>
 #include <format>

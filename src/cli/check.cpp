@@ -5,7 +5,7 @@
 #include <iostream>
 
 #include "base/error.h"
-#include "bench/checkup.h"
+#include "check/checkup.h"
 
 namespace moebius {
 

@@ -1,7 +1,7 @@
 // `moebius check`: tests this machine, with no model to download.
 #pragma once
 
-#include "cli/devices.h"
+#include "launch/devices.h"
 
 namespace moebius {
 

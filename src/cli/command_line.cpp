@@ -9,12 +9,12 @@
 #include "base/error.h"
 #include "cli/advice.h"
 #include "cli/check.h"
-#include "cli/demo.h"
+#include "cli/demo/demo.h"
 #include "cli/flags.h"
 #include "cli/foreign_flags.h"
-#include "cli/generate.h"
+#include "cli/generate/generate.h"
 #include "cli/plan.h"
-#include "cli/serve.h"
+#include "cli/serve/serve.h"
 
 namespace moebius {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "cli/serve.h"
+#include "cli/serve/serve.h"
 
 namespace moebius {
 

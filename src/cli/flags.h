@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "cli/launch.h"
+#include "launch/launch.h"
 
 namespace moebius {
 

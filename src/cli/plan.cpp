@@ -6,10 +6,10 @@
 #include "backend/cuda_memory/cards.h"
 #include "base/error.h"
 #include "cli/advice.h"
-#include "cli/progress_display.h"
+#include "launch/progress_display.h"
 #include "cli/report.h"
 #include "runtime/startup.h"
-#include "text/hub.h"
+#include "hub/hub.h"
 
 namespace moebius {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "cli/launch.h"
+#include "launch/launch.h"
 
 namespace moebius {
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "base/carver.h"
+#include "base/bump_allocator.h"
 
 namespace moebius {
 

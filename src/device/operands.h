@@ -6,7 +6,7 @@
 #include <cstdint>
 
 #include "base/limits.h"
-#include "base/logit_edits.h"
+#include "base/logits_processors.h"
 #include "base/numbers.h"
 #include "base/sampling.h"
 

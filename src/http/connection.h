@@ -12,9 +12,9 @@
 #include <utility>
 
 #include "base/clock.h"
-#include "server/http_lane.h"
-#include "server/http_outbox.h"
-#include "server/http_parser.h"
+#include "http/event_loop.h"
+#include "http/outbox.h"
+#include "http/parser.h"
 
 namespace moebius::http_detail {
 

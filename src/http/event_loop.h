@@ -8,9 +8,9 @@
 #include <boost/asio/use_awaitable.hpp>
 #include <vector>
 
-#include "server/http.h"
-#include "server/http_budget.h"
-#include "server/http_roster.h"
+#include "http/server.h"
+#include "http/budget.h"
+#include "http/registry.h"
 
 namespace moebius::http_detail {
 

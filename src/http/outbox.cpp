@@ -1,4 +1,4 @@
-#include "server/http_outbox.h"
+#include "http/outbox.h"
 
 #include <array>
 #include <charconv>

@@ -1,4 +1,4 @@
-#include "server/http_parser.h"
+#include "http/parser.h"
 
 #include <algorithm>
 #include <boost/beast/http/parser.hpp>

@@ -6,9 +6,9 @@
 #include <string>
 
 #include "base/error.h"
-#include "server/http.h"
-#include "server/http_budget.h"
-#include "server/http_outbox.h"
+#include "http/server.h"
+#include "http/budget.h"
+#include "http/outbox.h"
 
 namespace moebius {
 

@@ -3,7 +3,7 @@
 #pragma GCC diagnostic ignored "-Wtsan"
 #endif
 
-#include "server/http.h"
+#include "http/server.h"
 
 #include <sys/resource.h>
 
@@ -19,7 +19,7 @@
 #include <vector>
 
 #include "base/error.h"
-#include "server/http_connection.h"
+#include "http/connection.h"
 
 namespace moebius {
 namespace {

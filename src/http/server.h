@@ -1,33 +1,16 @@
 // An asynchronous HTTP/1.1 server that knows nothing of routes or JSON. All of Beast and Asio stays behind it.
 #pragma once
 
-#include <cstdint>
 #include <functional>
 #include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
 
-#include "server/http_limits.h"
+#include "base/responder.h"
+#include "http/limits.h"
 
 namespace moebius {
-
-enum class HttpStatus : std::uint16_t {
-  kOk = 200,
-  kBadRequest = 400,
-  kUnauthorized = 401,
-  kForbidden = 403,
-  kNotFound = 404,
-  kMethodNotAllowed = 405,
-  kRequestTimeout = 408,
-  kConflict = 409,
-  kContentTooLarge = 413,
-  kTooManyRequests = 429,
-  kHeadTooLarge = 431,
-  kInternalError = 500,
-  kNotImplemented = 501,
-  kUnavailable = 503,
-};
 
 inline constexpr std::string_view kJsonFields = "Content-Type: application/json\r\n";
 
@@ -47,25 +30,6 @@ struct HttpHead {
 struct HttpBody {
   std::string text;
   std::shared_ptr<void> lease;  // while it is held, the text counts towards HttpLimits::all_requests_bytes
-};
-
-// The way back to the client of one request. Any thread may call it, and no call blocks. A reply is one respond(), or
-// one begin_events() and then send_events() until `last`. What is sent to a client that has left is dropped.
-class Responder {
- public:
-  virtual ~Responder() = default;
-
-  virtual void respond(HttpStatus status, std::string json) = 0;
-  virtual void begin_events() = 0;
-  virtual void send_events(std::string events, bool last) = 0;
-  // Whether events are piling up unsent.
-  [[nodiscard]] virtual bool is_behind() const { return false; }
-
-  // Calls `callback`, once, if the client leaves or the server stops before the reply ends, or has done so already.
-  virtual void on_abandon(std::function<void()> callback) = 0;
-
-  // Runs `work` on this connection's thread, which it shares with many others: microseconds only.
-  virtual void run_quick(std::function<void()> work) = 0;
 };
 
 class HttpResponder : public Responder {

@@ -1,4 +1,4 @@
-#include "text/hub_cache.h"
+#include "hub/cache.h"
 
 #include <spdlog/spdlog.h>
 #include <sys/stat.h>
@@ -15,7 +15,7 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "base/json_file.h"
-#include "text/bridge/hub.h"
+#include "bridge/hub.h"
 
 namespace moebius {
 namespace {

@@ -13,7 +13,7 @@
 #include <string>
 #include <string_view>
 
-#include "text/hub_settings.h"
+#include "hub/settings.h"
 
 namespace moebius {
 

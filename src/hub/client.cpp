@@ -1,4 +1,4 @@
-#include "text/hub_client.h"
+#include "hub/client.h"
 
 #include <spdlog/spdlog.h>
 
@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "base/numbers.h"
-#include "text/bridge/hub.h"
+#include "bridge/hub.h"
 
 namespace moebius {
 namespace {

@@ -7,8 +7,8 @@
 
 #include "base/error.h"
 #include "base/progress.h"
-#include "text/hub_cache.h"
-#include "text/hub_settings.h"
+#include "hub/cache.h"
+#include "hub/settings.h"
 
 namespace moebius {
 

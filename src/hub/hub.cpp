@@ -1,4 +1,4 @@
-#include "text/hub.h"
+#include "hub/hub.h"
 
 #include <spdlog/spdlog.h>
 
@@ -13,8 +13,8 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "model/weight_files.h"
-#include "text/hub_cache.h"
-#include "text/hub_client.h"
+#include "hub/cache.h"
+#include "hub/client.h"
 
 namespace moebius {
 namespace {

@@ -7,7 +7,7 @@
 #include <string>
 
 #include "base/progress.h"
-#include "text/hub_settings.h"
+#include "hub/settings.h"
 
 namespace moebius {
 

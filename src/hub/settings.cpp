@@ -1,4 +1,4 @@
-#include "text/hub_settings.h"
+#include "hub/settings.h"
 
 #include <pwd.h>
 #include <unistd.h>

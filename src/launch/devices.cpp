@@ -1,4 +1,4 @@
-#include "cli/devices.h"
+#include "launch/devices.h"
 
 #include <algorithm>
 #include <bit>

@@ -1,11 +1,11 @@
-#include "cli/launch.h"
+#include "launch/launch.h"
 
 #include <spdlog/spdlog.h>
 
 #include <format>
 
 #include "base/error.h"
-#include "cli/progress_display.h"
+#include "launch/progress_display.h"
 #include "layout/sharding.h"
 #include "model/weight_files.h"
 #include "runtime/startup.h"

@@ -6,9 +6,9 @@
 #include <memory>
 #include <string>
 
-#include "cli/devices.h"
+#include "launch/devices.h"
 #include "engine/engine.h"
-#include "text/hub.h"
+#include "hub/hub.h"
 
 namespace moebius {
 

@@ -7,7 +7,7 @@
 
 #include "base/error.h"
 #include "base/limits.h"
-#include "base/logit_edits.h"
+#include "base/logits_processors.h"
 
 namespace moebius {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "base/carver.h"
+#include "base/bump_allocator.h"
 #include "base/limits.h"
 #include "base/sampling.h"
 

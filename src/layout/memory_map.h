@@ -60,7 +60,7 @@ struct MemoryMap {
   std::size_t tally = 0;        // of the experts' neurons read; `chosen` follows, so one copy fetches both
   std::size_t chosen = 0;
   std::size_t top = 0;
-  std::size_t routes = 0;  // see runtime/routes.h
+  std::size_t routes = 0;  // see runtime/routed_experts.h
 
   std::size_t last_tokens = 0;  // [seat]
   std::size_t page_tables = 0;  // see page_table_index

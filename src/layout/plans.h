@@ -6,7 +6,7 @@
 #include <optional>
 #include <vector>
 
-#include "base/logit_edits.h"
+#include "base/logits_processors.h"
 #include "base/numbers.h"
 #include "base/sampling.h"
 #include "layout/layout.h"

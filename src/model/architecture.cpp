@@ -1,4 +1,4 @@
-#include "model/mathematics.h"
+#include "model/architecture.h"
 
 #include <format>
 #include <nlohmann/json.hpp>

@@ -13,7 +13,7 @@
 #include "base/error.h"
 #include "model/extras.h"
 #include "model/safetensors.h"
-#include "model/spellings.h"
+#include "model/weight_names.h"
 #include "model/weight_files.h"
 
 namespace moebius {

@@ -1,4 +1,4 @@
-#include "model/spellings.h"
+#include "model/weight_names.h"
 
 #include <format>
 

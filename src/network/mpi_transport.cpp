@@ -1,4 +1,4 @@
-#include "network/post_office.h"
+#include "network/mpi_transport.h"
 
 #include <algorithm>
 #include <utility>

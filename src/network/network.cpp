@@ -11,7 +11,7 @@
 #include "base/error.h"
 #include "network/backoff.h"
 #include "network/mpi_send.h"
-#include "network/post_office.h"
+#include "network/mpi_transport.h"
 
 namespace moebius {
 namespace {

@@ -1,4 +1,4 @@
-#include "runtime/seeded_weights.h"
+#include "runtime/dummy_weights.h"
 
 #include <cmath>
 #include <numbers>

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "runtime/routes.h"
+#include "runtime/routed_experts.h"
 
 namespace moebius {
 namespace {

@@ -8,8 +8,8 @@
 #include "base/error.h"
 #include "network/agreement.h"
 #include "runtime/rank_state.h"
-#include "runtime/routes.h"
-#include "runtime/seeded_weights.h"
+#include "runtime/routed_experts.h"
+#include "runtime/dummy_weights.h"
 #include "runtime/startup.h"
 
 namespace moebius {

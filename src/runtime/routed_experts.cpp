@@ -1,4 +1,4 @@
-#include "runtime/routes.h"
+#include "runtime/routed_experts.h"
 
 #include <algorithm>
 #include <vector>

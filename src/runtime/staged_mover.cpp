@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "base/carver.h"
+#include "base/bump_allocator.h"
 #include "base/error.h"
 #include "layout/kv_moves.h"
 #include "layout/step_shape.h"

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "base/carver.h"
+#include "base/bump_allocator.h"
 
 namespace moebius {
 namespace {

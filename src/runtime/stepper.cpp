@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "runtime/routes.h"
+#include "runtime/routed_experts.h"
 
 namespace moebius {
 

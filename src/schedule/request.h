@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "base/logit_edits.h"
+#include "base/logits_processors.h"
 #include "base/numbers.h"
 #include "base/sampling.h"
 #include "layout/layout.h"

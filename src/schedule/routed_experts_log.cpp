@@ -1,4 +1,4 @@
-#include "schedule/route_log.h"
+#include "schedule/routed_experts_log.h"
 
 #include <algorithm>
 #include <utility>

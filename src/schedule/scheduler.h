@@ -19,7 +19,7 @@
 #include "schedule/page_tables.h"
 #include "schedule/placement.h"
 #include "schedule/request.h"
-#include "schedule/seats.h"
+#include "schedule/slots.h"
 #include "schedule/sequence.h"
 #include "schedule/step_builder.h"
 #include "schedule/work.h"

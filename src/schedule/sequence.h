@@ -11,8 +11,8 @@
 #include "layout/capacity.h"
 #include "schedule/prefix_tree.h"
 #include "schedule/request.h"
-#include "schedule/route_log.h"
-#include "schedule/token_edits.h"
+#include "schedule/routed_experts_log.h"
+#include "schedule/token_adjustments.h"
 
 namespace moebius {
 

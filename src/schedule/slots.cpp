@@ -1,4 +1,4 @@
-#include "schedule/seats.h"
+#include "schedule/slots.h"
 
 #include <numeric>
 

@@ -1,4 +1,4 @@
-#include "schedule/token_edits.h"
+#include "schedule/token_adjustments.h"
 
 namespace moebius {
 

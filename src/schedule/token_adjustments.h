@@ -5,7 +5,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "base/logit_edits.h"
+#include "base/logits_processors.h"
 #include "schedule/request.h"
 
 namespace moebius {

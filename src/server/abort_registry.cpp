@@ -1,4 +1,4 @@
-#include "server/abort_roster.h"
+#include "server/abort_registry.h"
 
 #include <utility>
 

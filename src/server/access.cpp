@@ -9,7 +9,7 @@
 #include <climits>
 #include <utility>
 
-#include "server/api_error.h"
+#include "frontend/json/api_error.h"
 
 namespace moebius {
 namespace {

@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "server/http.h"
+#include "http/server.h"
 
 namespace moebius {
 

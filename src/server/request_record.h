@@ -7,11 +7,11 @@
 #include <string>
 #include <vector>
 
-#include "server/abort_roster.h"
-#include "server/generation.h"
-#include "server/http.h"
-#include "server/metrics.h"
-#include "server/queue_limit.h"
+#include "server/abort_registry.h"
+#include "frontend/generation/generation.h"
+#include "http/server.h"
+#include "server/monitor/metrics.h"
+#include "frontend/generation/queue_limit.h"
 
 namespace moebius {
 

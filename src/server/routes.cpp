@@ -3,15 +3,15 @@
 #include <array>
 #include <utility>
 
-#include "server/api_error.h"
-#include "server/layout_control.h"
-#include "server/openai_reply.h"
-#include "server/openai_request.h"
-#include "server/page.h"
-#include "server/sglang_request.h"
-#include "server/tokenize.h"
-#include "server/trainer_control.h"
-#include "server/trainer_info.h"
+#include "frontend/json/api_error.h"
+#include "server/admin/layout_control.h"
+#include "frontend/openai/reply.h"
+#include "frontend/openai/request.h"
+#include "server/monitor/page.h"
+#include "frontend/sglang/request.h"
+#include "frontend/openai/tokenize.h"
+#include "server/admin/trainer_control.h"
+#include "server/admin/trainer_info.h"
 
 namespace moebius {
 namespace {

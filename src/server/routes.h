@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "server/access.h"
-#include "server/http.h"
+#include "http/server.h"
 #include "server/request_record.h"
 #include "server/service.h"
 

@@ -5,7 +5,7 @@
 #include <atomic>
 #include <utility>
 
-#include "server/api_error.h"
+#include "frontend/json/api_error.h"
 #include "server/routes.h"
 
 namespace moebius {

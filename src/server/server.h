@@ -7,9 +7,9 @@
 
 #include "engine/engine.h"
 #include "server/access.h"
-#include "server/http_limits.h"
-#include "server/lending_options.h"
-#include "server/served_model.h"
+#include "http/limits.h"
+#include "server/admin/sleep_options.h"
+#include "frontend/model/served_model.h"
 
 namespace moebius {
 

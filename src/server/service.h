@@ -5,13 +5,13 @@
 #include <memory>
 
 #include "engine/engine.h"
-#include "server/abort_roster.h"
-#include "server/history.h"
-#include "server/lending_options.h"
-#include "server/metrics.h"
-#include "server/queue_limit.h"
-#include "server/served_model.h"
-#include "server/workers.h"
+#include "server/abort_registry.h"
+#include "server/monitor/history.h"
+#include "server/admin/sleep_options.h"
+#include "server/monitor/metrics.h"
+#include "frontend/generation/queue_limit.h"
+#include "frontend/model/served_model.h"
+#include "frontend/generation/workers.h"
 
 namespace moebius {
 

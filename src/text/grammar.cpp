@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "base/error.h"
-#include "text/bridge/grammar.h"
+#include "bridge/grammar.h"
 
 namespace moebius {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "base/error.h"
 #include "base/files.h"
-#include "text/bridge/tokenizer.h"
+#include "bridge/tokenizer.h"
 #include "text/tokenizer_recipe.h"
 
 namespace moebius {

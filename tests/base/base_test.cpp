@@ -5,7 +5,7 @@
 #include <limits>
 #include <set>
 
-#include "base/carver.h"
+#include "base/bump_allocator.h"
 #include "base/error.h"
 #include "base/numbers.h"
 #include "base/random.h"

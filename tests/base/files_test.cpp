@@ -5,7 +5,7 @@
 #include <random>
 #include <string>
 
-#include "text/fixtures.h"
+#include "support/folder_test.h"
 
 namespace moebius {
 namespace {

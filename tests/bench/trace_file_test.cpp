@@ -1,4 +1,4 @@
-#include "bench/trace_file.h"
+#include "bench/workload/trace_file.h"
 
 #include <gmock/gmock.h>
 

@@ -1,5 +1,5 @@
 // The machine check passes a sound machine, and names what is wrong with others.
-#include "bench/checkup.h"
+#include "check/checkup.h"
 
 #include <gmock/gmock.h>
 

@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "device/blocks.h"
-#include "device/seeded.h"
+#include "device/dummy_values.h"
 
 namespace moebius {
 namespace {

@@ -4,8 +4,8 @@
 #include <iostream>
 #include <string>
 
-#include "cli/generate.h"
-#include "cli/serve.h"
+#include "cli/generate/generate.h"
+#include "cli/serve/serve.h"
 #include "support/failing_backend.h"
 
 namespace {

@@ -9,13 +9,13 @@
 #include <thread>
 #include <vector>
 
-#include "server/api_error.h"
-#include "server/grammar_cost.h"
-#include "server/json_writer.h"
-#include "server/openai_reply.h"
-#include "server/openai_request.h"
-#include "server/request_body.h"
-#include "server/workers.h"
+#include "frontend/json/api_error.h"
+#include "frontend/grammar/grammar_cost.h"
+#include "frontend/json/json_writer.h"
+#include "frontend/openai/reply.h"
+#include "frontend/openai/request.h"
+#include "frontend/json/request_body.h"
+#include "frontend/generation/workers.h"
 
 namespace moebius {
 namespace {

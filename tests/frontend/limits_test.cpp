@@ -4,12 +4,12 @@
 
 #include <string>
 
-#include "server/api_error.h"
-#include "server/openai_request.h"
-#include "server/request_body.h"
-#include "server/schema_literals.h"
-#include "server/schema_size.h"
-#include "server/sglang_request.h"
+#include "frontend/json/api_error.h"
+#include "frontend/openai/request.h"
+#include "frontend/json/request_body.h"
+#include "frontend/grammar/schema_literals.h"
+#include "frontend/grammar/schema_size.h"
+#include "frontend/sglang/request.h"
 
 namespace moebius {
 namespace {

@@ -1,5 +1,5 @@
 // The HTTP server alone, with limits small enough to reach. tests/e2e has what ordinary clients see.
-#include "server/http.h"
+#include "http/server.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -11,8 +11,8 @@
 #include <sstream>
 #include <vector>
 
-#include "server/http_parser.h"
-#include "server/raw_client.h"
+#include "http/parser.h"
+#include "support/raw_client.h"
 
 namespace moebius {
 namespace {

@@ -1,4 +1,4 @@
-#include "text/fake_hub.h"
+#include "hub/fake_hub.h"
 
 #include <netinet/in.h>
 #include <sys/socket.h>

@@ -1,9 +1,9 @@
-#include "text/hub.h"
+#include "hub/hub.h"
 
 #include <optional>
 
-#include "text/fake_hub.h"
-#include "text/fixtures.h"
+#include "hub/fake_hub.h"
+#include "support/folder_test.h"
 
 namespace moebius {
 namespace {

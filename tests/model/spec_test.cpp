@@ -6,7 +6,7 @@
 #include <string>
 
 #include "base/error.h"
-#include "model/mathematics.h"
+#include "model/architecture.h"
 
 namespace moebius {
 namespace {

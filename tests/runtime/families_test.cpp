@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "rig.h"
-#include "runtime/routes.h"
+#include "runtime/routed_experts.h"
 #include "support/backends.h"
 
 namespace moebius {

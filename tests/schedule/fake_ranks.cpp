@@ -10,7 +10,7 @@
 
 #include "base/error.h"
 #include "base/random.h"
-#include "schedule/token_edits.h"
+#include "schedule/token_adjustments.h"
 
 namespace moebius {
 namespace {

@@ -10,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-#include "server/api_error.h"
+#include "frontend/json/api_error.h"
 
 namespace moebius {
 namespace {

@@ -11,9 +11,9 @@
 #include <vector>
 
 #include "backend/cpu/cpu_backend.h"
-#include "server/api_error.h"
-#include "server/queue_limit.h"
-#include "server/raw_client.h"
+#include "frontend/json/api_error.h"
+#include "frontend/generation/queue_limit.h"
+#include "support/raw_client.h"
 
 namespace moebius {
 namespace {

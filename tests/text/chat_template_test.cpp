@@ -4,7 +4,7 @@
 #include <array>
 #include <ctime>
 
-#include "text/fixtures.h"
+#include "support/folder_test.h"
 #include "text/reply_syntax.h"
 
 namespace moebius {

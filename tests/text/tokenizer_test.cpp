@@ -4,7 +4,7 @@
 #include <random>
 #include <thread>
 
-#include "text/fixtures.h"
+#include "support/folder_test.h"
 #include "text/guide.h"
 #include "text/stop_strings.h"
 #include "text/stream_decoder.h"

@@ -1,4 +1,4 @@
-#include "backend/cpu/meeting.h"
+#include "backend/cpu/barrier.h"
 
 #include <format>
 

@@ -11,7 +11,7 @@
 
 #include "backend/cpu/arenas.h"
 #include "backend/cpu/kernels.h"
-#include "backend/cpu/team.h"
+#include "backend/cpu/thread_pool.h"
 #include "backend/cpu/workspace.h"
 
 namespace moebius::cpu {

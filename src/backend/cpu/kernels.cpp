@@ -7,7 +7,7 @@
 #include <limits>
 #include <vector>
 
-#include "device/seeded.h"
+#include "device/dummy_values.h"
 
 // What is left: SSE2, AVX2, AVX-512 and AMD's AVX-512 with BF16 on x86, and NEON on Arm.
 #define HWY_DISABLED_TARGETS \

@@ -1,7 +1,7 @@
 // What a rank's operations and exchanges work with.
 #pragma once
 
-#include "backend/cpu/team.h"
+#include "backend/cpu/thread_pool.h"
 #include "backend/cpu/workspace.h"
 #include "device/dimensions.h"
 #include "device/operands.h"

@@ -5,7 +5,7 @@
 #include <memory>
 
 #include "backend/cpu/arenas.h"
-#include "backend/cpu/meeting.h"
+#include "backend/cpu/barrier.h"
 #include "network/links.h"
 
 namespace moebius::cpu {

@@ -1,4 +1,4 @@
-#include "backend/cpu/team.h"
+#include "backend/cpu/thread_pool.h"
 
 #include "backend/cpu/spin.h"
 

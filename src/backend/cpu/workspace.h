@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "backend/cpu/kernels.h"
-#include "base/carver.h"
+#include "base/bump_allocator.h"
 #include "device/dimensions.h"
 #include "device/operands.h"
 

@@ -3,7 +3,7 @@
 #include <format>
 
 #include "backend/cuda/api.h"
-#include "backend/cuda/seating.h"
+#include "backend/cuda/device_placement.h"
 #include "backend/cuda_memory/cards.h"
 #include "base/error.h"
 #include "base/numbers.h"

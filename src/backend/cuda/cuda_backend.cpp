@@ -14,7 +14,7 @@
 #include "backend/cuda/communicator.h"
 #include "backend/cuda/cuda_device.h"
 #include "backend/cuda/partition.h"
-#include "backend/cuda/seating.h"
+#include "backend/cuda/device_placement.h"
 #include "backend/cuda/stopwatch.h"
 #include "backend/cuda_memory/cards.h"
 #include "backend/cuda_memory/workspace.h"

@@ -1,4 +1,4 @@
-#include "backend/cuda/seating.h"
+#include "backend/cuda/device_placement.h"
 
 #include <algorithm>
 #include <bit>

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <format>
 
-#include "base/carver.h"
+#include "base/bump_allocator.h"
 #include "base/error.h"
 
 namespace moebius::cuda {

@@ -1,4 +1,4 @@
-#include "bench/timestamps.h"
+#include "bench/workload/timestamps.h"
 
 #include <algorithm>
 #include <cctype>

@@ -1,4 +1,4 @@
-#include "bench/trace_file.h"
+#include "bench/workload/trace_file.h"
 
 #include <algorithm>
 #include <array>
@@ -13,7 +13,7 @@
 #include <string>
 
 #include "base/error.h"
-#include "bench/timestamps.h"
+#include "bench/workload/timestamps.h"
 
 namespace moebius {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <istream>
 
-#include "bench/workload.h"
+#include "bench/workload/workload.h"
 
 namespace moebius {
 

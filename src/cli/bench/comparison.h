@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "bench/sharing.h"
-#include "bench/workload.h"
-#include "cli/launch.h"
+#include "bench/workload/workload.h"
+#include "launch/launch.h"
 
 namespace moebius {
 

@@ -2,9 +2,9 @@
 #include <format>
 #include <sstream>
 
-#include "cli/bench_step.h"
-#include "cli/bench_switch.h"
-#include "cli/comparison.h"
+#include "cli/bench/step.h"
+#include "cli/bench/switch.h"
+#include "cli/bench/comparison.h"
 #include "cli/flags.h"
 
 namespace moebius {

@@ -6,8 +6,8 @@
 
 #include "base/error.h"
 #include "bench/planning.h"
-#include "cli/comparison.h"
-#include "cli/systems.h"
+#include "cli/bench/comparison.h"
+#include "cli/bench/systems.h"
 
 namespace moebius {
 namespace {

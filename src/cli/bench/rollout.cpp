@@ -4,8 +4,8 @@
 #include <format>
 #include <map>
 
-#include "cli/comparison.h"
-#include "cli/systems.h"
+#include "cli/bench/comparison.h"
+#include "cli/bench/systems.h"
 
 namespace moebius {
 namespace {

@@ -1,4 +1,4 @@
-#include "cli/bench_step.h"
+#include "cli/bench/step.h"
 
 #include <algorithm>
 #include <format>

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "bench/step_timing.h"
-#include "cli/launch.h"
+#include "launch/launch.h"
 
 namespace moebius {
 

@@ -1,4 +1,4 @@
-#include "cli/bench_switch.h"
+#include "cli/bench/switch.h"
 
 #include <algorithm>
 #include <array>
@@ -8,7 +8,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "bench/switch_timing.h"
-#include "cli/systems.h"
+#include "cli/bench/systems.h"
 
 namespace moebius {
 namespace {

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "bench/lockstep.h"
-#include "cli/launch.h"
+#include "launch/launch.h"
 
 namespace moebius {
 

@@ -1,9 +1,9 @@
-#include "cli/systems.h"
+#include "cli/bench/systems.h"
 
 #include <algorithm>
 
 #include "base/error.h"
-#include "cli/progress_display.h"
+#include "launch/progress_display.h"
 
 namespace moebius {
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "bench/replay.h"
-#include "cli/launch.h"
+#include "launch/launch.h"
 #include "cli/report.h"
 
 namespace moebius {

@@ -6,9 +6,9 @@
 #include <system_error>
 
 #include "base/error.h"
-#include "bench/trace_file.h"
-#include "cli/comparison.h"
-#include "cli/systems.h"
+#include "bench/workload/trace_file.h"
+#include "cli/bench/comparison.h"
+#include "cli/bench/systems.h"
 
 namespace moebius {
 namespace {

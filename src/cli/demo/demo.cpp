@@ -1,4 +1,4 @@
-#include "cli/demo.h"
+#include "cli/demo/demo.h"
 
 #include <spdlog/spdlog.h>
 
@@ -6,13 +6,13 @@
 #include <utility>
 
 #include "base/error.h"
-#include "cli/demo_traffic.h"
-#include "cli/demo_view.h"
-#include "cli/progress_display.h"
-#include "cli/serve.h"
+#include "cli/demo/traffic.h"
+#include "cli/demo/view.h"
+#include "launch/progress_display.h"
+#include "cli/serve/serve.h"
 #include "layout/sharding.h"
 #include "server/server.h"
-#include "text/hub.h"
+#include "hub/hub.h"
 
 namespace moebius {
 namespace {

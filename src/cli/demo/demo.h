@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "cli/devices.h"
+#include "launch/devices.h"
 
 namespace moebius {
 

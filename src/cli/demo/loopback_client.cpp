@@ -1,4 +1,4 @@
-#include "cli/loopback_client.h"
+#include "cli/demo/loopback_client.h"
 
 #include <boost/asio/ip/tcp.hpp>
 #include <boost/asio/write.hpp>

@@ -1,4 +1,4 @@
-#include "cli/demo_traffic.h"
+#include "cli/demo/traffic.h"
 
 #include <array>
 #include <chrono>
@@ -7,7 +7,7 @@
 #include <semaphore>
 
 #include "base/error.h"
-#include "cli/loopback_client.h"
+#include "cli/demo/loopback_client.h"
 
 namespace moebius {
 namespace {

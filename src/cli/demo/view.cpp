@@ -1,4 +1,4 @@
-#include "cli/demo_view.h"
+#include "cli/demo/view.h"
 
 #include <spdlog/fmt/fmt.h>
 #include <unistd.h>
@@ -7,7 +7,7 @@
 #include <cstdlib>
 #include <iostream>
 
-#include "cli/progress_display.h"
+#include "launch/progress_display.h"
 
 namespace moebius {
 namespace {

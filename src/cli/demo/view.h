@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-#include "cli/demo_traffic.h"
+#include "cli/demo/traffic.h"
 #include "engine/engine.h"
 
 namespace moebius {

@@ -1,13 +1,13 @@
-#include "cli/generate_file.h"
+#include "cli/generate/file.h"
 
 #include <deque>
 #include <format>
 #include <utility>
 
 #include "base/error.h"
-#include "cli/progress_display.h"
-#include "server/json_writer.h"
-#include "server/request_fields.h"
+#include "launch/progress_display.h"
+#include "frontend/json/json_writer.h"
+#include "frontend/json/request_fields.h"
 
 namespace moebius {
 namespace {

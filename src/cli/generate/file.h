@@ -4,8 +4,8 @@
 #include <functional>
 #include <string_view>
 
-#include "cli/local_client.h"
-#include "cli/request_file.h"
+#include "cli/generate/local_client.h"
+#include "cli/generate/request_file.h"
 
 namespace moebius {
 

@@ -3,8 +3,8 @@
 #include <format>
 
 #include "cli/flags.h"
-#include "cli/generate.h"
-#include "server/json_writer.h"
+#include "cli/generate/generate.h"
+#include "frontend/json/json_writer.h"
 #include "text/stream_decoder.h"
 
 namespace moebius {

@@ -1,13 +1,13 @@
-#include "cli/generate.h"
+#include "cli/generate/generate.h"
 
 #include <fstream>
 #include <iostream>
 #include <utility>
 
 #include "base/error.h"
-#include "cli/generate_file.h"
-#include "cli/generate_prompt.h"
-#include "server/json_writer.h"
+#include "cli/generate/file.h"
+#include "cli/generate/prompt.h"
+#include "frontend/json/json_writer.h"
 #include "text/stream_decoder.h"
 
 namespace moebius {

@@ -1,4 +1,4 @@
-#include "cli/local_client.h"
+#include "cli/generate/local_client.h"
 
 #include <spdlog/spdlog.h>
 
@@ -8,9 +8,9 @@
 #include <mutex>
 #include <utility>
 
-#include "server/api_error.h"
-#include "server/openai_request.h"
-#include "server/request_fields.h"
+#include "frontend/json/api_error.h"
+#include "frontend/openai/request.h"
+#include "frontend/json/request_fields.h"
 
 namespace moebius {
 

@@ -8,9 +8,9 @@
 #include <string>
 
 #include "engine/engine.h"
-#include "server/http.h"
-#include "server/served_model.h"
-#include "server/workers.h"
+#include "base/responder.h"
+#include "frontend/model/served_model.h"
+#include "frontend/generation/workers.h"
 
 namespace moebius {
 

@@ -1,4 +1,4 @@
-#include "cli/generate_prompt.h"
+#include "cli/generate/prompt.h"
 
 #include <spdlog/spdlog.h>
 #include <unistd.h>
@@ -8,9 +8,9 @@
 #include <sstream>
 
 #include "base/error.h"
-#include "cli/request_file.h"
-#include "server/json_writer.h"
-#include "server/request_fields.h"
+#include "cli/generate/request_file.h"
+#include "frontend/json/json_writer.h"
+#include "frontend/json/request_fields.h"
 #include "text/stream_decoder.h"
 
 namespace moebius {

@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "cli/local_client.h"
+#include "cli/generate/local_client.h"
 
 namespace moebius {
 

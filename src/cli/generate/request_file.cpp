@@ -1,11 +1,11 @@
-#include "cli/request_file.h"
+#include "cli/generate/request_file.h"
 
 #include <format>
 #include <utility>
 
-#include "server/api_error.h"
-#include "server/json_writer.h"
-#include "server/request_fields.h"
+#include "frontend/json/api_error.h"
+#include "frontend/json/json_writer.h"
+#include "frontend/json/request_fields.h"
 
 namespace moebius {
 namespace {

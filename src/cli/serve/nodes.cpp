@@ -1,4 +1,4 @@
-#include "cli/nodes.h"
+#include "cli/serve/nodes.h"
 
 #include <spdlog/spdlog.h>
 #include <sys/prctl.h>
@@ -16,8 +16,8 @@
 #include <thread>
 
 #include "base/error.h"
-#include "cli/stopping.h"
-#include "model/mathematics.h"
+#include "cli/serve/stopping.h"
+#include "model/architecture.h"
 
 namespace moebius {
 namespace {

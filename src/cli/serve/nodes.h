@@ -5,7 +5,7 @@
 #include <memory>
 #include <string>
 
-#include "cli/launch.h"
+#include "launch/launch.h"
 #include "network/agreement.h"
 
 namespace moebius {

@@ -1,4 +1,4 @@
-#include "cli/serve.h"
+#include "cli/serve/serve.h"
 
 #include <spdlog/spdlog.h>
 
@@ -10,7 +10,7 @@
 #include <utility>
 
 #include "base/clock.h"
-#include "cli/stopping.h"
+#include "cli/serve/stopping.h"
 #include "text/stream_decoder.h"
 
 namespace moebius {

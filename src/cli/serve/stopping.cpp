@@ -1,4 +1,4 @@
-#include "cli/stopping.h"
+#include "cli/serve/stopping.h"
 
 #include <semaphore.h>
 #include <unistd.h>

@@ -1,11 +1,11 @@
-#include "server/chat_messages.h"
+#include "frontend/generation/chat_messages.h"
 
 #include <algorithm>
 #include <optional>
 #include <vector>
 
-#include "server/api_error.h"
-#include "server/request_limits.h"
+#include "frontend/json/api_error.h"
+#include "frontend/json/request_limits.h"
 
 namespace moebius {
 namespace {

@@ -7,8 +7,8 @@
 #include <string>
 #include <string_view>
 
-#include "server/json_writer.h"
-#include "server/request_fields.h"
+#include "frontend/json/json_writer.h"
+#include "frontend/json/request_fields.h"
 #include "text/chat_template.h"
 
 namespace moebius {

@@ -1,4 +1,4 @@
-#include "server/generation.h"
+#include "frontend/generation/generation.h"
 
 #include <spdlog/spdlog.h>
 
@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "engine/validate.h"
-#include "server/api_error.h"
-#include "server/mask_feed.h"
+#include "frontend/json/api_error.h"
+#include "frontend/generation/mask_feed.h"
 #include "text/arguments_guide.h"
 
 namespace moebius {

@@ -7,12 +7,12 @@
 #include <vector>
 
 #include "engine/engine.h"
-#include "server/grammar_cost.h"
-#include "server/http.h"
-#include "server/reply_decoder.h"
-#include "server/reply_format.h"
-#include "server/served_model.h"
-#include "server/workers.h"
+#include "frontend/grammar/grammar_cost.h"
+#include "base/responder.h"
+#include "frontend/generation/reply_decoder.h"
+#include "frontend/generation/reply_format.h"
+#include "frontend/model/served_model.h"
+#include "frontend/generation/workers.h"
 #include "text/guide.h"
 
 namespace moebius {

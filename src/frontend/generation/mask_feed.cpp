@@ -1,4 +1,4 @@
-#include "server/mask_feed.h"
+#include "frontend/generation/mask_feed.h"
 
 #include <algorithm>
 #include <deque>
@@ -8,8 +8,8 @@
 
 #include "base/clock.h"
 #include "base/error.h"
-#include "server/queue_limit.h"
-#include "server/request_limits.h"
+#include "frontend/generation/queue_limit.h"
+#include "frontend/json/request_limits.h"
 
 namespace moebius {
 namespace {

@@ -14,7 +14,7 @@
 #include <vector>
 
 #include "engine/engine.h"
-#include "server/workers.h"
+#include "frontend/generation/workers.h"
 #include "text/reply_guide.h"
 
 namespace moebius {

@@ -1,4 +1,4 @@
-#include "server/prompt_reader.h"
+#include "frontend/generation/prompt_reader.h"
 
 #include <limits>
 #include <span>
@@ -6,10 +6,10 @@
 #include <utility>
 
 #include "engine/validate.h"
-#include "server/api_error.h"
-#include "server/chat_messages.h"
-#include "server/json_writer.h"
-#include "server/request_limits.h"
+#include "frontend/json/api_error.h"
+#include "frontend/generation/chat_messages.h"
+#include "frontend/json/json_writer.h"
+#include "frontend/json/request_limits.h"
 
 namespace moebius {
 namespace {

@@ -5,8 +5,8 @@
 #include <string_view>
 #include <vector>
 
-#include "server/request_fields.h"
-#include "server/served_model.h"
+#include "frontend/json/request_fields.h"
+#include "frontend/model/served_model.h"
 #include "text/reasoning_parser.h"
 
 namespace moebius {

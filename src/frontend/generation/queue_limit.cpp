@@ -1,8 +1,8 @@
-#include "server/queue_limit.h"
+#include "frontend/generation/queue_limit.h"
 
 #include <string>
 
-#include "server/api_error.h"
+#include "frontend/json/api_error.h"
 
 namespace moebius {
 

@@ -1,4 +1,4 @@
-#include "server/reply_decoder.h"
+#include "frontend/generation/reply_decoder.h"
 
 #include <algorithm>
 #include <iterator>

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "schedule/request.h"
-#include "server/served_model.h"
+#include "frontend/model/served_model.h"
 #include "text/reasoning_parser.h"
 #include "text/stop_strings.h"
 #include "text/stream_decoder.h"

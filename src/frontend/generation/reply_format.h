@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "server/reply_decoder.h"
+#include "frontend/generation/reply_decoder.h"
 
 namespace moebius {
 

@@ -1,4 +1,4 @@
-#include "server/order_builder.h"
+#include "frontend/generation/request_builder.h"
 
 #include <algorithm>
 #include <random>
@@ -6,9 +6,9 @@
 #include <utility>
 
 #include "base/random.h"
-#include "server/api_error.h"
-#include "server/prompt_reader.h"
-#include "server/request_limits.h"
+#include "frontend/json/api_error.h"
+#include "frontend/generation/prompt_reader.h"
+#include "frontend/json/request_limits.h"
 
 namespace moebius {
 

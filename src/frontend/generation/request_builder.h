@@ -8,9 +8,9 @@
 #include <string_view>
 #include <vector>
 
-#include "server/generation.h"
-#include "server/openai_answer_form.h"
-#include "server/request_fields.h"
+#include "frontend/generation/generation.h"
+#include "frontend/grammar/answer_form.h"
+#include "frontend/json/request_fields.h"
 
 namespace moebius {
 

@@ -1,12 +1,12 @@
-#include "server/openai_sampling.h"
+#include "frontend/generation/sampling_fields.h"
 
 #include <algorithm>
 #include <charconv>
 #include <cmath>
 #include <string>
 
-#include "server/prompt_reader.h"
-#include "server/request_limits.h"
+#include "frontend/generation/prompt_reader.h"
+#include "frontend/json/request_limits.h"
 
 namespace moebius {
 namespace {

@@ -4,9 +4,9 @@
 #include <string_view>
 
 #include "schedule/request.h"
-#include "server/reply_decoder.h"
-#include "server/request_fields.h"
-#include "server/served_model.h"
+#include "frontend/generation/reply_decoder.h"
+#include "frontend/json/request_fields.h"
+#include "frontend/model/served_model.h"
 
 namespace moebius {
 

@@ -1,4 +1,4 @@
-#include "server/weight_versions.h"
+#include "frontend/generation/weight_versions.h"
 
 namespace moebius {
 

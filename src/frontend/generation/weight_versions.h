@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "schedule/request.h"
-#include "server/json_writer.h"
+#include "frontend/json/json_writer.h"
 
 namespace moebius {
 

@@ -1,4 +1,4 @@
-#include "server/workers.h"
+#include "frontend/generation/workers.h"
 
 #include <pthread.h>
 

@@ -1,14 +1,14 @@
-#include "server/openai_answer_form.h"
+#include "frontend/grammar/answer_form.h"
 
 #include <algorithm>
 #include <array>
 #include <utility>
 #include <vector>
 
-#include "server/api_error.h"
-#include "server/lark.h"
-#include "server/request_limits.h"
-#include "server/schema_literals.h"
+#include "frontend/json/api_error.h"
+#include "frontend/grammar/lark.h"
+#include "frontend/json/request_limits.h"
+#include "frontend/grammar/schema_literals.h"
 #include "text/gbnf.h"
 
 namespace moebius {

@@ -5,9 +5,9 @@
 #include <optional>
 #include <string>
 
-#include "server/grammar_cost.h"
-#include "server/request_fields.h"
-#include "server/served_model.h"
+#include "frontend/grammar/grammar_cost.h"
+#include "frontend/json/request_fields.h"
+#include "frontend/model/served_model.h"
 #include "text/guide.h"
 
 namespace moebius {

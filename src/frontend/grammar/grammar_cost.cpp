@@ -1,4 +1,4 @@
-#include "server/grammar_cost.h"
+#include "frontend/grammar/grammar_cost.h"
 
 #include <algorithm>
 #include <cctype>
@@ -8,9 +8,9 @@
 #include <utility>
 #include <vector>
 
-#include "server/api_error.h"
-#include "server/request_limits.h"
-#include "server/schema_size.h"
+#include "frontend/json/api_error.h"
+#include "frontend/json/request_limits.h"
+#include "frontend/grammar/schema_size.h"
 #include "text/grammar_lexemes.h"
 
 namespace moebius {

@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <string_view>
 
-#include "server/request_body.h"
+#include "frontend/json/request_body.h"
 
 namespace moebius {
 

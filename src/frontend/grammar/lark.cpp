@@ -1,8 +1,8 @@
-#include "server/lark.h"
+#include "frontend/grammar/lark.h"
 
 #include <utility>
 
-#include "server/json_writer.h"
+#include "frontend/json/json_writer.h"
 
 namespace moebius {
 namespace {

@@ -1,4 +1,4 @@
-#include "server/schema_literals.h"
+#include "frontend/grammar/schema_literals.h"
 
 #include <algorithm>
 #include <array>
@@ -6,7 +6,7 @@
 #include <unordered_set>
 #include <vector>
 
-#include "server/json_writer.h"
+#include "frontend/json/json_writer.h"
 
 namespace moebius {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <string>
 
-#include "server/request_body.h"
+#include "frontend/json/request_body.h"
 
 namespace moebius {
 

@@ -1,4 +1,4 @@
-#include "server/schema_size.h"
+#include "frontend/grammar/schema_size.h"
 
 #include <algorithm>
 #include <array>

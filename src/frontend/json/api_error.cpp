@@ -1,4 +1,4 @@
-#include "server/api_error.h"
+#include "frontend/json/api_error.h"
 
 #include "text/stream_decoder.h"
 

@@ -5,8 +5,8 @@
 #include <string_view>
 
 #include "base/error.h"
-#include "server/http.h"
-#include "server/json_writer.h"
+#include "base/responder.h"
+#include "frontend/json/json_writer.h"
 
 namespace moebius {
 

@@ -1,4 +1,4 @@
-#include "server/json_writer.h"
+#include "frontend/json/json_writer.h"
 
 namespace moebius {
 

@@ -1,11 +1,11 @@
-#include "server/request_body.h"
+#include "frontend/json/request_body.h"
 
 #include <cstdlib>
 #include <map>
 #include <nlohmann/json.hpp>
 #include <utility>
 
-#include "server/api_error.h"
+#include "frontend/json/api_error.h"
 
 namespace moebius {
 namespace {

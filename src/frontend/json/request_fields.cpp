@@ -1,10 +1,10 @@
-#include "server/request_fields.h"
+#include "frontend/json/request_fields.h"
 
 #include <cmath>
 
-#include "server/api_error.h"
-#include "server/json_writer.h"
-#include "server/request_limits.h"
+#include "frontend/json/api_error.h"
+#include "frontend/json/json_writer.h"
+#include "frontend/json/request_limits.h"
 
 namespace moebius {
 namespace {

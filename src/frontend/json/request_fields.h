@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "base/numbers.h"
-#include "server/request_body.h"
+#include "frontend/json/request_body.h"
 
 namespace moebius {
 

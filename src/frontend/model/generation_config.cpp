@@ -1,4 +1,4 @@
-#include "server/generation_config.h"
+#include "frontend/model/generation_config.h"
 
 #include <array>
 #include <filesystem>
@@ -8,8 +8,8 @@
 
 #include "base/error.h"
 #include "base/files.h"
-#include "server/openai_sampling.h"
-#include "server/request_fields.h"
+#include "frontend/generation/sampling_fields.h"
+#include "frontend/json/request_fields.h"
 
 namespace moebius {
 namespace {

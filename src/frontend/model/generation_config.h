@@ -1,7 +1,7 @@
 // What a model's generation_config.json asks of every request that does not say otherwise.
 #pragma once
 
-#include "server/served_model.h"
+#include "frontend/model/served_model.h"
 
 namespace moebius {
 

@@ -1,4 +1,4 @@
-#include "server/served_model.h"
+#include "frontend/model/served_model.h"
 
 #include <algorithm>
 #include <system_error>
@@ -6,7 +6,7 @@
 
 #include "base/error.h"
 #include "base/files.h"
-#include "server/generation_config.h"
+#include "frontend/model/generation_config.h"
 
 namespace moebius {
 namespace {

@@ -1,9 +1,9 @@
-#include "server/update_checkpoint.h"
+#include "frontend/model/update_checkpoint.h"
 
 #include "base/error.h"
 #include "base/files.h"
-#include "model/mathematics.h"
-#include "server/request_fields.h"
+#include "model/architecture.h"
+#include "frontend/json/request_fields.h"
 
 namespace moebius {
 

@@ -5,7 +5,7 @@
 #include <memory>
 
 #include "model/checkpoint.h"
-#include "server/served_model.h"
+#include "frontend/model/served_model.h"
 
 namespace moebius {
 

@@ -1,9 +1,9 @@
-#include "server/openai_logprobs.h"
+#include "frontend/openai/logprobs.h"
 
 #include <algorithm>
 #include <vector>
 
-#include "server/reply_format.h"
+#include "frontend/generation/reply_format.h"
 #include "text/token_offsets.h"
 
 namespace moebius {

@@ -8,8 +8,8 @@
 #include <string_view>
 #include <vector>
 
-#include "server/json_writer.h"
-#include "server/reply_decoder.h"
+#include "frontend/json/json_writer.h"
+#include "frontend/generation/reply_decoder.h"
 #include "text/stream_decoder.h"
 #include "text/tokenizer.h"
 

@@ -1,4 +1,4 @@
-#include "server/openai_reply.h"
+#include "frontend/openai/reply.h"
 
 #include <algorithm>
 #include <array>
@@ -7,9 +7,9 @@
 #include <utility>
 
 #include "base/random.h"
-#include "server/json_writer.h"
-#include "server/openai_logprobs.h"
-#include "server/weight_versions.h"
+#include "frontend/json/json_writer.h"
+#include "frontend/openai/logprobs.h"
+#include "frontend/generation/weight_versions.h"
 
 namespace moebius {
 namespace {

@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "server/reply_format.h"
-#include "server/served_model.h"
+#include "frontend/generation/reply_format.h"
+#include "frontend/model/served_model.h"
 
 namespace moebius {
 

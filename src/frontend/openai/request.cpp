@@ -1,15 +1,15 @@
-#include "server/openai_request.h"
+#include "frontend/openai/request.h"
 
 #include <algorithm>
 #include <array>
 #include <string>
 #include <utility>
 
-#include "server/openai_reply.h"
-#include "server/openai_sampling.h"
-#include "server/order_builder.h"
-#include "server/prompt_reader.h"
-#include "server/request_limits.h"
+#include "frontend/openai/reply.h"
+#include "frontend/generation/sampling_fields.h"
+#include "frontend/generation/request_builder.h"
+#include "frontend/generation/prompt_reader.h"
+#include "frontend/json/request_limits.h"
 
 namespace moebius {
 namespace {

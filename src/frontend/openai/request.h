@@ -3,8 +3,8 @@
 
 #include <string_view>
 
-#include "server/generation.h"
-#include "server/served_model.h"
+#include "frontend/generation/generation.h"
+#include "frontend/model/served_model.h"
 
 namespace moebius {
 

@@ -1,8 +1,8 @@
-#include "server/tokenize.h"
+#include "frontend/openai/tokenize.h"
 
-#include "server/json_writer.h"
-#include "server/prompt_reader.h"
-#include "server/request_limits.h"
+#include "frontend/json/json_writer.h"
+#include "frontend/generation/prompt_reader.h"
+#include "frontend/json/request_limits.h"
 
 namespace moebius {
 

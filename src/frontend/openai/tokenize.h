@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-#include "server/served_model.h"
+#include "frontend/model/served_model.h"
 
 namespace moebius {
 

@@ -1,4 +1,4 @@
-#include "server/sglang_reply.h"
+#include "frontend/sglang/reply.h"
 
 #include <algorithm>
 #include <bit>
@@ -8,8 +8,8 @@
 #include <utility>
 
 #include "base/clock.h"
-#include "server/json_writer.h"
-#include "server/weight_versions.h"
+#include "frontend/json/json_writer.h"
+#include "frontend/generation/weight_versions.h"
 
 namespace moebius {
 namespace {

@@ -5,9 +5,9 @@
 #include <string>
 #include <vector>
 
-#include "server/generation.h"
-#include "server/reply_format.h"
-#include "server/served_model.h"
+#include "frontend/generation/generation.h"
+#include "frontend/generation/reply_format.h"
+#include "frontend/model/served_model.h"
 
 namespace moebius {
 

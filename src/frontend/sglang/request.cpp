@@ -1,16 +1,16 @@
-#include "server/sglang_request.h"
+#include "frontend/sglang/request.h"
 
 #include <algorithm>
 #include <array>
 #include <string>
 #include <utility>
 
-#include "server/json_writer.h"
-#include "server/openai_sampling.h"
-#include "server/order_builder.h"
-#include "server/prompt_reader.h"
-#include "server/request_limits.h"
-#include "server/sglang_reply.h"
+#include "frontend/json/json_writer.h"
+#include "frontend/generation/sampling_fields.h"
+#include "frontend/generation/request_builder.h"
+#include "frontend/generation/prompt_reader.h"
+#include "frontend/json/request_limits.h"
+#include "frontend/sglang/reply.h"
 
 namespace moebius {
 namespace {

@@ -1,11 +1,11 @@
-#include "server/layout_control.h"
+#include "server/admin/layout_control.h"
 
 #include <nlohmann/json.hpp>
 #include <optional>
 
-#include "server/api_error.h"
-#include "server/json_writer.h"
-#include "server/request_fields.h"
+#include "frontend/json/api_error.h"
+#include "frontend/json/json_writer.h"
+#include "frontend/json/request_fields.h"
 
 namespace moebius {
 namespace {

@@ -6,8 +6,8 @@
 #include <string_view>
 
 #include "engine/engine.h"
-#include "server/http.h"
-#include "server/json_writer.h"
+#include "http/server.h"
+#include "frontend/json/json_writer.h"
 
 namespace moebius {
 

@@ -1,14 +1,14 @@
-#include "server/trainer_control.h"
+#include "server/admin/trainer_control.h"
 
 #include <array>
 #include <string>
 #include <utility>
 
-#include "server/api_error.h"
-#include "server/json_writer.h"
-#include "server/order_builder.h"
-#include "server/request_fields.h"
-#include "server/update_checkpoint.h"
+#include "frontend/json/api_error.h"
+#include "frontend/json/json_writer.h"
+#include "frontend/generation/request_builder.h"
+#include "frontend/json/request_fields.h"
+#include "frontend/model/update_checkpoint.h"
 
 namespace moebius {
 namespace {

@@ -1,6 +1,6 @@
-#include "server/trainer_info.h"
+#include "server/admin/trainer_info.h"
 
-#include "server/json_writer.h"
+#include "frontend/json/json_writer.h"
 #include "text/stream_decoder.h"
 
 namespace moebius {

@@ -1,4 +1,4 @@
-#include "server/history.h"
+#include "server/monitor/history.h"
 
 #include <spdlog/spdlog.h>
 
@@ -8,7 +8,7 @@
 #include <random>
 #include <vector>
 
-#include "server/layout_control.h"
+#include "server/admin/layout_control.h"
 
 namespace moebius {
 namespace {

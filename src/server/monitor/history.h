@@ -11,7 +11,7 @@
 
 #include "base/clock.h"
 #include "engine/engine.h"
-#include "server/json_writer.h"
+#include "frontend/json/json_writer.h"
 
 namespace moebius {
 

@@ -1,4 +1,4 @@
-#include "server/metrics.h"
+#include "server/monitor/metrics.h"
 
 #include <prometheus/counter.h>
 #include <prometheus/histogram.h>
@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "server/reply_format.h"
+#include "frontend/generation/reply_format.h"
 
 namespace moebius {
 namespace {

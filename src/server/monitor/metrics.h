@@ -7,7 +7,7 @@
 #include <string_view>
 
 #include "engine/engine.h"
-#include "server/http.h"
+#include "http/server.h"
 
 namespace moebius {
 

@@ -1,9 +1,9 @@
-#include "server/page.h"
+#include "server/monitor/page.h"
 
 #include <charconv>
 
-#include "server/api_error.h"
-#include "server/layout_control.h"
+#include "frontend/json/api_error.h"
+#include "server/admin/layout_control.h"
 #include "text/stream_decoder.h"
 
 namespace moebius {

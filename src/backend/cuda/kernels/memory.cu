@@ -2,7 +2,7 @@
 
 #include "backend/cuda/kernels/common.cuh"
 #include "backend/cuda/kernels/memory.h"
-#include "device/seeded.h"
+#include "device/dummy_values.h"
 
 namespace moebius::cuda {
 namespace {

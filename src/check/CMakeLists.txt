@@ -1,0 +1,1 @@
+moebius_layer(USES moebius::engine PRIVATE moebius::bench)

@@ -1,0 +1,1 @@
+moebius_layer(USES moebius::base PRIVATE boost_headers)
