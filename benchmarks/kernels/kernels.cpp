@@ -32,8 +32,8 @@ class Rank {
  public:
   Rank(const Dimensions& dimensions, std::size_t gibibytes)
       : arena_(watch_.zeros<std::byte>(gibibytes << 30U), gibibytes << 30U),
-        memory_{dimensions, arena_, carve_workspace(arena_.data(), dimensions, queue().multiprocessors())} {
-    carver_.reserve(memory_.workspace.bytes);
+        memory_{dimensions, arena_, allocate_workspace(arena_.data(), dimensions, queue().multiprocessors())} {
+    allocator_.reserve(memory_.workspace.bytes);
   }
 
   Queue& queue() { return watch_.queue(); }
@@ -42,8 +42,8 @@ class Rank {
 
   template <typename T>
   T* take(std::size_t count) {
-    T* data = carver_.take<T>(count);
-    check(carver_.used_bytes() <= arena_.size(), "the benchmark's operands fit its arena");
+    T* data = allocator_.take<T>(count);
+    check(allocator_.used_bytes() <= arena_.size(), "the benchmark's operands fit its arena");
     return data;
   }
   template <typename T>
@@ -56,7 +56,7 @@ class Rank {
   Bf16* random(int rows, int columns, float spread = 1.0F) {
     Bf16* data = take<Bf16>(std::size_t{1} * rows * columns);
     ops().fill(
-        {.data = data, .rows = {0, rows}, .columns = {0, columns}, .seed = carver_.used_bytes(), .spread = spread});
+        {.data = data, .rows = {0, rows}, .columns = {0, columns}, .seed = allocator_.used_bytes(), .spread = spread});
     return data;
   }
 
@@ -78,7 +78,7 @@ class Rank {
   Stopwatch watch_{has_hopper_code()};
   std::span<std::byte> arena_;
   RankMemory memory_;
-  Carver carver_{arena_.data(), 1024};
+  BumpAllocator allocator_{arena_.data(), 1024};
   std::unique_ptr<Ops> ops_ = make_ops(queue(), memory_);
 };
 
@@ -92,7 +92,7 @@ constexpr Dimensions kQwen30B{.hidden = 2048,
                               .vocabulary = 151936,
                               .vocabulary_shard = 151936,
                               .max_tp_rows = kMaxRows,
-                              .max_draws = 256};
+                              .max_samples = 256};
 
 // Choices among all of a model's experts, of which the rank has the first `own`. Skewed ones follow Zipf's law.
 std::vector<std::int32_t> draw_choices(std::mt19937& generator, int tokens, int own, bool skewed) {
@@ -175,18 +175,18 @@ void time_all_experts() {
 void time_attention(int requests, int tokens, bool prefill) {
   const Dimensions& d = kQwen30B;
   Rank rank(d, 6);
-  const int pages_per_seat = ceil_div(tokens, kPageTokens);
-  std::vector<std::int32_t> table(std::size_t{1} * requests * pages_per_seat);
+  const int pages_per_slot = ceil_div(tokens, kPageTokens);
+  std::vector<std::int32_t> table(std::size_t{1} * requests * pages_per_slot);
   std::iota(table.begin(), table.end(), 0);
   std::ranges::shuffle(table, std::mt19937());
   std::vector<std::int32_t> positions;
-  std::vector<std::int32_t> seats;
+  std::vector<std::int32_t> slots;
   std::vector<Chunk> chunks;
-  for (int seat = 0; seat < requests; ++seat) {
-    chunks.push_back({seat * tokens, tokens});
+  for (int slot = 0; slot < requests; ++slot) {
+    chunks.push_back({slot * tokens, tokens});
     for (int position = prefill ? 0 : tokens - 1; position < tokens; ++position) {
       positions.push_back(position);
-      seats.push_back(seat);
+      slots.push_back(slot);
     }
   }
   const int rows = static_cast<int>(positions.size());
@@ -200,8 +200,8 @@ void time_attention(int requests, int tokens, bool prefill) {
                       .key_norm = norm,
                       .rope_frequencies = rank.put(std::vector(d.head_size / 2, 0.01F)),
                       .scale_log2 = 0.1275F,
-                      .kv = {nullptr, rank.put(table), pages_per_seat},
-                      .batch = {rows, prefill ? 0 : rows, prefill ? requests : 0, rank.put(positions), rank.put(seats),
+                      .kv = {nullptr, rank.put(table), pages_per_slot},
+                      .batch = {rows, prefill ? 0 : rows, prefill ? requests : 0, rank.put(positions), rank.put(slots),
                                 rank.put(chunks)},
                       .counter = rank.workspace().tile_counter};
   std::vector<Bf16*> caches(kLayers);
@@ -228,7 +228,7 @@ void time_all_attention() {
 }
 
 void time_sampling() {
-  constexpr int kRows = kQwen30B.max_draws;
+  constexpr int kRows = kQwen30B.max_samples;
   Rank rank(kQwen30B, 2);
   float* logits = rank.take<float>(std::size_t{kRows} * kQwen30B.vocabulary);
   const int hidden = kQwen30B.hidden;
@@ -237,17 +237,17 @@ void time_sampling() {
                     6.0F / std::sqrt(static_cast<float>(hidden)), logits);  // a deviation of 2: a long tail
   for (const int rows : {1, kRows}) {
     for (const Sampling sampling : {Sampling{0.0F}, Sampling{0.7F}, Sampling{0.7F, 0.9F}, Sampling{0.7F, 0.8F, 20}}) {
-      std::vector<Draw> each(rows, {sampling});
+      std::vector<SampleRow> each(rows, {sampling});
       for (int row = 0; row < rows; ++row) {
         each[row].position = row;
       }
-      const Draws draws{rank.put(each), rank.put(std::vector{rows}), rows, rank.take<ScoredToken>(rows),
-                        rank.take<TopTokens>(rows)};
+      const SampleBatch samples{rank.put(each), rank.put(std::vector{rows}), rows, rank.take<TokenLogprob>(rows),
+                                rank.take<TopTokens>(rows)};
       std::cout << std::format(
           R"({{"kernel":"sampling","case":"{} rows, temperature {}, top-p {}, top-k {}","us":{:.1f}}})"
           "\n",
           rows, sampling.temperature, sampling.top_p, sampling.top_k,
-          rank.microseconds([&](int) { rank.ops().sample(logits, draws); }));
+          rank.microseconds([&](int) { rank.ops().sample(logits, samples); }));
     }
   }
 }

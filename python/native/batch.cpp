@@ -10,17 +10,17 @@
 
 #include "base/error.h"
 #include "cli/generate/local_client.h"
-#include "launch/progress_display.h"
 #include "frontend/openai/request.h"
+#include "launch/progress_display.h"
 
 namespace moebius::python {
 
-void ScoredTokens::add(const OutputToken& token) {
+void TokenLogprobs::add(const OutputToken& token) {
   ids.push_back(token.token);
   logprobs.push_back(token.logprob);
   if (!token.top.empty()) {
     top.emplace_back();
-    for (const ScoredToken& other : token.top) {
+    for (const TokenLogprob& other : token.top) {
       top.back().emplace_back(other.token, other.logprob);
     }
   }
@@ -70,7 +70,7 @@ class Batch::Collector final : public ReplyFormat {
     if (output.finish) {
       sample.finish = *output.finish;
       sample.weight_version = *output.weight_version;
-      sample.routes = output.routes;
+      sample.routed_experts = output.routed_experts;
       ++tally_->ended_samples;
     }
   }
@@ -101,7 +101,7 @@ class Batch::Listener final : public Responder {
   }
   void on_abandon(std::function<void()> callback) override { tally_->cancellers.push_back(std::move(callback)); }
   void run_quick(std::function<void()> work) override {
-    workers_.post(Chore::kWrite, WorkSize::kSmall, std::move(work));
+    workers_.post(TaskKind::kWrite, WorkSize::kSmall, std::move(work));
   }
 
  private:
@@ -115,16 +115,16 @@ Batch::Batch(const Session& session) : session_(session), tally_(std::make_share
 void Batch::add(bool is_chat, const std::string& body, const Extras& extras) {
   session_.use([&](const Loaded& loaded) {
     const auto read = is_chat ? read_chat_request : read_completion_request;
-    GenerationOrder order = read(body, loaded.model, loaded.engine->capacity().max_request_tokens);
-    order.text.calls = nullptr;  // the text is all that the model wrote
-    order.text.reasoning = ReasoningPhase::kAnswer;
+    GenerationRequest parsed = read(body, loaded.model, loaded.engine->capacity().max_request_tokens);
+    parsed.text.calls = nullptr;  // the text is all that the model wrote
+    parsed.text.reasoning = ReasoningPhase::kAnswer;
 
-    Request& first = order.requests.front();
+    Request& first = parsed.requests.front();
     first.prompt_logprobs = extras.prompt_logprobs >= 0;
     first.sampling.top_logprobs = std::max(first.sampling.top_logprobs, extras.prompt_logprobs);
-    for (Request& request : order.requests) {
-      request.sampling.tempered_logprob = extras.tempered_logprobs;
-      request.wants_routes = extras.routed_experts;
+    for (Request& request : parsed.requests) {
+      request.sampling.processed_logprob = extras.processed_logprobs;
+      request.wants_routed_experts = extras.routed_experts;
       if (extras.until_full) {
         request.max_tokens.reset();
       }
@@ -132,10 +132,10 @@ void Batch::add(bool is_chat, const std::string& body, const Extras& extras) {
     }
 
     replies_.push_back(
-        std::make_shared<Reply>(first.prompt, ScoredTokens(), std::vector<Sample>(order.requests.size())));
-    order.format = std::make_unique<Collector>(replies_.back(), tally_);
-    samples_ += order.requests.size();
-    orders_.push_back(std::move(order));
+        std::make_shared<Reply>(first.prompt, TokenLogprobs(), std::vector<Sample>(parsed.requests.size())));
+    parsed.format = std::make_unique<Collector>(replies_.back(), tally_);
+    samples_ += parsed.requests.size();
+    orders_.push_back(std::move(parsed));
   });
 }
 
@@ -145,8 +145,8 @@ void Batch::start(bool show_progress) {
   }
   session_.use([&](Loaded& loaded) {
     loaded.engine->submit_together([&] {
-      for (GenerationOrder& order : std::exchange(orders_, {})) {
-        start_generation(*loaded.engine, loaded.model, loaded.workers, std::move(order),
+      for (GenerationRequest& parsed : std::exchange(orders_, {})) {
+        start_generation(*loaded.engine, loaded.model, loaded.workers, std::move(parsed),
                          std::make_shared<Listener>(loaded.workers, tally_));
       }
     });

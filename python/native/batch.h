@@ -15,12 +15,12 @@ namespace moebius::python {
 // What the HTTP API has no words for.
 struct Extras {
   bool until_full = false;  // in place of max_tokens
-  bool tempered_logprobs = false;
+  bool processed_logprobs = false;
   int prompt_logprobs = -1;  // how many alternatives, if any are wanted
   bool routed_experts = false;
 };
 
-struct ScoredTokens {
+struct TokenLogprobs {
   void add(const OutputToken& token);
 
   std::vector<TokenId> ids;
@@ -29,17 +29,17 @@ struct ScoredTokens {
 };
 
 struct Sample {
-  ScoredTokens tokens;
+  TokenLogprobs tokens;
   std::string text;
   Finish finish = Finish::kCancelled;
   std::string weight_version;
-  std::vector<ExpertId> routes;
+  std::vector<ExpertId> routed_experts;
   int cached_tokens = 0;
 };
 
 struct Reply {
   std::vector<TokenId> prompt;
-  ScoredTokens scored_prompt;
+  TokenLogprobs scored_prompt;
   std::vector<Sample> samples;
 };
 
@@ -68,7 +68,7 @@ class Batch {
   class Listener;
 
   const Session& session_;
-  std::vector<GenerationOrder> orders_;
+  std::vector<GenerationRequest> orders_;
   std::vector<std::shared_ptr<Reply>> replies_;
   std::shared_ptr<Tally> tally_;
   std::size_t samples_ = 0;

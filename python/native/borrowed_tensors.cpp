@@ -49,7 +49,7 @@ void require_row_order(const std::string& name, const Array& array) {
 }  // namespace
 
 // A trainer that gathers each tensor into one buffer would otherwise give them all the values of the last.
-void LentTensors::refuse_overlap(const std::string& name, const Array& array) {
+void BorrowedTensors::refuse_overlap(const std::string& name, const Array& array) {
   const auto may_be_tied = [](const std::string& one) { return one == kEmbeddingName || one == kHeadName; };
   const auto* first = static_cast<const std::byte*>(array.data());
   const std::byte* end = first + array.nbytes();
@@ -62,7 +62,7 @@ void LentTensors::refuse_overlap(const std::string& name, const Array& array) {
   ends_.emplace(end, entries_.size());
 }
 
-void LentTensors::add(std::string name, const Array& array) {
+void BorrowedTensors::add(std::string name, const Array& array) {
   require_row_order(name, array);
   refuse_overlap(name, array);
   places_.push_back({static_cast<const std::byte*>(array.data()), card_of(name, array)});
@@ -76,13 +76,13 @@ void LentTensors::add(std::string name, const Array& array) {
                       .bytes = array.nbytes()});
 }
 
-void LentTensors::move_last_to(std::span<std::byte> copy) {
+void BorrowedTensors::move_last_to(std::span<std::byte> copy) {
   read(entries_.back().offset, copy);
   ends_.erase(places_.back().data + copy.size());
   places_.back() = {copy.data()};
 }
 
-void LentTensors::read(std::uint64_t offset, std::span<std::byte> target) const {
+void BorrowedTensors::read(std::uint64_t offset, std::span<std::byte> target) const {
   const auto entry = std::ranges::upper_bound(entries_, offset, {}, &Entry::offset) - 1;
   check(offset + target.size() <= entry->offset + entry->bytes, "a read lies within one lent tensor");
   const Place& place = places_[entry - entries_.begin()];
@@ -94,6 +94,6 @@ void LentTensors::read(std::uint64_t offset, std::span<std::byte> target) const 
   }
 }
 
-void LentTensors::throw_damaged(std::string_view how) const { throw Error("tensor " + std::string(how)); }
+void BorrowedTensors::throw_damaged(std::string_view how) const { throw Error("tensor " + std::string(how)); }
 
 }  // namespace moebius::python

@@ -19,7 +19,7 @@ using Array = nanobind::ndarray<nanobind::ro>;
 inline constexpr std::string_view kEmbeddingName = "model.embed_tokens.weight";
 
 // It owns nothing of Python's, so the engine's threads may drop it without the GIL.
-class LentTensors final : public TensorSource {
+class BorrowedTensors final : public TensorSource {
  public:
   // `array` must stay alive until the last read. Throws an Error if it cannot be read, or overlaps another.
   void add(std::string name, const Array& array);

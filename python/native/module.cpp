@@ -81,7 +81,7 @@ nb::dict status_of(const Session& session) {
   fields["kv_pages_total"] = status.kv_pages_total;
   fields["weight_version"] = *status.weight_version;
   fields["sleeping"] = status.released.weights || status.released.kv_cache;
-  fields["hindrance"] = status.failure ? "it has failed: " + *status.failure : status.hindrance;
+  fields["hindrance"] = status.failure ? "it has failed: " + *status.failure : status.unavailable_reason;
   return fields;
 }
 
@@ -121,10 +121,10 @@ void bind_update(nb::module_& core) {
 }
 
 void bind_batch(nb::module_& core) {
-  nb::class_<ScoredTokens>(core, "ScoredTokens")
-      .def_ro("ids", &ScoredTokens::ids)
-      .def_ro("logprobs", &ScoredTokens::logprobs)
-      .def_ro("top", &ScoredTokens::top);
+  nb::class_<TokenLogprobs>(core, "ScoredTokens")
+      .def_ro("ids", &TokenLogprobs::ids)
+      .def_ro("logprobs", &TokenLogprobs::logprobs)
+      .def_ro("top", &TokenLogprobs::top);
 
   nb::class_<Sample>(core, "Sample")
       .def_ro("tokens", &Sample::tokens)
@@ -133,7 +133,7 @@ void bind_batch(nb::module_& core) {
       .def_ro("cached_tokens", &Sample::cached_tokens)
       .def_prop_ro("stopped", [](const Sample& self) { return self.finish == Finish::kStop; })
       .def_prop_ro("routes", [](const Sample& self) {
-        return nb::bytearray(self.routes.data(), self.routes.size() * sizeof(ExpertId));
+        return nb::bytearray(self.routed_experts.data(), self.routed_experts.size() * sizeof(ExpertId));
       });
 
   nb::class_<Reply>(core, "Reply")

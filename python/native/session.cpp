@@ -62,11 +62,11 @@ void Session::require_own_process() const {
   }
 }
 
-Outcome Session::ask(const std::function<void(Engine&, DoneCallback)>& order) const {
+Outcome Session::ask(const std::function<void(Engine&, DoneCallback)>& parsed) const {
   const auto promise = std::make_shared<std::promise<void>>();
   Outcome outcome = promise->get_future();
   use([&](Loaded& loaded) {
-    order(*loaded.engine, [promise](const std::optional<std::string>& refusal) {
+    parsed(*loaded.engine, [promise](const std::optional<std::string>& refusal) {
       refusal ? promise->set_exception(std::make_exception_ptr(std::runtime_error(*refusal))) : promise->set_value();
     });
   });

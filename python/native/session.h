@@ -11,10 +11,10 @@
 #include <string>
 #include <vector>
 
-#include "launch/launch.h"
 #include "engine/engine.h"
-#include "frontend/model/served_model.h"
 #include "frontend/generation/workers.h"
+#include "frontend/model/served_model.h"
+#include "launch/launch.h"
 
 namespace moebius::python {
 
@@ -52,7 +52,7 @@ class Session {
   }
 
   // Calls `order` with the engine and the callback to give it.
-  [[nodiscard]] Outcome ask(const std::function<void(Engine&, DoneCallback)>& order) const;
+  [[nodiscard]] Outcome ask(const std::function<void(Engine&, DoneCallback)>& parsed) const;
 
   // Ends open requests, and returns once the memory is free. A download cannot be stopped, and is left to finish.
   void close();

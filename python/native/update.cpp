@@ -6,8 +6,8 @@
 #include <utility>
 
 #include "base/error.h"
-#include "model/weight_names.h"
 #include "frontend/model/update_checkpoint.h"
+#include "model/weight_names.h"
 #include "unlocked.h"
 
 namespace moebius::python {
@@ -27,10 +27,10 @@ class LiveEmbedding final : public TensorSource {
   [[noreturn]] void throw_damaged(std::string_view how) const override { throw Error("tensor " + std::string(how)); }
 
   void read(std::uint64_t offset, std::span<std::byte> target) const override {
-    const auto order = [&](Engine& engine, DoneCallback done) {
+    const auto parsed = [&](Engine& engine, DoneCallback done) {
       engine.read_embedding(update_, offset, target, std::move(done));
     };
-    session_.ask(order).get();
+    session_.ask(parsed).get();
   }
 
  private:
@@ -65,12 +65,12 @@ Update::Update(const Session& session, std::optional<std::string> version, std::
     : session_(session), version_(std::move(version)), staging_bytes_(staging_bytes) {}
 
 void Update::lend(const std::string& name, nanobind::handle tensor) {
-  gathered_->add(name, lent_.emplace_back(as_array(name, tensor)));
+  gathered_->add(name, borrowed_.emplace_back(as_array(name, tensor)));
 }
 
 bool Update::stage(const std::string& name, nanobind::handle tensor) {
   lend(name, tensor);
-  const std::size_t bytes = lent_.back().nbytes();
+  const std::size_t bytes = borrowed_.back().nbytes();
   if (bytes > staging_bytes_ - staged_bytes_) {
     return false;
   }
@@ -79,7 +79,7 @@ bool Update::stage(const std::string& name, nanobind::handle tensor) {
   }
   read_aside([&] { gathered_->move_last_to({&staging_[staged_bytes_], bytes}); });
   staged_bytes_ += bytes;
-  lent_.pop_back();
+  borrowed_.pop_back();
   return true;
 }
 
@@ -89,7 +89,7 @@ void Update::open_folder(const std::filesystem::path& folder) {
 }
 
 void Update::seal() {
-  std::unique_ptr<LentTensors> bucket = std::exchange(gathered_, std::make_unique<LentTensors>());
+  std::unique_ptr<BorrowedTensors> bucket = std::exchange(gathered_, std::make_unique<BorrowedTensors>());
   if (bucket->entries().empty()) {
     if (names_.empty()) {
       throw Error("there are no tensors to update from: has their iterator been used up?");
@@ -130,8 +130,8 @@ void Update::write(bool commit) {
   }
   has_written_ = true;
   outcome_ = session_.ask([&](Engine& engine, DoneCallback done) {
-    const auto order = commit ? &Engine::commit_update : &Engine::write_weights;
-    (engine.*order)(id_.value(), std::exchange(sealed_, nullptr), std::move(done));
+    const auto parsed = commit ? &Engine::commit_update : &Engine::write_weights;
+    (engine.*parsed)(id_.value(), std::exchange(sealed_, nullptr), std::move(done));
   });
 }
 
@@ -140,7 +140,7 @@ bool Update::wait(double seconds) {
     return false;
   }
   if (has_written_) {
-    lent_.clear();
+    borrowed_.clear();
     staged_bytes_ = 0;
   }
   outcome_.get();
@@ -159,7 +159,7 @@ void Update::close() {
       }
     });
   }
-  lent_.clear();
+  borrowed_.clear();
   staging_.reset();
 }
 

@@ -52,8 +52,8 @@ class Update {
   std::unique_ptr<std::byte[]> staging_;  // NOLINT(*-avoid-c-arrays): a vector would touch all its pages
   std::size_t staged_bytes_ = 0;
 
-  std::unique_ptr<LentTensors> gathered_ = std::make_unique<LentTensors>();
-  std::vector<Array> lent_;
+  std::unique_ptr<BorrowedTensors> gathered_ = std::make_unique<BorrowedTensors>();
+  std::vector<Array> borrowed_;
   std::shared_ptr<const Checkpoint> sealed_;
   std::set<std::string> names_;  // in all the buckets sealed so far
   TiedHead tied_;

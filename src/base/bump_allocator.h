@@ -7,9 +7,9 @@
 
 namespace moebius {
 
-class Carver {
+class BumpAllocator {
  public:
-  explicit Carver(std::byte* base = nullptr, std::size_t alignment = 256) : base_(base), alignment_(alignment) {}
+  explicit BumpAllocator(std::byte* base = nullptr, std::size_t alignment = 256) : base_(base), alignment_(alignment) {}
 
   // Reserves `bytes` and returns their offset.
   std::size_t reserve(std::size_t bytes) {

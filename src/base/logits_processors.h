@@ -1,4 +1,4 @@
-// Changes to a row of logits before a token is drawn from it: a mask, biases and penalties. Each step brings its own,
+// Changes to a row of logits before a token is sampled from it: a mask, biases and penalties. Each step brings its own,
 // so the device keeps no state for them, and a switch or a preemption has none to move.
 #pragma once
 
@@ -25,38 +25,39 @@ constexpr bool allows(const std::uint32_t* mask, TokenId token) {
 }
 
 // What a request has to say about one token.
-struct TokenEdit {
+struct TokenAdjustment {
   TokenId token = 0;
   float bias = 0.0F;
   std::uint32_t replies : 30 = 0;  // how often the reply has it
   std::uint32_t in_prompt : 1 = 0;
   std::uint32_t stops : 1 = 0;
 };
-inline constexpr int kTokenEditWords = sizeof(TokenEdit) / sizeof(std::uint32_t);
+inline constexpr int kTokenAdjustmentWords = sizeof(TokenAdjustment) / sizeof(std::uint32_t);
 
-// One row's edits. In an array of words they have a mask, if any, and then TokenEdits, no two for one token.
-struct LogitEdits {
+// One row's logits processors. In an array of words they have a mask, if any, and then TokenAdjustments, no two for one
+// token.
+struct LogitsProcessors {
   std::int32_t first_word = 0;
   std::int32_t mask_words = 0;
   std::int32_t tokens = 0;
   Penalties penalties;
   bool holds_back_stops = false;
-  bool counts_last_sampled = false;  // the reply also has the token last sampled for the seat, unseen by the host
+  bool counts_last_sampled = false;  // the reply also has the token last sampled for the slot, unseen by the host
 
-  [[nodiscard]] constexpr int words() const { return mask_words + (tokens * kTokenEditWords); }
+  [[nodiscard]] constexpr int words() const { return mask_words + (tokens * kTokenAdjustmentWords); }
   [[nodiscard]] constexpr bool any() const { return words() > 0 || counts_last_sampled; }
 
   // `last_sampled` is negative unless it counts.
-  [[nodiscard]] constexpr float apply(float logit, const TokenEdit& edit, TokenId last_sampled) const {
+  [[nodiscard]] constexpr float apply(float logit, const TokenAdjustment& adjustment, TokenId last_sampled) const {
     // Far above the masked tokens, so that a mask that allows nothing else can still end the reply.
     constexpr float kHeldBack = -1e20F;
-    const auto replies = static_cast<float>(edit.replies + (edit.token == last_sampled ? 1 : 0));
-    logit += edit.bias;
-    if (replies > 0.0F || edit.in_prompt != 0) {
+    const auto replies = static_cast<float>(adjustment.replies + (adjustment.token == last_sampled ? 1 : 0));
+    logit += adjustment.bias;
+    if (replies > 0.0F || adjustment.in_prompt != 0) {
       logit = logit > 0.0F ? logit / penalties.repetition : logit * penalties.repetition;
     }
     logit -= (replies * penalties.frequency) + (replies > 0.0F ? penalties.presence : 0.0F);
-    return holds_back_stops && edit.stops != 0 ? kHeldBack : logit;
+    return holds_back_stops && adjustment.stops != 0 ? kHeldBack : logit;
   }
 };
 

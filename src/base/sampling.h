@@ -18,18 +18,19 @@ struct Sampling {
   std::int32_t top_logprobs = 0;
   std::uint64_t seed = 0;
   float min_p = 0.0F;  // a token stays if it has at least this share of the likeliest one's probability
-  // A sampled token's logprob is then taken after edits and temperature, as trainers want it, and before any cut.
-  bool tempered_logprob = false;
+  // A sampled token's logprob is then taken after logits processors and temperature, as trainers want it, and before
+  // any cut.
+  bool processed_logprob = false;
 };
 
-// Unless tempered, logprobs are the model's own: before any edit of the logits, and before temperature.
-struct ScoredToken {
+// Unless they are processed, logprobs are the model's own: before any logits processor, and before temperature.
+struct TokenLogprob {
   TokenId token = 0;
   float logprob = 0.0F;
-  bool operator==(const ScoredToken&) const = default;
+  bool operator==(const TokenLogprob&) const = default;
 };
 
 // Likeliest first, ties by lowest id. Only the first Sampling::top_logprobs entries mean anything.
-using TopTokens = std::array<ScoredToken, kMaxTopLogprobs>;
+using TopTokens = std::array<TokenLogprob, kMaxTopLogprobs>;
 
 }  // namespace moebius

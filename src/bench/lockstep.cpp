@@ -12,9 +12,9 @@ namespace moebius {
 namespace {
 
 std::vector<Request> make_requests(const Engine& engine, const Load& load, int max_tokens) {
-  if (load.requests > engine.capacity().seats) {
+  if (load.requests > engine.capacity().slots) {
     throw Error(
-        std::format("{} requests cannot run at once: there is room for {}", load.requests, engine.capacity().seats));
+        std::format("{} requests cannot run at once: there is room for {}", load.requests, engine.capacity().slots));
   }
   std::vector<Request> requests;
   for (int i = 0; i < load.requests; ++i) {

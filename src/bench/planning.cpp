@@ -18,17 +18,17 @@ constexpr int kPlannedReplyTokens = 2 * kTimedSteps;
 
 Capacity capacity_for(const SampledPrompts& load) {
   const int tokens = load.prompt_tokens + kPlannedReplyTokens;
-  const int per_home = ceil_div(load.requests(), kMaxLocalRanks);
-  const int ep_pages = (per_home + ceil_div(per_home, 8)) * pages_for(tokens);
+  const int per_rank = ceil_div(load.requests(), kMaxLocalRanks);
+  const int ep_pages = (per_rank + ceil_div(per_rank, 8)) * pages_for(tokens);
   const int tp_pages = ep_pages * kMaxLocalRanks;
   return {.ranks = kMaxLocalRanks,
           .layers = 1,
           .tp_pages = tp_pages,
           .ep_pages = ep_pages,
           .max_request_tokens = tokens,
-          .seats = load.requests(),
-          .seats_per_home = per_home,
-          .scores_per_home = per_home,
+          .slots = load.requests(),
+          .slots_per_rank = per_rank,
+          .logits_rows_per_rank = per_rank,
           .tp_step_tokens = tp_pages * kPageTokens,
           .ep_step_tokens = ep_pages * kPageTokens};
 }
@@ -38,7 +38,7 @@ class DryRun {
   DryRun(const ModelSpec& model, const SampledPrompts& load, bool prefix_cache)
       : model_(model), load_(load), scheduler_(capacity_for(load), Layout::kTp, prefix_cache) {}
 
-  // Returns once all are seated.
+  // Returns once all are admitted.
   void add(int first_prompt, int samples, int max_tokens) {
     for (int i = 0; i < load_.requests(); ++i) {
       scheduler_.add(++last_id_, random_request(model_, first_prompt + (i / samples), load_.prompt_tokens, max_tokens),
@@ -51,8 +51,8 @@ class DryRun {
 
   double time_step() {
     const double start_seconds = now_seconds();
-    StepResult result{.chosen = std::vector<ScoredToken>(scheduler_.plan_step().value().scores.size())};
-    for (ScoredToken& chosen : result.chosen) {
+    StepResult result{.chosen = std::vector<TokenLogprob>(scheduler_.plan_step().value().logits_rows.size())};
+    for (TokenLogprob& chosen : result.chosen) {
       chosen.token = last_token_++;  // so that no two replies are alike
     }
     outputs_.clear();

@@ -6,7 +6,8 @@
 
 namespace moebius {
 
-double floor_seconds(const ModelSpec& model, int ranks, Layout layout, const StepWork& work, const Ceilings& ceilings) {
+double roofline_seconds(const ModelSpec& model, int ranks, Layout layout, const StepWork& work,
+                        const Ceilings& ceilings) {
   const auto least = [&](double elements_read, double products) {
     return std::max(elements_read * sizeof(Bf16) / ceilings.read_bytes_per_second,
                     2.0 * products / ceilings.flops_per_second);

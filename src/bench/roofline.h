@@ -15,6 +15,7 @@ struct StepWork {
   double experts_used = 0.0;   // in a layer, on average over all layers
 };
 
-double floor_seconds(const ModelSpec& model, int ranks, Layout layout, const StepWork& work, const Ceilings& ceilings);
+double roofline_seconds(const ModelSpec& model, int ranks, Layout layout, const StepWork& work,
+                        const Ceilings& ceilings);
 
 }  // namespace moebius

@@ -1,8 +1,8 @@
 // Times whole steps of a running engine, as a client sees them: scheduling, sampling and delivery included.
 #pragma once
 
-#include "bench/roofline.h"
 #include "bench/lockstep.h"
+#include "bench/roofline.h"
 
 namespace moebius {
 

@@ -16,8 +16,8 @@ namespace {
 
 constexpr int kOrdinarySteps = 9;
 
-// One step, which is never run, seats every request and counts its prompt as cached.
-void seat_requests(Scheduler& scheduler, const Capacity& capacity, int requests, double occupancy) {
+// One step, which is never run, slots every request and counts its prompt as cached.
+void admit_requests(Scheduler& scheduler, const Capacity& capacity, int requests, double occupancy) {
   const int packable_pages = capacity.ep_pages / ceil_div(requests, capacity.ranks);
   const int pages = std::min(static_cast<int>(occupancy * capacity.tp_pages / requests), packable_pages);
   const int tokens = std::min(pages * kPageTokens, capacity.max_request_tokens);
@@ -36,9 +36,9 @@ std::array<SwitchTiming, 2> time_switches(RankGroup& ranks, int requests, double
   Capacity capacity = ranks.capacity();
   capacity.tp_step_tokens = capacity.tp_pages * kPageTokens;
   Scheduler scheduler(capacity, Layout::kTp, prefix_cache);
-  requests = std::min({requests, capacity.seats, static_cast<int>(occupancy * capacity.tp_pages)});
+  requests = std::min({requests, capacity.slots, static_cast<int>(occupancy * capacity.tp_pages)});
   if (requests > 0) {
-    seat_requests(scheduler, capacity, requests, occupancy);
+    admit_requests(scheduler, capacity, requests, occupancy);
   }
 
   std::array<std::vector<SwitchTiming>, 2> timings;

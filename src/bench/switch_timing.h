@@ -16,7 +16,7 @@ struct SwitchTiming {
 };
 
 // Paused switches to each layout, as [layout]: the median of `rounds` by total time, after one that warms up. The real
-// scheduler plans them, for requests that are seated but never run, since bytes take as long whatever they are. The
+// scheduler plans them, for requests that are admitted but never run, since bytes take as long whatever they are. The
 // ranks must be in TP, and are left so.
 std::array<SwitchTiming, 2> time_switches(RankGroup& ranks, int requests, double occupancy, int rounds,
                                           bool prefix_cache);

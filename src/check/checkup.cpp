@@ -26,7 +26,7 @@ constexpr int kTokensPerSwitch = 8;
 // For the median error of a reply's logprobs, which a flipped expert does not move. One wrong page of KV exceeds it.
 constexpr double kTolerance = 0.03;
 
-using Replies = std::vector<std::vector<ScoredToken>>;
+using Replies = std::vector<std::vector<TokenLogprob>>;
 
 class Checkup {
  public:
@@ -77,8 +77,8 @@ class Checkup {
   }
 
   [[nodiscard]] EngineOptions options() const {
-    const auto seats = static_cast<int>(requests_.size());
-    return {.runtime = {.deployment = {.max_num_seqs = seats, .kv_cache_tokens = (512 * seats) + (8 * 1024)}},
+    const auto slots = static_cast<int>(requests_.size());
+    return {.runtime = {.deployment = {.max_num_seqs = slots, .kv_cache_tokens = (512 * slots) + (8 * 1024)}},
             .pinned = true,
             .policy = {.high = 1}};  // a threshold that is given needs no calibration
   }
@@ -147,7 +147,7 @@ class Checkup {
     for (std::size_t i = 0; i < replies.size(); ++i) {
       Request& whole =
           wholes.emplace_back(Request{.prompt = requests_[i].prompt, .max_tokens = 0, .prompt_logprobs = true});
-      std::ranges::transform(replies[i], std::back_inserter(whole.prompt), &ScoredToken::token);
+      std::ranges::transform(replies[i], std::back_inserter(whole.prompt), &TokenLogprob::token);
     }
     double worst = 0.0;
     run_together(alone, Layout::kTp, std::move(wholes), [&](int i, const Output& output) {

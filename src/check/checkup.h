@@ -1,5 +1,6 @@
-// Tests a machine with a seeded model: that its ranks compute together what one computes alone, bit for bit the same
-// every time, and through switches. Ranks on one card cannot show a fault of the links or of memory ordering; this can.
+// Tests a machine with a model of dummy weights: that its ranks compute together what one computes alone, bit for bit
+// the same every time, and through switches. Ranks on one card cannot show a fault of the links or of memory ordering;
+// this can.
 #pragma once
 
 #include <functional>

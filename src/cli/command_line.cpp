@@ -86,9 +86,9 @@ void add_layout_flags(CLI::App& command, EngineOptions& engine) {
       "Fix the layout for life, and spend the spare memory on KV");
 }
 
-void add_lending_flags(CLI::App& command, LendingOptions& options) {
+void add_sleep_flags(CLI::App& command, SleepOptions& options) {
   command.option_defaults()->group("Training");
-  command.add_flag("--enable-memory-saver", options.announced, "Say so in /server_info; memory can always be lent");
+  command.add_flag("--enable-memory-saver", options.announced, "Say so in /server_info; memory can always be released");
   command.add_flag("--enable-weights-cpu-backup", options.keeps_weights, "Keep released weights on the host");
 }
 
@@ -100,7 +100,7 @@ void add_engine_flags(CLI::App& command, ServeOptions& options) {
   add_layout_flags(command, options.launch.engine);
   add_switch_flags(command, options.launch.engine);
   add_training_flags(command, options.launch.engine);
-  add_lending_flags(command, options.server.lending);
+  add_sleep_flags(command, options.server.sleep);
   add_operation_flags(command, options);
 }
 

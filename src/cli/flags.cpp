@@ -61,7 +61,7 @@ void add_model_flags(CLI::App& command, LaunchOptions& options) {
   add_choice(
       command, "--load-format", {"auto", "safetensors", "dummy"},
       [&options](const std::string& word) { options.dummy_weights = word == "dummy"; },
-      "dummy makes seeded weights from config.json alone");
+      "dummy makes random weights from config.json alone");
   command.add_option("--hf-overrides", options.hf_overrides, "Merged over config.json")->type_name("JSON");
   command.add_option("--revision", options.hub.revision, "A branch, tag or commit on the hub")->capture_default_str();
   command.add_option("--download-dir", options.hub.cache, "The hub's cache (default: by HF_HOME)")->type_name("PATH");
@@ -127,7 +127,7 @@ void add_training_flags(CLI::App& command, EngineOptions& engine) {
   command.option_defaults()->group("Training");
   command.add_option("--weight-version", engine.weight_version, "What replies call the first weights")
       ->capture_default_str();
-  command.add_flag("--enable-return-routed-experts", engine.runtime.deployment.record_routes,
+  command.add_flag("--enable-return-routed-experts", engine.runtime.deployment.record_routed_experts,
                    "Let requests ask which experts their tokens took");
 }
 

@@ -6,10 +6,10 @@
 #include "backend/cuda_memory/cards.h"
 #include "base/error.h"
 #include "cli/advice.h"
-#include "launch/progress_display.h"
 #include "cli/report.h"
-#include "runtime/startup.h"
 #include "hub/hub.h"
+#include "launch/progress_display.h"
+#include "runtime/startup.h"
 
 namespace moebius {
 namespace {

@@ -19,17 +19,17 @@ CollectiveBuffers::CollectiveBuffers(const Dimensions& dimensions, std::byte* ba
 
   const std::size_t rows = std::max({ep_rows, round_up(tp_rows, ranks), ranks * one_swap_rows});
   const std::size_t buffer_bytes = std::max(rows * row_bytes, logit_bytes);
-  logit_rows = static_cast<int>(std::min<std::size_t>(buffer_bytes / logit_bytes, std::max(dimensions.max_draws, 1)));
+  logit_rows = static_cast<int>(std::min<std::size_t>(buffer_bytes / logit_bytes, std::max(dimensions.max_samples, 1)));
 
-  Carver carver(base, 1024);
-  leaving = carver.take<Bf16>(buffer_bytes / sizeof(Bf16));
-  arriving = carver.take<Bf16>(buffer_bytes / sizeof(Bf16));
-  tokens = carver.take<std::int32_t>(ep_rows);
-  experts = carver.take<std::int32_t>(ep_rows, dimensions.experts_per_token);
-  weights = carver.take<float>(ep_rows, dimensions.experts_per_token);
-  chosen = carver.take<TableWrite>(ranks, dimensions.max_draws);
-  greetings = carver.take<std::int32_t>(ranks);
-  bytes = carver.used_bytes();
+  BumpAllocator allocator(base, 1024);
+  leaving = allocator.take<Bf16>(buffer_bytes / sizeof(Bf16));
+  arriving = allocator.take<Bf16>(buffer_bytes / sizeof(Bf16));
+  tokens = allocator.take<std::int32_t>(ep_rows);
+  experts = allocator.take<std::int32_t>(ep_rows, dimensions.experts_per_token);
+  weights = allocator.take<float>(ep_rows, dimensions.experts_per_token);
+  chosen = allocator.take<TableWrite>(ranks, dimensions.max_samples);
+  greetings = allocator.take<std::int32_t>(ranks);
+  bytes = allocator.used_bytes();
 }
 
 }  // namespace moebius

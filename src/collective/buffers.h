@@ -14,7 +14,7 @@ struct CollectiveBuffers {
   CollectiveBuffers(const Dimensions& dimensions, std::byte* base);
 
   int one_swap_rows;  // up to this many, an all-reduce sends every row to every rank
-  int logit_rows;     // for each home, in one swap
+  int logit_rows;     // for each owner, in one swap
 
   // Rows of activations, or of logits.
   Bf16* leaving;
@@ -25,7 +25,7 @@ struct CollectiveBuffers {
   std::int32_t* experts;
   float* weights;
 
-  TableWrite* chosen;       // [rank][max_draws]
+  TableWrite* chosen;       // [rank][max_samples]
   std::int32_t* greetings;  // [rank]
 
   std::size_t bytes;  // a multiple of 1,024

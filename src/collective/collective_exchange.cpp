@@ -24,7 +24,7 @@ class CollectiveExchange final : public Exchange {
 
   Links* links() override { return links_.get(); }
 
-  void meet() override {
+  void barrier() override {
     add_gather(buffers_.greetings + rank_, each(1), 1, buffers_.greetings);
     swap();
   }
@@ -78,15 +78,16 @@ class CollectiveExchange final : public Exchange {
     swap();
   }
 
-  void scatter_logits(const float* shard, const Home* homes, int rows, const RowCounts& most, float* logits) override {
+  void scatter_logits(const float* shard, const Owner* owners, int rows, const RowCounts& most,
+                      float* logits) override {
     auto* leaving = reinterpret_cast<float*>(buffers_.leaving);
     auto* arriving = reinterpret_cast<float*>(buffers_.arriving);
     const std::size_t columns = dimensions_.vocabulary_shard;
     const int quota = buffers_.logit_rows;
     for (int first = 0; first < *std::max_element(most.begin(), most.begin() + ranks_); first += quota) {
-      const LogitRound round{.homes = homes, .rows = rows, .indices = {first, quota}};
-      const auto bytes_for = [&](int home) {
-        return std::clamp(most[home] - first, 0, quota) * columns * sizeof(float);
+      const LogitRound round{.owners = owners, .rows = rows, .indices = {first, quota}};
+      const auto bytes_for = [&](int owner) {
+        return std::clamp(most[owner] - first, 0, quota) * columns * sizeof(float);
       };
       packer_->pack_logits(round, shard, leaving);
       for (int peer = 0; peer < ranks_; ++peer) {
@@ -98,10 +99,10 @@ class CollectiveExchange final : public Exchange {
     }
   }
 
-  void share_tokens(const Draws& draws, TokenId* last_tokens) override {
-    const int most = dimensions_.max_draws;
+  void share_tokens(const SampleBatch& samples, TokenId* last_tokens) override {
+    const int most = dimensions_.max_samples;
     TableWrite* own = buffers_.chosen + (std::ptrdiff_t{most} * rank_);
-    packer_->pack_tokens(draws, own);
+    packer_->pack_tokens(samples, own);
     add_gather(own, each(most), 1, buffers_.chosen);
     swap();
     packer_->unpack_tokens(buffers_.chosen, most * ranks_, last_tokens);

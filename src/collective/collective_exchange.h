@@ -1,6 +1,6 @@
 // The collective transport, for every back end: an exchange packs, swaps over links, and unpacks.
 //
-// No rank touches another's memory. The size of every parcel follows from the step's shape alone, so a graph can hold
+// No rank touches another's memory. The size of every buffer follows from the step's shape alone, so a graph can hold
 // it. The links only carry bytes, and sums are taken here, so all ranks get the same bits whatever is underneath.
 #pragma once
 

@@ -16,16 +16,16 @@ struct Shares {
   int rows = 0;
 };
 
-// The rows of logits whose index at their home is among `indices`. They travel as [rank][indices.count] rows of
+// The rows of logits whose index at their owner is among `indices`. They travel as [rank][indices.count] rows of
 // vocabulary_shard columns.
 struct LogitRound {
-  const Home* homes = nullptr;  // [rows]
+  const Owner* owners = nullptr;  // [rows]
   int rows = 0;
   Range indices;
 
   // Negative for a row of another round, or of padding.
-  [[nodiscard]] constexpr int place_of(const Home& home) const {
-    return home.rank >= 0 && home.index < indices.end() ? home.index - indices.first : -1;
+  [[nodiscard]] constexpr int place_of(const Owner& owner) const {
+    return owner.rank >= 0 && owner.index < indices.end() ? owner.index - indices.first : -1;
   }
 };
 
@@ -43,13 +43,13 @@ class Packer {
   // Turns this rank's experts into their local indices, and all others into -1.
   virtual void keep_own_experts(std::int32_t* experts, int count) = 0;
 
-  // From this rank's columns of all rows, to a place for each home; and from a place for each rank, to this rank's
+  // From this rank's columns of all rows, to a place for each owner; and from a place for each rank, to this rank's
   // rows.
   virtual void pack_logits(const LogitRound& round, const float* shard, float* packed) = 0;
   virtual void unpack_logits(const LogitRound& round, const float* packed, float* logits) = 0;
 
-  // Makes max_draws writes of a token to a seat, with a negative index for those that are not to be made.
-  virtual void pack_tokens(const Draws& draws, TableWrite* writes) = 0;
+  // Makes max_samples writes of a token to a slot, with a negative index for those that are not to be made.
+  virtual void pack_tokens(const SampleBatch& samples, TableWrite* writes) = 0;
   virtual void unpack_tokens(const TableWrite* writes, int count, TokenId* last_tokens) = 0;
 
   // All within this rank.

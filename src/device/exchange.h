@@ -24,7 +24,7 @@ class Exchange {
   virtual ~Exchange() = default;
 
   // Nothing called after this starts, or prefetches, until all ranks have finished everything called before it.
-  virtual void meet() = 0;
+  virtual void barrier() = 0;
 
   // Looks this rank's tokens up in whichever shard has them: residual = scale * embedding, normed = norm(residual).
   // Without `rows`, all ranks have the same tokens.
@@ -44,17 +44,19 @@ class Exchange {
   // Joins every rank's `inputs` [rows][hidden] in every rank's `joined`. At most once a step.
   virtual void gather_rows(const Bf16* inputs, const RowCounts& rows, Bf16* joined) = 0;
 
-  // Sends this rank's columns of every row, `shard` [rows][vocabulary_shard], to the row's home, which ends up with
-  // whole rows in `logits` [max_draws][ranks * vocabulary_shard]. No home has more than `most` rows. At
+  // Sends this rank's columns of every row, `shard` [rows][vocabulary_shard], to the row's owner, which ends up with
+  // whole rows in `logits` [max_samples][ranks * vocabulary_shard]. No owner has more than `most` rows. At
   // most once a step.
-  virtual void scatter_logits(const float* shard, const Home* homes, int rows, const RowCounts& most,
+  virtual void scatter_logits(const float* shard, const Owner* owners, int rows, const RowCounts& most,
                               float* logits) = 0;
 
-  // Writes the tokens that this rank chose into every rank's `last_tokens`, then meets. Every step ends with this.
-  virtual void share_tokens(const Draws& draws, TokenId* last_tokens) = 0;
+  // Writes the tokens that this rank chose into every rank's `last_tokens`, then synchronises. Every step ends with
+  // this.
+  virtual void share_tokens(const SampleBatch& samples, TokenId* last_tokens) = 0;
 
-  // The two moves of a switch. Neither waits for peers: the caller meets before and after. Blocks are multiples of
-  // 32 bytes. A rank with links reaches no other's memory: it copies blocks only to itself, and swaps them over those.
+  // The two moves of a switch. Neither waits for peers: the caller synchronises before and after. Blocks are multiples
+  // of 32 bytes. A rank with links reaches no other's memory: it copies blocks only to itself, and swaps them over
+  // those.
   virtual Links* links() { return nullptr; }
 
   // `blocks` is [groups][ranks] blocks. Block (g, s) of rank r trades places with block (g, r) of rank s.

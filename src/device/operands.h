@@ -64,7 +64,7 @@ struct Batch {
   int decode_rows = 0;
   int chunk_count = 0;
   const std::int32_t* positions = nullptr;  // [rows]
-  const std::int32_t* seats = nullptr;      // [rows]: the request's row of the page table
+  const std::int32_t* slots = nullptr;      // [rows]: the request's row of the page table
   const Chunk* chunks = nullptr;            // [chunk_count], in row order, covering every row past the decode rows
 };
 
@@ -72,8 +72,8 @@ struct Batch {
 // token may hold anything, NaN included.
 struct KvLayer {
   Bf16* pages = nullptr;
-  const std::int32_t* page_table = nullptr;  // [seat][pages_per_seat]
-  int pages_per_seat = 0;
+  const std::int32_t* page_table = nullptr;  // [slot][pages_per_slot]
+  int pages_per_slot = 0;
 };
 
 // The rank's heads. Query head h uses KV head h / (query heads / KV heads), counted within these matrices.
@@ -115,36 +115,38 @@ struct Routed {
 };
 
 // Three arrays of one shape, [count][width][hidden]: the down projection is stored transposed, so that any range of
-// an expert's neurons is contiguous in all three. TP has a slice of every expert, EP every neuron of a few.
+// an expert's intermediate channels is contiguous in all three. TP has a slice of every expert, EP every intermediate
+// channel of a few.
 struct ExpertWeights {
   const Bf16* gate = nullptr;
   const Bf16* up = nullptr;
   const Bf16* down = nullptr;
   int count = 0;
   int width = 0;
-  std::uint32_t* tally = nullptr;  // if given, grows by `width` for each expert that has tokens, and wraps
+  std::uint32_t* expert_counter = nullptr;  // if given, grows by `width` for each expert that has tokens, and wraps
 };
 
-// Neurons that every token takes: a dense layer's, or a shared expert's. Their number is a multiple of 64.
+// Intermediate channels that every token takes: a dense layer's, or a shared expert's. Their number is a multiple
+// of 64.
 struct MlpWeights {
-  Matrix gate;   // [neurons][hidden]
+  Matrix gate;   // [intermediate channels][hidden]
   Matrix up;     // as gate
-  Matrix down;   // [hidden][neurons]
+  Matrix down;   // [hidden][intermediate channels]
   Matrix scale;  // [1][hidden], or empty
 };
 
-// A row's token is given, or is the one last sampled for a seat, which the host has not seen yet.
-constexpr std::int32_t last_token_of(std::int32_t seat) { return -1 - seat; }
+// A row's token is given, or is the one last sampled for a slot, which the host has not seen yet.
+constexpr std::int32_t last_token_of(std::int32_t slot) { return -1 - slot; }
 
 struct Embedding {
   const Bf16* shard = nullptr;           // [vocabulary_shard][hidden]; rank r has the r-th shard
-  const std::int32_t* tokens = nullptr;  // [rows]: an id, or last_token_of(seat)
-  const TokenId* last_tokens = nullptr;  // [seat]
+  const std::int32_t* tokens = nullptr;  // [rows]: an id, or last_token_of(slot)
+  const TokenId* last_tokens = nullptr;  // [slot]
   float scale = 1.0F;
 };
 
 // Where a row of logits is sampled: row `index` of rank `rank`. A negative rank marks padding.
-struct Home {
+struct Owner {
   std::int32_t rank = -1;
   std::int32_t index = 0;
 };
@@ -152,31 +154,31 @@ struct Home {
 inline constexpr TokenId kSample = -1;
 
 // What to do with one row of logits.
-struct Draw {
+struct SampleRow {
   Sampling sampling;
   // The winner is the allowed token t with the largest logit / temperature - log(-log(u)), where
   // u = random_unit(mix_seed(sampling.seed, position), t): exact sampling that small changes in logits rarely flip.
   std::int32_t position = 0;
-  TokenId given = kSample;  // or the token to score instead, as for a prompt's logprobs
-  std::int32_t seat = -1;   // whose last token the result becomes; negative for nobody's
-  LogitEdits edits;         // within Draws::edit_words; none if the token is given
+  TokenId given = kSample;      // or the token to score instead, as for a prompt's logprobs
+  std::int32_t slot = -1;       // whose last token the result becomes; negative for nobody's
+  LogitsProcessors processors;  // within Samples::processor_words; none if the token is given
 
   // Whether its logprob can differ from the model's own.
-  [[nodiscard]] constexpr bool is_tempered() const {
-    return sampling.tempered_logprob && given == kSample &&
-           (edits.any() || (sampling.temperature != 0.0F && sampling.temperature != 1.0F));
+  [[nodiscard]] constexpr bool is_processed() const {
+    return sampling.processed_logprob && given == kSample &&
+           (processors.any() || (sampling.temperature != 0.0F && sampling.temperature != 1.0F));
   }
 };
 
-// A rank's draws in a step. Their number changes from one replay of a graph to the next, so it is read on the device.
-struct Draws {
-  const Draw* draws = nullptr;
+// A rank's samples in a step. Their number changes from one replay of a graph to the next, so it is read on the device.
+struct SampleBatch {
+  const SampleRow* samples = nullptr;
   const std::int32_t* count = nullptr;
   int max_count = 0;
-  ScoredToken* chosen = nullptr;         // [max_count]; always a valid id, even from NaN logits
-  TopTokens* top = nullptr;              // [max_count]; written where the draw asks for them
-  std::uint32_t* edit_words = nullptr;   // spoilt by the draws
-  const TokenId* last_tokens = nullptr;  // [seat]
+  TokenLogprob* chosen = nullptr;            // [max_count]; always a valid id, even from NaN logits
+  TopTokens* top = nullptr;                  // [max_count]; written where the sample asks for them
+  std::uint32_t* processor_words = nullptr;  // spoilt by the samples
+  const TokenId* last_tokens = nullptr;      // [slot]
 };
 
 struct TableWrite {
@@ -191,9 +193,9 @@ struct BlockCopy {
   std::int32_t target = 0;
 };
 
-// Part of a seeded tensor, the same however the tensor is cut up. Element (r, c) of the whole is
-// seeded_value(*this, r, c); `data` gets the given rows and columns, densely.
-struct SeededFill {
+// Part of a dummy tensor, the same however the tensor is cut up. Element (r, c) of the whole is
+// dummy_value(*this, r, c); `data` gets the given rows and columns, densely.
+struct DummyFill {
   Bf16* data = nullptr;
   Range rows;
   Range columns;

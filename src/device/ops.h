@@ -36,13 +36,14 @@ class Ops {
   virtual void logits(const Bf16* inputs, int rows, const Matrix& head, float scale, float* logits) = 0;
 
   // `logits` is [count][ranks * vocabulary_shard]; columns past the vocabulary are ignored. If any logit of a row is
-  // not finite, its draw still has a valid token, and a logprob of NaN. A draw with edits may spoil its row.
-  virtual void sample(float* logits, const Draws& draws) = 0;
+  // not finite, its sample still has a valid token, and a logprob of NaN. A sample with logits processors may spoil its
+  // row.
+  virtual void sample(float* logits, const SampleBatch& samples) = 0;
 
   // table[index] = value for each write. No index appears twice.
   virtual void write_table(std::int32_t* table, const TableWrite* writes, int count) = 0;
 
-  virtual void fill(const SeededFill& fill) = 0;
+  virtual void fill(const DummyFill& fill) = 0;
 };
 
 }  // namespace moebius

@@ -69,52 +69,54 @@ void Engine::set_layout(std::optional<Layout> layout, DoneCallback done) {
 void Engine::fail(std::string cause) { loop_->fail_from_outside(std::move(cause)); }
 
 void Engine::pause(PauseMode mode, DoneCallback done) {
-  loop_->mailbox().post(ControlCommand{PauseOrder{mode}, std::move(done)});
+  loop_->mailbox().post(ControlCommand{PauseCommand{mode}, std::move(done)});
 }
 
-void Engine::resume(DoneCallback done) { loop_->mailbox().post(ControlCommand{ResumeOrder{}, std::move(done)}); }
+void Engine::resume(DoneCallback done) { loop_->mailbox().post(ControlCommand{ResumeCommand{}, std::move(done)}); }
 
-void Engine::cancel_all(DoneCallback done) { loop_->mailbox().post(ControlCommand{CancelAllOrder{}, std::move(done)}); }
+void Engine::cancel_all(DoneCallback done) {
+  loop_->mailbox().post(ControlCommand{CancelAllCommand{}, std::move(done)});
+}
 
 void Engine::flush_prefix_cache(DoneCallback done) {
-  loop_->mailbox().post(ControlCommand{FlushOrder{}, std::move(done)});
+  loop_->mailbox().post(ControlCommand{FlushCommand{}, std::move(done)});
 }
 
 void Engine::release_memory(MemoryParts parts, bool keep_weights, DoneCallback done) {
-  loop_->mailbox().post(ControlCommand{ReleaseOrder{parts, keep_weights}, std::move(done)});
+  loop_->mailbox().post(ControlCommand{ReleaseCommand{parts, keep_weights}, std::move(done)});
 }
 
 void Engine::restore_memory(MemoryParts parts, DoneCallback done) {
-  loop_->mailbox().post(ControlCommand{RestoreOrder{parts}, std::move(done)});
+  loop_->mailbox().post(ControlCommand{RestoreCommand{parts}, std::move(done)});
 }
 
 UpdateId Engine::begin_update(UpdateOptions options, DoneCallback done) {
   const UpdateId id = ++last_update_;
-  loop_->mailbox().post(ControlCommand{BeginOrder{id, std::move(options)}, std::move(done)});
+  loop_->mailbox().post(ControlCommand{BeginUpdateCommand{id, std::move(options)}, std::move(done)});
   return id;
 }
 
 void Engine::write_weights(UpdateId id, std::shared_ptr<const Checkpoint> bucket, DoneCallback done) {
-  loop_->mailbox().post(ControlCommand{WriteOrder{id, std::move(bucket)}, std::move(done)});
+  loop_->mailbox().post(ControlCommand{WriteWeightsCommand{id, std::move(bucket)}, std::move(done)});
 }
 
 void Engine::commit_update(UpdateId id, std::shared_ptr<const Checkpoint> last_bucket, DoneCallback done) {
-  loop_->mailbox().post(
-      ControlCommand{WriteOrder{.id = id, .bucket = std::move(last_bucket), .commits = true}, std::move(done)});
+  loop_->mailbox().post(ControlCommand{WriteWeightsCommand{.id = id, .bucket = std::move(last_bucket), .commits = true},
+                                       std::move(done)});
 }
 
 void Engine::abandon_update(UpdateId id, DoneCallback done) {
-  loop_->mailbox().post(ControlCommand{AbandonOrder{id}, std::move(done)});
+  loop_->mailbox().post(ControlCommand{AbandonUpdateCommand{id}, std::move(done)});
 }
 
 void Engine::update_weights(std::shared_ptr<const Checkpoint> weights, UpdateOptions options, DoneCallback done) {
   check(weights != nullptr, "an update has weights");
   loop_->mailbox().post(
-      ControlCommand{BeginOrder{++last_update_, std::move(options), std::move(weights)}, std::move(done)});
+      ControlCommand{BeginUpdateCommand{++last_update_, std::move(options), std::move(weights)}, std::move(done)});
 }
 
 void Engine::read_embedding(UpdateId id, std::uint64_t offset, std::span<std::byte> target, DoneCallback done) {
-  loop_->mailbox().post(ControlCommand{ReadEmbeddingOrder{id, offset, target}, std::move(done)});
+  loop_->mailbox().post(ControlCommand{ReadEmbeddingCommand{id, offset, target}, std::move(done)});
 }
 
 }  // namespace moebius

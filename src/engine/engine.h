@@ -99,7 +99,7 @@ struct EngineStatus {
   MemoryParts released;
   // Why it cannot generate: memory is released, or it is damaged. Unless a pause or an update makes them wait, requests
   // end with Finish::kFailed and this.
-  std::optional<std::string> hindrance;
+  std::optional<std::string> unavailable_reason;
   bool damaged = false;  // it lacks weights until an update brings them, and not just because it is asleep
   std::optional<std::string> failure;
 };

@@ -126,10 +126,10 @@ void Engine::Loop::obey_commands() {
     }
     commands_.pop_front();
     begin_due_updates();
-    turn_away_if_hindered();
+    turn_away_if_unavailable();
   }
   begin_due_updates();
-  turn_away_if_hindered();
+  turn_away_if_unavailable();
   deliver();
 }
 
@@ -176,8 +176,8 @@ void Engine::Loop::obey(Command& command) {
   } else if (auto* layout = std::get_if<LayoutCommand>(&command)) {
     deliver();
     set_layout(*layout);
-  } else if (auto* order = std::get_if<ControlCommand>(&command)) {
-    control(*order);
+  } else if (auto* action = std::get_if<ControlCommand>(&command)) {
+    control(*action);
   } else if (const auto* failure = std::get_if<FailCommand>(&command)) {
     throw Error(failure->cause);
   } else {
@@ -287,8 +287,8 @@ void Engine::Loop::turn_away(Finish finish, const std::string& cause) {
         last_id_ = std::max(last_id_, submit->id);
       } else if (auto* layout = std::get_if<LayoutCommand>(&command)) {
         callbacks.push_back(std::move(layout->done));
-      } else if (auto* order = std::get_if<ControlCommand>(&command)) {
-        callbacks.push_back(std::move(order->done));
+      } else if (auto* action = std::get_if<ControlCommand>(&command)) {
+        callbacks.push_back(std::move(action->done));
       }
       stopping_ = stopping_ || std::holds_alternative<StopCommand>(command);
     }

@@ -108,20 +108,20 @@ class Engine::Loop {
 
   // In training.cpp.
   using Outcome = std::optional<std::string>;  // a refusal
-  [[nodiscard]] bool runs() const { return !status_.paused && !status_.hindrance && !open_update_; }
+  [[nodiscard]] bool runs() const { return !status_.paused && !status_.unavailable_reason && !open_update_; }
   void settle();
   void control(ControlCommand& command);
   void answer(ControlCommand& command);
   void cancel_open_requests();
   void watch_transfer(const std::function<void()>& work);
-  void note_hindrance();
-  void turn_away_if_hindered();
-  Outcome carry_out(const PauseOrder& order);
-  Outcome carry_out(const ResumeOrder& order);
-  Outcome carry_out(const CancelAllOrder& order);
-  Outcome carry_out(const FlushOrder& order);
-  Outcome carry_out(const ReleaseOrder& order);
-  Outcome carry_out(const RestoreOrder& order);
+  void note_availability();
+  void turn_away_if_unavailable();
+  Outcome carry_out(const PauseCommand& action);
+  Outcome carry_out(const ResumeCommand& action);
+  Outcome carry_out(const CancelAllCommand& action);
+  Outcome carry_out(const FlushCommand& action);
+  Outcome carry_out(const ReleaseCommand& action);
+  Outcome carry_out(const RestoreCommand& action);
 
   // In updates.cpp.
   [[nodiscard]] bool is_updating() const { return open_update_ || !updates_.empty(); }
@@ -129,10 +129,10 @@ class Engine::Loop {
   void begin_due_updates();
   bool holds_back(Command& command);
   void cancel_held(Command& held);
-  Outcome carry_out(const BeginOrder& order);
-  Outcome carry_out(const WriteOrder& order);
-  Outcome carry_out(const ReadEmbeddingOrder& order);
-  Outcome carry_out(const AbandonOrder& order);
+  Outcome carry_out(const BeginUpdateCommand& action);
+  Outcome carry_out(const WriteWeightsCommand& action);
+  Outcome carry_out(const ReadEmbeddingCommand& action);
+  Outcome carry_out(const AbandonUpdateCommand& action);
   Outcome write_bucket(const std::shared_ptr<const Checkpoint>& bucket);
   void commit();
   void end_uncommitted(std::string cause);

@@ -35,43 +35,43 @@ struct LayoutCommand {
   DoneCallback done;
 };
 
-struct PauseOrder {
+struct PauseCommand {
   PauseMode mode = PauseMode::kAbort;
 };
-struct ResumeOrder {};
-struct CancelAllOrder {};
-struct FlushOrder {};
-struct ReleaseOrder {
+struct ResumeCommand {};
+struct CancelAllCommand {};
+struct FlushCommand {};
+struct ReleaseCommand {
   MemoryParts parts;
   bool keep_weights = false;
 };
-struct RestoreOrder {
+struct RestoreCommand {
   MemoryParts parts;
 };
 
-struct BeginOrder {
+struct BeginUpdateCommand {
   UpdateId id = 0;
   UpdateOptions options;
   std::shared_ptr<const Checkpoint> whole;  // if set, it is written and committed at once
 };
-struct WriteOrder {
+struct WriteWeightsCommand {
   UpdateId id = 0;
   std::shared_ptr<const Checkpoint> bucket;  // may be null
   bool commits = false;
 };
-struct ReadEmbeddingOrder {
+struct ReadEmbeddingCommand {
   UpdateId id = 0;
   std::uint64_t offset = 0;
   std::span<std::byte> target;
 };
-struct AbandonOrder {
+struct AbandonUpdateCommand {
   UpdateId id = 0;
 };
 
 struct ControlCommand {
-  std::variant<PauseOrder, ResumeOrder, CancelAllOrder, FlushOrder, ReleaseOrder, RestoreOrder, BeginOrder, WriteOrder,
-               ReadEmbeddingOrder, AbandonOrder>
-      order;
+  std::variant<PauseCommand, ResumeCommand, CancelAllCommand, FlushCommand, ReleaseCommand, RestoreCommand,
+               BeginUpdateCommand, WriteWeightsCommand, ReadEmbeddingCommand, AbandonUpdateCommand>
+      action;
   DoneCallback done;
 };
 

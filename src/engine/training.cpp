@@ -1,4 +1,4 @@
-// The loop's part in training: obeying a trainer, pausing, and lending its memory.
+// The loop's part in training: obeying a trainer, pausing, and releasing its memory.
 #include <format>
 #include <span>
 #include <utility>
@@ -28,7 +28,7 @@ void Engine::Loop::settle() {
 }
 
 void Engine::Loop::control(ControlCommand& command) {
-  if (const auto* begin = std::get_if<BeginOrder>(&command.order)) {
+  if (const auto* begin = std::get_if<BeginUpdateCommand>(&command.action)) {
     if (begin->options.abort_requests) {
       cancel_open_requests();
     }
@@ -40,8 +40,8 @@ void Engine::Loop::control(ControlCommand& command) {
 }
 
 void Engine::Loop::answer(ControlCommand& command) {
-  const auto refusal = std::visit([this](const auto& order) { return carry_out(order); }, command.order);
-  note_hindrance();
+  const auto refusal = std::visit([this](const auto& action) { return carry_out(action); }, command.action);
+  note_availability();
   deliver();
   command.done(refusal);
 }
@@ -68,92 +68,92 @@ void Engine::Loop::watch_transfer(const std::function<void()>& work) {
       bytes / kSlowestBytesPerSecond);
 }
 
-void Engine::Loop::note_hindrance() {
+void Engine::Loop::note_availability() {
   const bool asleep = status_.released.weights || status_.released.kv_cache;
   status_.damaged = !lost_tensors_.empty() && (loss_.by_update || !asleep);
   if (status_.damaged) {
-    status_.hindrance =
+    status_.unavailable_reason =
         std::format("it lacks {} of its tensors since {}; update the weights", lost_tensors_.size(), loss_.cause);
   } else {
-    status_.hindrance = asleep ? std::optional<std::string>("its memory has been released") : std::nullopt;
+    status_.unavailable_reason = asleep ? std::optional<std::string>("its memory has been released") : std::nullopt;
   }
 }
 
 // A request waits only for what has been promised: the end of a pause, or an update.
-void Engine::Loop::turn_away_if_hindered() {
-  if (!status_.hindrance || status_.paused || is_updating() || clients_.empty()) {
+void Engine::Loop::turn_away_if_unavailable() {
+  if (!status_.unavailable_reason || status_.paused || is_updating() || clients_.empty()) {
     return;
   }
   const std::size_t earlier = outputs_.size();
   cancel_open_requests();
-  const auto hindrance = std::make_shared<const std::string>(*status_.hindrance);
+  const auto unavailable_reason = std::make_shared<const std::string>(*status_.unavailable_reason);
   for (Output& output : std::span(outputs_).subspan(earlier)) {
     output.finish = Finish::kFailed;
-    output.hindrance = hindrance;
+    output.unavailable_reason = unavailable_reason;
   }
   deliver();
 }
 
-Engine::Loop::Outcome Engine::Loop::carry_out(const PauseOrder& order) {
+Engine::Loop::Outcome Engine::Loop::carry_out(const PauseCommand& action) {
   status_.paused = true;
-  if (order.mode == PauseMode::kAbort) {
+  if (action.mode == PauseMode::kAbort) {
     cancel_open_requests();
-  } else if (order.mode == PauseMode::kRetract) {
+  } else if (action.mode == PauseMode::kRetract) {
     scheduler_.retract_all();
   }
   return std::nullopt;
 }
 
-Engine::Loop::Outcome Engine::Loop::carry_out(const ResumeOrder& /*order*/) {
+Engine::Loop::Outcome Engine::Loop::carry_out(const ResumeCommand& /*order*/) {
   status_.paused = false;
   return std::nullopt;
 }
 
-Engine::Loop::Outcome Engine::Loop::carry_out(const CancelAllOrder& /*order*/) {
+Engine::Loop::Outcome Engine::Loop::carry_out(const CancelAllCommand& /*order*/) {
   cancel_open_requests();
   return std::nullopt;
 }
 
-Engine::Loop::Outcome Engine::Loop::carry_out(const FlushOrder& /*order*/) {
+Engine::Loop::Outcome Engine::Loop::carry_out(const FlushCommand& /*order*/) {
   scheduler_.flush_prefix_cache();
   return std::nullopt;
 }
 
-Engine::Loop::Outcome Engine::Loop::carry_out(const ReleaseOrder& order) {
+Engine::Loop::Outcome Engine::Loop::carry_out(const ReleaseCommand& action) {
   if (open_update_) {
     return "an update of the weights is under way; let it end";
   }
   if (const int busy = runs() ? scheduler_.load() : scheduler_.running(); busy > 0) {
     return std::format("{} requests are running; let them end, or pause with abort or retract", busy);
   }
-  if (order.parts.weights && !status_.released.weights) {
+  if (action.parts.weights && !status_.released.weights) {
     try {
-      watch_transfer([this, keep = order.keep_weights] { ranks_.release_weights(keep); });
+      watch_transfer([this, keep = action.keep_weights] { ranks_.release_weights(keep); });
     } catch (const Error& error) {
       return error.what();
     }
     status_.released.weights = true;
-    if (!order.keep_weights) {
+    if (!action.keep_weights) {
       for (const Tensor& tensor : list_tensors(model_)) {
         lost_tensors_.insert(key_of(tensor));
       }
       loss_ = {.cause = "their memory was released"};
     }
   }
-  if (order.parts.kv_cache && !std::exchange(status_.released.kv_cache, true)) {
+  if (action.parts.kv_cache && !std::exchange(status_.released.kv_cache, true)) {
     scheduler_.flush_prefix_cache();
     watch_transfer([this] { ranks_.release_kv(); });
   }
   return std::nullopt;
 }
 
-Engine::Loop::Outcome Engine::Loop::carry_out(const RestoreOrder& order) {
+Engine::Loop::Outcome Engine::Loop::carry_out(const RestoreCommand& action) {
   try {
-    if (order.parts.weights && status_.released.weights) {
+    if (action.parts.weights && status_.released.weights) {
       watch_transfer([this] { ranks_.restore_weights(); });
       status_.released.weights = false;
     }
-    if (order.parts.kv_cache && status_.released.kv_cache) {
+    if (action.parts.kv_cache && status_.released.kv_cache) {
       watch_transfer([this] { ranks_.restore_kv(); });
       status_.released.kv_cache = false;
     }

@@ -64,20 +64,21 @@ void Engine::Loop::cancel_held(Command& held) {
   --held_requests_;
 }
 
-Engine::Loop::Outcome Engine::Loop::carry_out(const BeginOrder& order) {
+Engine::Loop::Outcome Engine::Loop::carry_out(const BeginUpdateCommand& action) {
   if (status_.released.weights) {
     return "the weights' memory has been released; take it back first";
   }
-  open_update_ = OpenUpdate{.id = order.id, .options = order.options, .start_seconds = now_seconds()};
-  return order.whole ? carry_out(WriteOrder{.id = order.id, .bucket = order.whole, .commits = true}) : std::nullopt;
+  open_update_ = OpenUpdate{.id = action.id, .options = action.options, .start_seconds = now_seconds()};
+  return action.whole ? carry_out(WriteWeightsCommand{.id = action.id, .bucket = action.whole, .commits = true})
+                      : std::nullopt;
 }
 
-Engine::Loop::Outcome Engine::Loop::carry_out(const WriteOrder& order) {
-  if (!is_open(order.id)) {
+Engine::Loop::Outcome Engine::Loop::carry_out(const WriteWeightsCommand& action) {
+  if (!is_open(action.id)) {
     return kUpdateNotOpen;
   }
-  if (order.bucket) {
-    if (const Outcome failure = write_bucket(order.bucket)) {
+  if (action.bucket) {
+    if (const Outcome failure = write_bucket(action.bucket)) {
       const bool kept_weights = open_update_->written.empty();
       end_uncommitted("an update failed halfway");
       const std::string outcome =
@@ -86,25 +87,25 @@ Engine::Loop::Outcome Engine::Loop::carry_out(const WriteOrder& order) {
       return outcome;
     }
   }
-  if (order.commits) {
+  if (action.commits) {
     commit();
   }
   return std::nullopt;
 }
 
-Engine::Loop::Outcome Engine::Loop::carry_out(const ReadEmbeddingOrder& order) {
-  if (!is_open(order.id)) {
+Engine::Loop::Outcome Engine::Loop::carry_out(const ReadEmbeddingCommand& action) {
+  if (!is_open(action.id)) {
     return kUpdateNotOpen;
   }
-  watch_transfer([&] { ranks_.read_embedding(order.offset, order.target); });
+  watch_transfer([&] { ranks_.read_embedding(action.offset, action.target); });
   return std::nullopt;
 }
 
-Engine::Loop::Outcome Engine::Loop::carry_out(const AbandonOrder& order) {
+Engine::Loop::Outcome Engine::Loop::carry_out(const AbandonUpdateCommand& action) {
   const auto is_this = [&](const ControlCommand& waiting) {
-    return std::get<BeginOrder>(waiting.order).id == order.id;
+    return std::get<BeginUpdateCommand>(waiting.action).id == action.id;
   };
-  if (is_open(order.id)) {
+  if (is_open(action.id)) {
     if (!open_update_->written.empty()) {
       spdlog::error("an update was abandoned halfway; serving has stopped until an update succeeds");
     }

@@ -48,7 +48,7 @@ void validate_ids(const Request& request, const ModelSpec& model) {
   }
 }
 
-void validate_edits(const Request& request, int vocabulary, int max_request_tokens) {
+void validate_processors(const Request& request, int vocabulary, int max_request_tokens) {
   const int most_tokens = request.max_tokens.value_or(max_request_tokens - static_cast<int>(request.prompt.size()));
   if (request.min_tokens < 0 || request.min_tokens > most_tokens) {
     throw Error(std::format("min_tokens must be from 0 to the {} that the reply may have, not {}", most_tokens,
@@ -87,9 +87,9 @@ void validate_sampling(const Sampling& sampling, int vocabulary) {
 void validate_request(const Request& request, const ModelSpec& model, const Capacity& capacity) {
   validate_length(request, capacity.max_request_tokens);
   validate_ids(request, model);
-  validate_edits(request, model.vocabulary, capacity.max_request_tokens);
+  validate_processors(request, model.vocabulary, capacity.max_request_tokens);
   validate_sampling(request.sampling, model.vocabulary);
-  if (request.wants_routes && capacity.routes_per_row == 0) {
+  if (request.wants_routed_experts && capacity.routed_experts_per_row == 0) {
     throw Error("return_routed_experts needs an engine that was started with --enable-return-routed-experts");
   }
 }

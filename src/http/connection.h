@@ -18,11 +18,11 @@
 
 namespace moebius::http_detail {
 
-// Everything in it but the Responder's methods belongs to its lane.
+// Everything in it but the Responder's methods belongs to its event loop.
 class Connection final : public HttpResponder, public std::enable_shared_from_this<Connection> {
  public:
-  Connection(tcp::socket socket, Lane& lane, Commons& commons)
-      : socket_(std::move(socket)), lane_(lane), commons_(commons), reply_sent_(lane.context) {}
+  Connection(tcp::socket socket, EventLoop& loop, Commons& commons)
+      : socket_(std::move(socket)), loop_(loop), commons_(commons), reply_sent_(loop.context) {}
 
   // It reads on while a request is being answered: that read is what notices a disconnect at once.
   asio::awaitable<void> serve() {
@@ -30,15 +30,15 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
     socket_.set_option(tcp::no_delay(true), ignored);
     socket_.set_option(tcp::socket::keep_alive(true), ignored);
     socket_.non_blocking(true, ignored);
-    lane_.roster.mark_idle(this);
-    while (Connection* idler = lane_.roster.surplus_idler()) {
+    loop_.registry.mark_idle(this);
+    while (Connection* idler = loop_.registry.surplus_idler()) {
       idler->close();
     }
 
     std::optional<UnreadableRequest> fault;
     try {
       // Never as an operand of &&, whose order GCC 14 does not keep around a co_await.
-      for (bool more = !lane_.stopping; more && outbox_.keeps_alive();) {
+      for (bool more = !loop_.stopping; more && outbox_.keeps_alive();) {
         more = co_await read_request();
       }
     } catch (const UnreadableRequest& caught) {
@@ -51,7 +51,7 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
       refuse(*fault, request_id);
     }
     // Closing on unread bytes would reset the connection, and the client would lose its answer.
-    while (!closed_ && (replying_ || !lane_.stopping)) {
+    while (!closed_ && (replying_ || !loop_.stopping)) {
       co_await receive();
       std::string().swap(inbox_);
     }
@@ -83,7 +83,7 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
     }
     error_code ignored;
     socket_.close(ignored);
-    lane_.roster.remove(this);
+    loop_.registry.remove(this);
     outbox_.release();
     reply_sent_.cancel();
     abandon();
@@ -117,7 +117,7 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
   void on_abandon(std::function<void()> callback) override {
     post([this, callback = std::move(callback)]() mutable {
       on_abandon_ = std::move(callback);
-      if (lane_.stopping || closed_) {
+      if (loop_.stopping || closed_) {
         abandon();
       }
     });
@@ -133,7 +133,7 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
   // Work that throws costs one client its reply, and not the others their server.
   template <typename Work>
   void post(Work work) {
-    asio::post(lane_.context, [self = shared_from_this(), work = std::move(work)]() mutable {
+    asio::post(loop_.context, [self = shared_from_this(), work = std::move(work)]() mutable {
       try {
         work();
       } catch (const std::exception& error) {
@@ -201,7 +201,7 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
     error_code error;
     co_await socket_.async_wait(tcp::socket::wait_read, into(error));
     if (!error) {
-      inbox_.append(lane_.read_buffer.data(), socket_.read_some(asio::buffer(lane_.read_buffer), error));
+      inbox_.append(loop_.read_buffer.data(), socket_.read_some(asio::buffer(loop_.read_buffer), error));
     }
     if (error && error != asio::error::would_block) {
       close();
@@ -241,7 +241,7 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
   }
 
   void take_body() {
-    if (lane_.roster.is_full() && !handling_.urgent) {
+    if (loop_.registry.is_full() && !handling_.urgent) {
       throw UnreadableRequest(HttpStatus::kTooManyRequests, "too many connections are open; try again");
     }
     owe_reply();
@@ -266,7 +266,7 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
 
   void owe_reply() {
     replying_ = answered_ = true;
-    lane_.roster.mark_busy(this);
+    loop_.registry.mark_busy(this);
   }
 
   // Usually one system call. While a slow reader's socket is full, its events gather in the outbox.
@@ -306,8 +306,8 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
   }
 
   void count_backlog() {
-    lane_.roster.set_backlog(this, outbox_.unsent().size());
-    while (Connection* laggard = lane_.roster.surplus_laggard()) {
+    loop_.registry.set_backlog(this, outbox_.unsent().size());
+    while (Connection* laggard = loop_.registry.surplus_laggard()) {
       laggard->drop("slow readers hold too much memory, and it has been behind for longest");
     }
   }
@@ -315,11 +315,11 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
   void end_reply() {
     replying_ = reply_ended_ = false;
     waiting_since_ = now_seconds();
-    lane_.roster.mark_idle(this);
+    loop_.registry.mark_idle(this);
     outbox_.release();
     end_handling(true);
     reply_sent_.cancel();
-    if (lane_.stopping) {
+    if (loop_.stopping) {
       close();
     } else if (!outbox_.keeps_alive()) {
       error_code ignored;
@@ -345,7 +345,7 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
   }
 
   tcp::socket socket_;
-  Lane& lane_;
+  EventLoop& loop_;
   Commons& commons_;
   asio::steady_timer reply_sent_;  // never expires: cancelling it wakes wait_for_reply
   std::atomic<bool> closed_ = false;

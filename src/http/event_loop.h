@@ -8,9 +8,9 @@
 #include <boost/asio/use_awaitable.hpp>
 #include <vector>
 
-#include "http/server.h"
 #include "http/budget.h"
 #include "http/registry.h"
+#include "http/server.h"
 
 namespace moebius::http_detail {
 
@@ -32,10 +32,11 @@ struct Commons {
 class Connection;
 
 // A thread and what only it touches, so that a connection needs no lock.
-struct Lane {
-  Lane(std::size_t max_connections, std::size_t max_backlog_bytes) : roster(max_connections, max_backlog_bytes) {}
+struct EventLoop {
+  EventLoop(std::size_t max_connections, std::size_t max_backlog_bytes)
+      : registry(max_connections, max_backlog_bytes) {}
 
-  Roster<Connection> roster;
+  Registry<Connection> registry;
   std::vector<char> read_buffer = std::vector<char>(64U << 10U);  // shared, so that an idle connection holds none
   bool stopping = false;
   asio::io_context context;

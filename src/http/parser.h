@@ -6,9 +6,9 @@
 #include <string>
 
 #include "base/error.h"
-#include "http/server.h"
 #include "http/budget.h"
 #include "http/outbox.h"
+#include "http/server.h"
 
 namespace moebius {
 

@@ -10,9 +10,9 @@
 namespace moebius {
 
 template <typename Connection>
-class Roster {
+class Registry {
  public:
-  Roster(std::size_t max_connections, std::size_t max_backlog_bytes)
+  Registry(std::size_t max_connections, std::size_t max_backlog_bytes)
       : max_connections_(max_connections), max_backlog_bytes_(max_backlog_bytes) {}
 
   // A connection is idle unless it is owed a reply. Marking it so sends it to the back of the line.

@@ -53,22 +53,22 @@ tcp::acceptor listen_on(asio::io_context& context, const std::string& host, int 
 }
 
 // A thread sends about 70,000 events a second.
-std::deque<Lane> make_lanes(int max_connections, const HttpLimits& limits) {
+std::deque<EventLoop> make_loops(int max_connections, const HttpLimits& limits) {
   const int count =
       limits.threads > 0 ? limits.threads : std::clamp(static_cast<int>(std::thread::hardware_concurrency()) / 4, 1, 4);
-  std::deque<Lane> lanes;
+  std::deque<EventLoop> loops;
   for (int i = 0; i < count; ++i) {
-    lanes.emplace_back(std::max(max_connections / count, 1), limits.all_backlogs_bytes / count);
+    loops.emplace_back(std::max(max_connections / count, 1), limits.all_backlogs_bytes / count);
   }
-  return lanes;
+  return loops;
 }
 
-// One timer for a whole lane, so that sending a token touches none.
-asio::awaitable<void> enforce_deadlines(Lane& lane) {
-  asio::steady_timer timer(lane.context);
+// One timer for a whole event loop, so that sending a token touches none.
+asio::awaitable<void> enforce_deadlines(EventLoop& loop) {
+  asio::steady_timer timer(loop.context);
   for (error_code error; !error;) {
     const double now = now_seconds();
-    for (Connection* connection : lane.roster.all()) {
+    for (Connection* connection : loop.registry.all()) {
       connection->enforce_deadlines(now);
     }
     timer.expires_after(kDeadlineChecks);
@@ -83,8 +83,8 @@ class HttpServer::State {
   State(const std::string& host, int port, const HttpLimits& limits)
       : commons_{.limits = limits},
         max_connections_(raise_open_file_limit(limits.connections)),
-        lanes_(make_lanes(max_connections_, limits)),
-        acceptor_(listen_on(lanes_.front().context, host, port)),
+        loops_(make_loops(max_connections_, limits)),
+        acceptor_(listen_on(loops_.front().context, host, port)),
         address_(acceptor_.local_endpoint()) {}
 
   [[nodiscard]] const tcp::endpoint& address() const { return address_; }
@@ -92,10 +92,10 @@ class HttpServer::State {
 
   void start(HttpHandlers handlers) {
     commons_.handlers = std::move(handlers);
-    asio::co_spawn(lanes_.front().context, accept(), asio::detached);
-    for (Lane& lane : lanes_) {
-      asio::co_spawn(lane.context, enforce_deadlines(lane), asio::detached);
-      threads_.emplace_back([&lane] { lane.context.run(); });
+    asio::co_spawn(loops_.front().context, accept(), asio::detached);
+    for (EventLoop& loop : loops_) {
+      asio::co_spawn(loop.context, enforce_deadlines(loop), asio::detached);
+      threads_.emplace_back([&loop] { loop.context.run(); });
     }
   }
 
@@ -106,43 +106,43 @@ class HttpServer::State {
       return;
     }
     stop_keeping_alive();
-    asio::post(lanes_.front().context, [this] { wind_up(); });
+    asio::post(loops_.front().context, [this] { wind_up(); });
     std::unique_lock lock(mutex_);
     changed_.wait_for(lock, kStopGrace, [this] { return !accepting_ && open_connections_ == 0; });
     lock.unlock();
-    for (Lane& lane : lanes_) {
-      lane.context.stop();
+    for (EventLoop& loop : loops_) {
+      loop.context.stop();
     }
     threads_.clear();
     // Those that outlasted the grace may hold handlers, which hold them.
-    for (const Lane& lane : lanes_) {
-      std::ranges::for_each(lane.roster.all(), &Connection::close);
+    for (const EventLoop& loop : loops_) {
+      std::ranges::for_each(loop.registry.all(), &Connection::close);
     }
   }
 
  private:
   asio::awaitable<void> accept() {
-    asio::steady_timer pause(lanes_.front().context);
+    asio::steady_timer pause(loops_.front().context);
     for (std::size_t turn = 0; acceptor_.is_open(); ++turn) {
-      Lane& lane = lanes_[turn % lanes_.size()];
-      tcp::socket socket(lane.context);
+      EventLoop& loop = loops_[turn % loops_.size()];
+      tcp::socket socket(loop.context);
       error_code error;
       co_await acceptor_.async_accept(socket, into(error));
       if (acceptor_.is_open() && error) {  // out of files, most likely: clients wait in the backlog
         pause.expires_after(kAcceptRetry);
         co_await pause.async_wait(into(error));
       } else if (acceptor_.is_open()) {
-        adopt(std::make_shared<Connection>(std::move(socket), lane, commons_), lane);
+        adopt(std::make_shared<Connection>(std::move(socket), loop, commons_), loop);
       }
     }
   }
 
-  void adopt(const std::shared_ptr<Connection>& connection, Lane& lane) {
+  void adopt(const std::shared_ptr<Connection>& connection, EventLoop& loop) {
     {
       const std::scoped_lock lock(mutex_);
       ++open_connections_;
     }
-    asio::co_spawn(lane.context, connection->serve(), [this, connection](const std::exception_ptr&) {
+    asio::co_spawn(loop.context, connection->serve(), [this, connection](const std::exception_ptr&) {
       connection->close();
       const std::scoped_lock lock(mutex_);
       --open_connections_;
@@ -152,10 +152,10 @@ class HttpServer::State {
 
   void wind_up() {
     acceptor_.close();
-    for (Lane& lane : lanes_) {
-      asio::post(lane.context, [&lane] {
-        lane.stopping = true;
-        std::ranges::for_each(lane.roster.all(), &Connection::wind_up);
+    for (EventLoop& loop : loops_) {
+      asio::post(loop.context, [&loop] {
+        loop.stopping = true;
+        std::ranges::for_each(loop.registry.all(), &Connection::wind_up);
       });
     }
     const std::scoped_lock lock(mutex_);
@@ -163,9 +163,9 @@ class HttpServer::State {
     changed_.notify_all();
   }
 
-  Commons commons_;  // before the lanes, whose unfinished work holds some of the budget
+  Commons commons_;  // before the event loops, whose unfinished work holds some of the budget
   int max_connections_;
-  std::deque<Lane> lanes_;
+  std::deque<EventLoop> loops_;
   tcp::acceptor acceptor_;
   tcp::endpoint address_;
 

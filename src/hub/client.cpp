@@ -59,15 +59,15 @@ std::string ask_about(const HubClient& client, auto function, const std::string&
 }
 
 // What the downloads of one job share.
-class Tally {
+class ProgressCounter {
  public:
   // One file's part in it.
   struct Share {
-    Tally& tally;
+    ProgressCounter& counter;
     std::uint64_t bytes = 0;
   };
 
-  Tally(std::span<const HubFile> files, std::string_view job, const Progress& progress)
+  ProgressCounter(std::span<const HubFile> files, std::string_view job, const Progress& progress)
       : job_(job), progress_(progress) {
     for (const HubFile& file : files) {
       total_bytes_ += file.size;
@@ -76,15 +76,15 @@ class Tally {
 
   // Passes on a thousandth of the job at a time, and says whether to go on.
   static bool update(void* context, std::uint64_t bytes) noexcept {
-    auto& [tally, counted] = *static_cast<Share*>(context);
-    const std::scoped_lock lock(tally.mutex_);
-    tally.done_bytes_ += bytes - counted;
+    auto& [counter, counted] = *static_cast<Share*>(context);
+    const std::scoped_lock lock(counter.mutex_);
+    counter.done_bytes_ += bytes - counted;
     counted = bytes;
-    if (tally.progress_ && tally.done_bytes_ >= tally.next_bytes_ && tally.done_bytes_ < tally.total_bytes_) {
-      tally.next_bytes_ = tally.done_bytes_ + ceil_div(tally.total_bytes_, 1000);
-      tally.progress_(tally.job_, tally.done_bytes_, tally.total_bytes_);
+    if (counter.progress_ && counter.done_bytes_ >= counter.next_bytes_ && counter.done_bytes_ < counter.total_bytes_) {
+      counter.next_bytes_ = counter.done_bytes_ + ceil_div(counter.total_bytes_, 1000);
+      counter.progress_(counter.job_, counter.done_bytes_, counter.total_bytes_);
     }
-    return !tally.failure_;
+    return !counter.failure_;
   }
 
   void fail(const std::exception_ptr& failure) {
@@ -112,9 +112,10 @@ class Tally {
   std::exception_ptr failure_;
 };
 
-void download_file(const HubClient& client, const HubSnapshot& snapshot, const HubFile& file, Tally& tally) {
-  Tally::Share share{tally};
-  if (!Tally::update(&share, 0)) {
+void download_file(const HubClient& client, const HubSnapshot& snapshot, const HubFile& file,
+                   ProgressCounter& counter) {
+  ProgressCounter::Share share{counter};
+  if (!ProgressCounter::update(&share, 0)) {
     return;
   }
   const bridge::Hub hub = connect(client, "HF_HUB_DOWNLOAD_TIMEOUT", true);
@@ -126,13 +127,13 @@ void download_file(const HubClient& client, const HubSnapshot& snapshot, const H
                                      .partial = bridge::bytes(file.partial.native()),
                                      .destination = bridge::bytes(file.destination.native()),
                                      .context = &share,
-                                     .go_on = Tally::update};
+                                     .go_on = ProgressCounter::update};
   std::string reason;
   if (!bridge::moebius_hub_download(&hub, &download, bridge::reply_into(reason))) {
     throw_failure(client, std::format("{} of {}", file.name, client.model), reason);
   }
   snapshot.link(file);
-  Tally::update(&share, file.size);
+  ProgressCounter::update(&share, file.size);
 }
 
 }  // namespace
@@ -159,21 +160,21 @@ std::string HubClient::listing(const std::string& commit) const {
 
 void HubClient::download(const HubSnapshot& snapshot, std::span<const HubFile> files, std::string_view job,
                          const Progress& progress) const {
-  Tally tally(files, job, progress);
+  ProgressCounter counter(files, job, progress);
   std::atomic<std::size_t> next = 0;
   const auto work = [&] {
     try {
       for (std::size_t index = 0; (index = next++) < files.size();) {
-        download_file(*this, snapshot, files[index], tally);
+        download_file(*this, snapshot, files[index], counter);
       }
     } catch (...) {
-      tally.fail(std::current_exception());
+      counter.fail(std::current_exception());
     }
   };
   std::vector<std::jthread> workers(std::min(files.size(), kFilesAtOnce));
   std::ranges::generate(workers, [&] { return std::jthread(work); });
   workers.clear();
-  tally.finish();
+  counter.finish();
 }
 
 }  // namespace moebius

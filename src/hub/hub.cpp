@@ -12,9 +12,9 @@
 
 #include "base/error.h"
 #include "base/files.h"
-#include "model/weight_files.h"
 #include "hub/cache.h"
 #include "hub/client.h"
+#include "model/weight_files.h"
 
 namespace moebius {
 namespace {

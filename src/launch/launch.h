@@ -6,9 +6,9 @@
 #include <memory>
 #include <string>
 
-#include "launch/devices.h"
 #include "engine/engine.h"
 #include "hub/hub.h"
+#include "launch/devices.h"
 
 namespace moebius {
 

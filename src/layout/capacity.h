@@ -19,22 +19,22 @@ struct Capacity {
 
   int max_request_tokens = 0;  // prompt and reply; one such request fits every layout that is run
 
-  int seats = 0;                // requests that hold pages at once; a seat indexes the page and token tables
-  int seats_per_home = 0;       // of those, how many one rank may be home to
-  int scores_per_home = 0;      // rows of logits for one home in a step; at least seats_per_home
-  int edit_words_per_home = 0;  // of LogitEdits in a step; those of any one row fit
+  int slots = 0;                     // requests that hold pages at once; a slot indexes the page and token tables
+  int slots_per_rank = 0;            // of those, how many one rank may be owner to
+  int logits_rows_per_rank = 0;      // rows of logits for one owner in a step; at least slots_per_rank
+  int processor_words_per_rank = 0;  // of LogitsProcessors in a step; those of any one row fit
 
   int tp_step_tokens = 0;  // in all
   int ep_step_tokens = 0;  // on each rank
 
-  int routes_per_row = 0;  // layers times experts a token, if steps record which experts each row took
+  int routed_experts_per_row = 0;  // layers times experts a token, if steps record which experts each row took
 
   [[nodiscard]] bool runs(Layout layout) const { return (layout == Layout::kTp ? tp_pages : ep_pages) > 0; }
   [[nodiscard]] bool switches() const { return runs(Layout::kTp) && runs(Layout::kEp); }
   [[nodiscard]] std::int64_t total_pages(Layout layout) const {
     return layout == Layout::kTp ? tp_pages : std::int64_t{ep_pages} * ranks;
   }
-  [[nodiscard]] int pages_per_seat() const { return ceil_div(max_request_tokens, kPageTokens); }
+  [[nodiscard]] int pages_per_slot() const { return ceil_div(max_request_tokens, kPageTokens); }
 };
 
 }  // namespace moebius

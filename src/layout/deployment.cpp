@@ -16,12 +16,12 @@ constexpr int kTpStepTokens = 8192;
 constexpr int kEpStepTokens = 4096;
 constexpr int kLeastKvOverBuffers = 4;
 constexpr int kHostStepTokens = 512;
-constexpr int kMinScoresPerHome = 64;    // so that a prompt's logprobs come at a fair pace even with few seats
-constexpr int kEditWordsPerSeat = 4096;  // most of a mask, or penalties for 1,365 different tokens
+constexpr int kMinLogitsRowsPerRank = 64;     // so that a prompt's logprobs come at a fair pace even with few slots
+constexpr int kProcessorWordsPerSlot = 4096;  // most of a mask, or penalties for 1,365 different tokens
 constexpr std::size_t kHostKvBytes = std::size_t{2} << 30U;  // over all ranks
 
 // With these, indices of rows, blocks and table entries fit 32 bits.
-constexpr int kMaxSeats = 1 << 16;
+constexpr int kMaxSlots = 1 << 16;
 constexpr int kMaxStepTokens = 1 << 20;
 constexpr int kMaxKvBlocks = 1 << 26;
 constexpr int kMaxTableEntries = std::numeric_limits<std::int32_t>::max() / 2;
@@ -33,7 +33,7 @@ void require_range(std::string_view flag, std::optional<std::int64_t> value, std
 }
 
 void validate(const ModelSpec& model, const DeploymentOptions& options, int ranks) {
-  require_range("--max-num-seqs", options.max_num_seqs, kMaxSeats);
+  require_range("--max-num-seqs", options.max_num_seqs, kMaxSlots);
   require_range("--max-num-batched-tokens", options.max_num_batched_tokens, kMaxStepTokens);
   require_range("--kv-cache-tokens", options.kv_cache_tokens,
                 std::int64_t{kMaxKvBlocks} / model.kv_heads * kPageTokens * ranks);
@@ -42,7 +42,7 @@ void validate(const ModelSpec& model, const DeploymentOptions& options, int rank
                             options.max_model_len.value_or(0), model.max_positions));
   }
   require_range("--max-model-len", options.max_model_len, model.max_positions);
-  if (options.record_routes && model.experts == 0) {
+  if (options.record_routed_experts && model.experts == 0) {
     throw Error("--enable-return-routed-experts needs a model with experts, and this one is dense; leave it out");
   }
   if (options.switching || options.first_layout == Layout::kTp) {
@@ -103,23 +103,23 @@ class Fitter {
     capacity.tp_pages = runs(Layout::kTp) ? pages * model_.kv_heads / sharding_.tp_kv_heads : 0;
     capacity.ep_pages = runs(Layout::kEp) ? pages : 0;
 
-    // A request holds at least one page, so more seats than pages would stay empty.
-    capacity.seats = std::min(options_.max_num_seqs, std::max(capacity.tp_pages, capacity.ep_pages * capacity.ranks));
-    capacity.seats_per_home = ceil_div(capacity.seats, capacity.ranks);
-    capacity.scores_per_home = std::max(capacity.seats_per_home, kMinScoresPerHome);
+    // A request holds at least one page, so more slots than pages would stay empty.
+    capacity.slots = std::min(options_.max_num_seqs, std::max(capacity.tp_pages, capacity.ep_pages * capacity.ranks));
+    capacity.slots_per_rank = ceil_div(capacity.slots, capacity.ranks);
+    capacity.logits_rows_per_rank = std::max(capacity.slots_per_rank, kMinLogitsRowsPerRank);
     const int row_words =
-        LogitEdits{.mask_words = mask_words_for(model_.vocabulary), .tokens = model_.vocabulary}.words();
-    capacity.edit_words_per_home =
-        std::max(row_words, capacity.seats_per_home * std::min(row_words, kEditWordsPerSeat));
+        LogitsProcessors{.mask_words = mask_words_for(model_.vocabulary), .tokens = model_.vocabulary}.words();
+    capacity.processor_words_per_rank =
+        std::max(row_words, capacity.slots_per_rank * std::min(row_words, kProcessorWordsPerSlot));
 
     const std::int64_t request_pages =
-        std::min(runs(Layout::kEp) ? capacity.ep_pages : capacity.tp_pages, kMaxTableEntries / capacity.seats);
+        std::min(runs(Layout::kEp) ? capacity.ep_pages : capacity.tp_pages, kMaxTableEntries / capacity.slots);
     capacity.max_request_tokens = static_cast<int>(
         std::min<std::int64_t>(options_.max_model_len.value_or(model_.max_positions), request_pages * kPageTokens));
 
     capacity.tp_step_tokens = step_tokens(kTpStepTokens);
     capacity.ep_step_tokens = step_tokens(capacity.ranks == 1 ? kTpStepTokens : ep_step_tokens_);
-    capacity.routes_per_row = options_.record_routes ? model_.layers * model_.experts_per_token : 0;
+    capacity.routed_experts_per_row = options_.record_routed_experts ? model_.layers * model_.experts_per_token : 0;
     return capacity;
   }
 

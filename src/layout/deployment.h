@@ -30,7 +30,7 @@ struct DeploymentOptions {
   std::optional<int> max_num_batched_tokens;
   std::optional<std::int64_t> kv_cache_tokens;  // the total under EP
   Transfer transfer = Transfer::kDirect;
-  bool record_routes = false;
+  bool record_routed_experts = false;
 };
 
 struct Hardware {

@@ -40,16 +40,16 @@ void for_each_kv_send(const Deployment& deployment, std::span<const PagePair> mo
 
   for (const PagePair move : moves) {
     check(move.tp_page >= 0 && move.tp_page < capacity.tp_pages && move.ep_page >= 0 &&
-              move.ep_page < capacity.ep_pages && move.home >= 0 && move.home < capacity.ranks,
+              move.ep_page < capacity.ep_pages && move.owner >= 0 && move.owner < capacity.ranks,
           "a switch moves pages that exist");
     const int tp_block = move.tp_page * sharding.tp_kv_heads;
     const int ep_block = move.ep_page * kv_heads;
     if (to == Layout::kEp) {
-      // Of a head's replicas, the home sends if it is one, which saves a trip; otherwise they take turns.
-      if (first_heads[move.home] == first_heads[rank] ? rank == move.home : turn_of(rank) == turn_of(move.ep_page)) {
-        send_heads(tp_block, move.home, ep_block + first_heads[rank]);
+      // Of a head's replicas, the owner sends if it is one, which saves a trip; otherwise they take turns.
+      if (first_heads[move.owner] == first_heads[rank] ? rank == move.owner : turn_of(rank) == turn_of(move.ep_page)) {
+        send_heads(tp_block, move.owner, ep_block + first_heads[rank]);
       }
-    } else if (move.home == rank) {
+    } else if (move.owner == rank) {
       // Each rank starts with a different peer, so that no link is everybody's first.
       for (int i = rank; i < rank + sharding.ranks; ++i) {
         const int peer = i < sharding.ranks ? i : i - sharding.ranks;

@@ -12,7 +12,7 @@ namespace {
 
 constexpr std::size_t kAlignment = 1024;
 
-void map_activations(const ModelSpec& model, const Sharding& sharding, const Capacity& capacity, Carver& arena,
+void map_activations(const ModelSpec& model, const Sharding& sharding, const Capacity& capacity, BumpAllocator& arena,
                      MemoryMap& map) {
   const std::size_t tp_rows = capacity.runs(Layout::kTp) ? capacity.tp_step_tokens : 0;
   const std::size_t ep_rows = capacity.runs(Layout::kEp) ? capacity.ep_step_tokens : 0;
@@ -23,20 +23,20 @@ void map_activations(const ModelSpec& model, const Sharding& sharding, const Cap
   map.kept_residual = arena.reserve(kept_rows * model.hidden * sizeof(float));
   map.kept_normed = arena.reserve(kept_rows * model.hidden * sizeof(Bf16));
 
-  const std::size_t own_scores = capacity.scores_per_home;
+  const std::size_t own_scores = capacity.logits_rows_per_rank;
   const std::size_t all_scores = own_scores * sharding.ranks;
   const std::size_t exchanged_scores = sharding.ranks > 1 ? all_scores : 0;
   map.scored = arena.reserve(all_scores * model.hidden * sizeof(Bf16));
   map.joined = arena.reserve(ep_rows > 0 ? exchanged_scores * model.hidden * sizeof(Bf16) : 0);
   map.logit_shard = arena.reserve(exchanged_scores * sharding.vocabulary_shard * sizeof(float));
   map.logits = arena.reserve(all_scores * sharding.vocabulary_shard * sizeof(float));
-  map.tally = arena.reserve((1 + own_scores) * sizeof(ScoredToken));
-  map.chosen = map.tally + sizeof(ScoredToken);
+  map.expert_counter = arena.reserve((1 + own_scores) * sizeof(TokenLogprob));
+  map.chosen = map.expert_counter + sizeof(TokenLogprob);
   map.top = arena.reserve(own_scores * sizeof(TopTokens));
-  map.routes = arena.reserve(rows * capacity.routes_per_row * sizeof(std::int32_t));
+  map.routed_experts = arena.reserve(rows * capacity.routed_experts_per_row * sizeof(std::int32_t));
 }
 
-void map_attention(const ModelSpec& model, const Sharding& sharding, Layout held, Carver& layer, LayerMap& map) {
+void map_attention(const ModelSpec& model, const Sharding& sharding, Layout held, BumpAllocator& layer, LayerMap& map) {
   const auto bytes = [&](Role role, bool present = true) {
     const Share share = share_of(model, sharding, describe_tensor(model, role), 0, held);
     return present ? sizeof(Bf16) * share.rows.count * share.columns.count : 0;
@@ -54,16 +54,16 @@ void map_attention(const ModelSpec& model, const Sharding& sharding, Layout held
   map.key_norm = layer.reserve(bytes(Role::kKeyNorm, model.head_norms));
 }
 
-void map_layers(const ModelSpec& model, const Sharding& sharding, Layout held, Carver& arena, MemoryMap& map) {
+void map_layers(const ModelSpec& model, const Sharding& sharding, Layout held, BumpAllocator& arena, MemoryMap& map) {
   const std::size_t row_bytes = model.hidden * sizeof(Bf16);
-  const auto map_mlp = [&](Carver& layer, int width) {
-    const std::size_t bytes = row_bytes * sharding.mlp_neurons(width, held);
+  const auto map_mlp = [&](BumpAllocator& layer, int width) {
+    const std::size_t bytes = row_bytes * sharding.mlp_intermediate(width, held);
     return MlpMap{.gate = layer.reserve(bytes), .up = layer.reserve(bytes), .down = layer.reserve(bytes)};
   };
-  Carver dense(nullptr, kAlignment);
+  BumpAllocator dense(nullptr, kAlignment);
   map_attention(model, sharding, held, dense, map.layer);
   map.layer.expert_norm = dense.reserve(row_bytes);
-  Carver sparse = dense;
+  BumpAllocator sparse = dense;
   map.layer.dense = map_mlp(dense, model.dense_width);
 
   map.expert_block_bytes = expert_block_bytes(model, sharding);
@@ -82,14 +82,14 @@ void map_layers(const ModelSpec& model, const Sharding& sharding, Layout held, C
 MemoryMap map_memory(const ModelSpec& model, const Sharding& sharding, const Capacity& capacity,
                      const Reserved& reserved) {
   MemoryMap map;
-  Carver arena(nullptr, kAlignment);
+  BumpAllocator arena(nullptr, kAlignment);
   arena.reserve(reserved.workspace_bytes);
   map.plan = arena.reserve(reserved.plan_bytes);
   map_activations(model, sharding, capacity, arena, map);
 
   const std::size_t tables = capacity.switches() ? 2 : 1;
-  map.last_tokens = arena.reserve(capacity.seats * sizeof(TokenId));
-  map.page_tables = arena.reserve(tables * capacity.seats * capacity.pages_per_seat() * sizeof(std::int32_t));
+  map.last_tokens = arena.reserve(capacity.slots * sizeof(TokenId));
+  map.page_tables = arena.reserve(tables * capacity.slots * capacity.pages_per_slot() * sizeof(std::int32_t));
 
   const std::size_t row_bytes = model.hidden * sizeof(Bf16);
   map.weights = arena.used_bytes();
@@ -100,9 +100,9 @@ MemoryMap map_memory(const ModelSpec& model, const Sharding& sharding, const Cap
   map_layers(model, sharding, held_layout(capacity), arena, map);
 
   map.kv_block_bytes = sizeof(Bf16) * 2 * kPageTokens * model.head_size;
-  map.kv_slot_bytes = std::max(map.kv_block_bytes * capacity.tp_pages * sharding.tp_kv_heads,
-                               map.kv_block_bytes * capacity.ep_pages * model.kv_heads);
-  map.kv = arena.reserve((model.layers + (capacity.switches() ? 1 : 0)) * map.kv_slot_bytes);
+  map.kv_layer_bytes = std::max(map.kv_block_bytes * capacity.tp_pages * sharding.tp_kv_heads,
+                                map.kv_block_bytes * capacity.ep_pages * model.kv_heads);
+  map.kv = arena.reserve((model.layers + (capacity.switches() ? 1 : 0)) * map.kv_layer_bytes);
   map.total_bytes = arena.used_bytes();
   return map;
 }

@@ -56,13 +56,14 @@ struct MemoryMap {
   std::size_t scored = 0;       // the rows whose logits are wanted
   std::size_t joined = 0;       // those of all ranks, under EP
   std::size_t logit_shard = 0;  // this rank's columns of all logits
-  std::size_t logits = 0;       // whole rows, of the requests that this rank is home to
-  std::size_t tally = 0;        // of the experts' neurons read; `chosen` follows, so one copy fetches both
+  std::size_t logits = 0;       // whole rows, of the requests that this rank is owner to
+  std::size_t expert_counter =
+      0;  // of the experts' intermediate channels read; `chosen` follows, so one copy fetches both
   std::size_t chosen = 0;
   std::size_t top = 0;
-  std::size_t routes = 0;  // see runtime/routed_experts.h
+  std::size_t routed_experts = 0;  // see runtime/routed_experts.h
 
-  std::size_t last_tokens = 0;  // [seat]
+  std::size_t last_tokens = 0;  // [slot]
   std::size_t page_tables = 0;  // see page_table_index
 
   std::size_t weights = 0;  // all weights lie in [weights, kv)
@@ -75,7 +76,7 @@ struct MemoryMap {
   std::size_t expert_block_bytes = 0;  // one rank's slice of one of an expert's three matrices
 
   std::size_t kv = 0;
-  std::size_t kv_slot_bytes = 0;   // one layer
+  std::size_t kv_layer_bytes = 0;  // one layer
   std::size_t kv_block_bytes = 0;  // one head of one page
 
   std::size_t total_bytes = 0;
@@ -91,10 +92,10 @@ inline Layout held_layout(const Capacity& capacity) { return capacity.runs(Layou
 MemoryMap map_memory(const ModelSpec& model, const Sharding& sharding, const Capacity& capacity,
                      const Reserved& reserved);
 
-// The page tables are one array, [layout that is run][seat][pages_per_seat].
-inline int page_table_index(const Capacity& capacity, Layout layout, int seat, int index) {
+// The page tables are one array, [layout that is run][slot][pages_per_slot].
+inline int page_table_index(const Capacity& capacity, Layout layout, int slot, int index) {
   const int table = capacity.switches() && layout == Layout::kEp ? 1 : 0;
-  return (((table * capacity.seats) + seat) * capacity.pages_per_seat()) + index;
+  return (((table * capacity.slots) + slot) * capacity.pages_per_slot()) + index;
 }
 
 // What one rank sends of a layer's experts in a switch.
@@ -106,10 +107,11 @@ inline std::size_t experts_offset(const MemoryMap& memory, int layer) {
   return memory.layers[layer] + memory.layer.experts;
 }
 
-// A deployment that switches has one slot more than layers. The spare one lies at the boundary between TP and EP.
+// A deployment that switches has room for one layer more than it has. The spare room lies at the boundary between TP
+// and EP.
 inline std::size_t kv_layer_offset(const MemoryMap& memory, const Capacity& capacity, int layer, Layout layout) {
-  const int slot = capacity.switches() && layout == Layout::kEp ? layer + 1 : layer;
-  return memory.kv + (slot * memory.kv_slot_bytes);
+  const int place = capacity.switches() && layout == Layout::kEp ? layer + 1 : layer;
+  return memory.kv + (place * memory.kv_layer_bytes);
 }
 
 }  // namespace moebius

@@ -74,8 +74,9 @@ Placement place_tensor(const Deployment& deployment, const Tensor& tensor, int r
   const Share share = share_of(deployment.model, deployment.sharding, tensor, rank, held);
   return {.share = share,
           .offset = offset_of(deployment, tensor, layout),
-          .stride = tensor.role == Role::kMlpDown ? deployment.sharding.mlp_neurons_of(tensor.columns, rank, held).count
-                                                  : share.columns.count};
+          .stride = tensor.role == Role::kMlpDown
+                        ? deployment.sharding.mlp_intermediate_of(tensor.columns, rank, held).count
+                        : share.columns.count};
 }
 
 }  // namespace moebius

@@ -13,36 +13,36 @@
 
 namespace moebius {
 
-// In a seat's page table in `layout`, `count` entries from `index` on are now as many pages from `page` on. In EP,
-// pages are numbered within the home's pool. Every rank keeps both tables whole. A plan assigns no entry twice. Several
-// seats may have a page that is full.
+// In a slot's page table in `layout`, `count` entries from `index` on are now as many pages from `page` on. In EP,
+// pages are numbered within the owner's pool. Every rank keeps both tables whole. A plan assigns no entry twice.
+// Several slots may have a page that is full.
 struct PageAssignment {
-  std::int32_t seat = 0;
+  std::int32_t slot = 0;
   std::int32_t index = 0;
   std::int32_t page = 0;
   Layout layout = Layout::kTp;
   std::int32_t count = 1;
 };
 
-// Consecutive tokens of one request. A step has at most one segment for a seat.
+// Consecutive tokens of one request. A step has at most one segment for a slot.
 struct Segment {
-  // In place of first_token, for a segment of one token: the token last sampled for this seat.
+  // In place of first_token, for a segment of one token: the token last sampled for this slot.
   static constexpr std::int32_t kLastSampled = -1;
 
-  std::int32_t seat = 0;
-  std::int32_t home = 0;
+  std::int32_t slot = 0;
+  std::int32_t owner = 0;
   std::int32_t position = 0;  // of the first token; all before it are in the cache
   std::int32_t length = 1;
   std::int32_t first_token = kLastSampled;  // an index into StepPlan::tokens
 };
 
-// A row whose logits are wanted: to sample the seat's next token, or to give the logprob of a known one.
-struct Score {
+// A row whose logits are wanted: to sample the slot's next token, or to give the logprob of a known one.
+struct LogitsRow {
   std::int32_t segment = 0;
   std::int32_t offset = 0;  // within the segment
   std::optional<TokenId> given;
   Sampling sampling;
-  LogitEdits edits;  // within StepPlan::edit_words
+  LogitsProcessors processors;  // within StepPlan::processor_words
 };
 
 struct StepPlan {
@@ -50,25 +50,26 @@ struct StepPlan {
   std::vector<PageAssignment> pages;  // applied before the step
   std::vector<Segment> segments;      // in any order; not empty
   std::vector<TokenId> tokens;
-  std::vector<Score> scores;
-  std::vector<std::uint32_t> edit_words;
+  std::vector<LogitsRow> logits_rows;
+  std::vector<std::uint32_t> processor_words;
 };
 
 using ExpertId = std::uint16_t;
 
 struct StepResult {
-  std::vector<ScoredToken> chosen;  // one for each score
-  std::vector<TopTokens> top;       // likewise, or empty if no score asks for top logprobs
-  double device_seconds = 0.0;      // of the busiest rank
-  double experts_used = 0.0;        // that had tokens, summed over the layers
-  std::vector<ExpertId> routes;     // Capacity::routes_per_row for each row, segment by segment as in the plan
+  std::vector<TokenLogprob> chosen;  // one for each score
+  std::vector<TopTokens> top;        // likewise, or empty if no score asks for top logprobs
+  double device_seconds = 0.0;       // of the busiest rank
+  double experts_used = 0.0;         // that had tokens, summed over the layers
+  std::vector<ExpertId>
+      routed_experts;  // Capacity::routed_experts_per_row for each row, segment by segment as in the plan
 };
 
 // The same tokens' KV under the two layouts. A plan has a page of EP's in one pair at most, and likewise one of TP's
 // if it goes to TP.
 struct PagePair {
   std::int32_t tp_page = 0;
-  std::int32_t home = 0;
+  std::int32_t owner = 0;
   std::int32_t ep_page = 0;
 };
 

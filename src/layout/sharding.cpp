@@ -21,7 +21,7 @@ Range slice(int index, int size, int end) { return cut_off({index * size, size},
 
 }  // namespace
 
-Range Sharding::mlp_neurons_of(int width, int rank, Layout layout) const {
+Range Sharding::mlp_intermediate_of(int width, int rank, Layout layout) const {
   if (layout == Layout::kEp) {
     return {0, padded_mlp(width)};
   }
@@ -81,8 +81,8 @@ Share share_of(const ModelSpec& model, const Sharding& sharding, const Tensor& t
       split_heads(whole, heads);
     }
   };
-  const auto split_neurons = [&](Range& whole) {
-    whole = cut_off(sharding.mlp_neurons_of(whole.count, rank, layout), whole.count);
+  const auto split_intermediate = [&](Range& whole) {
+    whole = cut_off(sharding.mlp_intermediate_of(whole.count, rank, layout), whole.count);
   };
   switch (tensor.role) {
     case Role::kEmbedding:
@@ -121,10 +121,10 @@ Share share_of(const ModelSpec& model, const Sharding& sharding, const Tensor& t
       break;
     case Role::kMlpGate:
     case Role::kMlpUp:
-      split_neurons(share.rows);
+      split_intermediate(share.rows);
       break;
     case Role::kMlpDown:
-      split_neurons(share.columns);
+      split_intermediate(share.columns);
       break;
     default:  // norms, routers and the output's bias are whole everywhere
       break;

@@ -1,4 +1,4 @@
-// Who owns which heads, experts, neurons and tokens of the vocabulary.
+// Who owns which heads, experts, intermediate channels and tokens of the vocabulary.
 #pragma once
 
 #include <algorithm>
@@ -27,14 +27,16 @@ struct Sharding {
   [[nodiscard]] Range query_heads_of(int rank) const { return {rank * tp_query_heads, tp_query_heads}; }
   [[nodiscard]] Range kv_heads_of(int rank) const { return {rank / kv_replicas * tp_kv_heads, tp_kv_heads}; }
 
-  // An MLP's neurons go to the ranks in blocks, as evenly as those allow, and at least one block to each.
+  // An MLP's intermediate channels go to the ranks in blocks, as evenly as those allow, and at least one block to each.
   static constexpr int kMlpBlock = 64;
   [[nodiscard]] int padded_mlp(int width) const {
     return width == 0 ? 0 : std::max(round_up(width, kMlpBlock), ranks * kMlpBlock);
   }
-  [[nodiscard]] Range mlp_neurons_of(int width, int rank, Layout layout) const;
+  [[nodiscard]] Range mlp_intermediate_of(int width, int rank, Layout layout) const;
   // The most that any rank has.
-  [[nodiscard]] int mlp_neurons(int width, Layout layout) const { return mlp_neurons_of(width, 0, layout).count; }
+  [[nodiscard]] int mlp_intermediate(int width, Layout layout) const {
+    return mlp_intermediate_of(width, 0, layout).count;
+  }
 };
 
 // The TP figures mean something only if require_tp accepts the same arguments.

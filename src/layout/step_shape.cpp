@@ -15,8 +15,8 @@ void add_segment(BatchShape& batch, const Segment& segment) {
 }
 
 void check_segment(const Segment& segment, const StepPlan& plan, const Capacity& capacity) {
-  check(segment.seat >= 0 && segment.seat < capacity.seats, "a segment's seat exists");
-  check(segment.home >= 0 && segment.home < capacity.ranks, "a segment's home exists");
+  check(segment.slot >= 0 && segment.slot < capacity.slots, "a segment's slot exists");
+  check(segment.owner >= 0 && segment.owner < capacity.ranks, "a segment's owner exists");
   check(segment.position >= 0 && segment.length > 0 && segment.position + segment.length <= capacity.max_request_tokens,
         "a segment lies within the longest request");
   check(segment.first_token == Segment::kLastSampled
@@ -40,33 +40,33 @@ StepShape shape_of(const StepPlan& plan, const Capacity& capacity) {
   check(plan.tp_layers >= 0 && plan.tp_layers <= capacity.layers && (!has_tp || capacity.runs(Layout::kTp)) &&
             (!has_ep || capacity.runs(Layout::kEp)),
         "a step is in a layout that the deployment runs");
-  check(!plan.segments.empty() && std::ssize(plan.segments) <= capacity.seats, "a step has one segment a seat at most");
+  check(!plan.segments.empty() && std::ssize(plan.segments) <= capacity.slots, "a step has one segment a slot at most");
 
-  StepShape shape{.tp_layers = plan.tp_layers, .logit_rows = static_cast<int>(plan.scores.size())};
+  StepShape shape{.tp_layers = plan.tp_layers, .logit_rows = static_cast<int>(plan.logits_rows.size())};
   for (const Segment& segment : plan.segments) {
     check_segment(segment, plan, capacity);
     if (has_tp) {
       add_segment(shape.tp, segment);
     }
     if (has_ep) {
-      add_segment(shape.ep[segment.home], segment);
+      add_segment(shape.ep[segment.owner], segment);
     }
   }
-  PerRank edit_words{};
-  for (const Score& score : plan.scores) {
-    check(score.segment >= 0 && score.segment < std::ssize(plan.segments) && score.offset >= 0 &&
-              score.offset < plan.segments[score.segment].length,
+  PerRank processor_words{};
+  for (const LogitsRow& logits_row : plan.logits_rows) {
+    check(logits_row.segment >= 0 && logits_row.segment < std::ssize(plan.segments) && logits_row.offset >= 0 &&
+              logits_row.offset < plan.segments[logits_row.segment].length,
           "a score names a row of the step");
-    check(score.edits.first_word + score.edits.words() <= std::ssize(plan.edit_words),
-          "a score's edits are in the plan");
-    ++shape.draws[plan.segments[score.segment].home];
-    edit_words[plan.segments[score.segment].home] += score.edits.words();
+    check(logits_row.processors.first_word + logits_row.processors.words() <= std::ssize(plan.processor_words),
+          "a score's logits processors are in the plan");
+    ++shape.samples[plan.segments[logits_row.segment].owner];
+    processor_words[plan.segments[logits_row.segment].owner] += logits_row.processors.words();
   }
   check(shape.tp.rows <= capacity.tp_step_tokens, "a step keeps to TP's token budget");
   for (int rank = 0; rank < capacity.ranks; ++rank) {
     check(shape.ep[rank].rows <= capacity.ep_step_tokens, "a step keeps to EP's token budget");
-    check(shape.draws[rank] <= capacity.scores_per_home, "a home's scores fit its logits");
-    check(edit_words[rank] <= capacity.edit_words_per_home, "a home's edits fit its inputs");
+    check(shape.samples[rank] <= capacity.logits_rows_per_rank, "an owner's logits rows fit its buffer");
+    check(processor_words[rank] <= capacity.processor_words_per_rank, "an owner's logits processors fit its inputs");
   }
   return shape;
 }
@@ -75,8 +75,8 @@ std::vector<int> graph_sizes(const Capacity& capacity, Layout layout) {
   if (!capacity.runs(layout)) {
     return {};
   }
-  const int limit = layout == Layout::kTp ? std::min(capacity.seats, capacity.tp_step_tokens)
-                                          : std::min(capacity.seats_per_home, capacity.ep_step_tokens);
+  const int limit = layout == Layout::kTp ? std::min(capacity.slots, capacity.tp_step_tokens)
+                                          : std::min(capacity.slots_per_rank, capacity.ep_step_tokens);
   std::vector<int> sizes;
   for (int size = 1; size < limit; size = next_graph_size(size)) {
     sizes.push_back(size);
@@ -95,14 +95,14 @@ StepShape graph_shape(const Capacity& capacity, Layout layout, int size) {
     std::fill_n(shape.ep.begin(), capacity.ranks, batch);
     shape.logit_rows = size * capacity.ranks;
   }
-  std::fill_n(shape.draws.begin(), capacity.ranks, std::min(size, capacity.scores_per_home));
+  std::fill_n(shape.samples.begin(), capacity.ranks, std::min(size, capacity.logits_rows_per_rank));
   return shape;
 }
 
 std::optional<int> pick_graph(const StepShape& shape, const Capacity& capacity, Layout layout,
                               std::span<const int> sizes) {
   int chunks = shape.tp.chunks;
-  int rows = layout == Layout::kTp ? std::max(shape.tp.rows, shape.logit_rows) : std::ranges::max(shape.draws);
+  int rows = layout == Layout::kTp ? std::max(shape.tp.rows, shape.logit_rows) : std::ranges::max(shape.samples);
   for (const BatchShape& batch : shape.ep) {
     chunks += batch.chunks;
     rows = std::max(rows, batch.rows);
@@ -115,14 +115,15 @@ std::optional<int> pick_graph(const StepShape& shape, const Capacity& capacity, 
   return static_cast<int>(size - sizes.begin());
 }
 
-void place_segments(std::span<const Segment> segments, int home, const BatchShape& batch,
+void place_segments(std::span<const Segment> segments, int owner, const BatchShape& batch,
                     std::span<std::int32_t> first_rows) {
   int decode_row = 0;
   int chunk_row = batch.decode_rows;
   for (std::size_t i = 0; i < segments.size(); ++i) {
     const Segment& segment = segments[i];
     int& next = segment.length == 1 ? decode_row : chunk_row;
-    first_rows[i] = home == kEveryHome || home == segment.home ? std::exchange(next, next + segment.length) : kNoRow;
+    first_rows[i] =
+        owner == kEveryOwner || owner == segment.owner ? std::exchange(next, next + segment.length) : kNoRow;
   }
 }
 

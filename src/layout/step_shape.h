@@ -26,9 +26,9 @@ using PerRank = std::array<int, kMaxRanks>;
 struct StepShape {
   int tp_layers = 0;
   BatchShape tp;                         // every segment; empty if no layer is TP
-  std::array<BatchShape, kMaxRanks> ep;  // the segments of each home; empty if no layer is EP
+  std::array<BatchShape, kMaxRanks> ep;  // the segments of each owner; empty if no layer is EP
   int logit_rows = 0;
-  PerRank draws{};  // each home's rows of logits; in a graph, the most that it can have
+  PerRank samples{};  // each owner's rows of logits; in a graph, the most that it can have
 };
 
 // The exact shape, with no padding. Checks that the plan is within the capacity.
@@ -44,11 +44,11 @@ StepShape graph_shape(const Capacity& capacity, Layout layout, int size);
 std::optional<int> pick_graph(const StepShape& shape, const Capacity& capacity, Layout layout,
                               std::span<const int> sizes);
 
-inline constexpr int kEveryHome = -1;
+inline constexpr int kEveryOwner = -1;
 inline constexpr std::int32_t kNoRow = -1;
 
-// Sets first_rows[i] to the row of segment i in the batch of `home`, or to kNoRow if it is another home's.
-void place_segments(std::span<const Segment> segments, int home, const BatchShape& batch,
+// Sets first_rows[i] to the row of segment i in the batch of `owner`, or to kNoRow if it is another owner's.
+void place_segments(std::span<const Segment> segments, int owner, const BatchShape& batch,
                     std::span<std::int32_t> first_rows);
 
 }  // namespace moebius

@@ -7,7 +7,7 @@
 
 namespace moebius {
 
-std::vector<std::pair<std::string, std::string>> mathematics_of(const ModelSpec& model) {
+std::vector<std::pair<std::string, std::string>> architecture_of(const ModelSpec& model) {
   std::vector<std::pair<std::string, std::string>> facts;
   const auto add = [&](std::string_view name, const auto& value) {
     facts.emplace_back(name, std::format("{}", value));
@@ -39,9 +39,9 @@ std::vector<std::pair<std::string, std::string>> mathematics_of(const ModelSpec&
   return facts;
 }
 
-void require_same_mathematics(const ModelSpec& given, const ModelSpec& served) {
-  const auto theirs = mathematics_of(given);
-  const auto ours = mathematics_of(served);
+void require_same_architecture(const ModelSpec& given, const ModelSpec& served) {
+  const auto theirs = architecture_of(given);
+  const auto ours = architecture_of(served);
   if (const auto [their, our] = std::ranges::mismatch(theirs, ours); their != theirs.end()) {
     throw Error(std::format("its config.json makes {} {}, and the running model's is {}; restart to change that",
                             their->first, their->second, our->second));

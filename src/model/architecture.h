@@ -11,9 +11,9 @@ namespace moebius {
 
 // Names, which are config.json's where it has one, and values. Every model has the same names in the same order. The
 // context length and the end tokens are left out: no logit depends on them.
-std::vector<std::pair<std::string, std::string>> mathematics_of(const ModelSpec& model);
+std::vector<std::pair<std::string, std::string>> architecture_of(const ModelSpec& model);
 
 // Throws an Error that names the first difference.
-void require_same_mathematics(const ModelSpec& given, const ModelSpec& served);
+void require_same_architecture(const ModelSpec& given, const ModelSpec& served);
 
 }  // namespace moebius

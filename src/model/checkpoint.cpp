@@ -13,8 +13,8 @@
 #include "base/error.h"
 #include "model/extras.h"
 #include "model/safetensors.h"
-#include "model/weight_names.h"
 #include "model/weight_files.h"
+#include "model/weight_names.h"
 
 namespace moebius {
 namespace {
@@ -43,12 +43,12 @@ Dtype parse_dtype(const TensorSource::Entry& entry) {
                           entry.name, entry.dtype));
 }
 
-StoredTensor checked(const Tensor& tensor, const Spelling& spelling, const Found& found) {
+StoredTensor checked(const Tensor& tensor, const WeightName& weight_name, const Found& found) {
   const TensorSource::Entry& entry = *found.entry;
   const Dtype dtype = parse_dtype(entry);
-  if (entry.shape != spelling.shape) {
+  if (entry.shape != weight_name.shape) {
     throw Error(std::format("tensor {} has shape {}, but the config implies {}; check config.json and --hf-overrides",
-                            entry.name, to_string(entry.shape), to_string(spelling.shape)));
+                            entry.name, to_string(entry.shape), to_string(weight_name.shape)));
   }
   const std::uint64_t bytes =
       std::accumulate(entry.shape.begin(), entry.shape.end(), element_bytes(dtype), std::multiplies());
@@ -58,7 +58,7 @@ StoredTensor checked(const Tensor& tensor, const Spelling& spelling, const Found
   return {.tensor = tensor,
           .name = entry.name,
           .file = found.file,
-          .offset = entry.offset + (element_bytes(dtype) * spelling.index * tensor.rows * tensor.columns),
+          .offset = entry.offset + (element_bytes(dtype) * weight_name.index * tensor.rows * tensor.columns),
           .dtype = dtype,
           .transposed = tensor.role == Role::kDown};
 }
@@ -66,10 +66,10 @@ StoredTensor checked(const Tensor& tensor, const Spelling& spelling, const Found
 // Once for each of its names that the checkpoint has. Only a tied embedding may have two.
 std::vector<StoredTensor> locate(Directory& directory, const ModelSpec& model, const Tensor& tensor) {
   std::vector<StoredTensor> copies;
-  for (const Spelling& spelling : spellings(model, tensor)) {
-    if (const auto found = directory.find(spelling.name); found != directory.end()) {
+  for (const WeightName& weight_name : weight_names(model, tensor)) {
+    if (const auto found = directory.find(weight_name.name); found != directory.end()) {
       found->second.used = true;
-      copies.push_back(checked(tensor, spelling, found->second));
+      copies.push_back(checked(tensor, weight_name, found->second));
     }
   }
   if (copies.size() > 1 && tensor.role != Role::kEmbedding) {
@@ -81,8 +81,8 @@ std::vector<StoredTensor> locate(Directory& directory, const ModelSpec& model, c
 
 [[noreturn]] void throw_missing(const ModelSpec& model, const Tensor& tensor) {
   std::string names;
-  for (const Spelling& spelling : spellings(model, tensor)) {
-    names += (names.empty() ? "" : " or ") + spelling.name;
+  for (const WeightName& weight_name : weight_names(model, tensor)) {
+    names += (names.empty() ? "" : " or ") + weight_name.name;
   }
   throw Error(std::format("the checkpoint has no tensor {}; check that it is whole and matches config.json", names));
 }

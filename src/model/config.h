@@ -86,7 +86,7 @@ class Config {
     }
   }
 
-  // Refuses a setting that changes the mathematics, unless it is absent or has the value that changes nothing.
+  // Refuses a setting that changes the architecture, unless it is absent or has the value that changes nothing.
   void refuse_unless(std::string_view key, const nlohmann::json& neutral, std::string_view feature) const {
     if (has(key) && at(key) != neutral) {
       throw Error(std::format("config.json: {} is {}, and {} is not supported; use a checkpoint without it", key,

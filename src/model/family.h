@@ -31,7 +31,7 @@ struct ExpertFamily {
   Setting renormalize;                               // the chosen experts' weights sum to 1
   bool among_dense_layers = false;                   // as mlp_only_layers and decoder_sparse_step say
 
-  // Every spelling in use, the published checkpoints' first.
+  // Every weight name in use, the published checkpoints' first.
   std::vector<std::string_view> routers;
   std::vector<ExpertForm> forms;
 };

@@ -60,7 +60,7 @@ void refuse_other_architectures(const Config& config, const Family& family) {
   config.refuse_unless("transformers_weights", "model.safetensors", "another name for the weights' file");
 }
 
-void refuse_other_mathematics(const Config& config) {
+void refuse_unsupported_settings(const Config& config) {
   config.refuse_unless("kv_lora_rank", nullptr, "latent attention");
   config.refuse_unless("partial_rotary_factor", 1, "RoPE on part of a head");
   config.refuse_unless("clip_qkv", nullptr, "clipping queries, keys and values");

@@ -8,7 +8,7 @@ namespace moebius {
 
 // Each throws an Error that names the setting.
 void refuse_other_architectures(const Config& config, const Family& family);
-void refuse_other_mathematics(const Config& config);
+void refuse_unsupported_settings(const Config& config);
 void refuse_windows(const Config& config, const Family& family, int max_positions);
 void refuse_quantization(const Config& config);
 

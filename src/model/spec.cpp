@@ -153,7 +153,7 @@ ModelSpec parse_model_spec(std::string_view config_text, std::string_view overri
   values.merge_patch(respelt_patch);
   Config config(std::move(values));
   refuse_other_architectures(config, family);
-  refuse_other_mathematics(config);
+  refuse_unsupported_settings(config);
   config.add_defaults(family.defaults);
   config.add_defaults(kCommonDefaults);
 

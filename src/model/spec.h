@@ -1,4 +1,4 @@
-// A model's shapes and mathematics, whatever its family.
+// A model's shapes and architecture, whatever its family.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// Named tensors in one range of bytes: a file, or memory that a trainer lends.
+// Named tensors in one range of bytes: a file, or memory borrowed from a trainer.
 #pragma once
 
 #include <cstddef>

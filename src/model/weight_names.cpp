@@ -7,32 +7,34 @@
 namespace moebius {
 namespace {
 
-Spelling spell_expert(const ModelSpec& model, const Tensor& tensor, const std::string& layer, const ExpertForm& form) {
+WeightName spell_expert(const ModelSpec& model, const Tensor& tensor, const std::string& layer,
+                        const ExpertForm& form) {
   const std::uint64_t experts = model.experts;
   const std::uint64_t width = model.expert_width;
   const std::uint64_t hidden = model.hidden;
   const bool down = tensor.role == Role::kDown;
   const bool up = tensor.role == Role::kUp;
   if (form.fused()) {
-    return down ? Spelling{layer + std::string(form.down), {experts, hidden, width}, tensor.expert}
-                : Spelling{
+    return down ? WeightName{layer + std::string(form.down), {experts, hidden, width}, tensor.expert}
+                : WeightName{
                       layer + std::string(form.gate), {experts, 2 * width, hidden}, (2 * tensor.expert) + (up ? 1 : 0)};
   }
   const auto name = [&](std::string_view pattern) {
     return layer + std::vformat(pattern, std::make_format_args(tensor.expert));
   };
-  return down ? Spelling{name(form.down), {hidden, width}} : Spelling{name(up ? form.up : form.gate), {width, hidden}};
+  return down ? WeightName{name(form.down), {hidden, width}}
+              : WeightName{name(up ? form.up : form.gate), {width, hidden}};
 }
 
 }  // namespace
 
-std::vector<Spelling> spellings(const ModelSpec& model, const Tensor& tensor) {
+std::vector<WeightName> weight_names(const ModelSpec& model, const Tensor& tensor) {
   const Family& family = find_family(model.family);
   const std::string layer = std::format("model.layers.{}.", tensor.layer);
   const std::string mlp = layer + (model.has_experts(tensor.layer) ? "mlp.shared_expert." : "mlp.");
   const Shape vector = {static_cast<std::uint64_t>(tensor.columns)};
   const Shape matrix = {static_cast<std::uint64_t>(tensor.rows), vector.front()};
-  std::vector<Spelling> all;
+  std::vector<WeightName> all;
   switch (tensor.role) {
     case Role::kEmbedding:
       all.push_back({"model.embed_tokens.weight", matrix});

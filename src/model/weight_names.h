@@ -16,13 +16,13 @@ inline constexpr std::string_view kHeadName = "lm_head.weight";
 using Shape = std::vector<std::uint64_t>;
 
 // One way that a checkpoint may hold a tensor: as matrix `index` of those stacked in the entry `name`.
-struct Spelling {
+struct WeightName {
   std::string name;
   Shape shape;
   int index = 0;
 };
 
 // Every way, the published checkpoints' first.
-std::vector<Spelling> spellings(const ModelSpec& model, const Tensor& tensor);
+std::vector<WeightName> weight_names(const ModelSpec& model, const Tensor& tensor);
 
 }  // namespace moebius

@@ -7,7 +7,7 @@
 namespace moebius {
 
 template <typename Byte>
-struct Parcel {
+struct PeerBuffer {
   int peer = 0;
   Byte* data = nullptr;
   std::size_t bytes = 0;
@@ -16,8 +16,8 @@ struct Parcel {
 // One rank's part. Its n-th send to a peer, which may be itself, is that peer's n-th receive from it, and is as long.
 // No receive overlaps anything else.
 struct Swap {
-  std::vector<Parcel<const std::byte>> sends;
-  std::vector<Parcel<std::byte>> receives;
+  std::vector<PeerBuffer<const std::byte>> sends;
+  std::vector<PeerBuffer<std::byte>> receives;
 
   void send(int to, const void* data, std::size_t bytes) {
     if (bytes > 0) {

@@ -17,8 +17,8 @@ namespace moebius {
 // MPI counts in ints.
 inline constexpr std::size_t kLongestMpiBytes = std::size_t{1} << 30U;
 
-inline constexpr int kLetterTag = 0;
-inline constexpr int kParcelTag = 1;
+inline constexpr int kMessageTag = 0;
+inline constexpr int kBufferTag = 1;
 
 // NOLINTNEXTLINE(bugprone-macro-parentheses): it is a declaration
 #define MOEBIUS_MPI_FUNCTION(name) decltype(MPI_##name)* name = library.find<decltype(MPI_##name)>("MPI_" #name)

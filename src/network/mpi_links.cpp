@@ -24,7 +24,7 @@ class MpiLinks final : public Links {
   void end() override {
     // Within a step most waits are shorter than a sleep.
     constexpr std::chrono::microseconds kLongestSpin(500);
-    // MPI may move a long parcel a little with each poll, and says so only by the time that the poll takes.
+    // MPI may move a long buffer a little with each poll, and says so only by the time that the poll takes.
     constexpr std::chrono::microseconds kIdlePoll(30);
     Backoff backoff;
     while (!requests_.empty()) {
@@ -47,12 +47,12 @@ class MpiLinks final : public Links {
 
  private:
   // Messages between two processes with one tag are matched in the order started.
-  template <typename Parcels, typename Call>
-  void start(const Parcels& parcels, Call call) {
-    for (const auto& [peer, data, bytes] : parcels) {
+  template <typename PeerBuffers, typename Call>
+  void start(const PeerBuffers& buffers, Call call) {
+    for (const auto& [peer, data, bytes] : buffers) {
       for (std::size_t done = 0; done < bytes; done += kLongestMpiBytes) {
         mpi_must(call(data + done, static_cast<int>(std::min(bytes - done, kLongestMpiBytes)), MPI_BYTE, peer,
-                      kParcelTag, MPI_COMM_WORLD, &requests_.emplace_back()));
+                      kBufferTag, MPI_COMM_WORLD, &requests_.emplace_back()));
       }
     }
   }

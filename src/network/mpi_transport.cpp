@@ -8,7 +8,7 @@
 
 namespace moebius {
 
-PostOffice::PostOffice() {
+MpiTransport::MpiTransport() {
   int level = 0;
   mpi_must(mpi().Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level));
   if (level < MPI_THREAD_MULTIPLE) {
@@ -23,44 +23,44 @@ PostOffice::PostOffice() {
   arriving_.resize(size);
 }
 
-void PostOffice::close() { mpi().Finalize(); }
+void MpiTransport::close() { mpi().Finalize(); }
 
-void PostOffice::send(Letter letter) {
-  check(letter.message->size() <= kLongestMpiBytes, "a plan or its result is under a GiB");
-  Pending& pending = leaving_.emplace_back(Pending{std::move(letter)});
-  const auto& [peer, message] = pending.letter;
-  mpi_must(start_send(message->data(), static_cast<int>(message->size()), MPI_BYTE, peer, kLetterTag, MPI_COMM_WORLD,
+void MpiTransport::send(Envelope envelope) {
+  check(envelope.message->size() <= kLongestMpiBytes, "a plan or its result is under a GiB");
+  Pending& pending = leaving_.emplace_back(Pending{std::move(envelope)});
+  const auto& [peer, message] = pending.envelope;
+  mpi_must(start_send(message->data(), static_cast<int>(message->size()), MPI_BYTE, peer, kMessageTag, MPI_COMM_WORLD,
                       &pending.request));
 }
 
-std::vector<Letter> PostOffice::poll() {
+std::vector<Envelope> MpiTransport::poll() {
   // No other thread receives with this tag, so what a probe finds is what the next receive gets.
   while (true) {
     int found = 0;
     int bytes = 0;
     MPI_Status status{};
-    mpi_must(mpi().Iprobe(MPI_ANY_SOURCE, kLetterTag, MPI_COMM_WORLD, &found, &status));
+    mpi_must(mpi().Iprobe(MPI_ANY_SOURCE, kMessageTag, MPI_COMM_WORLD, &found, &status));
     if (found == 0) {
       break;
     }
     mpi_must(mpi().Get_count(&status, MPI_BYTE, &bytes));
     const int peer = status.MPI_SOURCE;
     Pending& pending = arriving_.at(peer).emplace_back(Pending{{peer, std::make_shared<Message>(bytes)}});
-    mpi_must(mpi().Irecv(pending.letter.message->data(), bytes, MPI_BYTE, peer, kLetterTag, MPI_COMM_WORLD,
+    mpi_must(mpi().Irecv(pending.envelope.message->data(), bytes, MPI_BYTE, peer, kMessageTag, MPI_COMM_WORLD,
                          &pending.request));
   }
 
-  std::vector<Letter> letters;
+  std::vector<Envelope> envelopes;
   for (std::deque<Pending>& queue : arriving_) {
     for (; !queue.empty() && is_complete(queue.front().request); queue.pop_front()) {
-      letters.push_back(std::move(queue.front().letter));
+      envelopes.push_back(std::move(queue.front().envelope));
     }
   }
   std::erase_if(leaving_, [](Pending& pending) { return is_complete(pending.request); });
-  return letters;
+  return envelopes;
 }
 
-bool PostOffice::has_letters_under_way() const {
+bool MpiTransport::has_messages_under_way() const {
   return !leaving_.empty() || !std::ranges::all_of(arriving_, &std::deque<Pending>::empty);
 }
 

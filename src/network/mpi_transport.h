@@ -10,30 +10,30 @@
 
 namespace moebius {
 
-struct Letter {
+struct Envelope {
   int peer = 0;
   std::shared_ptr<Message> message;
 };
 
 // One thread at a time may call it. There is one in a process's life.
-class PostOffice {
+class MpiTransport {
  public:
   // Starts MPI, which waits for all the processes.
-  PostOffice();
+  MpiTransport();
   // Ends MPI, which waits for them too. On the thread that started it, and with nothing under way.
   static void close();
 
   [[nodiscard]] int index() const { return index_; }
   [[nodiscard]] int size() const { return static_cast<int>(arriving_.size()); }
 
-  void send(Letter letter);
-  // Moves things along, and returns what has arrived: each peer's letters in the order sent.
-  std::vector<Letter> poll();
-  [[nodiscard]] bool has_letters_under_way() const;
+  void send(Envelope envelope);
+  // Moves things along, and returns what has arrived: each peer's messages in the order sent.
+  std::vector<Envelope> poll();
+  [[nodiscard]] bool has_messages_under_way() const;
 
  private:
   struct Pending {
-    Letter letter;
+    Envelope envelope;
     MPI_Request request = MPI_REQUEST_NULL;
   };
 

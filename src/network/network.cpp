@@ -27,7 +27,7 @@ std::string host_name() {
 }  // namespace
 
 Network::Network(double silence_seconds)
-    : office_(std::make_unique<PostOffice>()), index_(office_->index()), peers_(office_->size()) {
+    : transport_(std::make_unique<MpiTransport>()), index_(transport_->index()), peers_(transport_->size()) {
   carrier_ = std::jthread([this](const std::stop_token& stop) {
     try {
       carry(stop);
@@ -152,21 +152,21 @@ void Network::leave() {
   throw_if_failed();
   judge_ = {};
   carrier_ = {};
-  PostOffice::close();
+  MpiTransport::close();
 }
 
 void Network::carry(const std::stop_token& stop) {
   Backoff backoff;
   auto next_pulse = std::chrono::steady_clock::now();
-  std::vector<Letter> letters;
+  std::vector<Envelope> envelopes;
   while (!stop.stop_requested()) {
     bool active = false;
-    for (Letter& letter : letters) {
-      active = active || letter.message->size() > 1;
-      office_->send(std::move(letter));
+    for (Envelope& envelope : envelopes) {
+      active = active || envelope.message->size() > 1;
+      transport_->send(std::move(envelope));
     }
-    for (const Letter& letter : office_->poll()) {
-      active = deliver(letter.peer, std::move(*letter.message)) || active;
+    for (const Envelope& envelope : transport_->poll()) {
+      active = deliver(envelope.peer, std::move(*envelope.message)) || active;
     }
     if (const auto now = std::chrono::steady_clock::now(); now >= next_pulse) {
       next_pulse = now + kTick;
@@ -174,7 +174,7 @@ void Network::carry(const std::stop_token& stop) {
     }
 
     std::unique_lock lock(mutex_);
-    sending_ = office_->has_letters_under_way();
+    sending_ = transport_->has_messages_under_way();
     if (leaving_) {
       arrived_.notify_all();
     }
@@ -183,8 +183,8 @@ void Network::carry(const std::stop_token& stop) {
     }
     const auto nap = sending_ ? Backoff::kShortestNap : backoff.nap();
     posted_.wait_for(lock, stop, nap, [this] { return !outbox_.empty(); });
-    letters = std::exchange(outbox_, {});
-    sending_ = sending_ || !letters.empty();
+    envelopes = std::exchange(outbox_, {});
+    sending_ = sending_ || !envelopes.empty();
   }
 }
 

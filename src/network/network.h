@@ -19,8 +19,8 @@
 
 namespace moebius {
 
-class PostOffice;
-struct Letter;
+class MpiTransport;
+struct Envelope;
 
 // Messages from one process on one channel arrive in the order sent.
 enum class Channel : std::uint8_t { kOrders, kSteps, kMoves, kGather, kPulse, kFailure, kStopRequest, kGoodbye };
@@ -82,14 +82,14 @@ class Network {
   // Returns whether this failure is the first.
   bool record_failure(const std::string& cause);
 
-  std::unique_ptr<PostOffice> office_;
+  std::unique_ptr<MpiTransport> transport_;
   int index_;
 
   mutable std::mutex mutex_;
   std::condition_variable_any posted_;
   std::condition_variable arrived_;
   std::vector<Peer> peers_;  // [process]
-  std::vector<Letter> outbox_;
+  std::vector<Envelope> outbox_;
   bool sending_ = false;
   bool leaving_ = false;
   std::string failure_;  // written once, before failed_

@@ -36,7 +36,7 @@ class DirectMover final : public Mover {
   void move_kv(const std::byte* sources, std::byte* targets) override {
     Exchange& exchange = context_.device.exchange();
     exchange.copy_blocks(sources, targets, memory_.kv_block_bytes, context_.at<BlockCopy>(memory_.plan), count_);
-    exchange.meet();
+    exchange.barrier();
   }
 
  private:

@@ -12,7 +12,7 @@ Batch make_batch(const BatchShape& shape, const BatchInputs& inputs) {
           .decode_rows = shape.decode_rows,
           .chunk_count = shape.chunks,
           .positions = inputs.positions,
-          .seats = inputs.seats,
+          .slots = inputs.slots,
           .chunks = inputs.chunks};
 }
 
@@ -28,7 +28,7 @@ Forward::Forward(const RankContext& context)
       weights_(view_weights(context)) {}
 
 void Forward::run(const StepShape& shape) const {
-  const StepInputs inputs = carve_step_inputs(context_.at(memory_.plan), shape, model_.layers, context_.rank);
+  const StepInputs inputs = allocate_step_inputs(context_.at(memory_.plan), shape, model_.layers, context_.rank);
   const BatchShape& own = shape.ep[context_.rank];
   auto* last_tokens = context_.at<TokenId>(memory_.last_tokens);
 
@@ -63,18 +63,18 @@ void Forward::run(const StepShape& shape) const {
                  .rows_by_rank = ep_rows};
   run_layers(shape, ep);
 
-  const Draws draws{.draws = inputs.draws,
-                    .count = inputs.draw_count,
-                    .max_count = shape.draws[context_.rank],
-                    .chosen = context_.at<ScoredToken>(memory_.chosen),
-                    .top = context_.at<TopTokens>(memory_.top),
-                    .edit_words = inputs.edit_words,
-                    .last_tokens = last_tokens};
+  const SampleBatch samples{.samples = inputs.samples,
+                            .count = inputs.sample_count,
+                            .max_count = shape.samples[context_.rank],
+                            .chosen = context_.at<TokenLogprob>(memory_.chosen),
+                            .top = context_.at<TopTokens>(memory_.top),
+                            .processor_words = inputs.processor_words,
+                            .last_tokens = last_tokens};
   if (shape.logit_rows > 0) {
     compute_logits(shape, inputs, hidden);
-    ops_.sample(context_.at<float>(memory_.logits), draws);
+    ops_.sample(context_.at<float>(memory_.logits), samples);
   }
-  exchange_.share_tokens(draws, last_tokens);
+  exchange_.share_tokens(samples, last_tokens);
 }
 
 void Forward::run_layers(const StepShape& shape, const Stage& stage) const {
@@ -83,7 +83,7 @@ void Forward::run_layers(const StepShape& shape, const Stage& stage) const {
     const KvLayer kv{
         .pages = context_.at<Bf16>(kv_layer_offset(memory_, capacity_, layer, stage.layout)),
         .page_table = context_.at<std::int32_t>(memory_.page_tables) + page_table_index(capacity_, stage.layout, 0, 0),
-        .pages_per_seat = capacity_.pages_per_seat()};
+        .pages_per_slot = capacity_.pages_per_slot()};
     add(stage, ops_.attention(stage.hidden.normed, weights.attention, kv, stage.batch), weights.expert_norm);
 
     if (model_.has_experts(layer)) {
@@ -95,8 +95,9 @@ void Forward::run_layers(const StepShape& shape, const Stage& stage) const {
 }
 
 Routed Forward::route(const StepShape& shape, const Stage& stage, Router router, int layer) const {
-  if (capacity_.routes_per_row > 0) {
-    router.choices = context_.at<std::int32_t>(memory_.routes) + route_offset(model_, shape, context_.rank, layer);
+  if (capacity_.routed_experts_per_row > 0) {
+    router.choices =
+        context_.at<std::int32_t>(memory_.routed_experts) + route_offset(model_, shape, context_.rank, layer);
   }
   return ops_.route(stage.hidden.normed, router, stage.batch);
 }
@@ -139,12 +140,12 @@ void Forward::compute_logits(const StepShape& shape, const StepInputs& inputs, c
   }
   if (shape.tp_layers < model_.layers) {
     auto* joined = context_.at<Bf16>(memory_.joined);
-    exchange_.gather_rows(rows, shape.draws, joined);
+    exchange_.gather_rows(rows, shape.samples, joined);
     rows = joined;
   }
   auto* shard = context_.at<float>(memory_.logit_shard);
   ops_.logits(rows, shape.logit_rows, weights_.head, model_.logit_scale, shard);
-  exchange_.scatter_logits(shard, inputs.homes, shape.logit_rows, shape.draws, logits);
+  exchange_.scatter_logits(shard, inputs.owners, shape.logit_rows, shape.samples, logits);
 }
 
 }  // namespace moebius

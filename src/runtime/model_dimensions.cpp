@@ -7,7 +7,8 @@ namespace moebius {
 // No graph is larger than its layout's token budget, so the budgets cover padding too.
 Dimensions dimensions_of(const ModelSpec& model, const Sharding& sharding, const Capacity& capacity) {
   const auto mlp_width = [&](Layout layout) {
-    return capacity.runs(layout) ? sharding.mlp_neurons(std::max(model.dense_width, model.shared_width), layout) : 0;
+    return capacity.runs(layout) ? sharding.mlp_intermediate(std::max(model.dense_width, model.shared_width), layout)
+                                 : 0;
   };
   return {.ranks = sharding.ranks,
           .hidden = model.hidden,
@@ -21,7 +22,7 @@ Dimensions dimensions_of(const ModelSpec& model, const Sharding& sharding, const
           .vocabulary_shard = sharding.vocabulary_shard,
           .max_tp_rows = capacity.runs(Layout::kTp) ? capacity.tp_step_tokens : 0,
           .max_ep_rows = capacity.runs(Layout::kEp) ? capacity.ep_step_tokens : 0,
-          .max_draws = capacity.scores_per_home,
+          .max_samples = capacity.logits_rows_per_rank,
           .tp_mlp_width = mlp_width(Layout::kTp),
           .ep_mlp_width = mlp_width(Layout::kEp),
           .norms_span_heads = model.norms_span_heads};

@@ -11,8 +11,8 @@
 
 namespace moebius {
 
-// It may use MemoryMap::plan from prepare() to the last move. All ranks make the same calls, and meet before the first
-// move.
+// It may use MemoryMap::plan from prepare() to the last move. All ranks make the same calls, and synchronise before the
+// first move.
 class Mover {
  public:
   virtual ~Mover() = default;
@@ -20,7 +20,7 @@ class Mover {
   // Returns how many blocks of KV this rank sends in each layer.
   virtual std::size_t prepare(std::span<const PagePair> moves, Layout to) = 0;
 
-  // Ranks must meet before the experts are used.
+  // Ranks must synchronise before the experts are used.
   virtual void move_experts(std::byte* experts) = 0;
   // Afterwards `sources` may be the next layer's `targets`.
   virtual void move_kv(const std::byte* sources, std::byte* targets) = 0;

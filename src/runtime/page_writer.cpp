@@ -10,11 +10,11 @@ void PageWriter::write(std::span<const PageAssignment> pages) {
   const Capacity& capacity = context_.deployment.capacity;
   std::size_t count = 0;
   for (const PageAssignment& run : pages) {
-    check(run.seat >= 0 && run.seat < capacity.seats && run.count > 0 && run.index >= 0 &&
-              run.index <= capacity.pages_per_seat() - run.count && run.page >= 0 &&
+    check(run.slot >= 0 && run.slot < capacity.slots && run.count > 0 && run.index >= 0 &&
+              run.index <= capacity.pages_per_slot() - run.count && run.page >= 0 &&
               run.page <= (run.layout == Layout::kTp ? capacity.tp_pages : capacity.ep_pages) - run.count,
           "pages that exist are assigned to entries that exist");
-    const int first = page_table_index(capacity, run.layout, run.seat, run.index);
+    const int first = page_table_index(capacity, run.layout, run.slot, run.index);
     for (int i = 0; i < run.count; ++i) {
       if (count == max_writes_) {
         queue(std::exchange(count, 0));

@@ -7,9 +7,9 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "network/agreement.h"
+#include "runtime/dummy_weights.h"
 #include "runtime/rank_state.h"
 #include "runtime/routed_experts.h"
-#include "runtime/dummy_weights.h"
 #include "runtime/startup.h"
 
 namespace moebius {
@@ -73,14 +73,14 @@ void RankGroup::launch(std::shared_ptr<const StepPlan> plan) {
   State& state = *state_;
   check(state.launched - state.collected < kMaxStepsInFlight, "a step is launched only when there is a slot for it");
   check(plan->tp_layers == state.tp_layers, "a step is planned for the layout that the ranks are in");
-  state.announce(RankCall::kLaunch, plan->tp_layers, plan->pages, plan->segments, plan->tokens, plan->scores,
-                 plan->edit_words);
+  state.announce(RankCall::kLaunch, plan->tp_layers, plan->pages, plan->segments, plan->tokens, plan->logits_rows,
+                 plan->processor_words);
 
   const auto slot = static_cast<int>(state.launched % kMaxStepsInFlight);
   auto& [step, ticket] = state.in_flight[slot];
   step.shape = shape_of(*plan, capacity());
-  step.wants_top =
-      std::ranges::any_of(plan->scores, [](const Score& score) { return score.sampling.top_logprobs > 0; });
+  step.wants_top = std::ranges::any_of(
+      plan->logits_rows, [](const LogitsRow& logits_row) { return logits_row.sampling.top_logprobs > 0; });
   step.slot = slot;
   step.plan = std::move(plan);
   ticket = state.threads.post([&state, slot](int rank) { state.stepper(rank).launch(state.in_flight[slot].step); });
@@ -110,39 +110,41 @@ StepResult RankGroup::collect() {
 StepResult RankGroup::State::read_results(const Step& step) {
   const StepPlan& plan = *step.plan;
   StepResult result;
-  result.chosen.resize(plan.scores.size());
-  result.top.resize(step.wants_top ? plan.scores.size() : 0);
+  result.chosen.resize(plan.logits_rows.size());
+  result.top.resize(step.wants_top ? plan.logits_rows.size() : 0);
   PerRank taken{};
-  for (std::size_t i = 0; i < plan.scores.size(); ++i) {
-    if (const int home = plan.segments[plan.scores[i].segment].home; home >= local.first && home < local.end()) {
-      const Stepper::Slot& slot = stepper(home).slot(step.slot);
-      const int draw = taken[home]++;
-      result.chosen[i] = slot.chosen(draw);
-      if (const int count = plan.scores[i].sampling.top_logprobs; count > 0) {
-        std::copy_n(slot.top[draw].begin(), std::min(count, kMaxTopLogprobs), result.top[i].begin());
+  for (std::size_t i = 0; i < plan.logits_rows.size(); ++i) {
+    if (const int owner = plan.segments[plan.logits_rows[i].segment].owner;
+        owner >= local.first && owner < local.end()) {
+      const Stepper::Slot& slot = stepper(owner).slot(step.slot);
+      const int sample_row = taken[owner]++;
+      result.chosen[i] = slot.chosen(sample_row);
+      if (const int count = plan.logits_rows[i].sampling.top_logprobs; count > 0) {
+        std::copy_n(slot.top[sample_row].begin(), std::min(count, kMaxTopLogprobs), result.top[i].begin());
       }
     }
   }
 
-  const std::size_t routes_per_row = deployment.capacity.routes_per_row;
-  if (routes_per_row > 0) {
+  const std::size_t routed_experts_per_row = deployment.capacity.routed_experts_per_row;
+  if (routed_experts_per_row > 0) {
     std::size_t rows = 0;
     for (const Segment& segment : plan.segments) {
       rows += segment.length;
     }
-    result.routes.resize(rows * routes_per_row);
+    result.routed_experts.resize(rows * routed_experts_per_row);
   }
-  std::uint32_t new_tally = 0;
+  std::uint32_t new_count = 0;
   for (int rank = local.first; rank < local.end(); ++rank) {
     const Stepper::Slot& slot = stepper(rank).slot(step.slot);
     result.device_seconds = std::max(result.device_seconds, slot.done->seconds_since(*slot.started));
-    new_tally += slot.tally();
-    if (routes_per_row > 0) {
-      unpack_routes(deployment.model, plan, slot.shape, rank, slot.routes.data(), result.routes);
+    new_count += slot.expert_counter();
+    if (routed_experts_per_row > 0) {
+      unpack_routed_experts(deployment.model, plan, slot.shape, rank, slot.routed_experts.data(),
+                            result.routed_experts);
     }
   }
   result.experts_used =
-      1.0 * (new_tally - std::exchange(tally, new_tally)) / std::max(deployment.sharding.expert_width, 1);
+      1.0 * (new_count - std::exchange(expert_counter, new_count)) / std::max(deployment.sharding.expert_width, 1);
   return result;
 }
 

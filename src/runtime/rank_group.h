@@ -21,7 +21,7 @@ namespace moebius {
 
 struct RuntimeOptions {
   DeploymentOptions deployment;
-  std::optional<std::filesystem::path> checkpoint;  // a folder of safetensors; without one, weights are seeded
+  std::optional<std::filesystem::path> checkpoint;  // a folder of safetensors; without one, there are dummy weights
   std::uint64_t weight_seed = 0;
   bool graphs = true;
   Progress progress;

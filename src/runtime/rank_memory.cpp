@@ -1,4 +1,4 @@
-// Writing the ranks' weights, and lending their memory. Across processes, each call succeeds on all or fails on all.
+// Writing the ranks' weights, and releasing their memory. Across processes, each call succeeds on all or fails on all.
 #include <algorithm>
 #include <format>
 #include <new>
@@ -140,7 +140,7 @@ void RankGroup::release_kv() {
     state.backend->release_part(kKvPart);
     state.backend->release_part(kBuffersPart);
   });
-  state.tally = 0;
+  state.expert_counter = 0;
 }
 
 void RankGroup::restore_kv() {

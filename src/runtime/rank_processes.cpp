@@ -9,23 +9,23 @@
 namespace moebius {
 namespace {
 
-// Calls `visit` with each run of the result's bytes that `home` fills.
-void for_each_part_of(int home, const StepPlan& plan, std::size_t routes_per_row, StepResult& result,
+// Calls `visit` with each run of the result's bytes that `owner` fills.
+void for_each_part_of(int owner, const StepPlan& plan, std::size_t routed_experts_per_row, StepResult& result,
                       const auto& visit) {
   const auto part = [&](auto& values, std::size_t first, std::size_t count) {
     visit(std::as_writable_bytes(std::span(values).subspan(first, count)));
   };
-  for (std::size_t i = 0; i < plan.scores.size(); ++i) {
-    if (const Score& score = plan.scores[i]; plan.segments[score.segment].home == home) {
+  for (std::size_t i = 0; i < plan.logits_rows.size(); ++i) {
+    if (const LogitsRow& logits_row = plan.logits_rows[i]; plan.segments[logits_row.segment].owner == owner) {
       part(result.chosen, i, 1);
-      if (score.sampling.top_logprobs > 0) {
+      if (logits_row.sampling.top_logprobs > 0) {
         part(result.top, i, 1);
       }
     }
   }
   for (std::size_t row = 0; const Segment& segment : plan.segments) {
-    if (segment.home == home) {
-      part(result.routes, row * routes_per_row, segment.length * routes_per_row);
+    if (segment.owner == owner) {
+      part(result.routed_experts, row * routed_experts_per_row, segment.length * routed_experts_per_row);
     }
     row += segment.length;
   }
@@ -37,10 +37,11 @@ void RankGroup::State::join_results(const StepPlan& plan, StepResult& result) {
   if (network == nullptr) {
     return;
   }
-  const std::size_t routes_per_row = deployment.capacity.routes_per_row;
+  const std::size_t routed_experts_per_row = deployment.capacity.routed_experts_per_row;
   if (!network->leads()) {
     Message message = make_message(result.device_seconds, result.experts_used);
-    for_each_part_of(local.first, plan, routes_per_row, result, [&](auto bytes) { append_bytes(message, bytes); });
+    for_each_part_of(local.first, plan, routed_experts_per_row, result,
+                     [&](auto bytes) { append_bytes(message, bytes); });
     network->send(0, Channel::kSteps, std::move(message));
     return;
   }
@@ -48,7 +49,7 @@ void RankGroup::State::join_results(const StepPlan& plan, StepResult& result) {
     MessageReader reader(network->receive(process, Channel::kSteps));
     result.device_seconds = std::max(result.device_seconds, reader.read<double>());
     result.experts_used += reader.read<double>();
-    for_each_part_of(process, plan, routes_per_row, result, [&](auto bytes) { reader.read_bytes(bytes); });
+    for_each_part_of(process, plan, routed_experts_per_row, result, [&](auto bytes) { reader.read_bytes(bytes); });
   }
 }
 
@@ -80,7 +81,8 @@ void RankGroup::follow() {
     switch (reader.read<RankCall>()) {
       case RankCall::kLaunch: {
         auto plan = std::make_shared<StepPlan>();
-        reader.read_into(plan->tp_layers, plan->pages, plan->segments, plan->tokens, plan->scores, plan->edit_words);
+        reader.read_into(plan->tp_layers, plan->pages, plan->segments, plan->tokens, plan->logits_rows,
+                         plan->processor_words);
         launch(std::move(plan));
         break;
       }

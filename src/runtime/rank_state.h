@@ -79,7 +79,7 @@ struct RankGroup::State {
   std::array<InFlight, kMaxStepsInFlight> in_flight;
   std::uint64_t launched = 0;
   std::uint64_t collected = 0;
-  std::uint32_t tally = 0;  // of the local ranks, after the last step collected
+  std::uint32_t expert_counter = 0;  // of the local ranks, after the last step collected
 
   std::array<Move, kMaxMovesInFlight> moves;
   std::uint64_t moves_launched = 0;

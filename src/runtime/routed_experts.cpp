@@ -10,18 +10,18 @@ std::size_t route_offset(const ModelSpec& model, const StepShape& shape, int ran
   return ((tp_layers * shape.tp.rows) + ((layer - tp_layers) * shape.ep[rank].rows)) * model.experts_per_token;
 }
 
-void unpack_routes(const ModelSpec& model, const StepPlan& plan, const StepShape& shape, int rank,
-                   const std::int32_t* record, std::span<ExpertId> routes) {
+void unpack_routed_experts(const ModelSpec& model, const StepPlan& plan, const StepShape& shape, int rank,
+                           const std::int32_t* record, std::span<ExpertId> routed_experts) {
   std::vector<std::int32_t> tp_rows(plan.segments.size());
   std::vector<std::int32_t> ep_rows(plan.segments.size());
-  place_segments(plan.segments, kEveryHome, shape.tp, tp_rows);
+  place_segments(plan.segments, kEveryOwner, shape.tp, tp_rows);
   place_segments(plan.segments, rank, shape.ep[rank], ep_rows);
 
   const std::size_t per_layer = model.experts_per_token;
   const std::size_t per_row = per_layer * model.layers;
-  ExpertId* target = routes.data();
+  ExpertId* target = routed_experts.data();
   for (std::size_t i = 0; i < plan.segments.size(); target += per_row * plan.segments[i++].length) {
-    if (plan.segments[i].home != rank) {
+    if (plan.segments[i].owner != rank) {
       continue;
     }
     for (int layer = 0; layer < model.layers; ++layer) {

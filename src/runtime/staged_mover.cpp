@@ -31,13 +31,13 @@ struct Staging {
     peer_bytes = round_up(buffer_bytes / sharding.ranks, kLargestPieceBytes);
     most_copies = 3 * ((layer_bytes / piece_bytes) + max_kv_sends(sharding, capacity));
 
-    Carver carver;
+    BumpAllocator allocator;
     for (std::size_t* buffer : {&leaving[0], &arriving[0], &arriving[1]}) {
-      *buffer = carver.reserve(peer_bytes * sharding.ranks);
+      *buffer = allocator.reserve(peer_bytes * sharding.ranks);
     }
-    leaving[1] = has_links ? carver.reserve(peer_bytes * sharding.ranks) : leaving[0];
-    copies = carver.reserve(most_copies * sizeof(BlockCopy));
-    bytes = carver.used_bytes();
+    leaving[1] = has_links ? allocator.reserve(peer_bytes * sharding.ranks) : leaving[0];
+    copies = allocator.reserve(most_copies * sizeof(BlockCopy));
+    bytes = allocator.used_bytes();
   }
 
   std::size_t piece_bytes = 0;  // an expert's block travels in pieces
@@ -191,12 +191,12 @@ class StagedMover final : public Mover {
       std::byte* arriving = staged(staging_.arriving[turn_]);
       copy(route, sources, leaving, round.pack);
       copy(route, leaving, arriving, round.send);
-      exchange.meet();
+      exchange.barrier();
       copy(route, arriving, targets, round.unpack);
       if (double_buffered_) {
         turn_ ^= 1U;
       } else {
-        exchange.meet();
+        exchange.barrier();
       }
     }
   }

@@ -38,7 +38,7 @@ void log_deployment(const Deployment& deployment, const DeploymentOptions& optio
     spdlog::info("EP holds {} tokens of KV, {} on each rank, and runs up to {} tokens a step on each",
                  tokens * capacity.ranks, tokens, capacity.ep_step_tokens);
   }
-  spdlog::info("Up to {} requests run at once, each of up to {} tokens", capacity.seats, capacity.max_request_tokens);
+  spdlog::info("Up to {} requests run at once, each of up to {} tokens", capacity.slots, capacity.max_request_tokens);
   if (!options.max_model_len && capacity.max_request_tokens < deployment.model.max_positions) {
     spdlog::warn("--max-model-len shrinks from the model's {} to {}, the longest request that the KV cache can hold",
                  deployment.model.max_positions, capacity.max_request_tokens);

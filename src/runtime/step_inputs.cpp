@@ -10,10 +10,10 @@ namespace {
 
 constexpr std::size_t kAlignment = 16;
 
-BatchInputs carve_batch(Carver& carver, const BatchShape& batch) {
-  return {.positions = carver.take<std::int32_t>(batch.rows),
-          .seats = carver.take<std::int32_t>(batch.rows),
-          .chunks = carver.take<Chunk>(batch.chunks)};
+BatchInputs allocate_batch(BumpAllocator& allocator, const BatchShape& batch) {
+  return {.positions = allocator.take<std::int32_t>(batch.rows),
+          .slots = allocator.take<std::int32_t>(batch.rows),
+          .chunks = allocator.take<Chunk>(batch.chunks)};
 }
 
 // `tokens` is null for a batch that takes its rows from an earlier one.
@@ -28,21 +28,21 @@ void pack_batch(const StepPlan& plan, std::span<const std::int32_t> first_rows, 
       continue;
     }
     std::iota(batch.positions + row, batch.positions + row + segment.length, segment.position);
-    std::fill_n(batch.seats + row, segment.length, segment.seat);
+    std::fill_n(batch.slots + row, segment.length, segment.slot);
     if (segment.length == 1) {
       ++decode_rows;
     } else {
       *chunk++ = {.first_row = row, .rows = segment.length};
     }
     if (tokens != nullptr && segment.first_token == Segment::kLastSampled) {
-      tokens[row] = last_token_of(segment.seat);
+      tokens[row] = last_token_of(segment.slot);
     } else if (tokens != nullptr) {
       std::copy_n(&plan.tokens[segment.first_token], segment.length, tokens + row);
     }
   }
   for (int row = decode_rows; row < shape.decode_rows; ++row) {
     batch.positions[row] = kPadding;
-    batch.seats[row] = 0;
+    batch.slots[row] = 0;
     if (tokens != nullptr) {
       tokens[row] = 0;
     }
@@ -51,23 +51,23 @@ void pack_batch(const StepPlan& plan, std::span<const std::int32_t> first_rows, 
 
 }  // namespace
 
-StepInputs carve_step_inputs(std::byte* base, const StepShape& shape, int layers, int rank) {
+StepInputs allocate_step_inputs(std::byte* base, const StepShape& shape, int layers, int rank) {
   const bool starts_tp = shape.tp_layers > 0;
   const bool ends_ep = shape.tp_layers < layers;
   const BatchShape& own = shape.ep[rank];
-  Carver carver(base, kAlignment);
+  BumpAllocator allocator(base, kAlignment);
   StepInputs inputs;
-  inputs.tokens = carver.take<std::int32_t>(starts_tp ? shape.tp.rows : own.rows);
-  inputs.tp = carve_batch(carver, shape.tp);
-  inputs.ep = carve_batch(carver, own);
-  inputs.kept_rows = carver.take<std::int32_t>(starts_tp ? own.rows : 0);
-  inputs.scored_count = ends_ep ? shape.draws[rank] : shape.logit_rows;
-  inputs.scored_rows = carver.take<std::int32_t>(inputs.scored_count);
-  inputs.homes = carver.take<Home>(shape.logit_rows);
-  inputs.draw_count = carver.take<std::int32_t>(1);
-  inputs.draws = carver.take<Draw>(shape.draws[rank]);
-  inputs.bytes = carver.used_bytes();
-  inputs.edit_words = carver.take<std::uint32_t>(0);
+  inputs.tokens = allocator.take<std::int32_t>(starts_tp ? shape.tp.rows : own.rows);
+  inputs.tp = allocate_batch(allocator, shape.tp);
+  inputs.ep = allocate_batch(allocator, own);
+  inputs.kept_rows = allocator.take<std::int32_t>(starts_tp ? own.rows : 0);
+  inputs.scored_count = ends_ep ? shape.samples[rank] : shape.logit_rows;
+  inputs.scored_rows = allocator.take<std::int32_t>(inputs.scored_count);
+  inputs.owners = allocator.take<Owner>(shape.logit_rows);
+  inputs.sample_count = allocator.take<std::int32_t>(1);
+  inputs.samples = allocator.take<SampleRow>(shape.samples[rank]);
+  inputs.bytes = allocator.used_bytes();
+  inputs.processor_words = allocator.take<std::uint32_t>(0);
   return inputs;
 }
 
@@ -78,21 +78,21 @@ std::size_t max_step_input_bytes(const Capacity& capacity) {
   const StepShape shape{.tp_layers = capacity.layers,
                         .tp = batch,
                         .ep = {batch},
-                        .logit_rows = capacity.ranks * capacity.scores_per_home,
-                        .draws = {capacity.scores_per_home}};
-  return carve_step_inputs(nullptr, shape, capacity.layers, 0).bytes +
-         (capacity.edit_words_per_home * sizeof(std::uint32_t));
+                        .logit_rows = capacity.ranks * capacity.logits_rows_per_rank,
+                        .samples = {capacity.logits_rows_per_rank}};
+  return allocate_step_inputs(nullptr, shape, capacity.layers, 0).bytes +
+         (capacity.processor_words_per_rank * sizeof(std::uint32_t));
 }
 
 StepPacker::StepPacker(const Capacity& capacity, int rank)
-    : layers_(capacity.layers), rank_(rank), tp_first_rows_(capacity.seats), ep_first_rows_(capacity.seats) {}
+    : layers_(capacity.layers), rank_(rank), tp_first_rows_(capacity.slots), ep_first_rows_(capacity.slots) {}
 
 std::size_t StepPacker::pack(const StepPlan& plan, const StepShape& shape, std::byte* host) {
-  const StepInputs inputs = carve_step_inputs(host, shape, layers_, rank_);
+  const StepInputs inputs = allocate_step_inputs(host, shape, layers_, rank_);
   const bool starts_tp = shape.tp_layers > 0;
   const bool ends_ep = shape.tp_layers < layers_;
   if (starts_tp) {
-    place_segments(plan.segments, kEveryHome, shape.tp, tp_first_rows_);
+    place_segments(plan.segments, kEveryOwner, shape.tp, tp_first_rows_);
     pack_batch(plan, tp_first_rows_, shape.tp, inputs.tp, inputs.tokens);
   }
   if (ends_ep) {
@@ -114,43 +114,44 @@ void StepPacker::pack_kept_rows(const StepPlan& plan, const StepInputs& inputs) 
   }
 }
 
-// Under TP the rows of logits are in the plan's order. Under EP each home brings its own, and they are joined.
+// Under TP the rows of logits are in the plan's order. Under EP each owner brings its own, and they are joined.
 int StepPacker::pack_scores(const StepPlan& plan, const StepShape& shape, const StepInputs& inputs) const {
   const bool ends_ep = shape.tp_layers < layers_;
   std::fill_n(inputs.scored_rows, inputs.scored_count, 0);
-  std::fill_n(inputs.homes, shape.logit_rows, Home{});
+  std::fill_n(inputs.owners, shape.logit_rows, Owner{});
   PerRank first_joined{};
-  std::exclusive_scan(shape.draws.begin(), shape.draws.end(), first_joined.begin(), 0);
+  std::exclusive_scan(shape.samples.begin(), shape.samples.end(), first_joined.begin(), 0);
 
-  PerRank drawn{};
-  int edit_words = 0;
-  for (std::size_t i = 0; i < plan.scores.size(); ++i) {
-    const Score& score = plan.scores[i];
-    const Segment& segment = plan.segments[score.segment];
-    const Home home{.rank = segment.home, .index = drawn[segment.home]++};
+  PerRank sampled{};
+  int processor_words = 0;
+  for (std::size_t i = 0; i < plan.logits_rows.size(); ++i) {
+    const LogitsRow& logits_row = plan.logits_rows[i];
+    const Segment& segment = plan.segments[logits_row.segment];
+    const Owner owner{.rank = segment.owner, .index = sampled[segment.owner]++};
     if (ends_ep) {
-      inputs.homes[first_joined[home.rank] + home.index] = home;
+      inputs.owners[first_joined[owner.rank] + owner.index] = owner;
     } else {
-      inputs.homes[i] = home;
-      inputs.scored_rows[i] = tp_first_rows_[score.segment] + score.offset;
+      inputs.owners[i] = owner;
+      inputs.scored_rows[i] = tp_first_rows_[logits_row.segment] + logits_row.offset;
     }
-    if (home.rank != rank_) {
+    if (owner.rank != rank_) {
       continue;
     }
     if (ends_ep) {
-      inputs.scored_rows[home.index] = ep_first_rows_[score.segment] + score.offset;
+      inputs.scored_rows[owner.index] = ep_first_rows_[logits_row.segment] + logits_row.offset;
     }
-    inputs.draws[home.index] = {.sampling = score.sampling,
-                                .position = segment.position + score.offset,
-                                .given = score.given.value_or(kSample),
-                                .seat = score.given ? -1 : segment.seat,
-                                .edits = score.edits};
-    inputs.draws[home.index].edits.first_word = edit_words;
-    std::copy_n(plan.edit_words.begin() + score.edits.first_word, score.edits.words(), inputs.edit_words + edit_words);
-    edit_words += score.edits.words();
+    inputs.samples[owner.index] = {.sampling = logits_row.sampling,
+                                   .position = segment.position + logits_row.offset,
+                                   .given = logits_row.given.value_or(kSample),
+                                   .slot = logits_row.given ? -1 : segment.slot,
+                                   .processors = logits_row.processors};
+    inputs.samples[owner.index].processors.first_word = processor_words;
+    std::copy_n(plan.processor_words.begin() + logits_row.processors.first_word, logits_row.processors.words(),
+                inputs.processor_words + processor_words);
+    processor_words += logits_row.processors.words();
   }
-  *inputs.draw_count = drawn[rank_];
-  return edit_words;
+  *inputs.sample_count = sampled[rank_];
+  return processor_words;
 }
 
 }  // namespace moebius

@@ -15,7 +15,7 @@ namespace moebius {
 
 struct BatchInputs {
   std::int32_t* positions = nullptr;
-  std::int32_t* seats = nullptr;
+  std::int32_t* slots = nullptr;
   Chunk* chunks = nullptr;
 };
 
@@ -28,20 +28,20 @@ struct StepInputs {
 
   int scored_count = 0;
   std::int32_t* scored_rows = nullptr;  // of the last layer's batch
-  Home* homes = nullptr;                // for each row of logits
-  std::int32_t* draw_count = nullptr;
-  Draw* draws = nullptr;
+  Owner* owners = nullptr;              // for each row of logits
+  std::int32_t* sample_count = nullptr;
+  SampleRow* samples = nullptr;
 
-  std::size_t bytes = 0;                // of all that
-  std::uint32_t* edit_words = nullptr;  // last, so that only those in use are copied
+  std::size_t bytes = 0;                     // of all that
+  std::uint32_t* processor_words = nullptr;  // last, so that only those in use are copied
 };
 
 // `base` may be host memory, device memory, or null for the size alone.
-StepInputs carve_step_inputs(std::byte* base, const StepShape& shape, int layers, int rank);
+StepInputs allocate_step_inputs(std::byte* base, const StepShape& shape, int layers, int rank);
 
 std::size_t max_step_input_bytes(const Capacity& capacity);
 
-// Writes one rank's inputs in host memory. A home's draws are in the order of the plan's scores.
+// Writes one rank's inputs in host memory. An owner's samples are in the order of the plan's scores.
 class StepPacker {
  public:
   StepPacker(const Capacity& capacity, int rank);

@@ -14,9 +14,9 @@ Stepper::Stepper(const RankContext& context, Backend& backend, int slots)
   for (int i = 0; i < slots; ++i) {
     slots_.push_back({.pages = PageWriter(context, backend, PageWriter::kStepWrites),
                       .inputs = HostArray<std::byte>(backend, max_step_input_bytes(capacity)),
-                      .results = HostArray<ScoredToken>(backend, 1 + capacity.scores_per_home),
-                      .top = HostArray<TopTokens>(backend, capacity.scores_per_home),
-                      .routes = HostArray<std::int32_t>(backend, most_rows * capacity.routes_per_row)});
+                      .results = HostArray<TokenLogprob>(backend, 1 + capacity.logits_rows_per_rank),
+                      .top = HostArray<TopTokens>(backend, capacity.logits_rows_per_rank),
+                      .routed_experts = HostArray<std::int32_t>(backend, most_rows * capacity.routed_experts_per_row)});
   }
 }
 
@@ -55,15 +55,16 @@ void Stepper::launch(const Step& step) {
   } else {
     forward_.run(shape);
   }
-  const int draws = step.shape.draws[context_.rank];
-  device.download(slot.results.data(), context_.at(memory.tally), (1 + draws) * sizeof(ScoredToken));
-  if (step.wants_top && draws > 0) {
-    device.download(slot.top.data(), context_.at(memory.top), draws * sizeof(TopTokens));
+  const int samples = step.shape.samples[context_.rank];
+  device.download(slot.results.data(), context_.at(memory.expert_counter), (1 + samples) * sizeof(TokenLogprob));
+  if (step.wants_top && samples > 0) {
+    device.download(slot.top.data(), context_.at(memory.top), samples * sizeof(TopTokens));
   }
-  if (const Deployment& deployment = context_.deployment; deployment.capacity.routes_per_row > 0) {
+  if (const Deployment& deployment = context_.deployment; deployment.capacity.routed_experts_per_row > 0) {
     slot.shape = shape;
     const std::size_t choices = route_offset(deployment.model, shape, context_.rank, deployment.model.layers);
-    device.download_in_pieces(slot.routes.data(), context_.at(memory.routes), choices * sizeof(std::int32_t));
+    device.download_in_pieces(slot.routed_experts.data(), context_.at(memory.routed_experts),
+                              choices * sizeof(std::int32_t));
   }
   slot.done->record();
 }

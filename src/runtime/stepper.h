@@ -25,19 +25,19 @@ struct Step {
 
 class Stepper {
  public:
-  // The host's side of a step in flight. The results are those of this rank's draws, and are there once `done` is.
+  // The host's side of a step in flight. The results are those of this rank's samples, and are there once `done` is.
   struct Slot {
     PageWriter pages;
     HostArray<std::byte> inputs;
-    HostArray<ScoredToken> results;  // MemoryMap::tally and what follows it
+    HostArray<TokenLogprob> results;  // MemoryMap::counter and what follows it
     HostArray<TopTokens> top;
-    HostArray<std::int32_t> routes;
+    HostArray<std::int32_t> routed_experts;
     StepShape shape;  // that was run
     std::unique_ptr<Event> started;
     std::unique_ptr<Event> done;
 
-    [[nodiscard]] std::uint32_t tally() const { return results[0].token; }
-    [[nodiscard]] ScoredToken chosen(int draw) const { return results[1 + draw]; }
+    [[nodiscard]] std::uint32_t expert_counter() const { return results[0].token; }
+    [[nodiscard]] TokenLogprob chosen(int sample_row) const { return results[1 + sample_row]; }
   };
 
   // These two only while no rank has work queued; the second on the rank's thread.

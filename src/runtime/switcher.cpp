@@ -35,14 +35,14 @@ void Switcher::launch(const SwitchPlan& plan) {
 
   // Peers may still be reading what is about to move.
   Exchange& exchange = context_.device.exchange();
-  exchange.meet();
+  exchange.barrier();
   started_->record();
   for (int layer = layers.first; layer < layers.end() && sharding.ranks > 1; ++layer) {
     if (model.has_experts(layer)) {
       mover_->move_experts(context_.at(experts_offset(memory, layer)));
     }
   }
-  exchange.meet();
+  exchange.barrier();
   experts_moved_->record();
 
   // Each layer moves into the spare slot, and its own becomes the spare.

@@ -62,7 +62,7 @@ MlpWeights view_mlp(const RankContext& context, int layer, Layout layout) {
                  .down = view(context, Role::kMlpDown, layer, layout),
                  .scale = model.has_experts(layer) ? view(context, Role::kMlpScale, layer, layout) : Matrix{}};
   mlp.gate.rows = mlp.up.rows = mlp.down.columns =
-      context.deployment.sharding.mlp_neurons_of(model.mlp_width(layer), context.rank, layout).count;
+      context.deployment.sharding.mlp_intermediate_of(model.mlp_width(layer), context.rank, layout).count;
   return mlp;
 }
 
@@ -81,7 +81,7 @@ LayerWeights view_layer(const RankContext& context, int layer, Layout layout) {
                        .down = start_of(context, Role::kDown, layer),
                        .count = tp ? sharding.experts : sharding.experts / sharding.ranks,
                        .width = tp ? sharding.expert_width / sharding.ranks : sharding.expert_width,
-                       .tally = context.at<std::uint32_t>(context.deployment.memory.tally)};
+                       .expert_counter = context.at<std::uint32_t>(context.deployment.memory.expert_counter)};
   }
   if (model.mlp_width(layer) > 0) {
     weights.mlp = view_mlp(context, layer, layout);

@@ -13,8 +13,8 @@ namespace {
 
 constexpr double kTie = 0.01;  // a smaller gain than this is not believed
 
-// How many switches a loss must pay for before a layout is left. EP is left less readily: a burst that meets TP builds
-// a queue in which every request waits, while a lull in EP only slows the few that run.
+// How many switches a loss must pay for before a layout is left. EP is left less readily: a burst that synchronises TP
+// builds a queue in which every request waits, while a lull in EP only slows the few that run.
 struct Price {
   double of_past_loss = 0.0;
   double of_coming_loss = 0.0;

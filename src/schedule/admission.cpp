@@ -13,7 +13,7 @@ constexpr int kShareOverLead = 8;
 constexpr int kPrefillOverSaving = 4;
 
 int fair_requests(const Capacity& capacity, int load) {
-  const int requests = std::min(load, capacity.seats);
+  const int requests = std::min(load, capacity.slots);
   const int lead = std::max(kLeadRequests, requests / capacity.ranks / kShareOverLead);
   return ceil_div(requests + (lead * (capacity.ranks - 1)), capacity.ranks);
 }
@@ -28,15 +28,15 @@ int pages_sure_to_fill(const Sequence& sequence) {
 Admission::Admission(const Capacity& capacity, const PageTables& tables, std::span<Sequence* const> running, int load)
     : capacity_(capacity), tables_(tables), fair_requests_(fair_requests(capacity, load)) {
   for (const Sequence* sequence : running) {
-    add_seated(*sequence);
+    add_running(*sequence);
   }
 }
 
 std::optional<Place> Admission::choose(const Sequence& sequence, const StepBuilder& step) const {
-  // Under TP every rank reads every page, so the seats decide.
+  // Under TP every rank reads every page, so the slots decide.
   const bool has_ep = tables_.is_live(Layout::kEp);
   const auto load_at = [&](const Place& place) {
-    return std::pair(has_ep ? homes_[place.home].context_pages : 0, homes_[place.home].requests);
+    return std::pair(has_ep ? owners_[place.owner].context_pages : 0, owners_[place.owner].requests);
   };
   const auto appeal_of = [&](const Place& place) { return std::pair(-place.shared_pages, load_at(place)); };
 
@@ -47,12 +47,13 @@ std::optional<Place> Admission::choose(const Sequence& sequence, const StepBuild
     if (!has_room(place)) {
       continue;
     }
-    const bool has_tokens = step.rows_that_fit(sequence, place.home, place.found_pages * kPageTokens) > 0;
+    const bool has_tokens = step.rows_that_fit(sequence, place.owner, place.found_pages * kPageTokens) > 0;
     place.starts_now = has_tokens && place.shared_pages == place.found_pages;
     if (has_tokens && (!lightest || load_at(place) < load_at(*lightest))) {
       lightest = place;
     }
-    if (has_ep && homes_[place.home].requests < fair_requests_ && (!holder || appeal_of(place) < appeal_of(*holder))) {
+    if (has_ep && owners_[place.owner].requests < fair_requests_ &&
+        (!holder || appeal_of(place) < appeal_of(*holder))) {
       holder = place;
     }
   }
@@ -67,27 +68,27 @@ int Admission::tp_pages_wanted(const Sequence& sequence) const {
   return reserved_tp_pages_ + needed(std::ranges::min(std::span(places).first(capacity_.ranks), {}, needed));
 }
 
-void Admission::add_seated(const Sequence& sequence) {
-  Home& home = homes_[sequence.home];
-  const int pages = tables_.page_count(sequence.seat);
+void Admission::add_running(const Sequence& sequence) {
+  Owner& owner = owners_[sequence.owner];
+  const int pages = tables_.page_count(sequence.slot);
   ++requests_;
-  ++home.requests;
-  home.context_pages += pages;
+  ++owner.requests;
+  owner.context_pages += pages;
   if (pages < pages_for(sequence.total_rows)) {
-    ++home.reserved_pages;
+    ++owner.reserved_pages;
     ++reserved_tp_pages_;
   }
-  if (tables_.shares(sequence.seat) && std::ssize(tables_.prefix(sequence.seat)) < pages_sure_to_fill(sequence)) {
+  if (tables_.shares(sequence.slot) && std::ssize(tables_.prefix(sequence.slot)) < pages_sure_to_fill(sequence)) {
     leaders_.push_back(&sequence);
   }
 }
 
 void Admission::reserve(const Sequence& sequence, const Place& place) {
-  Home& home = homes_[place.home];
+  Owner& owner = owners_[place.owner];
   ++requests_;
-  ++home.requests;
-  home.context_pages += pages_for(sequence.ready_rows());
-  home.reserved_pages += place.needed(Layout::kEp);
+  ++owner.requests;
+  owner.context_pages += pages_for(sequence.ready_rows());
+  owner.reserved_pages += place.needed(Layout::kEp);
   reserved_tp_pages_ += place.needed(Layout::kTp);
 }
 
@@ -95,12 +96,12 @@ std::array<Place, kMaxRanks> Admission::places_of(const Sequence& sequence) cons
   const PrefixPath path = sequence.search(tables_.tree());
   std::array<Place, kMaxRanks> places{};
   const std::span<Place> distinct = std::span(places).first(tables_.is_live(Layout::kEp) ? capacity_.ranks : 1);
-  for (int home = 0; Place& place : distinct) {
-    place.home = home++;
-    place.shared_pages = place.found_pages = tables_.pages_found(path, place.home);
+  for (int owner = 0; Place& place : distinct) {
+    place.owner = owner++;
+    place.shared_pages = place.found_pages = tables_.pages_found(path, place.owner);
   }
   for (const Sequence* leader : leaders_) {
-    Place& place = distinct[distinct.size() == 1 ? 0 : leader->home];
+    Place& place = distinct[distinct.size() == 1 ? 0 : leader->owner];
     if (leader->id < sequence.id && place.shared_pages < sequence.reusable_pages()) {
       place.shared_pages = std::max(place.shared_pages, pages_filled_by(*leader, sequence, place.found_pages));
     }
@@ -110,20 +111,20 @@ std::array<Place, kMaxRanks> Admission::places_of(const Sequence& sequence) cons
       if (tables_.is_live(layout)) {
         place.free_needed[static_cast<int>(layout)] =
             sequence.pages_to_start() - (place.shared_pages - place.found_pages) -
-            tables_.pages_in_use(path.first(place.found_pages), layout, place.home);
+            tables_.pages_in_use(path.first(place.found_pages), layout, place.owner);
       }
     }
   }
-  for (auto home = static_cast<int>(distinct.size()); home < capacity_.ranks; ++home) {
-    places[home] = places[0];
-    places[home].home = home;
+  for (auto owner = static_cast<int>(distinct.size()); owner < capacity_.ranks; ++owner) {
+    places[owner] = places[0];
+    places[owner].owner = owner;
   }
   return places;
 }
 
 // How long the sequence's prefix will be once the leader is prefilled, if that goes on from where the search ended.
 int Admission::pages_filled_by(const Sequence& leader, const Sequence& sequence, int found_pages) const {
-  const PrefixPath filled = tables_.prefix(leader.seat);
+  const PrefixPath filled = tables_.prefix(leader.slot);
   if (std::ssize(filled) != found_pages || (found_pages > 0 && filled.back() != sequence.match.path[found_pages - 1])) {
     return 0;
   }
@@ -137,11 +138,11 @@ int Admission::pages_filled_by(const Sequence& leader, const Sequence& sequence,
 
 bool Admission::has_room(const Place& place) const {
   const auto has_pages = [&](Layout layout, int reserved) {
-    return !tables_.is_live(layout) || place.needed(layout) + reserved <= tables_.free_pages(layout, place.home);
+    return !tables_.is_live(layout) || place.needed(layout) + reserved <= tables_.free_pages(layout, place.owner);
   };
-  const Home& home = homes_[place.home];
-  return requests_ < capacity_.seats && home.requests < capacity_.seats_per_home &&
-         has_pages(Layout::kTp, reserved_tp_pages_) && has_pages(Layout::kEp, home.reserved_pages);
+  const Owner& owner = owners_[place.owner];
+  return requests_ < capacity_.slots && owner.requests < capacity_.slots_per_rank &&
+         has_pages(Layout::kTp, reserved_tp_pages_) && has_pages(Layout::kEp, owner.reserved_pages);
 }
 
 }  // namespace moebius

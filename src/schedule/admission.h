@@ -1,4 +1,4 @@
-// Where the waiting requests can go in one step: what room each home has, and which prefixes it has or is about to
+// Where the waiting requests can go in one step: what room each owner has, and which prefixes it has or is about to
 // have.
 #pragma once
 
@@ -14,9 +14,9 @@
 
 namespace moebius {
 
-// A request at one home.
+// A request at one owner.
 struct Place {
-  int home = 0;
+  int owner = 0;
   int found_pages = 0;
   int shared_pages = 0;              // those, and the ones that an older request is prefilling there
   std::array<int, 2> free_needed{};  // [layout]
@@ -30,17 +30,17 @@ class Admission {
   // `load` counts the waiting requests too.
   Admission(const Capacity& capacity, const PageTables& tables, std::span<Sequence* const> running, int load);
 
-  // Nothing if no home has room.
+  // Nothing if no owner has room.
   [[nodiscard]] std::optional<Place> choose(const Sequence& sequence, const StepBuilder& step) const;
   // How many of TP's pages must be free for it to be admitted next.
   [[nodiscard]] int tp_pages_wanted(const Sequence& sequence) const;
 
-  void add_seated(const Sequence& sequence);
+  void add_running(const Sequence& sequence);
   // Keeps younger requests from taking the room of one that waits for its place.
   void reserve(const Sequence& sequence, const Place& place);
 
  private:
-  struct Home {
+  struct Owner {
     int requests = 0;
     int reserved_pages = 0;
     std::int64_t context_pages = 0;  // that a step reads: a shared page counts for each request
@@ -52,11 +52,11 @@ class Admission {
 
   const Capacity& capacity_;
   const PageTables& tables_;
-  int fair_requests_;  // up to which a home may draw requests by having their prefixes
-  std::array<Home, kMaxRanks> homes_{};
+  int fair_requests_;  // up to which an owner may draw requests by having their prefixes
+  std::array<Owner, kMaxRanks> owners_{};
   int requests_ = 0;
   int reserved_tp_pages_ = 0;
-  std::vector<const Sequence*> leaders_;  // seated, and with pages yet to fill whose tokens are known
+  std::vector<const Sequence*> leaders_;  // admitted, and with pages yet to fill whose tokens are known
 };
 
 }  // namespace moebius

@@ -11,11 +11,11 @@ namespace moebius {
 std::int64_t PageTables::pages_merged() const {
   std::int64_t pages = used_pages(Layout::kEp);
   for (PrefixId id = 0; id < tree_.end(); ++id) {
-    if (PoolSet homes = tree_.pools(id); (homes & (homes - 1)) != 0) {
+    if (PoolSet owners = tree_.pools(id); (owners & (owners - 1)) != 0) {
       int used = 0;
-      for (; homes != 0; homes &= homes - 1) {
-        const int home = std::countr_zero(homes);
-        used += pools_[home].users(tree_.page(id, home)) > 0 ? 1 : 0;
+      for (; owners != 0; owners &= owners - 1) {
+        const int owner = std::countr_zero(owners);
+        used += pools_[owner].users(tree_.page(id, owner)) > 0 ? 1 : 0;
       }
       pages -= std::max(used - 1, 0);
     }
@@ -27,19 +27,19 @@ std::int64_t PageTables::pages_to_move(Layout to) const {
   return used_pages(other(to)) + std::min(idle_pages(other(to)), sum(to, &PagePool::size) / kPagesPerIdleMove);
 }
 
-PrefixPath PageTables::common_prefix(int seat) const {
-  const Holding& holding = seats_[seat];
+PrefixPath PageTables::common_prefix(int slot) const {
+  const Holding& holding = slots_[slot];
   const auto pages = holding.pages(Layout::kTp).first(holding.prefix.size());
   const auto is_common = [&](std::int32_t page) { return pools_[kTpPool].users(page) > 1; };
-  return prefix(seat).first(std::ranges::partition_point(pages, is_common) - pages.begin());
+  return prefix(slot).first(std::ranges::partition_point(pages, is_common) - pages.begin());
 }
 
-void PageTables::begin_switch(Layout to, std::span<const SeatHome> homes, std::vector<PageAssignment>& assignments) {
+void PageTables::begin_switch(Layout to, std::span<const SlotOwner> owners, std::vector<PageAssignment>& assignments) {
   live_.push_back(to);
-  for (const auto [seat, home] : homes) {
-    Holding& holding = seats_[seat];
-    holding.home = home;
-    const int pool = pool_of(to, home);
+  for (const auto [slot, owner] : owners) {
+    Holding& holding = slots_[slot];
+    holding.owner = owner;
+    const int pool = pool_of(to, owner);
     std::vector<std::int32_t>& pages = holding.pages(to);
     pages.reserve(holding.count);
     auto id = holding.prefix.begin();
@@ -49,7 +49,7 @@ void PageTables::begin_switch(Layout to, std::span<const SeatHome> homes, std::v
     const auto found = static_cast<int>(pages.size());
     pools_[pool].take(holding.count - found, pages);
     tree_.put_in({id, holding.prefix.end()}, pool, std::span(pages).subspan(found));
-    tell(seat, to, 0, assignments);
+    tell(slot, to, 0, assignments);
   }
 
   carry_idle_prefixes(to);
@@ -99,42 +99,42 @@ void PageTables::carry_idle(PrefixId id, Layout to) {
 
 void PageTables::move_prefixes(Layout to, std::vector<PagePair>& moves) const {
   for (PrefixId id = 0; id < tree_.end(); ++id) {
-    PoolSet homes = tree_.pools(id) & pools_of(Layout::kEp);
-    check((homes != 0) == tree_.is_in(id, kTpPool), "Both tables: a prefix is in both layouts or in neither");
-    if (to == Layout::kTp && (homes & (homes - 1)) != 0) {
-      // One home sends it. They take turns, to share the work.
-      for (int turn = id % std::popcount(homes); turn > 0; --turn) {
-        homes &= homes - 1;
+    PoolSet owners = tree_.pools(id) & pools_of(Layout::kEp);
+    check((owners != 0) == tree_.is_in(id, kTpPool), "Both tables: a prefix is in both layouts or in neither");
+    if (to == Layout::kTp && (owners & (owners - 1)) != 0) {
+      // One owner sends it. They take turns, to share the work.
+      for (int turn = id % std::popcount(owners); turn > 0; --turn) {
+        owners &= owners - 1;
       }
-      homes = pool_bit(std::countr_zero(homes));
+      owners = pool_bit(std::countr_zero(owners));
     }
-    for (; homes != 0; homes &= homes - 1) {
-      const int home = std::countr_zero(homes);
-      moves.push_back({.tp_page = tree_.page(id, kTpPool), .home = home, .ep_page = tree_.page(id, home)});
+    for (; owners != 0; owners &= owners - 1) {
+      const int owner = std::countr_zero(owners);
+      moves.push_back({.tp_page = tree_.page(id, kTpPool), .owner = owner, .ep_page = tree_.page(id, owner)});
     }
   }
 }
 
-void PageTables::move_own_pages(int seat, int filled, std::vector<PagePair>& moves) const {
-  const Holding& holding = seats_[seat];
+void PageTables::move_own_pages(int slot, int filled, std::vector<PagePair>& moves) const {
+  const Holding& holding = slots_[slot];
   const auto tp_pages = holding.pages(Layout::kTp);
   const auto ep_pages = holding.pages(Layout::kEp);
   check(tp_pages.size() == ep_pages.size(), "Both tables: a request has as many pages in one as in the other");
   for (auto index = static_cast<int>(holding.prefix.size()); index < filled; ++index) {
-    moves.push_back({.tp_page = tp_pages[index], .home = holding.home, .ep_page = ep_pages[index]});
+    moves.push_back({.tp_page = tp_pages[index], .owner = holding.owner, .ep_page = ep_pages[index]});
   }
 }
 
 void PageTables::end_switch(Layout in) {
   live_ = {in};
-  for (Holding& holding : seats_) {
+  for (Holding& holding : slots_) {
     holding.pages(other(in)).clear();
   }
   for (PrefixId id = 0; id < tree_.end(); ++id) {
     tree_.take_from(id, pools_of(other(in)));
   }
-  for (int home = 0; home < kMaxRanks; ++home) {
-    pools_[pool_of(other(in), home)].clear();
+  for (int owner = 0; owner < kMaxRanks; ++owner) {
+    pools_[pool_of(other(in), owner)].clear();
   }
 }
 

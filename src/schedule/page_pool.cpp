@@ -48,7 +48,7 @@ std::int32_t PagePool::take_idle(PrefixId prefix) {
 }
 
 void PagePool::discard_idle(std::int32_t page) {
-  check(users_[page] == 0, "Idle is free: only a page that no seat holds is evicted");
+  check(users_[page] == 0, "Idle is free: only a page that no slot holds is evicted");
   unlink(page);
   returned_.push_back(page);
 }

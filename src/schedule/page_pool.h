@@ -1,5 +1,5 @@
-// The pages of one pool: TP's, or one rank's under EP. Each is blank, in use by some seats, or idle, which is to hold a
-// prefix that no seat uses.
+// The pages of one pool: TP's, or one rank's under EP. Each is blank, in use by some slots, or idle, which is to hold a
+// prefix that no slot uses.
 #pragma once
 
 #include <cstdint>

@@ -12,42 +12,42 @@ PageTables::PageTables(const Capacity& capacity, Layout layout, bool prefix_cach
       live_{layout},
       tree_(capacity.ranks,
             prefix_cache ? std::max(capacity.total_pages(Layout::kTp), capacity.total_pages(Layout::kEp)) : 0),
-      seats_(capacity.seats) {
+      slots_(capacity.slots) {
   pools_[kTpPool] = PagePool(capacity.tp_pages);
   std::fill_n(pools_.begin(), capacity.ranks, PagePool(capacity.ep_pages));
 }
 
-int PageTables::pages_found(PrefixPath path, int home) const {
-  const int pool = is_live(Layout::kEp) ? home : kTpPool;
+int PageTables::pages_found(PrefixPath path, int owner) const {
+  const int pool = is_live(Layout::kEp) ? owner : kTpPool;
   return std::ranges::partition_point(path, [&](PrefixId id) { return tree_.is_in(id, pool); }) - path.begin();
 }
 
-int PageTables::pages_in_use(PrefixPath found, Layout layout, int home) const {
-  const int pool = pool_of(layout, home);
+int PageTables::pages_in_use(PrefixPath found, Layout layout, int owner) const {
+  const int pool = pool_of(layout, owner);
   const auto is_used = [&](PrefixId id) { return pools_[pool].users(tree_.page(id, pool)) > 0; };
   return std::ranges::partition_point(found, is_used) - found.begin();
 }
 
-void PageTables::open(int seat, int home, PrefixPath found) {
-  Holding& holding = seats_[seat];
-  holding.home = home;
+void PageTables::open(int slot, int owner, PrefixPath found) {
+  Holding& holding = slots_[slot];
+  holding.owner = owner;
   holding.count = static_cast<int>(found.size());
   holding.shares = caches_;
   holding.prefix.assign(found.begin(), found.end());
   for (const Layout layout : live_) {
-    const int pool = pool_of(layout, home);
+    const int pool = pool_of(layout, owner);
     for (const PrefixId id : found) {
-      check(tree_.is_in(id, pool), "Both tables: a prefix that a home has is in every live layout");
+      check(tree_.is_in(id, pool), "Both tables: a prefix that an owner has is in every live layout");
       pools_[pool].hold(holding.pages(layout).emplace_back(tree_.page(id, pool)));
     }
   }
 }
 
-void PageTables::grow(int seat, int count) {
-  Holding& holding = seats_[seat];
+void PageTables::grow(int slot, int count) {
+  Holding& holding = slots_[slot];
   for (const Layout layout : live_) {
-    check(count <= free_pages(layout, holding.home), "One writer: only free pages are given out");
-    const int pool = pool_of(layout, holding.home);
+    check(count <= free_pages(layout, holding.owner), "One writer: only free pages are given out");
+    const int pool = pool_of(layout, holding.owner);
     while (pools_[pool].blank() < count) {
       evict_oldest(pool);
     }
@@ -56,13 +56,14 @@ void PageTables::grow(int seat, int count) {
   holding.count += count;
 }
 
-void PageTables::share_next(int seat, std::span<const TokenId, kPageTokens> tokens, const PageRoutes& routes) {
-  Holding& holding = seats_[seat];
+void PageTables::share_next(int slot, std::span<const TokenId, kPageTokens> tokens,
+                            const PageRoutedExperts& routed_experts) {
+  Holding& holding = slots_[slot];
   const auto index = static_cast<int>(holding.prefix.size());
-  const PrefixId id = tree_.find_or_add(index == 0 ? kNoPrefix : holding.prefix.back(), tokens, routes);
+  const PrefixId id = tree_.find_or_add(index == 0 ? kNoPrefix : holding.prefix.back(), tokens, routed_experts);
   holding.prefix.push_back(id);
   for (const Layout layout : live_) {
-    const int pool = pool_of(layout, holding.home);
+    const int pool = pool_of(layout, holding.owner);
     std::int32_t& page = holding.pages(layout)[index];
     if (tree_.is_in(id, pool)) {
       pools_[pool].release(page);
@@ -75,31 +76,31 @@ void PageTables::share_next(int seat, std::span<const TokenId, kPageTokens> toke
   }
 }
 
-void PageTables::tell(int seat, std::vector<PageAssignment>& assignments) {
-  if (Holding& holding = seats_[seat]; holding.told < holding.count) {
+void PageTables::tell(int slot, std::vector<PageAssignment>& assignments) {
+  if (Holding& holding = slots_[slot]; holding.told < holding.count) {
     for (const Layout layout : live_) {
-      tell(seat, layout, holding.told, assignments);
+      tell(slot, layout, holding.told, assignments);
     }
     holding.told = holding.count;
   }
 }
 
-void PageTables::tell(int seat, Layout layout, int first, std::vector<PageAssignment>& assignments) const {
-  const std::span<const std::int32_t> pages = seats_[seat].pages(layout);
+void PageTables::tell(int slot, Layout layout, int first, std::vector<PageAssignment>& assignments) const {
+  const std::span<const std::int32_t> pages = slots_[slot].pages(layout);
   for (int end = first + 1; first < std::ssize(pages); ++end) {
     if (end == std::ssize(pages) || pages[end] != pages[end - 1] + 1) {
       assignments.push_back(
-          {.seat = seat, .index = first, .page = pages[first], .layout = layout, .count = end - first});
+          {.slot = slot, .index = first, .page = pages[first], .layout = layout, .count = end - first});
       first = end;
     }
   }
 }
 
 // Last page first, so that a prefix is always newer than those that continue it, and is evicted after them.
-void PageTables::close(int seat) {
-  Holding& holding = seats_[seat];
+void PageTables::close(int slot) {
+  Holding& holding = slots_[slot];
   for (const Layout layout : live_) {
-    const int pool = pool_of(layout, holding.home);
+    const int pool = pool_of(layout, holding.owner);
     std::vector<std::int32_t>& pages = holding.pages(layout);
     for (; !pages.empty(); pages.pop_back()) {
       const PrefixId id = pages.size() <= holding.prefix.size() ? holding.prefix[pages.size() - 1] : kNoPrefix;
@@ -115,7 +116,7 @@ void PageTables::close(int seat) {
 
 void PageTables::flush() {
   tree_.forget();
-  for (Holding& holding : seats_) {
+  for (Holding& holding : slots_) {
     holding.shares = false;
   }
   for (int pool = 0; pool <= kTpPool; ++pool) {

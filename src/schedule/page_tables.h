@@ -1,5 +1,5 @@
-// The KV pages of both layouts, and which of them each seat holds: first those of a prefix, which others may hold too,
-// and then its own. Whatever is done to a seat is done in every layout that is live.
+// The KV pages of both layouts, and which of them each slot holds: first those of a prefix, which others may hold too,
+// and then its own. Whatever is done to a slot is done in every layout that is live.
 #pragma once
 
 #include <array>
@@ -17,9 +17,9 @@ namespace moebius {
 // A switch takes along the newest idle prefixes, to fill one in so many of the new layout's pages at most.
 inline constexpr int kPagesPerIdleMove = 8;
 
-struct SeatHome {
-  int seat = 0;
-  int home = 0;
+struct SlotOwner {
+  int slot = 0;
+  int owner = 0;
 };
 
 class PageTables {
@@ -33,49 +33,49 @@ class PageTables {
 
   [[nodiscard]] int pages_per_pool(Layout layout) const { return pools_[pool_of(layout, 0)].size(); }
   // Idle pages count as free.
-  [[nodiscard]] int free_pages(Layout layout, int home) const {
-    return pages_per_pool(layout) - pools_[pool_of(layout, home)].used();
+  [[nodiscard]] int free_pages(Layout layout, int owner) const {
+    return pages_per_pool(layout) - pools_[pool_of(layout, owner)].used();
   }
   [[nodiscard]] std::int64_t used_pages(Layout layout) const { return sum(layout, &PagePool::used); }
   [[nodiscard]] std::int64_t idle_pages(Layout layout) const { return sum(layout, &PagePool::idle); }
 
-  // How many pages of `path` a request with this home would find, and how many of `found` are not free.
-  [[nodiscard]] int pages_found(PrefixPath path, int home) const;
-  [[nodiscard]] int pages_in_use(PrefixPath found, Layout layout, int home) const;
+  // How many pages of `path` a request with this owner would find, and how many of `found` are not free.
+  [[nodiscard]] int pages_found(PrefixPath path, int owner) const;
+  [[nodiscard]] int pages_in_use(PrefixPath found, Layout layout, int owner) const;
 
-  [[nodiscard]] int page_count(int seat) const { return seats_[seat].count; }
-  [[nodiscard]] PrefixPath prefix(int seat) const { return seats_[seat].prefix; }
-  // Whether the pages that the seat fills are for others to find.
-  [[nodiscard]] bool shares(int seat) const { return seats_[seat].shares; }
+  [[nodiscard]] int page_count(int slot) const { return slots_[slot].count; }
+  [[nodiscard]] PrefixPath prefix(int slot) const { return slots_[slot].prefix; }
+  // Whether the pages that the slot fills are for others to find.
+  [[nodiscard]] bool shares(int slot) const { return slots_[slot].shares; }
 
-  void open(int seat, int home, PrefixPath found);
-  void grow(int seat, int count);
-  // Adds the seat's first own page, which is full, to its prefix. If the pool has that prefix already, the seat takes
+  void open(int slot, int owner, PrefixPath found);
+  void grow(int slot, int count);
+  // Adds the slot's first own page, which is full, to its prefix. If the pool has that prefix already, the slot takes
   // that page and gives up its own.
-  void share_next(int seat, std::span<const TokenId, kPageTokens> tokens, const PageRoutes& routes);
-  // Appends what the ranks have yet to be told of the seat's pages.
-  void tell(int seat, std::vector<PageAssignment>& assignments);
-  void close(int seat);
+  void share_next(int slot, std::span<const TokenId, kPageTokens> tokens, const PageRoutedExperts& routed_experts);
+  // Appends what the ranks have yet to be told of the slot's pages.
+  void tell(int slot, std::vector<PageAssignment>& assignments);
+  void close(int slot);
   void flush();
 
   // The rest is for switches, and in page_moves.cpp.
 
-  // Under EP, how many pages the seats would hold under TP.
+  // Under EP, how many pages the slots would hold under TP.
   [[nodiscard]] std::int64_t pages_merged() const;
   // About as many as a switch would move now.
   [[nodiscard]] std::int64_t pages_to_move(Layout to) const;
-  // Under TP, the part of a seat's prefix that other seats hold too.
-  [[nodiscard]] PrefixPath common_prefix(int seat) const;
-  // Gives pages in `to` to every open seat, and then to some idle prefixes. The others are dropped.
-  void begin_switch(Layout to, std::span<const SeatHome> homes, std::vector<PageAssignment>& assignments);
-  // These two append moves: of all prefixes, and of those own pages that are among a seat's first `filled`.
+  // Under TP, the part of a slot's prefix that other slots hold too.
+  [[nodiscard]] PrefixPath common_prefix(int slot) const;
+  // Gives pages in `to` to every open slot, and then to some idle prefixes. The others are dropped.
+  void begin_switch(Layout to, std::span<const SlotOwner> owners, std::vector<PageAssignment>& assignments);
+  // These two append moves: of all prefixes, and of those own pages that are among a slot's first `filled`.
   void move_prefixes(Layout to, std::vector<PagePair>& moves) const;
-  void move_own_pages(int seat, int filled, std::vector<PagePair>& moves) const;
+  void move_own_pages(int slot, int filled, std::vector<PagePair>& moves) const;
   void end_switch(Layout in);
 
  private:
   struct Holding {
-    int home = 0;
+    int owner = 0;
     int count = 0;
     int told = 0;  // the ranks have the right pages for so many
     bool shares = false;
@@ -88,9 +88,9 @@ class PageTables {
     }
   };
 
-  static int pool_of(Layout layout, int home) { return layout == Layout::kTp ? kTpPool : home; }
+  static int pool_of(Layout layout, int owner) { return layout == Layout::kTp ? kTpPool : owner; }
   [[nodiscard]] std::int64_t sum(Layout layout, int (PagePool::*count)() const) const;
-  void tell(int seat, Layout layout, int first, std::vector<PageAssignment>& assignments) const;
+  void tell(int slot, Layout layout, int first, std::vector<PageAssignment>& assignments) const;
   void evict_oldest(int pool);
   void discard(PrefixId id, PoolSet pools);
   void carry_idle_prefixes(Layout to);
@@ -100,7 +100,7 @@ class PageTables {
   std::vector<Layout> live_;
   std::array<PagePool, kTpPool + 1> pools_;
   PrefixTree tree_;
-  std::vector<Holding> seats_;
+  std::vector<Holding> slots_;
 };
 
 }  // namespace moebius

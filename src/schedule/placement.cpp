@@ -12,12 +12,12 @@
 namespace moebius {
 namespace {
 
-enum class Packing : std::uint8_t { kLeastLoaded, kPresentHome, kFirstFit };
+enum class Packing : std::uint8_t { kLeastLoaded, kPresentOwner, kFirstFit };
 
 // A group stays whole if it leaves its rank within a sixteenth of a fair share.
 constexpr int kShareOverExcess = 16;
 
-// Two paths that part never meet again.
+// Two paths that part never synchronise again.
 int common_length(PrefixPath a, PrefixPath b) {
   const auto indices = std::views::iota(0, static_cast<int>(std::min(a.size(), b.size())));
   return std::ranges::partition_point(indices, [&](int i) { return a[i] == b[i]; }) - indices.begin();
@@ -55,12 +55,12 @@ class Packer {
         groups.push(group(std::exchange(first, end), end));
       }
     }
-    std::vector<int> homes(order_.size());
+    std::vector<int> owners(order_.size());
     while (!groups.empty()) {
       const Group next = groups.top();
       groups.pop();
-      if (const std::optional<int> home = choose(next, packing)) {
-        put(next, *home, homes);
+      if (const std::optional<int> owner = choose(next, packing)) {
+        put(next, *owner, owners);
       } else if (next.size() == 1) {
         return std::nullopt;
       } else {
@@ -69,7 +69,7 @@ class Packer {
         groups.push(group(cut, next.end));
       }
     }
-    return homes;
+    return owners;
   }
 
  private:
@@ -85,7 +85,7 @@ class Packer {
   struct Rank {
     std::int64_t load = 0;
     std::int64_t pages = 0;
-    int seats = 0;
+    int slots = 0;
   };
 
   [[nodiscard]] const Resident& at(int i) const { return residents_[order_[i]]; }
@@ -100,13 +100,13 @@ class Packer {
   }
 
   [[nodiscard]] bool fits(const Group& group, int rank, Packing packing) const {
-    if (ranks_[rank].seats + group.size() > limits_.seats ||
+    if (ranks_[rank].slots + group.size() > limits_.slots ||
         (packing == Packing::kLeastLoaded && group.size() > 1 && ranks_[rank].load + group.load > fair_load_)) {
       return false;
     }
     std::int64_t pages = ranks_[rank].pages;
     for (int i = group.first; i < group.end; ++i) {
-      if (packing == Packing::kPresentHome && at(i).home != rank) {
+      if (packing == Packing::kPresentOwner && at(i).owner != rank) {
         return false;
       }
       pages += at(i).pages - std::max(pages_there(i, rank), i == group.first ? 0 : overlaps_[i]);
@@ -115,26 +115,26 @@ class Packer {
   }
 
   [[nodiscard]] std::optional<int> choose(const Group& group, Packing packing) const {
-    std::optional<int> home;
+    std::optional<int> owner;
     for (int rank = 0; rank < limits_.ranks; ++rank) {
-      const bool is_better = !home || (packing == Packing::kLeastLoaded && ranks_[rank].load < ranks_[*home].load);
+      const bool is_better = !owner || (packing == Packing::kLeastLoaded && ranks_[rank].load < ranks_[*owner].load);
       if (is_better && fits(group, rank, packing)) {
-        home = rank;
+        owner = rank;
       }
     }
-    return home;
+    return owner;
   }
 
-  void put(const Group& group, int rank, std::vector<int>& homes) {
+  void put(const Group& group, int rank, std::vector<int>& owners) {
     ranks_[rank].load += group.load;
-    ranks_[rank].seats += group.size();
+    ranks_[rank].slots += group.size();
     for (int i = group.first; i < group.end; ++i) {
       const int there = pages_there(i, rank);
       ranks_[rank].pages += at(i).pages - there;
       for (const PrefixId id : at(i).common.subspan(there)) {
         holders_[id] |= pool_bit(rank);
       }
-      homes[order_[i]] = rank;
+      owners[order_[i]] = rank;
     }
   }
 
@@ -161,9 +161,9 @@ class Packer {
 
 std::optional<std::vector<int>> place_on_ranks(std::span<const Resident> residents, const RankLimits& limits) {
   Packer packer(residents, limits);
-  for (const Packing packing : {Packing::kLeastLoaded, Packing::kPresentHome, Packing::kFirstFit}) {
-    if (auto homes = packer.pack(packing)) {
-      return homes;
+  for (const Packing packing : {Packing::kLeastLoaded, Packing::kPresentOwner, Packing::kFirstFit}) {
+    if (auto owners = packer.pack(packing)) {
+      return owners;
     }
   }
   return std::nullopt;

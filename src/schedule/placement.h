@@ -11,18 +11,18 @@ namespace moebius {
 
 struct Resident {
   int pages = 0;
-  int home = 0;       // at present
+  int owner = 0;      // at present
   PrefixPath common;  // those of its pages that others have too, and that a rank needs only once
 };
 
 struct RankLimits {
   int ranks = 1;
   int pages = 0;
-  int seats = 0;
+  int slots = 0;
 };
 
-// A home for each resident: longest first onto the least-loaded rank with a free seat. Those with pages in common go
-// as one, and are parted only to keep the ranks balanced. Where that overflows, the present homes are tried, so that a
+// An owner for each resident: longest first onto the least-loaded rank with a free slot. Those with pages in common go
+// as one, and are parted only to keep the ranks balanced. Where that overflows, the present owners are tried, so that a
 // switch can always be undone at once, and then first fit.
 std::optional<std::vector<int>> place_on_ranks(std::span<const Resident> residents, const RankLimits& limits);
 

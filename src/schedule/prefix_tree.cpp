@@ -38,7 +38,7 @@ void PrefixTree::search(std::span<const TokenId> tokens, PrefixMatch& match) con
 }
 
 PrefixId PrefixTree::find_or_add(PrefixId parent, std::span<const TokenId, kPageTokens> tokens,
-                                 const PageRoutes& routes) {
+                                 const PageRoutedExperts& routed_experts) {
   const Key key = key_of(parent, tokens);
   if (const PrefixId known = find(key); known != kNoPrefix) {
     return known;
@@ -48,7 +48,7 @@ PrefixId PrefixTree::find_or_add(PrefixId parent, std::span<const TokenId, kPage
   if (!is_new) {
     nodes_[std::exchange(entry->second, id)].key = nullptr;
   }
-  nodes_[id] = {.serial = ++last_serial_, .parent = parent, .key = &entry->first, .routes = routes};
+  nodes_[id] = {.serial = ++last_serial_, .parent = parent, .key = &entry->first, .routed_experts = routed_experts};
   return id;
 }
 
@@ -58,9 +58,9 @@ void PrefixTree::put_in(PrefixPath path, int pool, std::span<const std::int32_t>
     Places& places = places_[path[i]];
     if (pool == kTpPool) {
       places.tp_page = pages[i];
-    } else if ((before & pools_of(Layout::kEp)) == 0 || pool == places.first_home) {
-      places.first_home = pool;
-      places.first_home_page = pages[i];
+    } else if ((before & pools_of(Layout::kEp)) == 0 || pool == places.first_owner) {
+      places.first_owner = pool;
+      places.first_owner_page = pages[i];
     } else {
       further_pages_[further_index(path[i], pool)] = pages[i];
     }

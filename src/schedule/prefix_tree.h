@@ -39,8 +39,9 @@ class PrefixTree {
 
   // Brings `match` up to date: the longest prefix of `tokens` that some pool has.
   void search(std::span<const TokenId> tokens, PrefixMatch& match) const;
-  // A new prefix takes `routes`, and must be given a page at once.
-  PrefixId find_or_add(PrefixId parent, std::span<const TokenId, kPageTokens> tokens, const PageRoutes& routes);
+  // A new prefix takes `routed experts`, and must be given a page at once.
+  PrefixId find_or_add(PrefixId parent, std::span<const TokenId, kPageTokens> tokens,
+                       const PageRoutedExperts& routed_experts);
   // None of the present prefixes is found again.
   void forget() { root_serial_ = ++last_serial_; }
 
@@ -53,10 +54,10 @@ class PrefixTree {
     if (pool == kTpPool) {
       return places.tp_page;
     }
-    return pool == places.first_home ? places.first_home_page : further_pages_[further_index(id, pool)];
+    return pool == places.first_owner ? places.first_owner_page : further_pages_[further_index(id, pool)];
   }
   [[nodiscard]] PrefixId parent(PrefixId id) const { return nodes_[id].parent; }
-  [[nodiscard]] const PageRoutes& routes(PrefixId id) const { return nodes_[id].routes; }
+  [[nodiscard]] const PageRoutedExperts& routed_experts(PrefixId id) const { return nodes_[id].routed_experts; }
 
   // Gives each prefix the page at the same index.
   void put_in(PrefixPath path, int pool, std::span<const std::int32_t> pages);
@@ -75,27 +76,29 @@ class PrefixTree {
   // Few prefixes are on several of EP's ranks, so this is all that a switch reads of most.
   struct Places {
     std::int32_t tp_page = 0;
-    std::int32_t first_home = 0;
-    std::int32_t first_home_page = 0;
+    std::int32_t first_owner = 0;
+    std::int32_t first_owner_page = 0;
   };
   struct Node {
     std::uint64_t serial = 0;
     PrefixId parent = kNoPrefix;
     const Key* key = nullptr;  // in the index, unless a newer node has taken its entry
-    PageRoutes routes;
+    PageRoutedExperts routed_experts;
   };
 
   [[nodiscard]] Key key_of(PrefixId parent, std::span<const TokenId, kPageTokens> tokens) const;
   [[nodiscard]] PrefixId find(const Key& key) const;
   PrefixId spare_id();
-  [[nodiscard]] std::size_t further_index(PrefixId id, int home) const { return (std::size_t{1} * id * ranks_) + home; }
+  [[nodiscard]] std::size_t further_index(PrefixId id, int owner) const {
+    return (std::size_t{1} * id * ranks_) + owner;
+  }
 
   int ranks_;
 
   // [id], and apart, because a switch sweeps the first two.
   std::vector<PoolSet> pools_;
   std::vector<Places> places_;
-  std::vector<std::int32_t> further_pages_;  // [id][home]
+  std::vector<std::int32_t> further_pages_;  // [id][owner]
   std::vector<Node> nodes_;
 
   // A spare id leaves the index only when it is used again, so that a switch can drop many quickly.

@@ -54,14 +54,14 @@ class Prober {
   [[nodiscard]] int most_rows() const {
     return std::min(capacity_.tp_step_tokens, capacity_.ep_step_tokens * capacity_.ranks);
   }
-  [[nodiscard]] int most_requests() const { return std::min({capacity_.seats, capacity_.tp_pages, most_rows()}); }
+  [[nodiscard]] int most_requests() const { return std::min({capacity_.slots, capacity_.tp_pages, most_rows()}); }
 
   // Requests with `rows` rows in all after `context` tokens each, cut down to what fits both layouts.
   [[nodiscard]] Probe fitted(int requests, int context, int rows) const {
     requests = std::min(requests, most_requests());
     const int on_a_rank = ceil_div(requests, capacity_.ranks);
     const int pages =
-        std::min({capacity_.tp_pages / requests, capacity_.ep_pages / on_a_rank, capacity_.pages_per_seat()});
+        std::min({capacity_.tp_pages / requests, capacity_.ep_pages / on_a_rank, capacity_.pages_per_slot()});
     const int most_tokens = std::min(pages * kPageTokens, capacity_.max_request_tokens);
     const int own_rows = std::clamp(rows / requests, 1, std::min(capacity_.ep_step_tokens / on_a_rank, most_tokens));
     return {requests, std::min(context + own_rows, most_tokens), own_rows};
@@ -113,19 +113,19 @@ class Prober {
     return {work, runs.front()};
   }
 
-  [[nodiscard]] int first_page(Layout layout, const Probe& probe, int seat) const {
-    return pages_for(probe.tokens) * (layout == Layout::kTp ? seat : seat / capacity_.ranks);
+  [[nodiscard]] int first_page(Layout layout, const Probe& probe, int slot) const {
+    return pages_for(probe.tokens) * (layout == Layout::kTp ? slot : slot / capacity_.ranks);
   }
 
   [[nodiscard]] StepPlan plan(const Probe& probe) const {
     StepPlan plan{.tp_layers = tp_layers_of(layout_, capacity_.layers)};
-    for (int seat = 0; seat < probe.requests; ++seat) {
-      plan.pages.push_back({.seat = seat,
-                            .page = first_page(layout_, probe, seat),
+    for (int slot = 0; slot < probe.requests; ++slot) {
+      plan.pages.push_back({.slot = slot,
+                            .page = first_page(layout_, probe, slot),
                             .layout = layout_,
                             .count = pages_for(probe.tokens)});
-      plan.segments.push_back({seat, seat % capacity_.ranks, probe.tokens - probe.rows, probe.rows, seat * probe.rows});
-      plan.scores.push_back({.segment = seat, .offset = probe.rows - 1});
+      plan.segments.push_back({slot, slot % capacity_.ranks, probe.tokens - probe.rows, probe.rows, slot * probe.rows});
+      plan.logits_rows.push_back({.segment = slot, .offset = probe.rows - 1});
     }
     // Both layouts get the same tokens, and so read the same experts.
     plan.tokens.resize(std::size_t{1} * probe.requests * probe.rows);
@@ -140,11 +140,11 @@ class Prober {
     SwitchPlan plan{.from_tp_layers = tp_layers_of(layout_, capacity_.layers)};
     layout_ = other(layout_);
     plan.to_tp_layers = tp_layers_of(layout_, capacity_.layers);
-    for (int seat = 0; seat < probe.requests; ++seat) {
+    for (int slot = 0; slot < probe.requests; ++slot) {
       for (int page = 0; page < pages_for(probe.tokens); ++page) {
-        plan.moves.push_back({.tp_page = first_page(Layout::kTp, probe, seat) + page,
-                              .home = seat % capacity_.ranks,
-                              .ep_page = first_page(Layout::kEp, probe, seat) + page});
+        plan.moves.push_back({.tp_page = first_page(Layout::kTp, probe, slot) + page,
+                              .owner = slot % capacity_.ranks,
+                              .ep_page = first_page(Layout::kEp, probe, slot) + page});
       }
     }
     const std::int64_t pages = std::ssize(plan.moves);

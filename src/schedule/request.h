@@ -32,20 +32,20 @@ struct Request {
   Penalties penalties;
   std::vector<TokenBias> logit_bias;  // added before the penalties; of two for one token, the last counts
   bool masked = false;                // each token, the first too, awaits a mask of those allowed
-  bool wants_routes = false;          // needs Capacity::routes_per_row
+  bool wants_routed_experts = false;  // needs Capacity::routed_experts_per_row
 };
 
 enum class Finish : std::uint8_t {
   kStop,
   kLength,
   kCancelled,
-  kFailed,  // with the engine, for a hindrance, or alone because its logits were not finite
+  kFailed,  // with the engine, for a reason, or alone because its logits were not finite
 };
 
 struct OutputToken {
   TokenId token = 0;
   float logprob = 0.0F;
-  std::vector<ScoredToken> top;  // Sampling::top_logprobs of them
+  std::vector<TokenLogprob> top;  // Sampling::top_logprobs of them
 };
 
 // What is new since the request's last output. Its final output, and no other, has `finish`.
@@ -60,9 +60,10 @@ struct Output {
   int cached_tokens = 0;                // of the prompt, that it did not have to prefill; in the first output
 
   // If asked for, in the final output: [prompt + reply - 1][layer][experts_per_token]. Empty if it had no token.
-  std::vector<ExpertId> routes;
+  std::vector<ExpertId> routed_experts;
   std::shared_ptr<const std::string> weight_version;  // that the engine had when it made this output
-  std::shared_ptr<const std::string> hindrance;  // with kFailed, if the engine turned it away: why it cannot generate
+  std::shared_ptr<const std::string>
+      unavailable_reason;  // with kFailed, if the engine turned it away: why it cannot generate
 };
 
 }  // namespace moebius

@@ -8,28 +8,29 @@
 
 namespace moebius {
 
-void AwaitedRoutes::fill(std::span<const ExpertId> step_routes, std::size_t per_row) const {
-  check((step_row + rows.count) * per_row <= step_routes.size(), "Every row: a result has the routes of its rows");
-  std::copy_n(&step_routes[step_row * per_row], rows.count * per_row, rows.page.get() + (rows.first * per_row));
+void AwaitedRoutedExperts::fill(std::span<const ExpertId> step_routed_experts, std::size_t per_row) const {
+  check((step_row + rows.count) * per_row <= step_routed_experts.size(),
+        "Every row: a result has the routed experts of its rows");
+  std::copy_n(&step_routed_experts[step_row * per_row], rows.count * per_row, rows.page.get() + (rows.first * per_row));
 }
 
-std::vector<ExpertId> RouteLog::first_rows(int count) const {
-  check(count <= kept_rows_, "Every row: a token comes with the routes of all rows before it");
-  std::vector<ExpertId> routes;
-  routes.reserve(count * per_row_);
+std::vector<ExpertId> RoutedExpertsLog::first_rows(int count) const {
+  check(count <= kept_rows_, "Every row: a token comes with the routed experts of all rows before it");
+  std::vector<ExpertId> routed_experts;
+  routed_experts.reserve(count * per_row_);
   for (auto rows = kept_.begin(); count > 0; count -= rows++->count) {
     const ExpertId* first = rows->page.get() + (rows->first * per_row_);
-    routes.insert(routes.end(), first, first + (std::min(count, rows->count) * per_row_));
+    routed_experts.insert(routed_experts.end(), first, first + (std::min(count, rows->count) * per_row_));
   }
-  return routes;
+  return routed_experts;
 }
 
-void RouteLog::add_found(PageRoutes page) {
+void RoutedExpertsLog::add_found(PageRoutedExperts page) {
   pages_.push_back(std::move(page));
   keep_until(static_cast<int>(pages_.size()) * kPageTokens);
 }
 
-void RouteLog::add_planned(int position, int count, int step_row, std::vector<AwaitedRoutes>& awaited) {
+void RoutedExpertsLog::add_planned(int position, int count, int step_row, std::vector<AwaitedRoutedExperts>& awaited) {
   for (int done = 0; done < count;) {
     const int first = (position + done) % kPageTokens;
     if (first == 0) {
@@ -43,7 +44,7 @@ void RouteLog::add_planned(int position, int count, int step_row, std::vector<Aw
 }
 
 // `end` is within the last page.
-void RouteLog::keep_until(int end) {
+void RoutedExpertsLog::keep_until(int end) {
   if (end <= kept_rows_) {
     return;
   }

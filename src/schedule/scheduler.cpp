@@ -23,13 +23,13 @@ Scheduler::Scheduler(const Capacity& capacity, Layout layout, bool prefix_cache)
       layout_(layout),
       tp_layers_(tp_layers_of(layout, capacity.layers)),
       tables_(capacity, layout, prefix_cache),
-      seats_(capacity) {
-  const int longest_pages = capacity.pages_per_seat();
+      slots_(capacity) {
+  const int longest_pages = capacity.pages_per_slot();
   check(tables_.pages_per_pool(layout) >= longest_pages &&
             (!capacity.switches() || tables_.pages_per_pool(other(layout)) >= longest_pages),
         "Fits alone: the longest request fits one pool of every layout that is run");
-  check(capacity.seats > 0 && capacity.seats_per_home > 0 && capacity.scores_per_home >= capacity.seats_per_home,
-        "Within budget: there are seats, and every seat can be scored in one step");
+  check(capacity.slots > 0 && capacity.slots_per_rank > 0 && capacity.logits_rows_per_rank >= capacity.slots_per_rank,
+        "Within budget: there are slots, and every slot can be scored in one step");
 }
 
 void Scheduler::add(RequestId id, Request request, std::vector<Output>& outputs) {
@@ -72,7 +72,7 @@ void Scheduler::allow(RequestId id, TokenMask mask) {
 void Scheduler::retract_all() {
   check(in_flight_.empty(), "In order: requests are retracted between steps");
   for (Sequence* sequence : std::exchange(running_, {})) {
-    unseat(*sequence);
+    release_slot(*sequence);
     waiting_.insert(place_in(waiting_, *sequence), sequence);
   }
 }
@@ -92,7 +92,7 @@ double Scheduler::used_share(int rank) const {
 std::optional<StepPlan> Scheduler::plan_step() {
   last_admitted_.clear();
   StepBuilder step(capacity_, tp_layers_, running_.size());
-  share_edit_budget();
+  share_processor_budget();
   plan_decodes(step);
   plan_prefills(step);
   admit(step);
@@ -102,18 +102,18 @@ std::optional<StepPlan> Scheduler::plan_step() {
     return std::nullopt;
   }
 
-  // A request whose last row is planned needs only its result: the next plan may have its seat and pages.
+  // A request whose last row is planned needs only its result: the next plan may have its slot and pages.
   for (Sequence* sequence : running_) {
     if (sequence->fully_planned()) {
-      unseat(*sequence);
+      release_slot(*sequence);
     }
   }
-  std::erase_if(running_, [](const Sequence* sequence) { return sequence->seat == Sequence::kNoSeat; });
+  std::erase_if(running_, [](const Sequence* sequence) { return sequence->slot == Sequence::kNoSlot; });
 
   in_flight_.push_back({.layout = layout_,
                         .rolling = rolling(),
                         .scored = std::move(step.scored),
-                        .awaited_routes = std::move(step.awaited_routes)});
+                        .awaited_routed_experts = std::move(step.awaited_routed_experts)});
   return std::move(step.plan);
 }
 
@@ -122,8 +122,8 @@ void Scheduler::apply(const StepResult& result, std::vector<Output>& outputs) {
   const StepInFlight& step = in_flight_.front();
   check(result.chosen.size() == step.scored.size() && (result.top.empty() || result.top.size() == step.scored.size()),
         "In order: a result has one entry for each score of its plan");
-  for (const AwaitedRoutes& awaited : step.awaited_routes) {
-    awaited.fill(result.routes, capacity_.routes_per_row);
+  for (const AwaitedRoutedExperts& awaited : step.awaited_routed_experts) {
+    awaited.fill(result.routed_experts, capacity_.routed_experts_per_row);
   }
   for (std::size_t index = 0; index < step.scored.size(); ++index) {
     Sequence& sequence = *step.scored[index];
@@ -146,21 +146,22 @@ void Scheduler::apply(const StepResult& result, std::vector<Output>& outputs) {
   in_flight_.pop_front();
 }
 
-// When a home's decodes have more edits than fit a step, they take turns. The oldest has every turn, as elsewhere.
-void Scheduler::share_edit_budget() {
-  std::array<std::vector<Sequence*>, kMaxRanks> by_home;
+// When an owner's decodes have more logits processors than fit a step, they take turns. The oldest has every turn, as
+// elsewhere.
+void Scheduler::share_processor_budget() {
+  std::array<std::vector<Sequence*>, kMaxRanks> by_owner;
   for (Sequence* sequence : running_) {
     sequence->awaits_turn = false;
-    if (sequence->has_edits() && sequence->decodes() && sequence->next_edits()) {
-      by_home[sequence->home].push_back(sequence);
+    if (sequence->has_processors() && sequence->decodes() && sequence->next_processors()) {
+      by_owner[sequence->owner].push_back(sequence);
     }
   }
   ++turns_;
-  for (std::vector<Sequence*>& queue : by_home) {
+  for (std::vector<Sequence*>& queue : by_owner) {
     std::ranges::stable_sort(queue | std::views::drop(1), {}, &Sequence::last_turn);
-    int words_left = capacity_.edit_words_per_home;
+    int words_left = capacity_.processor_words_per_rank;
     for (Sequence* sequence : queue) {
-      const int words = sequence->next_edits()->words();
+      const int words = sequence->next_processors()->words();
       sequence->awaits_turn = words > words_left;
       if (!sequence->awaits_turn) {
         words_left -= words;
@@ -173,13 +174,13 @@ void Scheduler::share_edit_budget() {
 // Not for a sequence with rows in the step being planned, unless nobody else joins that step: a kernel may read the
 // KV of earlier steps ahead of time.
 void Scheduler::share_full_pages(const Sequence& sequence) {
-  if (!tables_.shares(sequence.seat)) {
+  if (!tables_.shares(sequence.slot)) {
     return;
   }
   const int full_pages = std::min(sequence.cached, static_cast<int>(sequence.tokens.size())) / kPageTokens;
-  for (auto page = static_cast<int>(tables_.prefix(sequence.seat).size()); page < full_pages; ++page) {
-    tables_.share_next(sequence.seat, sequence.page_tokens(page),
-                       sequence.routes ? sequence.routes->page(page) : nullptr);
+  for (auto page = static_cast<int>(tables_.prefix(sequence.slot).size()); page < full_pages; ++page) {
+    tables_.share_next(sequence.slot, sequence.page_tokens(page),
+                       sequence.routed_experts ? sequence.routed_experts->page(page) : nullptr);
   }
 }
 
@@ -195,7 +196,7 @@ void Scheduler::plan_decodes(StepBuilder& step) {
       if (!make_room_for(index)) {
         continue;
       }
-      tables_.grow(sequence.seat, 1);
+      tables_.grow(sequence.slot, 1);
     }
     plan_rows(sequence, 1, step);
   }
@@ -212,16 +213,16 @@ void Scheduler::plan_prefills(StepBuilder& step) {
 }
 
 void Scheduler::plan_rows(Sequence& sequence, int rows, StepBuilder& step) {
-  tables_.tell(sequence.seat, step.plan.pages);
+  tables_.tell(sequence.slot, step.plan.pages);
   step.add(sequence, rows);
 }
 
 void Scheduler::admit(StepBuilder& step) {
-  if (waiting_.empty() || std::ssize(running_) == capacity_.seats) {
+  if (waiting_.empty() || std::ssize(running_) == capacity_.slots) {
     return;
   }
   Admission admission(capacity_, tables_, running_, open_requests_);
-  // A preempted request's last token is in the table of a seat that it no longer has, so the host must see it first.
+  // A preempted request's last token is in the table of a slot that it no longer has, so the host must see it first.
   for (auto next = waiting_.begin(); next != waiting_.end() && !(*next)->awaits_token() && !step.is_full();) {
     Sequence& sequence = **next;
     // Its grammar may be long in coming, or it has nothing to run meanwhile.
@@ -239,48 +240,48 @@ void Scheduler::admit(StepBuilder& step) {
       continue;
     }
     next = waiting_.erase(next);
-    seat(sequence, place->home, place->found_pages);
-    admission.add_seated(sequence);
+    start(sequence, place->owner, place->found_pages);
+    admission.add_running(sequence);
     plan_rows(sequence, step.rows_that_fit(sequence), step);
   }
 }
 
-void Scheduler::seat(Sequence& sequence, int home, int found_pages) {
+void Scheduler::start(Sequence& sequence, int owner, int found_pages) {
   last_admitted_.push_back(sequence.id);
   running_.insert(place_in(running_, sequence), &sequence);
-  sequence.home = home;
-  sequence.seat = seats_.take(home);
+  sequence.owner = owner;
+  sequence.slot = slots_.take(owner);
   sequence.cached = found_pages * kPageTokens;
   sequence.found_tokens = std::min(sequence.found_tokens.value_or(sequence.cached), sequence.cached);
 
   const PrefixMatch match = std::exchange(sequence.match, {});
   const PrefixPath found = PrefixPath(match.path).first(found_pages);
-  tables_.open(sequence.seat, home, found);
-  tables_.grow(sequence.seat, pages_for(sequence.ready_rows()) - found_pages);
-  if (sequence.routes) {
-    sequence.routes->restart();
+  tables_.open(sequence.slot, owner, found);
+  tables_.grow(sequence.slot, pages_for(sequence.ready_rows()) - found_pages);
+  if (sequence.routed_experts) {
+    sequence.routed_experts->restart();
     for (const PrefixId id : found) {
-      sequence.routes->add_found(tables_.tree().routes(id));
+      sequence.routed_experts->add_found(tables_.tree().routed_experts(id));
     }
   }
 }
 
 bool Scheduler::needs_page(const Sequence& sequence) const {
-  return sequence.cached == tables_.page_count(sequence.seat) * kPageTokens;
+  return sequence.cached == tables_.page_count(sequence.slot) * kPageTokens;
 }
 
-bool Scheduler::lacks_pages(Layout layout, int home) const {
-  return tables_.is_live(layout) && tables_.free_pages(layout, home) == 0;
+bool Scheduler::lacks_pages(Layout layout, int owner) const {
+  return tables_.is_live(layout) && tables_.free_pages(layout, owner) == 0;
 }
 
 // Frees a page for a running request by preempting the youngest of its pool, and the next if that one shared all its
 // pages. The youngest itself just sits the step out: it keeps its KV, in case an older request ends before another
 // needs a page.
 bool Scheduler::make_room_for(std::size_t running_index) {
-  const int home = running_[running_index]->home;
-  while (lacks_pages(Layout::kEp, home) || lacks_pages(Layout::kTp, home)) {
+  const int owner = running_[running_index]->owner;
+  while (lacks_pages(Layout::kEp, owner) || lacks_pages(Layout::kTp, owner)) {
     std::size_t index = running_.size() - 1;
-    while (index > running_index && lacks_pages(Layout::kEp, home) && running_[index]->home != home) {
+    while (index > running_index && lacks_pages(Layout::kEp, owner) && running_[index]->owner != owner) {
       --index;
     }
     if (index == running_index) {
@@ -288,27 +289,27 @@ bool Scheduler::make_room_for(std::size_t running_index) {
     }
     Sequence& victim = *running_[index];
     running_.erase(running_.begin() + static_cast<std::ptrdiff_t>(index));
-    unseat(victim);
+    release_slot(victim);
     waiting_.insert(place_in(waiting_, victim), &victim);
     ++preemptions_;
   }
   return true;
 }
 
-void Scheduler::unseat(Sequence& sequence) {
+void Scheduler::release_slot(Sequence& sequence) {
   share_full_pages(sequence);
-  tables_.close(sequence.seat);
-  seats_.release(sequence.seat, sequence.home);
-  sequence.seat = Sequence::kNoSeat;
+  tables_.close(sequence.slot);
+  slots_.release(sequence.slot, sequence.owner);
+  sequence.slot = Sequence::kNoSlot;
   sequence.cached = 0;
   sequence.awaits_turn = false;
 }
 
 // Takes a sequence that has just ended out of its queue. A fully planned one is in neither.
 void Scheduler::retire(Sequence& sequence) {
-  if (sequence.seat != Sequence::kNoSeat) {
+  if (sequence.slot != Sequence::kNoSlot) {
     running_.erase(place_in(running_, sequence));
-    unseat(sequence);
+    release_slot(sequence);
   } else if (!sequence.fully_planned()) {
     waiting_.erase(place_in(waiting_, sequence));
   }

@@ -19,8 +19,8 @@
 #include "schedule/page_tables.h"
 #include "schedule/placement.h"
 #include "schedule/request.h"
-#include "schedule/slots.h"
 #include "schedule/sequence.h"
+#include "schedule/slots.h"
 #include "schedule/step_builder.h"
 #include "schedule/work.h"
 
@@ -55,7 +55,7 @@ class Scheduler {
   // may be given ahead, and add up.
   void allow(RequestId id, TokenMask mask);
 
-  // Sends every seated request back to waiting, as preemption does. No step may be in flight.
+  // Sends every admitted request back to waiting, as preemption does. No step may be in flight.
   void retract_all();
   // No KV computed or planned by now, nor any computed later on top of it, is found by another request.
   void flush_prefix_cache();
@@ -63,7 +63,7 @@ class Scheduler {
   // The next step, however many are in flight; or nothing, if there is no work until one of those is applied or a
   // mask is given.
   std::optional<StepPlan> plan_step();
-  // The requests that it seated.
+  // The requests that it admitted.
   [[nodiscard]] std::span<const RequestId> last_admitted() const { return last_admitted_; }
   // Takes the result of the oldest step in flight.
   void apply(const StepResult& result, std::vector<Output>& outputs);
@@ -87,12 +87,12 @@ class Scheduler {
   [[nodiscard]] bool rolling() const { return tp_layers_ != tp_layers_of(layout_, capacity_.layers); }
   [[nodiscard]] int steps_in_flight() const { return static_cast<int>(in_flight_.size()); }
   [[nodiscard]] int load() const { return open_requests_; }
-  // A request that has taken the seat of one whose last step is still in flight waits behind that step.
-  [[nodiscard]] int running() const { return std::min(load() - static_cast<int>(waiting_.size()), capacity_.seats); }
+  // A request that has taken the slot of one whose last step is still in flight waits behind that step.
+  [[nodiscard]] int running() const { return std::min(load() - static_cast<int>(waiting_.size()), capacity_.slots); }
   [[nodiscard]] int waiting() const { return load() - running(); }
-  // That seated requests hold. A shared page counts once, or under EP once on each rank.
+  // That admitted requests hold. A shared page counts once, or under EP once on each rank.
   [[nodiscard]] std::int64_t used_pages() const { return tables_.used_pages(layout_); }
-  // That hold prefixes which no seated request uses.
+  // That hold prefixes which no admitted request uses.
   [[nodiscard]] std::int64_t cached_pages() const { return tables_.idle_pages(layout_); }
   // Of the pages that the rank holds, from 0 to 1.
   [[nodiscard]] double used_share(int rank) const;
@@ -103,41 +103,41 @@ class Scheduler {
     Layout layout = Layout::kTp;
     bool rolling = false;
     std::vector<Sequence*> scored;
-    std::vector<AwaitedRoutes> awaited_routes;
+    std::vector<AwaitedRoutedExperts> awaited_routed_experts;
   };
 
-  [[nodiscard]] bool lacks_pages(Layout layout, int home) const;
+  [[nodiscard]] bool lacks_pages(Layout layout, int owner) const;
   [[nodiscard]] bool needs_page(const Sequence& sequence) const;
 
-  void share_edit_budget();
+  void share_processor_budget();
   void share_full_pages(const Sequence& sequence);
   void plan_decodes(StepBuilder& step);
   void plan_prefills(StepBuilder& step);
   void plan_rows(Sequence& sequence, int rows, StepBuilder& step);
   void admit(StepBuilder& step);
-  void seat(Sequence& sequence, int home, int found_pages);
+  void start(Sequence& sequence, int owner, int found_pages);
   bool make_room_for(std::size_t running_index);
-  void unseat(Sequence& sequence);
+  void release_slot(Sequence& sequence);
   void retire(Sequence& sequence);
 
-  // The oldest waiting request, if a seat is free.
+  // The oldest waiting request, if a slot is free.
   [[nodiscard]] const Sequence* next_to_admit() const;
   [[nodiscard]] bool next_may_exceed(std::int64_t free_pages) const;
   // Of the running requests, after a switch.
-  [[nodiscard]] std::variant<std::vector<int>, Refusal> homes_in_tp(SwitchKind kind) const;
-  [[nodiscard]] std::variant<std::vector<int>, Refusal> homes_in_ep() const;
+  [[nodiscard]] std::variant<std::vector<int>, Refusal> owners_in_tp(SwitchKind kind) const;
+  [[nodiscard]] std::variant<std::vector<int>, Refusal> owners_in_ep() const;
 
   Capacity capacity_;
   Layout layout_;
   int tp_layers_;
   PageTables tables_;
-  Seats seats_;
+  Slots slots_;
 
   // Every step walks all sequences, so they lie side by side, not strewn among their tokens on the heap.
   std::pmr::unsynchronized_pool_resource memory_;
   // A sequence stays here, at one address, until it has ended and none of its rows is in flight.
   std::pmr::unordered_map<RequestId, Sequence> sequences_{&memory_};
-  std::vector<Sequence*> running_;  // the seated ones, oldest first
+  std::vector<Sequence*> running_;  // the admitted ones, oldest first
   std::deque<Sequence*> waiting_;   // oldest first
   std::deque<StepInFlight> in_flight_;
 

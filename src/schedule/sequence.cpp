@@ -16,35 +16,35 @@ Sequence::Sequence(RequestId request_id, Request request, const Capacity& capaci
       scored(request.prompt_logprobs ? 0 : prompt_tokens - 1),
       collected(scored),
       masked(request.masked),
-      edits(TokenEdits::needed_by(request) ? std::make_unique<TokenEdits>(request) : nullptr),
+      processors(TokenAdjustments::needed_by(request) ? std::make_unique<TokenAdjustments>(request) : nullptr),
       sampling(request.sampling),
       tokens(std::move(request.prompt)),
       stop_tokens(std::move(request.stop_tokens)),
       prefix_cache(prefix_cache),
-      wants_routes(request.wants_routes) {
+      wants_routed_experts(request.wants_routed_experts) {
   check(prompt_tokens > 0 && prompt_tokens - 1 <= total_rows && total_rows < capacity.max_request_tokens,
         "Fits alone: a request has a prompt, and is no longer than max_request_tokens");
   std::ranges::sort(stop_tokens);
   prompt_pages = reusable_pages();
   prompt_hash = std::hash<std::string_view>{}(
       {reinterpret_cast<const char*>(tokens.data()), sizeof(TokenId) * prompt_pages * kPageTokens});
-  if (capacity.routes_per_row > 0 && (wants_routes || prefix_cache)) {
-    routes = std::make_unique<RouteLog>(capacity.routes_per_row);
+  if (capacity.routed_experts_per_row > 0 && (wants_routed_experts || prefix_cache)) {
+    routed_experts = std::make_unique<RoutedExpertsLog>(capacity.routed_experts_per_row);
   }
 }
 
-std::optional<LogitEdits> Sequence::next_edits() const {
+std::optional<LogitsProcessors> Sequence::next_processors() const {
   const int row = ready_rows() - 1;
   // The device can count one token that the host has not seen, and no more.
-  if (awaits_mask() || (edits && edits->counts_reply() && row > std::ssize(tokens))) {
+  if (awaits_mask() || (processors && processors->counts_reply() && row > std::ssize(tokens))) {
     return std::nullopt;
   }
-  LogitEdits next = edits ? edits->for_token(row + 1 - prompt_tokens) : LogitEdits{};
+  LogitsProcessors next = processors ? processors->for_token(row + 1 - prompt_tokens) : LogitsProcessors{};
   next.mask_words = mask ? static_cast<int>(mask->size()) : 0;
   return next;
 }
 
-std::optional<Output> Sequence::collect(const ScoredToken& chosen, const TopTokens* top) {
+std::optional<Output> Sequence::collect(const TokenLogprob& chosen, const TopTokens* top) {
   ++collected;
   if (ended) {
     return std::nullopt;
@@ -69,8 +69,8 @@ std::optional<Output> Sequence::collect(const ScoredToken& chosen, const TopToke
   }
 
   tokens.push_back(chosen.token);
-  if (edits) {
-    edits->add_to_reply(chosen.token);
+  if (processors) {
+    processors->add_to_reply(chosen.token);
   }
   Output output{.id = id, .prompt = std::exchange(prompt_scores, {}), .token = std::move(token)};
   if (std::ranges::binary_search(stop_tokens, chosen.token)) {
@@ -86,8 +86,8 @@ Output Sequence::complete(Output output) {
   if (!std::exchange(has_output, true)) {
     output.cached_tokens = found_tokens.value_or(0);
   }
-  if (output.finish && wants_routes && routes && std::ssize(tokens) > prompt_tokens) {
-    output.routes = routes->first_rows(static_cast<int>(tokens.size()) - 1);
+  if (output.finish && wants_routed_experts && routed_experts && std::ssize(tokens) > prompt_tokens) {
+    output.routed_experts = routed_experts->first_rows(static_cast<int>(tokens.size()) - 1);
   }
   return output;
 }

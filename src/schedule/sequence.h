@@ -19,7 +19,7 @@ namespace moebius {
 constexpr int pages_for(int tokens) { return ceil_div(tokens, kPageTokens); }
 
 struct Sequence {
-  static constexpr int kNoSeat = -1;
+  static constexpr int kNoSlot = -1;
 
   // A reply of unset length runs until prompt and reply hold `max_request_tokens`.
   Sequence(RequestId request_id, Request request, const Capacity& capacity, bool prefix_cache);
@@ -36,11 +36,12 @@ struct Sequence {
   [[nodiscard]] std::span<const TokenId, kPageTokens> page_tokens(int page) const {
     return std::span(tokens).subspan(page * kPageTokens).first<kPageTokens>();
   }
-  // How many pages it may take from the cache: none with a row yet to be scored. One with edits keeps a row more, so
-  // that it has something to run when it is admitted before its edits are known.
+  // How many pages it may take from the cache: none with a row yet to be scored. One with logits processors keeps a row
+  // more, so that it has something to run when it is admitted before its logits processors are known.
   [[nodiscard]] int reusable_pages() const {
     return prefix_cache
-               ? std::min({scored, ready_rows() - (has_edits() ? 2 : 1), static_cast<int>(tokens.size())}) / kPageTokens
+               ? std::min({scored, ready_rows() - (has_processors() ? 2 : 1), static_cast<int>(tokens.size())}) /
+                     kPageTokens
                : 0;
   }
   // Those of them that some pool has.
@@ -49,19 +50,19 @@ struct Sequence {
     return match.path;
   }
 
-  [[nodiscard]] bool has_edits() const { return masked || edits; }
+  [[nodiscard]] bool has_processors() const { return masked || processors; }
   [[nodiscard]] bool awaits_mask() const { return masked && !mask && free_tokens == 0; }
   // Those of the next row to be sampled, with no place yet; or nothing, if they cannot be known by now.
-  [[nodiscard]] std::optional<LogitEdits> next_edits() const;
+  [[nodiscard]] std::optional<LogitsProcessors> next_processors() const;
 
   // Takes the result of the oldest row in flight, and returns an output if there is something to tell.
-  std::optional<Output> collect(const ScoredToken& chosen, const TopTokens* top);
+  std::optional<Output> collect(const TokenLogprob& chosen, const TopTokens* top);
   // Adds what belongs only in a first output, or only in a final one.
   Output complete(Output output);
 
   RequestId id = 0;
-  int seat = kNoSeat;
-  int home = 0;
+  int slot = kNoSlot;
+  int owner = 0;
   int prompt_tokens = 0;
   int total_rows = 0;  // one fewer than its tokens at most: nothing follows the last
 
@@ -70,12 +71,12 @@ struct Sequence {
   int collected = 0;  // the next row whose result is due
   bool ended = false;
 
-  std::uint64_t last_turn = 0;  // see Scheduler::share_edit_budget
+  std::uint64_t last_turn = 0;  // see Scheduler::share_processor_budget
   bool awaits_turn = false;
   bool masked = false;
-  std::optional<TokenMask> mask;      // for the next token to be planned
-  int free_tokens = 0;                // the next to be planned, which may be any
-  std::unique_ptr<TokenEdits> edits;  // null if it has none
+  std::optional<TokenMask> mask;                 // for the next token to be planned
+  int free_tokens = 0;                           // the next to be planned, which may be any
+  std::unique_ptr<TokenAdjustments> processors;  // null if it has none
 
   Sampling sampling;
   std::vector<TokenId> tokens;       // the prompt, then the reply as far as it has been collected
@@ -83,13 +84,13 @@ struct Sequence {
   std::vector<OutputToken> prompt_scores;
 
   bool prefix_cache = false;
-  bool wants_routes = false;
+  bool wants_routed_experts = false;
   bool has_output = false;
-  std::optional<int> found_tokens;   // the fewest that it found in the cache, of all the times that it was seated
-  int prompt_pages = 0;              // that were reusable when it came
-  std::size_t prompt_hash = 0;       // of their tokens; only estimates go by it
-  mutable PrefixMatch match;         // while it waits
-  std::unique_ptr<RouteLog> routes;  // if it wants them, or if those who share its pages may
+  std::optional<int> found_tokens;  // the fewest that it found in the cache, of all the times that it was admitted
+  int prompt_pages = 0;             // that were reusable when it came
+  std::size_t prompt_hash = 0;      // of their tokens; only estimates go by it
+  mutable PrefixMatch match;        // while it waits
+  std::unique_ptr<RoutedExpertsLog> routed_experts;  // if it wants them, or if those who share its pages may
 };
 
 }  // namespace moebius

@@ -6,25 +6,25 @@
 
 namespace moebius {
 
-Seats::Seats(const Capacity& capacity) : seats_per_home_(capacity.seats_per_home), free_(capacity.seats) {
+Slots::Slots(const Capacity& capacity) : slots_per_rank_(capacity.slots_per_rank), free_(capacity.slots) {
   std::iota(free_.rbegin(), free_.rend(), 0);
 }
 
-int Seats::take(int home) {
-  check(has_room(home), "Within budget: a request is seated only where there is room");
-  const int seat = free_.back();
+int Slots::take(int owner) {
+  check(has_room(owner), "Within budget: a request is admitted only where there is room");
+  const int slot = free_.back();
   free_.pop_back();
-  ++taken_[home];
-  return seat;
+  ++taken_[owner];
+  return slot;
 }
 
-void Seats::release(int seat, int home) {
-  check(taken_[home] > 0, "One writer: a seat is released by its home");
-  free_.push_back(seat);
-  --taken_[home];
+void Slots::release(int slot, int owner) {
+  check(taken_[owner] > 0, "One writer: a slot is released by its owner");
+  free_.push_back(slot);
+  --taken_[owner];
 }
 
-void Seats::rehome(int from, int to) {
+void Slots::reassign(int from, int to) {
   --taken_[from];
   ++taken_[to];
 }

@@ -1,4 +1,4 @@
-// The seats that are free, and how many each rank is home to.
+// The slots that are free, and how many each rank is owner to.
 #pragma once
 
 #include <array>
@@ -9,19 +9,19 @@
 
 namespace moebius {
 
-class Seats {
+class Slots {
  public:
-  explicit Seats(const Capacity& capacity);
+  explicit Slots(const Capacity& capacity);
 
-  [[nodiscard]] bool has_room(int home) const { return !free_.empty() && taken_[home] < seats_per_home_; }
+  [[nodiscard]] bool has_room(int owner) const { return !free_.empty() && taken_[owner] < slots_per_rank_; }
 
-  int take(int home);
-  void release(int seat, int home);
-  // A seat keeps its number when its home changes, and with it the token last sampled.
-  void rehome(int from, int to);
+  int take(int owner);
+  void release(int slot, int owner);
+  // A slot keeps its number when its owner changes, and with it the token last sampled.
+  void reassign(int from, int to);
 
  private:
-  int seats_per_home_;
+  int slots_per_rank_;
   std::vector<int> free_;
   std::array<int, kMaxRanks> taken_{};
 };

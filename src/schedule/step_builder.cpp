@@ -22,22 +22,22 @@ StepBuilder::StepBuilder(const Capacity& capacity, int tp_layers, std::size_t ex
     : tp_tokens_left_(token_budget(capacity, tp_layers, Layout::kTp)) {
   plan.tp_layers = tp_layers;
   plan.segments.reserve(expected_segments);
-  plan.scores.reserve(expected_segments);
+  plan.logits_rows.reserve(expected_segments);
   scored.reserve(expected_segments);
   std::fill_n(ep_tokens_left_.begin(), capacity.ranks, token_budget(capacity, tp_layers, Layout::kEp));
-  scores_left_.fill(capacity.scores_per_home);
-  edit_words_left_.fill(capacity.edit_words_per_home);
+  logits_rows_left_.fill(capacity.logits_rows_per_rank);
+  processor_words_left_.fill(capacity.processor_words_per_rank);
 }
 
-int StepBuilder::rows_that_fit(const Sequence& sequence, int home, int position) const {
+int StepBuilder::rows_that_fit(const Sequence& sequence, int owner, int position) const {
   int ready = sequence.ready_rows();
-  if (sequence.has_edits() && ready >= sequence.prompt_tokens) {
-    const std::optional<LogitEdits> edits = sequence.next_edits();
-    ready -= edits && !sequence.awaits_turn && edits->words() <= edit_words_left_[home] ? 0 : 1;
+  if (sequence.has_processors() && ready >= sequence.prompt_tokens) {
+    const std::optional<LogitsProcessors> processors = sequence.next_processors();
+    ready -= processors && !sequence.awaits_turn && processors->words() <= processor_words_left_[owner] ? 0 : 1;
   }
   // Every row from `scored` on wants its logits.
-  const int end = std::min(ready, sequence.scored + scores_left_[home]);
-  return std::min({end - position, tp_tokens_left_, ep_tokens_left_[home]});
+  const int end = std::min(ready, sequence.scored + logits_rows_left_[owner]);
+  return std::min({end - position, tp_tokens_left_, ep_tokens_left_[owner]});
 }
 
 bool StepBuilder::is_full() const { return tp_tokens_left_ == 0 || std::ranges::max(ep_tokens_left_) == 0; }
@@ -48,7 +48,7 @@ void StepBuilder::add(Sequence& sequence, int rows) {
   const int end = position + rows;
   const auto index = static_cast<int>(plan.segments.size());
 
-  Segment& segment = plan.segments.emplace_back(sequence.seat, sequence.home, position, rows);
+  Segment& segment = plan.segments.emplace_back(sequence.slot, sequence.owner, position, rows);
   if (end <= static_cast<int>(sequence.tokens.size())) {
     segment.first_token = static_cast<int>(plan.tokens.size());
     plan.tokens.insert(plan.tokens.end(), sequence.tokens.begin() + position, sequence.tokens.begin() + end);
@@ -57,37 +57,38 @@ void StepBuilder::add(Sequence& sequence, int rows) {
   }
 
   for (; sequence.scored < end; ++sequence.scored) {
-    Score& score = plan.scores.emplace_back(index, sequence.scored - position, std::nullopt, sequence.sampling);
+    LogitsRow& logits_row =
+        plan.logits_rows.emplace_back(index, sequence.scored - position, std::nullopt, sequence.sampling);
     if (sequence.scored + 1 < sequence.prompt_tokens) {
-      score.given = sequence.tokens[sequence.scored + 1];
-    } else if (sequence.has_edits()) {
-      add_edits(sequence, score.edits);
+      logits_row.given = sequence.tokens[sequence.scored + 1];
+    } else if (sequence.has_processors()) {
+      add_processors(sequence, logits_row.processors);
     }
     scored.push_back(&sequence);
-    --scores_left_[sequence.home];
+    --logits_rows_left_[sequence.owner];
   }
-  if (sequence.routes) {
-    sequence.routes->add_planned(position, rows, rows_, awaited_routes);
+  if (sequence.routed_experts) {
+    sequence.routed_experts->add_planned(position, rows, rows_, awaited_routed_experts);
   }
   rows_ += rows;
   sequence.cached = end;
   tp_tokens_left_ -= rows;
-  ep_tokens_left_[sequence.home] -= rows;
+  ep_tokens_left_[sequence.owner] -= rows;
 }
 
-void StepBuilder::add_edits(Sequence& sequence, LogitEdits& edits) {
-  edits = *sequence.next_edits();
-  edits.first_word = static_cast<int>(plan.edit_words.size());
-  edit_words_left_[sequence.home] -= edits.words();
+void StepBuilder::add_processors(Sequence& sequence, LogitsProcessors& processors) {
+  processors = *sequence.next_processors();
+  processors.first_word = static_cast<int>(plan.processor_words.size());
+  processor_words_left_[sequence.owner] -= processors.words();
   if (const std::optional<TokenMask> mask = std::exchange(sequence.mask, std::nullopt)) {
-    plan.edit_words.insert(plan.edit_words.end(), mask->begin(), mask->end());
+    plan.processor_words.insert(plan.processor_words.end(), mask->begin(), mask->end());
   } else if (sequence.free_tokens > 0) {
     --sequence.free_tokens;
   }
-  if (edits.tokens > 0) {
-    plan.edit_words.resize(edits.first_word + edits.words());
-    const std::span list = sequence.edits->list();
-    std::memcpy(&plan.edit_words[edits.first_word + edits.mask_words], list.data(), list.size_bytes());
+  if (processors.tokens > 0) {
+    plan.processor_words.resize(processors.first_word + processors.words());
+    const std::span list = sequence.processors->list();
+    std::memcpy(&plan.processor_words[processors.first_word + processors.mask_words], list.data(), list.size_bytes());
   }
 }
 

@@ -16,27 +16,27 @@ class StepBuilder {
  public:
   StepBuilder(const Capacity& capacity, int tp_layers, std::size_t expected_segments);
 
-  // How many of the sequence's rows, from `position` on, the budgets of `home` allow.
-  [[nodiscard]] int rows_that_fit(const Sequence& sequence, int home, int position) const;
+  // How many of the sequence's rows, from `position` on, the budgets of `owner` allow.
+  [[nodiscard]] int rows_that_fit(const Sequence& sequence, int owner, int position) const;
   [[nodiscard]] int rows_that_fit(const Sequence& seated) const {
-    return rows_that_fit(seated, seated.home, seated.cached);
+    return rows_that_fit(seated, seated.owner, seated.cached);
   }
   [[nodiscard]] bool is_full() const;
-  // Plans the next `rows` of a seated sequence, and advances it.
+  // Plans the next `rows` of an admitted sequence, and advances it.
   void add(Sequence& sequence, int rows);
 
   StepPlan plan;
-  std::vector<Sequence*> scored;  // whose each of plan.scores is
-  std::vector<AwaitedRoutes> awaited_routes;
+  std::vector<Sequence*> scored;  // the sequence of each of plan.logits_rows
+  std::vector<AwaitedRoutedExperts> awaited_routed_experts;
 
  private:
-  void add_edits(Sequence& sequence, LogitEdits& edits);
+  void add_processors(Sequence& sequence, LogitsProcessors& processors);
 
   int rows_ = 0;
   int tp_tokens_left_;
   std::array<int, kMaxRanks> ep_tokens_left_{};
-  std::array<int, kMaxRanks> scores_left_{};
-  std::array<int, kMaxRanks> edit_words_left_{};
+  std::array<int, kMaxRanks> logits_rows_left_{};
+  std::array<int, kMaxRanks> processor_words_left_{};
 };
 
 }  // namespace moebius

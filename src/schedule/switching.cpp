@@ -25,7 +25,7 @@ std::optional<Refusal> fixed_layout_refusal(const Capacity& capacity) {
 }
 
 const Sequence* Scheduler::next_to_admit() const {
-  return !waiting_.empty() && std::cmp_less(running_.size(), capacity_.seats) ? waiting_.front() : nullptr;
+  return !waiting_.empty() && std::cmp_less(running_.size(), capacity_.slots) ? waiting_.front() : nullptr;
 }
 
 // At the worst: it shares no page, and each running request takes one more.
@@ -35,7 +35,7 @@ bool Scheduler::next_may_exceed(std::int64_t free_pages) const {
 }
 
 // An automatic switch must not end in a shortage of pages, which would undo it.
-std::variant<std::vector<int>, Refusal> Scheduler::homes_in_tp(SwitchKind kind) const {
+std::variant<std::vector<int>, Refusal> Scheduler::owners_in_tp(SwitchKind kind) const {
   const bool has_margin = kind == SwitchKind::kAutomatic;
   const int pool_pages = tables_.pages_per_pool(Layout::kTp);
   const std::int64_t usable_pages = has_margin ? with_a_tenth_free(pool_pages) : pool_pages;
@@ -48,33 +48,33 @@ std::variant<std::vector<int>, Refusal> Scheduler::homes_in_tp(SwitchKind kind) 
     return Refusal{std::format("tp cannot hold the next request: it needs {} pages, and {} requests have {} of {}",
                                next_to_admit()->pages_to_start(), running_.size(), pages, pool_pages)};
   }
-  std::vector<int> present_homes(running_.size());
-  std::ranges::transform(running_, present_homes.begin(), &Sequence::home);
-  return present_homes;
+  std::vector<int> present_owners(running_.size());
+  std::ranges::transform(running_, present_owners.begin(), &Sequence::owner);
+  return present_owners;
 }
 
 // There is no margin: a queue keeps TP's pool full, so one would hold an overloaded server in TP.
-std::variant<std::vector<int>, Refusal> Scheduler::homes_in_ep() const {
+std::variant<std::vector<int>, Refusal> Scheduler::owners_in_ep() const {
   std::vector<Resident> residents;
   residents.reserve(running_.size() + 1);
   for (const Sequence* sequence : running_) {
-    residents.push_back({.pages = tables_.page_count(sequence->seat),
-                         .home = sequence->home,
-                         .common = tables_.common_prefix(sequence->seat)});
+    residents.push_back({.pages = tables_.page_count(sequence->slot),
+                         .owner = sequence->owner,
+                         .common = tables_.common_prefix(sequence->slot)});
   }
   const RankLimits limits{
-      .ranks = capacity_.ranks, .pages = tables_.pages_per_pool(Layout::kEp), .seats = capacity_.seats_per_home};
+      .ranks = capacity_.ranks, .pages = tables_.pages_per_pool(Layout::kEp), .slots = capacity_.slots_per_rank};
   // A request that waits for TP's pages needs them on one rank, which an even spread of the others may not leave.
   if (next_may_exceed(tables_.free_pages(Layout::kTp, 0))) {
     residents.push_back({.pages = next_to_admit()->pages_to_start()});
-    if (auto homes = place_on_ranks(residents, limits)) {
-      homes->pop_back();
-      return std::move(*homes);
+    if (auto owners = place_on_ranks(residents, limits)) {
+      owners->pop_back();
+      return std::move(*owners);
     }
     residents.pop_back();
   }
-  if (auto homes = place_on_ranks(residents, limits)) {
-    return std::move(*homes);
+  if (auto owners = place_on_ranks(residents, limits)) {
+    return std::move(*owners);
   }
   return Refusal{
       std::format("ep cannot hold the live KV: {} requests with {} pages do not pack onto {} ranks of {} pages",
@@ -90,18 +90,18 @@ std::variant<PlannedSwitch, Refusal> Scheduler::plan_switch(SwitchKind kind, int
     for (const Sequence* sequence : running_) {
       share_full_pages(*sequence);
     }
-    auto placement = layout_ == Layout::kEp ? homes_in_tp(kind) : homes_in_ep();
+    auto placement = layout_ == Layout::kEp ? owners_in_tp(kind) : owners_in_ep();
     if (auto* refusal = std::get_if<Refusal>(&placement)) {
       return std::move(*refusal);
     }
-    std::vector<SeatHome> homes;
+    std::vector<SlotOwner> owners;
     for (std::size_t index = 0; index < running_.size(); ++index) {
       Sequence& sequence = *running_[index];
-      const int home = std::get<std::vector<int>>(placement)[index];  // going to TP changes none
-      seats_.rehome(std::exchange(sequence.home, home), home);
-      homes.push_back({.seat = sequence.seat, .home = home});
+      const int owner = std::get<std::vector<int>>(placement)[index];  // going to TP changes none
+      slots_.reassign(std::exchange(sequence.owner, owner), owner);
+      owners.push_back({.slot = sequence.slot, .owner = owner});
     }
-    tables_.begin_switch(other(layout_), homes, pages);
+    tables_.begin_switch(other(layout_), owners, pages);
   }
   layout_ = other(layout_);
   SwitchPlan plan = plan_move(layers);
@@ -119,7 +119,7 @@ SwitchPlan Scheduler::plan_move(int layers) {
   tables_.move_prefixes(layout_, plan.moves);
   for (const Sequence* sequence : running_) {
     // The pages reserved for the rest of a prompt hold nothing yet.
-    tables_.move_own_pages(sequence->seat, pages_for(sequence->cached), plan.moves);
+    tables_.move_own_pages(sequence->slot, pages_for(sequence->cached), plan.moves);
   }
   if (!rolling()) {
     tables_.end_switch(layout_);
@@ -155,19 +155,19 @@ Outlook Scheduler::outlook() const {
   std::pmr::unordered_set<std::size_t> prompts(&memory);
   for (const Sequence* sequence : running_) {
     add(*sequence, sequence->cached);
-    if (!sequence->decodes() && tables_.shares(sequence->seat)) {
+    if (!sequence->decodes() && tables_.shares(sequence->slot)) {
       prompts.insert(sequence->prompt_hash);
     }
   }
-  std::int64_t seats = capacity_.seats - std::ssize(running_);
+  std::int64_t slots = capacity_.slots - std::ssize(running_);
   std::int64_t pages = capacity_.total_pages(layout_) - used_pages();
-  for (auto next = waiting_.begin(); next != waiting_.end() && --seats >= 0; ++next) {
+  for (auto next = waiting_.begin(); next != waiting_.end() && --slots >= 0; ++next) {
     const Sequence& sequence = **next;
     const PrefixPath path = sequence.search(tables_.tree());
     int shared = static_cast<int>(path.size());
     int in_use = 0;
-    for (int home = 0; !path.empty() && home < (tables_.is_live(Layout::kEp) ? capacity_.ranks : 1); ++home) {
-      in_use = std::max(in_use, tables_.pages_in_use(path.first(tables_.pages_found(path, home)), layout_, home));
+    for (int owner = 0; !path.empty() && owner < (tables_.is_live(Layout::kEp) ? capacity_.ranks : 1); ++owner) {
+      in_use = std::max(in_use, tables_.pages_in_use(path.first(tables_.pages_found(path, owner)), layout_, owner));
     }
     if (in_use < sequence.prompt_pages && !prompts.insert(sequence.prompt_hash).second) {
       in_use = sequence.prompt_pages;

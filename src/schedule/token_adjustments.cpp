@@ -2,35 +2,35 @@
 
 namespace moebius {
 
-bool TokenEdits::needed_by(const Request& request) {
+bool TokenAdjustments::needed_by(const Request& request) {
   return request.penalties != Penalties{} || request.min_tokens > 0 || !request.logit_bias.empty();
 }
 
-TokenEdits::TokenEdits(const Request& request)
+TokenAdjustments::TokenAdjustments(const Request& request)
     : penalties_(request.penalties), min_tokens_(request.min_tokens), has_bias_(!request.logit_bias.empty()) {
   for (const auto& [token, bias] : request.logit_bias) {
-    edit_of(token).bias = bias;
+    adjustment_of(token).bias = bias;
   }
   if (min_tokens_ > 0) {
     for (const TokenId token : request.stop_tokens) {
-      edit_of(token).stops = 1;
+      adjustment_of(token).stops = 1;
     }
   }
   if (penalties_.repetition != 1.0F) {
     for (const TokenId token : request.prompt) {
-      edit_of(token).in_prompt = 1;
+      adjustment_of(token).in_prompt = 1;
     }
   }
 }
 
-void TokenEdits::add_to_reply(TokenId token) {
+void TokenAdjustments::add_to_reply(TokenId token) {
   ++reply_tokens_;
   if (counts_reply()) {
-    ++edit_of(token).replies;
+    ++adjustment_of(token).replies;
   }
 }
 
-LogitEdits TokenEdits::for_token(int index) const {
+LogitsProcessors TokenAdjustments::for_token(int index) const {
   const bool holds_back_stops = index < min_tokens_;
   if (!holds_back_stops && !has_bias_ && !counts_reply()) {
     return {};
@@ -41,9 +41,9 @@ LogitEdits TokenEdits::for_token(int index) const {
           .counts_last_sampled = counts_reply() && index > reply_tokens_};
 }
 
-TokenEdit& TokenEdits::edit_of(TokenId token) {
+TokenAdjustment& TokenAdjustments::adjustment_of(TokenId token) {
   const auto [place, is_new] = places_.try_emplace(token, list_.size());
-  return is_new ? list_.emplace_back(TokenEdit{.token = token}) : list_[place->second];
+  return is_new ? list_.emplace_back(TokenAdjustment{.token = token}) : list_[place->second];
 }
 
 }  // namespace moebius

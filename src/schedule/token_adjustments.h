@@ -10,27 +10,27 @@
 
 namespace moebius {
 
-class TokenEdits {
+class TokenAdjustments {
  public:
   static bool needed_by(const Request& request);
 
-  explicit TokenEdits(const Request& request);
+  explicit TokenAdjustments(const Request& request);
 
   void add_to_reply(TokenId token);
 
   [[nodiscard]] bool counts_reply() const { return penalties_ != Penalties{}; }
   // For the reply's token at `index`. That before it may be unseen. Leaves the mask and the place to the caller.
-  [[nodiscard]] LogitEdits for_token(int index) const;
-  [[nodiscard]] std::span<const TokenEdit> list() const { return list_; }
+  [[nodiscard]] LogitsProcessors for_token(int index) const;
+  [[nodiscard]] std::span<const TokenAdjustment> list() const { return list_; }
 
  private:
-  TokenEdit& edit_of(TokenId token);
+  TokenAdjustment& adjustment_of(TokenId token);
 
   Penalties penalties_;
   int min_tokens_;
   bool has_bias_;
   int reply_tokens_ = 0;
-  std::vector<TokenEdit> list_;
+  std::vector<TokenAdjustment> list_;
   std::unordered_map<TokenId, std::size_t> places_;
 };
 

@@ -30,17 +30,17 @@ void Amounts::raise_to(const Amounts& least) {
 
 Work work_of(const StepPlan& plan) {
   Work work;
-  std::array<Amounts, kMaxRanks> homes;
+  std::array<Amounts, kMaxRanks> owners;
   for (const Segment& segment : plan.segments) {
     const Amounts amounts = Amounts::of(segment.position, segment.length);
     if (plan.tp_layers == 0) {
-      homes[segment.home].add(amounts);
+      owners[segment.owner].add(amounts);
     } else {
       work.add(amounts);
     }
   }
-  for (const Amounts& home : homes) {
-    work.add(home);
+  for (const Amounts& owner : owners) {
+    work.add(owner);
   }
   return work;
 }

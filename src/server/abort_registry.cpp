@@ -4,20 +4,21 @@
 
 namespace moebius {
 
-AbortRoster::Ticket::Ticket(AbortRoster& roster, Credential credential) : roster_(roster), credential_(credential) {
-  const std::scoped_lock lock(roster_.mutex_);
-  roster_.unsubmitted_.insert(this);
+AbortRegistry::Ticket::Ticket(AbortRegistry& registry, Credential credential)
+    : registry_(registry), credential_(credential) {
+  const std::scoped_lock lock(registry_.mutex_);
+  registry_.unsubmitted_.insert(this);
 }
 
-AbortRoster::Ticket::~Ticket() {
-  const std::scoped_lock lock(roster_.mutex_);
-  roster_.unsubmitted_.erase(this);
-  roster_.submitted_.erase(this);
+AbortRegistry::Ticket::~Ticket() {
+  const std::scoped_lock lock(registry_.mutex_);
+  registry_.unsubmitted_.erase(this);
+  registry_.submitted_.erase(this);
 }
 
-void AbortRoster::Ticket::submitted(Engine& engine, std::vector<Name> names, std::vector<RequestId> ids) {
-  const std::scoped_lock lock(roster_.mutex_);
-  roster_.submitted_.insert(roster_.unsubmitted_.extract(this));
+void AbortRegistry::Ticket::submitted(Engine& engine, std::vector<Name> names, std::vector<RequestId> ids) {
+  const std::scoped_lock lock(registry_.mutex_);
+  registry_.submitted_.insert(registry_.unsubmitted_.extract(this));
   names_ = std::move(names);
   ids_ = std::move(ids);
   for (const auto& abort : std::exchange(missed_, {})) {
@@ -31,11 +32,11 @@ void AbortRoster::Ticket::submitted(Engine& engine, std::vector<Name> names, std
   }
 }
 
-bool AbortRoster::Ticket::yields_to(const Abort& abort) const {
+bool AbortRegistry::Ticket::yields_to(const Abort& abort) const {
   return credential_ != Credential::kAdminKey || abort.credential == Credential::kAdminKey;
 }
 
-void AbortRoster::Ticket::cancel_request(Engine& engine, Abort& abort) const {
+void AbortRegistry::Ticket::cancel_request(Engine& engine, Abort& abort) const {
   for (std::size_t choice = 0; choice < ids_.size(); ++choice) {
     if (yields_to(abort) && names_[choice].request == abort.name) {
       abort.names_a_request = true;
@@ -44,7 +45,7 @@ void AbortRoster::Ticket::cancel_request(Engine& engine, Abort& abort) const {
   }
 }
 
-void AbortRoster::Ticket::cancel_part(Engine& engine, const Abort& abort) const {
+void AbortRegistry::Ticket::cancel_part(Engine& engine, const Abort& abort) const {
   if (abort.names_a_request || !yields_to(abort)) {
     return;
   }
@@ -56,7 +57,7 @@ void AbortRoster::Ticket::cancel_part(Engine& engine, const Abort& abort) const 
   }
 }
 
-void AbortRoster::abort(Engine& engine, std::string name, Credential credential) {
+void AbortRegistry::abort(Engine& engine, std::string name, Credential credential) {
   const auto abort = std::make_shared<Abort>(std::move(name), credential);
   const std::scoped_lock lock(mutex_);
   for (Ticket* ticket : unsubmitted_) {
@@ -70,14 +71,14 @@ void AbortRoster::abort(Engine& engine, std::string name, Credential credential)
   }
 }
 
-void AbortRoster::abort_unsubmitted() {
+void AbortRegistry::abort_unsubmitted() {
   const std::scoped_lock lock(mutex_);
   for (Ticket* ticket : unsubmitted_) {
     ticket->missed_all_ = true;
   }
 }
 
-int AbortRoster::unsubmitted() const {
+int AbortRegistry::unsubmitted() const {
   const std::scoped_lock lock(mutex_);
   return static_cast<int>(unsubmitted_.size());
 }

@@ -13,7 +13,7 @@
 namespace moebius {
 
 // Any thread may call it or its tickets.
-class AbortRoster {
+class AbortRegistry {
   struct Abort {
     std::string name;
     Credential credential = Credential::kNone;
@@ -30,7 +30,7 @@ class AbortRoster {
   // One HTTP request's entry, for as long as it lives.
   class Ticket {
    public:
-    Ticket(AbortRoster& roster, Credential credential);
+    Ticket(AbortRegistry& registry, Credential credential);
     Ticket(const Ticket&) = delete;
     Ticket& operator=(const Ticket&) = delete;
     ~Ticket();
@@ -39,12 +39,12 @@ class AbortRoster {
     void submitted(Engine& engine, std::vector<Name> names, std::vector<RequestId> ids);
 
    private:
-    friend class AbortRoster;
+    friend class AbortRegistry;
     [[nodiscard]] bool yields_to(const Abort& abort) const;
     void cancel_request(Engine& engine, Abort& abort) const;
     void cancel_part(Engine& engine, const Abort& abort) const;
 
-    AbortRoster& roster_;
+    AbortRegistry& registry_;
     const Credential credential_;
     std::vector<Name> names_;
     std::vector<RequestId> ids_;

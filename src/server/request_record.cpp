@@ -27,14 +27,14 @@ RequestRecord::~RequestRecord() {
   }
 }
 
-void RequestRecord::enter_queue(const GenerationOrder& order, int running) {
-  const std::vector<Request>& requests = order.requests;
-  grammar_bytes_ = order.constraint ? static_cast<std::int64_t>(order.constraint->estimate.held_bytes) : 0;
+void RequestRecord::enter_queue(const GenerationRequest& parsed, int running) {
+  const std::vector<Request>& requests = parsed.requests;
+  grammar_bytes_ = parsed.constraint ? static_cast<std::int64_t>(parsed.constraint->estimate.held_bytes) : 0;
   std::vector<Choice> choices(requests.size());
   std::int64_t prompt_tokens = 0;
   for (std::size_t i = 0; i < requests.size(); ++i) {
     prompt_tokens += choices[i].prompt_tokens = std::ssize(requests[i].prompt);
-    const ChoiceName name = order.names.empty() ? ChoiceName() : order.names[i];
+    const ChoiceName name = parsed.names.empty() ? ChoiceName() : parsed.names[i];
     names_.push_back({name.given.empty() ? id_ : name.given, name.suffix});
   }
   queue_.enter(running, static_cast<int>(requests.size()), prompt_tokens, grammar_bytes_ * std::ssize(requests));

@@ -7,11 +7,11 @@
 #include <string>
 #include <vector>
 
-#include "server/abort_registry.h"
 #include "frontend/generation/generation.h"
-#include "http/server.h"
-#include "server/monitor/metrics.h"
 #include "frontend/generation/queue_limit.h"
+#include "http/server.h"
+#include "server/abort_registry.h"
+#include "server/monitor/metrics.h"
 
 namespace moebius {
 
@@ -23,9 +23,9 @@ class RequestRecord final : public GenerationObserver {
   [[nodiscard]] const std::string& id() const { return id_; }
 
   // Call as soon as it is known to be a generation: an abort finds it from then on.
-  void enlist(AbortRoster& roster, Credential credential) { ticket_.emplace(roster, credential); }
+  void enlist(AbortRegistry& registry, Credential credential) { ticket_.emplace(registry, credential); }
   // Call once, before the generation starts. Throws an ApiError if the queue is full.
-  void enter_queue(const GenerationOrder& order, int running);
+  void enter_queue(const GenerationRequest& parsed, int running);
   void on_submit(Engine& engine, std::vector<RequestId> ids) override;
   void on_output(int choice, const Output& output) override;
   void on_finish(int choice, Finish finish) override;
@@ -49,8 +49,8 @@ class RequestRecord final : public GenerationObserver {
   const std::string target_;
   const double arrived_at_;
 
-  std::optional<AbortRoster::Ticket> ticket_;
-  std::vector<AbortRoster::Name> names_;  // of the choices, until the ticket takes them
+  std::optional<AbortRegistry::Ticket> ticket_;
+  std::vector<AbortRegistry::Name> names_;  // of the choices, until the ticket takes them
   std::vector<Choice> choices_;
   std::int64_t grammar_bytes_ = 0;     // of each choice
   std::atomic<bool> entered_ = false;  // once it is set, `choices_` keeps its size

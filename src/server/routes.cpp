@@ -4,14 +4,14 @@
 #include <utility>
 
 #include "frontend/json/api_error.h"
-#include "server/admin/layout_control.h"
 #include "frontend/openai/reply.h"
 #include "frontend/openai/request.h"
-#include "server/monitor/page.h"
-#include "frontend/sglang/request.h"
 #include "frontend/openai/tokenize.h"
+#include "frontend/sglang/request.h"
+#include "server/admin/layout_control.h"
 #include "server/admin/trainer_control.h"
 #include "server/admin/trainer_info.h"
+#include "server/monitor/page.h"
 
 namespace moebius {
 namespace {
@@ -24,8 +24,8 @@ void get_probe(const Call& call) { reply(call, R"({"status":"ok"})"); }
 
 // An engine that is paused or asleep is as its trainer wants it, and a router that dropped it would be slow to return.
 void get_health(const Call& call) {
-  if (const EngineStatus status = call.service.engine->status(); status.hindrance && status.damaged) {
-    throw ApiError::hindered(*status.hindrance);
+  if (const EngineStatus status = call.service.engine->status(); status.unavailable_reason && status.damaged) {
+    throw ApiError::unavailable(*status.unavailable_reason);
   }
   get_probe(call);
 }
@@ -63,11 +63,11 @@ void post_detokenize(const Call& call) { reply(call, detokenize_json(call.input,
 template <auto read_request>
 void post_generation(const Call& call) {
   Service& service = call.service;
-  GenerationOrder order = read_request(call.input, service.model, max_model_len(call));
-  call.record->enter_queue(order, service.engine->status().running);
-  order.request_id = call.record->id();
-  order.observer = call.record;
-  start_generation(*service.engine, service.model, service.workers, std::move(order), call.responder);
+  GenerationRequest parsed = read_request(call.input, service.model, max_model_len(call));
+  call.record->enter_queue(parsed, service.engine->status().running);
+  parsed.request_id = call.record->id();
+  parsed.observer = call.record;
+  start_generation(*service.engine, service.model, service.workers, std::move(parsed), call.responder);
 }
 
 // Spares the tokenizer a request whose client gave up while it waited for a thread.
@@ -152,8 +152,8 @@ void require(Need need, const Service& service) {
     throw ApiError(HttpStatus::kUnavailable, "the server is shutting down");
   }
   if (need == Need::kRoom) {
-    if (status.hindrance && !status.paused) {
-      throw ApiError::hindered(*status.hindrance);
+    if (status.unavailable_reason && !status.paused) {
+      throw ApiError::unavailable(*status.unavailable_reason);
     }
     service.queue.check(status.running);
   }

@@ -5,8 +5,8 @@
 #include <memory>
 #include <string_view>
 
-#include "server/access.h"
 #include "http/server.h"
+#include "server/access.h"
 #include "server/request_record.h"
 #include "server/service.h"
 

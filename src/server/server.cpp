@@ -46,7 +46,7 @@ class Server::State {
  public:
   State(const std::string& host, int port, const ServerOptions& server_options)
       : options(server_options),
-        service(options.max_queued_requests, options.lending),
+        service(options.max_queued_requests, options.sleep),
         http(host, port, options.http),
         access_(options.access, host, http.is_on_loopback()) {
     for (const std::string& warning : access_.warnings()) {
@@ -97,7 +97,7 @@ class Server::State {
         route->answer({service, head.query, responder, record, access_, credential});
       } else {
         if (route->need == Need::kRoom) {
-          record->enlist(service.roster, credential);
+          record->enlist(service.registry, credential);
         }
         handling.urgent = route->need < Need::kService;
         handling.on_body = std::bind_front(&State::take_body, this, route, responder, record, credential);
@@ -123,7 +123,7 @@ class Server::State {
   void take_body(const Route* route, const std::shared_ptr<HttpResponder>& responder,
                  const std::shared_ptr<RequestRecord>& record, Credential credential, HttpBody body) {
     const std::size_t bytes = body.text.size();
-    service.workers.post(Chore::kRead, bytes, [this, route, responder, record, credential, body = std::move(body)] {
+    service.workers.post(TaskKind::kRead, bytes, [this, route, responder, record, credential, body = std::move(body)] {
       reporting_errors(*responder,
                        [&] { route->answer({service, body.text, responder, record, access_, credential}); });
     });

@@ -6,10 +6,10 @@
 #include <string>
 
 #include "engine/engine.h"
-#include "server/access.h"
-#include "http/limits.h"
-#include "server/admin/sleep_options.h"
 #include "frontend/model/served_model.h"
+#include "http/limits.h"
+#include "server/access.h"
+#include "server/admin/sleep_options.h"
 
 namespace moebius {
 
@@ -19,7 +19,7 @@ struct ServerOptions {
   bool log_requests = true;
   double log_interval_seconds = 10.0;  // between throughput lines; 0 for none
   HttpLimits http;
-  LendingOptions lending;
+  SleepOptions sleep;
 };
 
 class Server {

@@ -5,24 +5,24 @@
 #include <memory>
 
 #include "engine/engine.h"
-#include "server/abort_registry.h"
-#include "server/monitor/history.h"
-#include "server/admin/sleep_options.h"
-#include "server/monitor/metrics.h"
 #include "frontend/generation/queue_limit.h"
-#include "frontend/model/served_model.h"
 #include "frontend/generation/workers.h"
+#include "frontend/model/served_model.h"
+#include "server/abort_registry.h"
+#include "server/admin/sleep_options.h"
+#include "server/monitor/history.h"
+#include "server/monitor/metrics.h"
 
 namespace moebius {
 
 struct Service {
-  Service(int max_queued_requests, LendingOptions options) : lending(options), queue(max_queued_requests) {}
+  Service(int max_queued_requests, SleepOptions options) : sleep(options), queue(max_queued_requests) {}
 
-  const LendingOptions lending;
+  const SleepOptions sleep;
   Metrics metrics;
   History history;
   QueueLimit queue;
-  AbortRoster roster;
+  AbortRegistry registry;
   Workers workers;
   std::atomic<bool> draining = false;
 

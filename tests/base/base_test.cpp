@@ -40,15 +40,17 @@ TEST(Numbers, RoundUpInTheWidthOfTheValue) {
   EXPECT_EQ(round_up((std::size_t{1} << 40U) + 1, 256), (std::size_t{1} << 40U) + 256);
 }
 
-TEST(Carver, SizesAndPointersAgree) {
-  const auto carve = [](Carver& carver) { return std::pair{carver.take<Bf16>(3, 11), carver.take<float>(1)}; };
-  Carver sizing(nullptr, 64);
-  EXPECT_EQ(carve(sizing).second, nullptr);
+TEST(BumpAllocator, SizesAndPointersAgree) {
+  const auto allocate = [](BumpAllocator& allocator) {
+    return std::pair{allocator.take<Bf16>(3, 11), allocator.take<float>(1)};
+  };
+  BumpAllocator sizing(nullptr, 64);
+  EXPECT_EQ(allocate(sizing).second, nullptr);
   ASSERT_EQ(sizing.used_bytes(), 192U);
 
   alignas(64) std::array<std::byte, 192> buffer{};
-  Carver placing(buffer.data(), 64);
-  const auto [first, second] = carve(placing);
+  BumpAllocator placing(buffer.data(), 64);
+  const auto [first, second] = allocate(placing);
   EXPECT_EQ(static_cast<void*>(first), buffer.data());
   EXPECT_EQ(static_cast<void*>(second), &buffer[128]);
 }
@@ -68,15 +70,15 @@ TEST(Random, NeighbouringSeedsAndIndicesGiveDifferentSeeds) {
 }
 
 TEST(Random, UnitsFillTheOpenIntervalEvenly) {
-  constexpr int kDrawsPerBin = 10000;
+  constexpr int kSamplesPerBin = 10000;
   std::array<int, 16> bins{};
-  for (std::uint32_t index = 0; index < bins.size() * kDrawsPerBin; ++index) {
+  for (std::uint32_t index = 0; index < bins.size() * kSamplesPerBin; ++index) {
     const float unit = random_unit(mix_seed(1, 2), index);
     ASSERT_TRUE(unit > 0.0F && unit < 1.0F);
     ++bins[static_cast<std::size_t>(unit * bins.size())];
   }
   for (const int count : bins) {
-    EXPECT_NEAR(count, kDrawsPerBin, 4 * std::sqrt(kDrawsPerBin));
+    EXPECT_NEAR(count, kSamplesPerBin, 4 * std::sqrt(kSamplesPerBin));
   }
 }
 

@@ -20,31 +20,31 @@ const ModelSpec kQwen30B{.layers = 48,
                          .expert_width = 768};
 
 double bytes(int ranks, Layout layout, const StepWork& work) {
-  return floor_seconds(kQwen30B, ranks, layout, work, {1.0, kUnlimited});
+  return roofline_seconds(kQwen30B, ranks, layout, work, {1.0, kUnlimited});
 }
 
-TEST(Floor, OneTokenReadsItsActiveWeightsAndItsContext) {
+TEST(Roofline, OneTokenReadsItsActiveWeightsAndItsContext) {
   EXPECT_NEAR(bytes(1, Layout::kTp, {1, 1, 1023, 8}), 6.18e9, 0.01e9);
 }
 
-TEST(Floor, EpReadsAttentionWeightsOnEveryBusyRank) {
+TEST(Roofline, EpReadsAttentionWeightsOnEveryBusyRank) {
   constexpr double kAttentionAndRouter = 48 * 2.0 * 2048 * (4096 + 1024 + 4096 + 128);
   const StepWork work{3, 1, 100, 20};
   EXPECT_NEAR(bytes(8, Layout::kEp, work) - bytes(1, Layout::kEp, work), 2 * kAttentionAndRouter, 1.0);
 }
 
-TEST(Floor, MlpsCountInPlaceOfExpertsOrBesideThem) {
+TEST(Roofline, MlpsCountInPlaceOfExpertsOrBesideThem) {
   ModelSpec mixed = kQwen30B;
   mixed.shared_width = 1000;
   mixed.dense_layers = {0, 1};
   mixed.dense_width = 6144;
   const StepWork work{3, 1, 100, 20};
   constexpr double kMlpsLessRouters = 2.0 * 2048 * ((46 * 3 * 1000) + (2 * 3 * 6144) - (2 * 128));
-  EXPECT_NEAR(floor_seconds(mixed, 8, Layout::kEp, work, {1.0, kUnlimited}) - bytes(8, Layout::kEp, work),
+  EXPECT_NEAR(roofline_seconds(mixed, 8, Layout::kEp, work, {1.0, kUnlimited}) - bytes(8, Layout::kEp, work),
               3 * kMlpsLessRouters, 1.0);
 }
 
-TEST(Floor, TpReadsEveryReplicaOfAKvHead) {
+TEST(Roofline, TpReadsEveryReplicaOfAKvHead) {
   const auto per_token = [](int ranks) {
     return bytes(ranks, Layout::kTp, {1, 1, 101, 8}) - bytes(ranks, Layout::kTp, {1, 1, 100, 8});
   };
@@ -52,11 +52,11 @@ TEST(Floor, TpReadsEveryReplicaOfAKvHead) {
   EXPECT_NEAR(per_token(8), 2 * 98304, 1.0);
 }
 
-TEST(Floor, PrefillCountsHalfOfAttentionAndOneRowOfLogits) {
+TEST(Roofline, PrefillCountsHalfOfAttentionAndOneRowOfLogits) {
   constexpr double kTokens = 8192;
   constexpr double kActive = 2048.0 * (4096 + 1024 + 4096 + 128 + (8 * 3 * 768));
   constexpr double kProducts = (48 * ((kTokens * kActive) + (kTokens * kTokens * 4096))) + (2048.0 * 151936);
-  EXPECT_NEAR(floor_seconds(kQwen30B, 1, Layout::kTp, {1, 8192, 0, 128}, {kUnlimited, 1.0}), 2 * kProducts, 1.0);
+  EXPECT_NEAR(roofline_seconds(kQwen30B, 1, Layout::kTp, {1, 8192, 0, 128}, {kUnlimited, 1.0}), 2 * kProducts, 1.0);
 }
 
 }  // namespace

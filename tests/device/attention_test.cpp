@@ -34,20 +34,20 @@ struct Step {
   std::vector<Range> chunks;
 };
 
-// A step's rows, with scattered seats and pages. Page 0 is nobody's, and fills the unused entries of the table.
+// A step's rows, with scattered slots and pages. Page 0 is nobody's, and fills the unused entries of the table.
 struct Placement {
   Placement(const Step& step, std::uint64_t seed) {
-    const Indices seat_order = shuffled(static_cast<int>(step.decodes.size() + step.chunks.size()), seed);
-    cached.resize(seat_order.size());
-    Indices page_counts(seat_order.size());
-    auto seat = seat_order.begin();
+    const Indices slot_order = shuffled(static_cast<int>(step.decodes.size() + step.chunks.size()), seed);
+    cached.resize(slot_order.size());
+    Indices page_counts(slot_order.size());
+    auto slot = slot_order.begin();
     const auto add = [&](Range tokens) {
       for (int position = tokens.first; position < tokens.end(); ++position) {
         positions.push_back(position);
-        seats.push_back(*seat);
+        slots.push_back(*slot);
       }
-      cached[*seat] = tokens.first;
-      page_counts[*seat++] = ceil_div(tokens.end(), kPageTokens);
+      cached[*slot] = tokens.first;
+      page_counts[*slot++] = ceil_div(tokens.end(), kPageTokens);
     };
     for (const int position : step.decodes) {
       add({position, 1});
@@ -56,12 +56,12 @@ struct Placement {
       chunks.push_back({.first_row = rows(), .rows = tokens.count});
       add(tokens);
     }
-    pages_per_seat = std::ranges::max(page_counts) + 1;
-    table.resize(page_counts.size() * pages_per_seat);
+    pages_per_slot = std::ranges::max(page_counts) + 1;
+    table.resize(page_counts.size() * pages_per_slot);
     const Indices page_order = shuffled(std::reduce(page_counts.begin(), page_counts.end()), seed);
     for (std::size_t s = 0; s < page_counts.size(); ++s) {
       for (int i = 0; i < page_counts[s]; ++i, ++pages) {
-        table[(s * pages_per_seat) + i] = page_order[pages - 1] + 1;
+        table[(s * pages_per_slot) + i] = page_order[pages - 1] + 1;
       }
     }
   }
@@ -69,11 +69,11 @@ struct Placement {
   [[nodiscard]] int rows() const { return static_cast<int>(positions.size()); }
 
   Indices positions;
-  Indices seats;
+  Indices slots;
   std::vector<Chunk> chunks;
-  Indices cached;  // tokens of each seat before the step
+  Indices cached;  // tokens of each slot before the step
   Indices table;
-  int pages_per_seat = 0;
+  int pages_per_slot = 0;
   int pages = 1;
 };
 
@@ -116,7 +116,7 @@ class Layer {
   }
 
   void check(const Placement& place) {
-    Indices kinds = inputs_.draw_kinds(place.rows(), place.pages);
+    Indices kinds = inputs_.sample_kinds(place.rows(), place.pages);
     for (int row = 0; row < place.rows(); ++row) {
       kinds[row] = place.positions[row] == kPadding ? -1 : kinds[row];
     }
@@ -131,9 +131,9 @@ class Layer {
                       .decode_rows = place.chunks.empty() ? place.rows() : place.chunks[0].first_row,
                       .chunk_count = static_cast<int>(place.chunks.size()),
                       .positions = rig_.put(place.positions).on(),
-                      .seats = rig_.put(place.seats).on(),
+                      .slots = rig_.put(place.slots).on(),
                       .chunks = rig_.put(place.chunks).on()};
-    const KvLayer kv{.pages = pool.on(), .page_table = rig_.put(table).on(), .pages_per_seat = place.pages_per_seat};
+    const KvLayer kv{.pages = pool.on(), .page_table = rig_.put(table).on(), .pages_per_slot = place.pages_per_slot};
     const Branch branch = rig_.ops().attention(rig_.put(inputs_.bits(kinds)).on(), weights_, kv, batch);
 
     const std::vector<Bf16> after = download(rig_.device(), pool.on() + (first_page * page_size()), before.size());
@@ -157,8 +157,8 @@ class Layer {
   [[nodiscard]] std::size_t page_size() const { return std::size_t{2} * kPageTokens * shape_.kv_width(); }
 
   // The index of a key's first element. Its value follows a half page later.
-  [[nodiscard]] std::size_t key_at(const Placement& place, int seat, int position, int kv_head) const {
-    const int page = place.table[(seat * place.pages_per_seat) + (position / kPageTokens)];
+  [[nodiscard]] std::size_t key_at(const Placement& place, int slot, int position, int kv_head) const {
+    const int page = place.table[(slot * place.pages_per_slot) + (position / kPageTokens)];
     return (page * page_size()) +
            (std::size_t{1} * ((kv_head * 2 * kPageTokens) + (position % kPageTokens)) * shape_.head_size);
   }
@@ -170,9 +170,9 @@ class Layer {
     const std::vector<Bf16> heads = Tensor(7, kHeads, shape_.head_size).bits();
     std::vector<Bf16> cache(place.pages * page_size(), kNan);
     int count = 0;
-    for (int seat = 0; seat < std::ssize(place.cached); ++seat) {
-      for (int i = 0; i < place.cached[seat] * shape_.kv_heads; ++i) {
-        const std::size_t key = key_at(place, seat, i / shape_.kv_heads, i % shape_.kv_heads);
+    for (int slot = 0; slot < std::ssize(place.cached); ++slot) {
+      for (int i = 0; i < place.cached[slot] * shape_.kv_heads; ++i) {
+        const std::size_t key = key_at(place, slot, i / shape_.kv_heads, i % shape_.kv_heads);
         for (const std::size_t first : {key, key + value_offset()}) {
           std::ranges::copy(row_of(heads, random_below(kHeads, 0, count++), shape_.head_size), &cache[first]);
         }
@@ -212,7 +212,7 @@ class Layer {
     const auto take = [&](int row, std::size_t offset) {
       Floats heads;
       for (int head = 0; head < shape_.kv_heads; ++head) {
-        const std::size_t first = key_at(place, place.seats[row], place.positions[row], head) + offset;
+        const std::size_t first = key_at(place, place.slots[row], place.positions[row], head) + offset;
         for (std::size_t i = first; i < first + shape_.head_size; ++i) {
           heads.push_back(to_float(std::exchange(after[i], before[i])));
         }
@@ -237,7 +237,7 @@ class Layer {
       float* sum = &heads[std::size_t{1} * head * size];
       float total = 0.0F;
       for (int position = 0; position <= place.positions[row]; ++position) {
-        const float* key = &cache[key_at(place, place.seats[row], position, head / shape_.group)];
+        const float* key = &cache[key_at(place, place.slots[row], position, head / shape_.group)];
         const float weight = std::exp(weights_.scale * std::transform_reduce(query.begin(), query.end(), key, 0.0F));
         std::transform(sum, sum + size, key + value_offset(), sum,
                        [weight](float x, float v) { return x + (weight * v); });

@@ -44,7 +44,7 @@ TestExperts::TestExperts(const Dimensions& dimensions, int width)
       down_(3, dimensions.experts * width, dimensions.hidden, inverse_root(width)) {}
 
 Choices TestExperts::choose(int rows, Routing routing, std::uint64_t seed) const {
-  Choices choices{.kinds = inputs_.draw_kinds(rows, seed)};
+  Choices choices{.kinds = inputs_.sample_kinds(rows, seed)};
   for (int row = 0; row < rows; ++row) {
     const Indices experts = choose_row(dimensions_, routing, mix_seed(seed, row));
     if (std::ranges::max(experts) < 0) {
@@ -70,12 +70,12 @@ const Floats& TestExperts::output(int kind, int expert) {
   Floats& output = outputs_[{kind, expert}];
   if (output.empty()) {
     output.resize(dimensions_.hidden);
-    const Range neurons{expert * width_, width_};
-    const Floats gate = gate_.apply(inputs_.of_kind(kind), neurons);
-    const Floats up = up_.apply(inputs_.of_kind(kind), neurons);
+    const Range intermediate{expert * width_, width_};
+    const Floats gate = gate_.apply(inputs_.of_kind(kind), intermediate);
+    const Floats up = up_.apply(inputs_.of_kind(kind), intermediate);
     for (int j = 0; j < width_; ++j) {
       const float activation = gate[j] / (1.0F + std::exp(-gate[j])) * up[j];
-      std::ranges::transform(output, down_.row(neurons.first + j), output.begin(),
+      std::ranges::transform(output, down_.row(intermediate.first + j), output.begin(),
                              [activation](float sum, float weight) { return sum + (activation * weight); });
     }
   }

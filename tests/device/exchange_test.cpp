@@ -24,7 +24,7 @@ class ExchangeTest : public DeviceTest {
       Dimensions dimensions = small_dimensions(ranks);
       dimensions.hidden = hidden;
       dimensions.experts_per_token = 4;
-      dimensions.max_draws = 256;
+      dimensions.max_samples = 256;
       SCOPED_TRACE(describe({{"ranks", ranks}, {"hidden", hidden}}));
       Rig rig = make_rig(dimensions);
       body(rig);
@@ -116,7 +116,7 @@ TEST_P(ExchangeStep, Dispatch) {
       std::vector<Routed> joined(rig.ranks());
       on_every_rank(rig.backend(), [&](int rank) {
         joined[rank] = rig.exchange(rank).dispatch(routed.on(rank, rows[rank]), rows);
-        rig.exchange(rank).meet();
+        rig.exchange(rank).barrier();
         rig.device(rank).wait();
       });
       for (int rank = 0; rank < rig.ranks(); ++rank) {
@@ -201,14 +201,14 @@ class ExchangeSwitch : public ExchangeTest {
     return reinterpret_cast<std::byte*>(buffer.on(rank));
   }
 
-  // Ranks meet between moves, with a different one late each time. In a single move no kernel waits for a peer.
+  // Ranks synchronise between moves, with a different one late each time. In a single move no kernel waits for a peer.
   static void move_and_expect(const Rig& rig, int times, const std::function<void(int rank)>& move,
                               const Buffer<std::uint32_t>& buffer, const std::vector<Words>& expected,
                               std::size_t block_words) {
     on_every_rank(rig.backend(), [&](int rank) {
       for (int time = 0; time < times; ++time) {
         if (time > 0) {
-          rig.exchange(rank).meet();
+          rig.exchange(rank).barrier();
         }
         std::this_thread::sleep_for(rank == time % rig.ranks() ? 1ms : 0ms);
         move(rank);
@@ -247,7 +247,7 @@ class ExchangeSwitch : public ExchangeTest {
 };
 MOEBIUS_ON_EVERY_BACKEND(ExchangeSwitch);
 
-TEST_P(ExchangeSwitch, AMeetingKeepsTranspositionsApart) { transpose_there_and_back(9); }
+TEST_P(ExchangeSwitch, ABarrierKeepsTranspositionsApart) { transpose_there_and_back(9); }
 
 // Named so that compute-sanitizer's run includes it.
 class OpsMoves : public ExchangeSwitch {};
@@ -294,8 +294,8 @@ class ExchangeFailure : public DeviceTest {
     return {make_backend({.ranks = ranks, .peer_deadline = deadline}), small_dimensions(ranks), kGiB / 16};
   }
 
-  static void meet(const Rig& rig, int rank) {
-    rig.exchange(rank).meet();
+  static void barrier(const Rig& rig, int rank) {
+    rig.exchange(rank).barrier();
     rig.device(rank).wait();
   }
 };
@@ -311,7 +311,7 @@ TEST_P(ExchangeFailure, TheDeadlineNamesTheMissingRank) {
         reduce->queue(rank);
       }
       if (rank == 0) {
-        meet(rig, rank);
+        barrier(rig, rank);
       }
     };
     EXPECT_THAT([&] { on_every_rank(rig.backend(), only_rank_0); }, ThrowsMessage<Error>(HasSubstr("for rank 1")));
@@ -325,7 +325,7 @@ TEST_P(ExchangeFailure, AbortEndsEveryWait) {
       std::this_thread::sleep_for(20ms);
       rig.backend().abort();
     } else {
-      EXPECT_THROW(meet(rig, rank), Error);
+      EXPECT_THROW(barrier(rig, rank), Error);
     }
   });
 }
@@ -341,7 +341,7 @@ TEST(ExchangeOnCpu, ARankThatKeepsWorkingIsWaitedFor) {
       rig.ops(rank).fill({.data = buffer.on(rank), .rows = {0, 1}, .columns = {0, 64}});
       std::this_thread::sleep_for(5ms);
     }
-    rig.exchange(rank).meet();
+    rig.exchange(rank).barrier();
   }));
 }
 

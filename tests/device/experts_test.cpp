@@ -54,7 +54,7 @@ class OpsRoute : public DeviceTest {
   static Chosen route(Rig& rig, const std::vector<Bf16>& inputs, const Router& router, const Indices& positions) {
     const int rows = static_cast<int>(positions.size());
     const Batch batch{
-        .rows = rows, .decode_rows = rows, .positions = rig.put(positions).on(), .seats = rig.put(Indices(rows)).on()};
+        .rows = rows, .decode_rows = rows, .positions = rig.put(positions).on(), .slots = rig.put(Indices(rows)).on()};
     const Bf16* on_device = rig.put(inputs).on();
     const Routed routed = rig.ops().route(on_device, router, batch);
     EXPECT_EQ(routed.inputs, on_device);
@@ -104,7 +104,7 @@ TEST_P(OpsRoute, ChoosesTheLikeliest) {
     for (const int rows : kRowCounts) {
       renormalize = !renormalize;
       SCOPED_TRACE(shape.with_rows(rows) + (renormalize ? ", renormalized" : ""));
-      const Indices kinds = inputs.draw_kinds(rows, rows);
+      const Indices kinds = inputs.sample_kinds(rows, rows);
       expect_choices(shape, renormalize, logits, kinds,
                      route(rig, inputs.bits(kinds), {matrix, renormalize}, Indices(rows)));
     }
@@ -140,10 +140,10 @@ class OpsExperts : public DeviceTest {
     const std::size_t spacing = *routings.begin() == Routing::kFar ? experts.matrix_size() : array_size;
     Rig rig = make_rig(shape.dimensions(), ((array_size + (2 * spacing)) * sizeof(Bf16)) + kGiB);
     const auto arrays = rig.reserve<Bf16>(array_size + (2 * spacing));
-    const auto tally = rig.reserve<std::uint32_t>(1);
+    const auto expert_counter = rig.reserve<std::uint32_t>(1);
     const ExpertWeights weights{arrays.on(),   arrays.on() + spacing, arrays.on() + (2 * spacing),
-                                shape.experts, shape.width,           tally.on()};
-    std::uint32_t neurons_read = 0;
+                                shape.experts, shape.width,           expert_counter.on()};
+    std::uint32_t channels_read = 0;
     const RoutedBuffers routed(rig, row_counts.back());
     std::set<int> written = {-1};
     rig.ops().experts(routed.on(0, 0), weights);
@@ -166,8 +166,8 @@ class OpsExperts : public DeviceTest {
                     actual, shape.hidden, kRoundedStages);
         std::set<int> used(choices.experts.begin(), choices.experts.end());
         used.erase(-1);
-        neurons_read += used.size() * shape.width;
-        EXPECT_EQ(tally.read()[0], neurons_read);
+        channels_read += used.size() * shape.width;
+        EXPECT_EQ(expert_counter.read()[0], channels_read);
       }
     }
     rig.expect_guards_intact();

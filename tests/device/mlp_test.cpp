@@ -9,7 +9,7 @@ namespace {
 
 struct MlpShape {
   int hidden = 0;
-  int neurons = 0;
+  int intermediate = 0;
   bool scaled = false;
   int margin = 0;  // makes the down projection a strided view, as under TP
 };
@@ -18,9 +18,9 @@ class TestMlp {
  public:
   TestMlp(Rig& rig, const MlpShape& shape, const Inputs& inputs) : hidden_(shape.hidden) {
     const float unit = 1.0F / std::sqrt(static_cast<float>(shape.hidden));
-    const Tensor gate(11, shape.neurons, shape.hidden, 2.0F * unit);
-    const Tensor up(12, shape.neurons, shape.hidden, unit);
-    const Tensor down(13, shape.hidden, shape.neurons, 1.0F / std::sqrt(static_cast<float>(shape.neurons)));
+    const Tensor gate(11, shape.intermediate, shape.hidden, 2.0F * unit);
+    const Tensor up(12, shape.intermediate, shape.hidden, unit);
+    const Tensor down(13, shape.hidden, shape.intermediate, 1.0F / std::sqrt(static_cast<float>(shape.intermediate)));
     const Tensor scale(14, 1, shape.hidden, unit);
     weights_ = {gate.put(rig), up.put(rig), down.put(rig, shape.margin), shape.scaled ? scale.put(rig) : Matrix{}};
 
@@ -28,10 +28,10 @@ class TestMlp {
     for (int kind = 0; kind < inputs.kinds(); ++kind) {
       const auto x = inputs.of_kind(kind);
       const float factor = shape.scaled ? sigmoid(scale.apply(x)[0]) : 1.0F;
-      Floats neurons = gate.apply(x);
-      std::ranges::transform(neurons, up.apply(x), neurons.begin(),
+      Floats intermediate = gate.apply(x);
+      std::ranges::transform(intermediate, up.apply(x), intermediate.begin(),
                              [&](float g, float u) { return g * sigmoid(g) * u * factor; });
-      outputs_.push_back(down.apply(neurons));
+      outputs_.push_back(down.apply(intermediate));
     }
   }
 
@@ -59,7 +59,7 @@ class OpsMlp : public DeviceTest {
   static Dimensions dimensions_for(const MlpShape& shape) {
     Dimensions dimensions = small_dimensions();
     dimensions.hidden = shape.hidden;
-    dimensions.tp_mlp_width = dimensions.ep_mlp_width = shape.neurons;
+    dimensions.tp_mlp_width = dimensions.ep_mlp_width = shape.intermediate;
     return dimensions;
   }
 
@@ -67,19 +67,19 @@ class OpsMlp : public DeviceTest {
     Dimensions dimensions = dimensions_for(shape);
     dimensions.experts = dimensions.experts_per_token = dimensions.expert_width = 0;
     Rig rig = make_rig(dimensions);
-    const double products = 3.0 * shape.neurons * shape.hidden;
+    const double products = 3.0 * shape.intermediate * shape.hidden;
     const Inputs inputs(shape.hidden, products);
     const TestMlp mlp(rig, shape, inputs);
     rig.ops().mlp(mlp.weights().gate.data, 0, mlp.weights(), {});
     for (const int rows : kRowCounts) {
       if (affordable(products * rows)) {
-        Indices kinds = inputs.draw_kinds(rows, rows);
+        Indices kinds = inputs.sample_kinds(rows, rows);
         if (rows > 1) {
           kinds[rows / 2] = -1;
         }
         const Branch branch = rig.ops().mlp(rig.put(inputs.bits(kinds)).on(), rows, mlp.weights(), {});
-        expect_rows(describe({{"rows", rows}, {"hidden", shape.hidden}, {"neurons", shape.neurons}}), mlp.apply(kinds),
-                    read_branch(rig, branch, rows), shape.hidden, kRoundedStages);
+        expect_rows(describe({{"rows", rows}, {"hidden", shape.hidden}, {"neurons", shape.intermediate}}),
+                    mlp.apply(kinds), read_branch(rig, branch, rows), shape.hidden, kRoundedStages);
       }
     }
     rig.expect_guards_intact();
@@ -89,17 +89,17 @@ MOEBIUS_ON_EVERY_BACKEND(OpsMlp);
 
 // Gate and up together end in the middle of the widest tiles.
 TEST_P(OpsMlp, Narrow) {
-  run_dense({.hidden = 320, .neurons = 64});
-  run_dense({.hidden = 64, .neurons = 192, .scaled = true, .margin = 64});
+  run_dense({.hidden = 320, .intermediate = 64});
+  run_dense({.hidden = 64, .intermediate = 192, .scaled = true, .margin = 64});
 }
 
 TEST_P(OpsMlp, RealShapes) {
-  run_dense({.hidden = on_cpu() ? 128 : 2048, .neurons = 704, .scaled = true, .margin = 704});
-  run_dense({.hidden = on_cpu() ? 64 : 4096, .neurons = 14336});
+  run_dense({.hidden = on_cpu() ? 128 : 2048, .intermediate = 704, .scaled = true, .margin = 704});
+  run_dense({.hidden = on_cpu() ? 64 : 4096, .intermediate = 14336});
 }
 
 TEST_P(OpsMlp, AddsWhatTheExpertsMade) {
-  const MlpShape shape{.hidden = 192, .neurons = 320, .scaled = true};
+  const MlpShape shape{.hidden = 192, .intermediate = 320, .scaled = true};
   const Dimensions dimensions = dimensions_for(shape);
   Rig rig = make_rig(dimensions);
   TestExperts experts(dimensions, dimensions.expert_width);

@@ -36,19 +36,19 @@ TEST_P(OpsBasic, ArenasStartAsZerosAndCopiesComeBack) {
   expect_same_bytes("a round trip", {host.get(), kBytes}, {&host[kBytes], kBytes}, kBytes);
 }
 
-TEST_P(OpsBasic, FillIsSeededValueBitForBit) {
+TEST_P(OpsBasic, FillIsDummyValueBitForBit) {
   Rig rig = make_rig(small_dimensions());
-  for (SeededFill fill : {SeededFill{.rows = {0, 1}, .columns = {0, 64}, .seed = 1, .center = 1.0F, .spread = 0.1F},
-                          SeededFill{.rows = {151'000, 333}, .columns = {24, 1000}, .seed = ~0ULL, .spread = 0.02F},
-                          SeededFill{.rows = {7, 70'000}, .columns = {3, 8}, .seed = 3, .spread = 1.0F},
-                          SeededFill{.rows = {5, 0}, .columns = {0, 64}}}) {
+  for (DummyFill fill : {DummyFill{.rows = {0, 1}, .columns = {0, 64}, .seed = 1, .center = 1.0F, .spread = 0.1F},
+                         DummyFill{.rows = {151'000, 333}, .columns = {24, 1000}, .seed = ~0ULL, .spread = 0.02F},
+                         DummyFill{.rows = {7, 70'000}, .columns = {3, 8}, .seed = 3, .spread = 1.0F},
+                         DummyFill{.rows = {5, 0}, .columns = {0, 64}}}) {
     const auto buffer = rig.poisoned<Bf16>(fill.rows.count, fill.columns.count);
     fill.data = buffer.on();
     rig.ops().fill(fill);
     std::vector<Bf16> expected;
     for (int row = fill.rows.first; row < fill.rows.end(); ++row) {
       for (int column = fill.columns.first; column < fill.columns.end(); ++column) {
-        expected.push_back(seeded_value(fill, row, column));
+        expected.push_back(dummy_value(fill, row, column));
       }
     }
     expect_same(describe({{"fill of rows", fill.rows.count}}), expected, buffer.read(), fill.columns.count);
@@ -129,7 +129,7 @@ class OpsLogits : public DeviceTest {
     constexpr float kScale = 0.375F;
     Dimensions dimensions = with_hidden(hidden);
     dimensions.vocabulary = dimensions.vocabulary_shard = columns;
-    dimensions.max_draws = columns > 10'000 ? 200 : kRowCounts.back();
+    dimensions.max_samples = columns > 10'000 ? 200 : kRowCounts.back();
     Rig rig = make_rig(dimensions, 2 * kGiB);
     const Tensor head(1, columns, hidden, 0.05F);
     const Matrix matrix = head.put(rig, margin);
@@ -140,8 +140,8 @@ class OpsLogits : public DeviceTest {
     }
     rig.ops().logits(matrix.data, 0, matrix, kScale, rig.poisoned<float>(0).on());
     for (const int rows : kRowCounts) {
-      if (rows <= dimensions.max_draws && affordable(1.0 * rows * hidden * columns)) {
-        const Indices kinds = inputs.draw_kinds(rows, rows);
+      if (rows <= dimensions.max_samples && affordable(1.0 * rows * hidden * columns)) {
+        const Indices kinds = inputs.sample_kinds(rows, rows);
         const auto logits = rig.poisoned<float>(rows, columns);
         rig.ops().logits(rig.put(inputs.bits(kinds)).on(), rows, matrix, kScale, logits.on());
         const Floats actual = logits.read();

@@ -118,7 +118,7 @@ Matrix Tensor::put(Rig& rig, int margin) const {
 Inputs::Inputs(int hidden, double products_per_kind)
     : kinds_(hidden, static_cast<int>(std::clamp(1e8 / products_per_kind, 3.0, 61.0)), hidden) {}
 
-Indices Inputs::draw_kinds(int rows, std::uint64_t seed) const {
+Indices Inputs::sample_kinds(int rows, std::uint64_t seed) const {
   // Neighbours differ, since a slip by one row is the likeliest.
   Indices drawn(rows);
   int kind = 0;

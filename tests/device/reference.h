@@ -66,7 +66,7 @@ class Inputs {
 
   [[nodiscard]] int kinds() const { return kinds_.rows(); }
   [[nodiscard]] std::span<const float> of_kind(int kind) const { return kinds_.row(kind); }
-  [[nodiscard]] Indices draw_kinds(int rows, std::uint64_t seed) const;
+  [[nodiscard]] Indices sample_kinds(int rows, std::uint64_t seed) const;
   // A negative kind gives a row of NaN.
   [[nodiscard]] std::vector<Bf16> bits(const Indices& kinds) const;
   // The product of each kind with `weights`.

@@ -33,7 +33,7 @@ Dimensions small_dimensions(int ranks) {
           .vocabulary_shard = 128,
           .max_tp_rows = kRowCounts.back(),
           .max_ep_rows = kRowCounts.back(),
-          .max_draws = 8};
+          .max_samples = 8};
 }
 
 Rig::Rig(std::unique_ptr<Backend> backend, const Dimensions& dimensions, std::size_t buffer_bytes)

@@ -40,29 +40,29 @@ class Distribution {
 
   [[nodiscard]] TokenId at_place(int place) const { return order_[place]; }
 
-  void expect_logprob(const ScoredToken& chosen) const {
+  void expect_logprob(const TokenLogprob& chosen) const {
     ASSERT_TRUE(chosen.token >= 0 && chosen.token < std::ssize(logits_)) << "token " << chosen.token;
     EXPECT_NEAR(chosen.logprob, logits_[chosen.token] - log_total_, kLogprobError);
   }
 
-  void expect_tempered_logprob(const Sampling& sampling, const ScoredToken& chosen) const {
+  void expect_processed_logprob(const Sampling& sampling, const TokenLogprob& chosen) const {
     const double temperature = sampling.temperature == 0.0F ? 1.0 : sampling.temperature;
     EXPECT_NEAR(chosen.logprob,
                 scaled(chosen.token, temperature) - std::log(weight_of_first(order_.size(), temperature)),
                 kLogprobError);
   }
 
-  void expect_chosen(const Draw& draw, const ScoredToken& chosen) const {
-    if (draw.given != kSample || draw.sampling.temperature == 0.0F) {
-      EXPECT_EQ(chosen.token, draw.given != kSample ? draw.given : order_[0]);
+  void expect_chosen(const SampleRow& sample_row, const TokenLogprob& chosen) const {
+    if (sample_row.given != kSample || sample_row.sampling.temperature == 0.0F) {
+      EXPECT_EQ(chosen.token, sample_row.given != kSample ? sample_row.given : order_[0]);
       return;
     }
     // Rounding may move the edges of top-p and min-p a little, and swap two scores that are nearly equal.
     const std::size_t place = std::ranges::find(order_, chosen.token) - order_.begin();
-    EXPECT_LT(place, allowed(draw.sampling, 1e-4)) << "token " << chosen.token << " is not allowed";
-    const TokenId winner = std::ranges::max(std::span(order_).first(allowed(draw.sampling, -1e-4)), {},
-                                            [&](TokenId token) { return score(draw, token); });
-    EXPECT_GE(score(draw, chosen.token), score(draw, winner) - 1e-3)
+    EXPECT_LT(place, allowed(sample_row.sampling, 1e-4)) << "token " << chosen.token << " is not allowed";
+    const TokenId winner = std::ranges::max(std::span(order_).first(allowed(sample_row.sampling, -1e-4)), {},
+                                            [&](TokenId token) { return score(sample_row, token); });
+    EXPECT_GE(score(sample_row, chosen.token), score(sample_row, winner) - 1e-3)
         << "chose " << chosen.token << ", at place " << place << " by logit, rather than " << winner;
   }
 
@@ -88,9 +88,9 @@ class Distribution {
     return total;
   }
 
-  [[nodiscard]] double score(const Draw& draw, TokenId token) const {
-    const double unit = random_unit(mix_seed(draw.sampling.seed, draw.position), token);
-    return scaled(token, draw.sampling.temperature) - std::log(-std::log(unit));
+  [[nodiscard]] double score(const SampleRow& sample_row, TokenId token) const {
+    const double unit = random_unit(mix_seed(sample_row.sampling.seed, sample_row.position), token);
+    return scaled(token, sample_row.sampling.temperature) - std::log(-std::log(unit));
   }
 
   // `count`, or more if that would part equal logits.
@@ -128,10 +128,10 @@ class Distribution {
 
 class OpsSample : public DeviceTest {
  protected:
-  static constexpr int kMaxDraws = 40;
+  static constexpr int kMaxSampleRows = 40;
 
   struct Results {
-    std::vector<ScoredToken> chosen;
+    std::vector<TokenLogprob> chosen;
     std::vector<TopTokens> top;
   };
 
@@ -139,14 +139,14 @@ class OpsSample : public DeviceTest {
     Dimensions dimensions = small_dimensions();
     dimensions.vocabulary = vocabulary;
     dimensions.vocabulary_shard = round_up(vocabulary + 1, 64);
-    dimensions.max_draws = kMaxDraws;
+    dimensions.max_samples = kMaxSampleRows;
     return make_rig(dimensions);
   }
 
-  // Draw i is made from row i % rows.size().
-  static Results sample(Rig& rig, const std::vector<Floats>& rows, const std::vector<Draw>& draws,
-                        const std::vector<std::uint32_t>& edit_words = {0}, const Indices& last_tokens = {0}) {
-    const int count = static_cast<int>(draws.size());
+  // Sample i is made from row i % rows.size().
+  static Results sample(Rig& rig, const std::vector<Floats>& rows, const std::vector<SampleRow>& samples,
+                        const std::vector<std::uint32_t>& processor_words = {0}, const Indices& last_tokens = {0}) {
+    const int count = static_cast<int>(samples.size());
     const std::size_t columns = rig.dimensions().vocabulary_shard;
     const auto logits = rig.reserve<float>(count + 1, columns);
     for (int i = 0; i < count; ++i) {
@@ -154,12 +154,12 @@ class OpsSample : public DeviceTest {
       row.resize(columns, i % 2 == 0 ? 1e4F : to_float(kNan));
       logits.write(row, 0, i * columns);
     }
-    const auto on_device = rig.poisoned<Draw>(count + 1);
-    on_device.write(draws);
-    const auto chosen = rig.poisoned<ScoredToken>(count + 1);
+    const auto on_device = rig.poisoned<SampleRow>(count + 1);
+    on_device.write(samples);
+    const auto chosen = rig.poisoned<TokenLogprob>(count + 1);
     const auto top = rig.poisoned<TopTokens>(count + 1);
     rig.ops().sample(logits.on(), {on_device.on(), rig.put(Indices{count}).on(), count + 1, chosen.on(), top.on(),
-                                   rig.put(edit_words).on(), rig.put(last_tokens).on()});
+                                   rig.put(processor_words).on(), rig.put(last_tokens).on()});
     Results results{chosen.read(), top.read()};
     EXPECT_EQ(results.chosen.back().token, -1) << "a draw past the count was made";
     rig.expect_guards_intact();
@@ -173,26 +173,26 @@ class OpsSample : public DeviceTest {
       const std::vector rows = {make_logits(Logits::kPeaked, vocabulary), make_logits(Logits::kFlat, vocabulary),
                                 make_logits(Logits::kTied, vocabulary), make_logits(Logits::kFew, vocabulary)};
       const std::vector<Distribution> distributions(rows.begin(), rows.end());
-      std::vector<Draw> draws(vocabulary < 10'000 ? kMaxDraws - 1 : settings.size() * rows.size());
-      for (int i = 0; i < std::ssize(draws); ++i) {
-        draws[i] = {.sampling = settings.begin()[i / rows.size() % settings.size()],
-                    .position = 37 * i,
-                    .given = given ? vocabulary - 1 - (i * i % vocabulary) : kSample};
-        draws[i].sampling.seed = mix_seed(vocabulary, i);
+      std::vector<SampleRow> samples(vocabulary < 10'000 ? kMaxSampleRows - 1 : settings.size() * rows.size());
+      for (int i = 0; i < std::ssize(samples); ++i) {
+        samples[i] = {.sampling = settings.begin()[i / rows.size() % settings.size()],
+                      .position = 37 * i,
+                      .given = given ? vocabulary - 1 - (i * i % vocabulary) : kSample};
+        samples[i].sampling.seed = mix_seed(vocabulary, i);
       }
-      const Results results = sample(rig, rows, draws);
-      for (std::size_t i = 0; i < draws.size(); ++i) {
-        const Sampling& sampling = draws[i].sampling;
+      const Results results = sample(rig, rows, samples);
+      for (std::size_t i = 0; i < samples.size(); ++i) {
+        const Sampling& sampling = samples[i].sampling;
         constexpr std::array kKinds = {"peaked", "flat", "tied", "few"};
         SCOPED_TRACE(testing::Message() << "vocabulary " << vocabulary << ", draw " << i << ", "
                                         << kKinds.at(i % rows.size()) << " logits, temperature " << sampling.temperature
                                         << ", top-k " << sampling.top_k << ", top-p " << sampling.top_p);
-        if (sampling.tempered_logprob && !given) {
-          distributions[i % rows.size()].expect_tempered_logprob(sampling, results.chosen[i]);
+        if (sampling.processed_logprob && !given) {
+          distributions[i % rows.size()].expect_processed_logprob(sampling, results.chosen[i]);
         } else {
           distributions[i % rows.size()].expect_logprob(results.chosen[i]);
         }
-        distributions[i % rows.size()].expect_chosen(draws[i], results.chosen[i]);
+        distributions[i % rows.size()].expect_chosen(samples[i], results.chosen[i]);
         distributions[i % rows.size()].expect_top(sampling.top_logprobs, results.top[i]);
       }
     }
@@ -225,11 +225,11 @@ TEST_P(OpsSample, MinP) {
 TEST_P(OpsSample, GivenTokens) { run({{.temperature = 0.0F}, {.top_k = 1, .top_logprobs = 2}}, /*given=*/true); }
 
 TEST_P(OpsSample, TemperedLogprobs) {
-  run({{.temperature = 0.0F, .tempered_logprob = true},
-       {.tempered_logprob = true},
-       {.temperature = 0.6F, .top_p = 0.5F, .top_logprobs = 2, .tempered_logprob = true},
-       {.temperature = 2.0F, .top_k = 3, .tempered_logprob = true}});
-  run({{.temperature = 0.6F, .tempered_logprob = true}}, /*given=*/true);
+  run({{.temperature = 0.0F, .processed_logprob = true},
+       {.processed_logprob = true},
+       {.temperature = 0.6F, .top_p = 0.5F, .top_logprobs = 2, .processed_logprob = true},
+       {.temperature = 2.0F, .top_k = 3, .processed_logprob = true}});
+  run({{.temperature = 0.6F, .processed_logprob = true}}, /*given=*/true);
 }
 
 TEST_P(OpsSample, TopLogprobs) {
@@ -238,70 +238,73 @@ TEST_P(OpsSample, TopLogprobs) {
        {.top_k = 2, .top_logprobs = kMaxTopLogprobs}});
 }
 
-// The bits of a draw's number say which edits it has. They fall on the likeliest tokens, so that each matters.
+// The bits of a sample's number say which logits processors it has. They fall on the likeliest tokens, so that each
+// matters.
 TEST_P(OpsSample, EditsDecideTheTokenAndLeaveItsLogprobAloneUnlessItIsTempered) {
   constexpr int kDraws = 32;
   for (const auto [vocabulary, tempered] : {std::pair{50, false}, {49'155, false}, {49'155, true}}) {
     const Floats logits = make_logits(Logits::kPeaked, vocabulary);
     const Distribution model(logits);
-    std::vector<Draw> draws(kDraws);
-    std::vector<Floats> edited(kDraws, logits);
+    std::vector<SampleRow> samples(kDraws);
+    std::vector<Floats> processed(kDraws, logits);
     std::vector<std::uint32_t> words;
     Indices last_tokens(kDraws);
     for (int i = 0; i < kDraws; ++i) {
       const auto has = [i](int bit) { return ((i >> bit) & 1) != 0; };
       const std::array<Sampling, 3> settings{
           {{.temperature = 0.0F}, {.temperature = 0.5F}, {.top_p = 0.8F, .top_k = 9}}};
-      Draw& draw = draws[i] = {.sampling = settings[i % 3], .position = i, .seat = kDraws - 1 - i};
-      draw.sampling.top_logprobs = 3;
-      draw.sampling.tempered_logprob = tempered;
+      SampleRow& sample_row = samples[i] = {.sampling = settings[i % 3], .position = i, .slot = kDraws - 1 - i};
+      sample_row.sampling.top_logprobs = 3;
+      sample_row.sampling.processed_logprob = tempered;
       const Penalties penalties{.presence = has(4) ? -0.5F : 1.5F, .frequency = 0.75F, .repetition = 1.25F};
-      draw.edits = {.first_word = static_cast<int>(words.size()),
-                    .mask_words = has(0) ? mask_words_for(vocabulary) : 0,
-                    .tokens = has(1) ? std::min(vocabulary - 1, 2500) : 0,
-                    .penalties = penalties,
-                    .holds_back_stops = has(2),
-                    .counts_last_sampled = has(3)};
-      const TokenId last = last_tokens[draw.seat] = model.at_place(i % 5 < 2 ? 0 : 1);
-      for (int word = 0; word < draw.edits.mask_words; ++word) {
+      sample_row.processors = {.first_word = static_cast<int>(words.size()),
+                               .mask_words = has(0) ? mask_words_for(vocabulary) : 0,
+                               .tokens = has(1) ? std::min(vocabulary - 1, 2500) : 0,
+                               .penalties = penalties,
+                               .holds_back_stops = has(2),
+                               .counts_last_sampled = has(3)};
+      const TokenId last = last_tokens[sample_row.slot] = model.at_place(i % 5 < 2 ? 0 : 1);
+      for (int word = 0; word < sample_row.processors.mask_words; ++word) {
         words.push_back(random_bits(i, word));
       }
       // The likeliest token has no entry in the list.
-      for (int place = 0; place <= draw.edits.tokens; ++place) {
-        TokenEdit edit{.token = model.at_place(place)};
+      for (int place = 0; place <= sample_row.processors.tokens; ++place) {
+        TokenAdjustment adjustment{.token = model.at_place(place)};
         if (place > 0) {
-          edit = {edit.token, 4.0F * random_unit(i, place), random_bits(i, place) % 3, place % 4 == 0, place % 3 == 1};
-          std::ranges::copy(std::bit_cast<std::array<std::uint32_t, kTokenEditWords>>(edit), std::back_inserter(words));
+          adjustment = {adjustment.token, 4.0F * random_unit(i, place), random_bits(i, place) % 3, place % 4 == 0,
+                        place % 3 == 1};
+          std::ranges::copy(std::bit_cast<std::array<std::uint32_t, kTokenAdjustmentWords>>(adjustment),
+                            std::back_inserter(words));
         }
-        const int count = static_cast<int>(edit.replies) + int{has(3) && edit.token == last};
-        float& logit = edited[i][edit.token];
-        logit += edit.bias;
-        logit *= count == 0 && edit.in_prompt == 0 ? 1.0F : logit > 0 ? 0.8F : 1.25F;
+        const int count = static_cast<int>(adjustment.replies) + int{has(3) && adjustment.token == last};
+        float& logit = processed[i][adjustment.token];
+        logit += adjustment.bias;
+        logit *= count == 0 && adjustment.in_prompt == 0 ? 1.0F : logit > 0 ? 0.8F : 1.25F;
         logit -= count == 0 ? 0.0F : penalties.presence + (penalties.frequency * count);
-        logit = has(2) && edit.stops != 0 ? -1e9F : logit;
+        logit = has(2) && adjustment.stops != 0 ? -1e9F : logit;
       }
       if (has(3) && !has(1) && last != model.at_place(0)) {
-        float& logit = edited[i][last];
+        float& logit = processed[i][last];
         logit = (logit * (logit > 0 ? 0.8F : 1.25F)) - penalties.presence - penalties.frequency;
       }
       for (TokenId token = 0; has(0) && token < vocabulary; ++token) {
-        edited[i][token] = ((random_bits(i, token / 32) >> (token % 32)) & 1U) != 0 ? edited[i][token] : -1e9F;
+        processed[i][token] = ((random_bits(i, token / 32) >> (token % 32)) & 1U) != 0 ? processed[i][token] : -1e9F;
       }
     }
     Rig rig = rig_for(vocabulary);
-    const Results results = sample(rig, {logits}, draws, words, last_tokens);
+    const Results results = sample(rig, {logits}, samples, words, last_tokens);
     for (int i = 0; i < kDraws; ++i) {
       SCOPED_TRACE(testing::Message() << "vocabulary " << vocabulary << ", draw " << i);
-      const Distribution drawn_from(edited[i]);
-      drawn_from.expect_chosen(draws[i], results.chosen[i]);
-      tempered ? drawn_from.expect_tempered_logprob(draws[i].sampling, results.chosen[i])
+      const Distribution drawn_from(processed[i]);
+      drawn_from.expect_chosen(samples[i], results.chosen[i]);
+      tempered ? drawn_from.expect_processed_logprob(samples[i].sampling, results.chosen[i])
                : model.expect_logprob(results.chosen[i]);
       model.expect_top(3, results.top[i]);
     }
   }
 }
 
-TEST_P(OpsSample, NoDraws) {
+TEST_P(OpsSample, NoSamples) {
   Rig rig = rig_for(1000);
   EXPECT_EQ(sample(rig, {}, {}).chosen.size(), 1);
 }
@@ -315,16 +318,16 @@ TEST_P(OpsSample, LogitsThatAreNotFiniteGiveValidIdsAndALogprobOfNan) {
   rows[3].back() = to_float(kNan);
   rows[4][77] = kInfinity;
   rows[5][20'000] = -kInfinity;
-  std::vector<Draw> draws;
+  std::vector<SampleRow> samples;
   for (const Sampling sampling : {Sampling{.temperature = 0.0F},
                                   {},
                                   {.top_k = 5},
                                   {.top_p = 0.5F, .top_logprobs = 3},
-                                  {.temperature = 0.5F, .tempered_logprob = true}}) {
-    draws.insert(draws.end(), rows.size(), {.sampling = sampling});
+                                  {.temperature = 0.5F, .processed_logprob = true}}) {
+    samples.insert(samples.end(), rows.size(), {.sampling = sampling});
   }
-  const Results results = sample(rig, rows, draws);
-  for (std::size_t i = 0; i < draws.size(); ++i) {
+  const Results results = sample(rig, rows, samples);
+  for (std::size_t i = 0; i < samples.size(); ++i) {
     const TokenId token = results.chosen[i].token;
     EXPECT_TRUE(token >= 0 && token < kVocabulary) << "draw " << i << " chose " << token;
     EXPECT_EQ(std::isnan(results.chosen[i].logprob), i % rows.size() > 0) << "draw " << i;

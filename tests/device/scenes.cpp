@@ -21,7 +21,7 @@ class Embed final : public Scene {
         table_(total(rows), rig.ranks() * shard_rows_, rig.dimensions().hidden),
         shard_(rig.reserve<Bf16>(shard_rows_, table_.columns())),
         tokens_(rig.reserve<std::int32_t>(std::ranges::max(rows))),
-        last_tokens_(rig.reserve<TokenId>(kSeats)),
+        last_tokens_(rig.reserve<TokenId>(kSlots)),
         hidden_(rig, std::ranges::max(rows)),
         expected_(rig.ranks()) {
     for (int rank = 0; rank < rig.ranks(); ++rank) {
@@ -40,14 +40,14 @@ class Embed final : public Scene {
       expected_[rank] = hidden_.residual(rank);
       for (int row = 0; row < rows_[rank]; ++row) {
         const int drawn = random_below(vocabulary, seed + rank, row);
-        const int seat = drawn % kSeats;
-        tokens[row] = row % 3 == 1 ? last_token_of(seat) : drawn;
-        std::ranges::transform(table_.row(tokens[row] < 0 ? last_tokens[seat] : drawn),
+        const int slot = drawn % kSlots;
+        tokens[row] = row % 3 == 1 ? last_token_of(slot) : drawn;
+        std::ranges::transform(table_.row(tokens[row] < 0 ? last_tokens[slot] : drawn),
                                &expected_[rank][std::size_t{1} * row * table_.columns()],
                                [](float x) { return kScale * x; });
       }
       tokens_.write(tokens, rank);
-      last_tokens_.write(std::span(last_tokens).first(kSeats), rank);
+      last_tokens_.write(std::span(last_tokens).first(kSlots), rank);
     }
   }
 
@@ -66,7 +66,7 @@ class Embed final : public Scene {
   }
 
  private:
-  static constexpr int kSeats = 20;
+  static constexpr int kSlots = 20;
   static constexpr float kScale = 12.0F;
 
   Rig& rig_;
@@ -185,7 +185,7 @@ class Gather final : public Scene {
     rig_.exchange(rank).gather_rows(inputs_.on(rank), rows_, joined_.on(rank));
     rig_.ops(rank).select_rows({nullptr, joined_.on(rank), total(rows_)}, every_row_.on(rank),
                                {nullptr, copy_.on(rank), total(rows_)});
-    rig_.exchange(rank).meet();
+    rig_.exchange(rank).barrier();
   }
 
   void verify(int /*times*/) override {
@@ -205,21 +205,21 @@ class Gather final : public Scene {
   std::vector<Bf16> expected_;
 };
 
-// Row i belongs to seat i, has a random home or none, and is greedy.
+// Row i belongs to slot i, has a random owner or none, and is greedy.
 class Tokens final : public Scene {
  public:
   Tokens(Rig& rig, int rows)
       : rig_(rig),
         rows_(rows),
         columns_(rig.dimensions().vocabulary_shard),
-        max_draws_(rig.dimensions().max_draws),
+        max_samples_(rig.dimensions().max_samples),
         shard_(rig.reserve<float>(rows, columns_)),
-        homes_(rig.reserve<Home>(rows)),
-        logits_(rig.reserve<float>(max_draws_, std::size_t{1} * rig.ranks() * columns_)),
-        draws_(rig.reserve<Draw>(max_draws_)),
+        owners_(rig.reserve<Owner>(rows)),
+        logits_(rig.reserve<float>(max_samples_, std::size_t{1} * rig.ranks() * columns_)),
+        samples_(rig.reserve<SampleRow>(max_samples_)),
         count_(rig.reserve<std::int32_t>(1)),
-        chosen_(rig.reserve<ScoredToken>(max_draws_)),
-        top_(rig.reserve<TopTokens>(max_draws_)),
+        chosen_(rig.reserve<TokenLogprob>(max_samples_)),
+        top_(rig.reserve<TopTokens>(max_samples_)),
         last_tokens_(rig.reserve<TokenId>(rows)) {}
 
   [[nodiscard]] std::string name() const override { return describe({{"scatter, sample and share of rows", rows_}}); }
@@ -227,8 +227,8 @@ class Tokens final : public Scene {
   void prepare(std::uint64_t seed) override {
     const int ranks = rig_.ranks();
     const Tensor values(seed, rows_, ranks * columns_);
-    std::vector<Home> homes(rows_);
-    std::vector<std::vector<Draw>> draws(ranks);
+    std::vector<Owner> owners(rows_);
+    std::vector<std::vector<SampleRow>> samples(ranks);
     std::vector<Floats> shards(ranks);
     expected_logits_.assign(ranks, {});
     expected_tokens_.assign(rows_, -1);
@@ -239,33 +239,33 @@ class Tokens final : public Scene {
       for (int rank = 0; rank < ranks; ++rank) {
         std::ranges::copy(row_of(logits, rank, columns_), std::back_inserter(shards[rank]));
       }
-      const int home = random_below(ranks, seed + 1, row);
-      if (row % 5 != 2 && std::ssize(draws[home]) < max_draws_) {
-        const bool has_seat = row % 7 != 1;
-        homes[row] = {.rank = home, .index = static_cast<int>(draws[home].size())};
-        draws[home].push_back({.sampling = {.temperature = 0.0F}, .seat = has_seat ? row : -1});
-        std::ranges::copy(logits, std::back_inserter(expected_logits_[home]));
-        expected_tokens_[row] = has_seat ? winner : -1;
+      const int owner = random_below(ranks, seed + 1, row);
+      if (row % 5 != 2 && std::ssize(samples[owner]) < max_samples_) {
+        const bool has_slot = row % 7 != 1;
+        owners[row] = {.rank = owner, .index = static_cast<int>(samples[owner].size())};
+        samples[owner].push_back({.sampling = {.temperature = 0.0F}, .slot = has_slot ? row : -1});
+        std::ranges::copy(logits, std::back_inserter(expected_logits_[owner]));
+        expected_tokens_[row] = has_slot ? winner : -1;
       }
     }
     logits_.poison();
     last_tokens_.poison();
     for (int rank = 0; rank < ranks; ++rank) {
       shard_.write(shards[rank], rank);
-      homes_.write(homes, rank);
-      draws_.write(draws[rank], rank);
-      count_.write(Indices{static_cast<int>(draws[rank].size())}, rank);
+      owners_.write(owners, rank);
+      samples_.write(samples[rank], rank);
+      count_.write(Indices{static_cast<int>(samples[rank].size())}, rank);
       expected_logits_[rank].resize(logits_.size(), to_float(kNan));
     }
   }
 
   void queue(int rank) override {
-    const Draws draws{draws_.on(rank), count_.on(rank), max_draws_, chosen_.on(rank), top_.on(rank)};
+    const SampleBatch samples{samples_.on(rank), count_.on(rank), max_samples_, chosen_.on(rank), top_.on(rank)};
     RowCounts most{};
-    most.fill(std::min(rows_, max_draws_));
-    rig_.exchange(rank).scatter_logits(shard_.on(rank), homes_.on(rank), rows_, most, logits_.on(rank));
-    rig_.ops(rank).sample(logits_.on(rank), draws);
-    rig_.exchange(rank).share_tokens(draws, last_tokens_.on(rank));
+    most.fill(std::min(rows_, max_samples_));
+    rig_.exchange(rank).scatter_logits(shard_.on(rank), owners_.on(rank), rows_, most, logits_.on(rank));
+    rig_.ops(rank).sample(logits_.on(rank), samples);
+    rig_.exchange(rank).share_tokens(samples, last_tokens_.on(rank));
   }
 
   void verify(int /*times*/) override {
@@ -280,13 +280,13 @@ class Tokens final : public Scene {
   Rig& rig_;
   int rows_;
   int columns_;
-  int max_draws_;
+  int max_samples_;
   Buffer<float> shard_;
-  Buffer<Home> homes_;
+  Buffer<Owner> owners_;
   Buffer<float> logits_;
-  Buffer<Draw> draws_;
+  Buffer<SampleRow> samples_;
   Buffer<std::int32_t> count_;
-  Buffer<ScoredToken> chosen_;
+  Buffer<TokenLogprob> chosen_;
   Buffer<TopTokens> top_;
   Buffer<TokenId> last_tokens_;
   std::vector<Floats> expected_logits_;
@@ -330,7 +330,7 @@ void play(Rig& rig, const Scenes& scenes) {
       dawdle(rig, rank, moment++);
       scene->queue(rank);
     }
-    rig.exchange(rank).meet();
+    rig.exchange(rank).barrier();
   });
   if (rig.backend().has_graphs()) {
     std::vector<std::unique_ptr<Graph>> graphs(rig.ranks());
@@ -339,7 +339,7 @@ void play(Rig& rig, const Scenes& scenes) {
         for (const auto& scene : scenes) {
           scene->queue(rank);
         }
-        rig.exchange(rank).meet();
+        rig.exchange(rank).barrier();
       });
     });
     play_rounds(rig, scenes, "from a graph", [&](int rank, int moment) {

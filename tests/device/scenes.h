@@ -25,7 +25,7 @@ class Scene {
 
 using Scenes = std::vector<std::shared_ptr<Scene>>;
 
-// Plays all scenes and a meeting several times over with no wait in between, while ranks are delayed at random.
+// Plays all scenes and a barrier several times over with no wait in between, while ranks are delayed at random.
 // Then does so again with other data, and from a graph where the back end has graphs.
 void play(Rig& rig, const Scenes& scenes);
 

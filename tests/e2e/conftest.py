@@ -39,14 +39,14 @@ def scripted(scripted_model):
 
 
 @pytest.fixture(scope="session")
-def seeded_model(tmp_path_factory):
+def dummy_model(tmp_path_factory):
     """Arguments for a tiny model with dummy weights and no tokenizer."""
     return [write_config(tmp_path_factory.mktemp("seeded")), "--load-format", "dummy", "--device", "cpu"]
 
 
 @pytest.fixture(scope="session")
-def seeded(seeded_model):
-    with Server(*seeded_model, "--max-model-len", 256, "--kv-cache-tokens", 16384) as server:
+def seeded(dummy_model):
+    with Server(*dummy_model, "--max-model-len", 256, "--kv-cache-tokens", 16384) as server:
         yield server
 
 

@@ -57,8 +57,8 @@ def assert_controls(server, key):
         ([], {"VLLM_API_KEY": "right"}),
     ],
 )
-def test_key_guards_all_but_the_probes_the_metrics_and_the_bare_page(seeded_model, flags, env):
-    with Server(*seeded_model, *SMALL, *flags, env=env) as server:
+def test_key_guards_all_but_the_probes_the_metrics_and_the_bare_page(dummy_model, flags, env):
+    with Server(*dummy_model, *SMALL, *flags, env=env) as server:
         for path in ["/live", "/health", "/metrics", "/"]:
             assert server.exchange("GET", path)[0].status == 200
         guarded = [("GET", path, None) for path in ["/stats", "/layout", "/v1/models", "/nowhere", "/health/../layout"]]
@@ -72,8 +72,8 @@ def test_key_guards_all_but_the_probes_the_metrics_and_the_bare_page(seeded_mode
     assert not re.search("right|wrong", server.log)
 
 
-def test_without_a_key_other_origins_and_names_are_refused(seeded_model):
-    with Server("--allowed-hosts", "a.test,b.test", *seeded_model, *SMALL) as server:
+def test_without_a_key_other_origins_and_names_are_refused(dummy_model):
+    with Server("--allowed-hosts", "a.test,b.test", *dummy_model, *SMALL) as server:
         for headers, status in [
             ({"Origin": "https://other.test", "Content-Type": "text/plain"}, 403),
             ({"Host": "other.test", "Origin": "http://other.test"}, 403),
@@ -104,8 +104,8 @@ def test_listening_beyond_loopback_without_a_key_warns(key):
     assert bool(re.search("warning: .*beyond loopback", log)) == (not key)
 
 
-def test_without_an_admin_key_the_api_key_controls_nothing(seeded_model):
-    with Server(*seeded_model, *SMALL, "--api-key", USER) as server:
+def test_without_an_admin_key_the_api_key_controls_nothing(dummy_model):
+    with Server(*dummy_model, *SMALL, "--api-key", USER) as server:
         assert control_refusals(server, USER) == {(403, "control_disabled")}
         assert server.exchange("HEAD", "/flush_cache", None, bearer(USER))[0].status == 403
         status, reply = ask(server, None, "POST", "/release_memory_occupation")
@@ -116,8 +116,8 @@ def test_without_an_admin_key_the_api_key_controls_nothing(seeded_model):
         assert ask(server, USER, "GET", "/layout")[1]["switches"] == 0
 
 
-def test_the_admin_key_controls_and_chats_and_is_never_shown(seeded_model):
-    with Server(*seeded_model, *SMALL, "--api-key", USER, env={"MOEBIUS_ADMIN_API_KEY": ADMIN}) as server:
+def test_the_admin_key_controls_and_chats_and_is_never_shown(dummy_model):
+    with Server(*dummy_model, *SMALL, "--api-key", USER, env={"MOEBIUS_ADMIN_API_KEY": ADMIN}) as server:
         assert control_refusals(server, USER) == {(403, "invalid_admin_key")}
         for key in [None, ADMIN[:-1]]:
             status, reply = ask(server, key, "POST", "/layout", {"layout": "ep"})
@@ -130,15 +130,15 @@ def test_the_admin_key_controls_and_chats_and_is_never_shown(seeded_model):
     assert "secret-of" not in server.log
 
 
-def test_an_admin_key_alone_leaves_chat_open(seeded_model):
-    with Server(*seeded_model, *SMALL, "--admin-api-key", ADMIN, env={"MOEBIUS_ADMIN_API_KEY": USER}) as server:
+def test_an_admin_key_alone_leaves_chat_open(dummy_model):
+    with Server(*dummy_model, *SMALL, "--admin-api-key", ADMIN, env={"MOEBIUS_ADMIN_API_KEY": USER}) as server:
         assert control_refusals(server, None) == control_refusals(server, USER) == {(401, "invalid_admin_key")}
         assert ask(server, "EMPTY", "POST", COMPLETIONS, SHORT)[0] == 200
         assert_controls(server, ADMIN)
 
 
-def test_the_flag_opens_control_to_programs_but_not_chat_nor_to_pages(seeded_model):
-    with Server(*seeded_model, *SMALL, "--api-key", USER, "--allow-unauthenticated-control") as server:
+def test_the_flag_opens_control_to_programs_but_not_chat_nor_to_pages(dummy_model):
+    with Server(*dummy_model, *SMALL, "--api-key", USER, "--allow-unauthenticated-control") as server:
         assert_controls(server, None)
         assert {ask(server, None, "GET", path)[0] for path in FOR_TRAINERS} == {200}
         assert {ask(server, None, "POST", path, SHORT)[0] for path in [COMPLETIONS, "/generate"]} == {401}
@@ -156,14 +156,14 @@ def test_the_flag_opens_control_to_programs_but_not_chat_nor_to_pages(seeded_mod
         ["--admin-api-key", ADMIN, "--allow-unauthenticated-control"],
     ],
 )
-def test_an_admin_key_that_could_not_work_is_refused_unshown(seeded_model, flags):
-    result = run("serve", *seeded_model, "--port", 0, *flags)
+def test_an_admin_key_that_could_not_work_is_refused_unshown(dummy_model, flags):
+    result = run("serve", *dummy_model, "--port", 0, *flags)
     assert result.returncode != 0 and "--admin-api-key" in result.stderr and ADMIN not in result.stderr
 
 
 @pytest.fixture(scope="module")
-def keyed(seeded_model):
-    with Server(*seeded_model, *SMALL, "--api-key", USER, "--admin-api-key", ADMIN) as server:
+def keyed(dummy_model):
+    with Server(*dummy_model, *SMALL, "--api-key", USER, "--admin-api-key", ADMIN) as server:
         yield server
 
 

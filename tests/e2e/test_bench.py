@@ -10,10 +10,10 @@ def bench(model, *flags):
     return run("bench", "step", *model, "--max-model-len", 256, "--steps", 5, "--rounds", 1, *flags)
 
 
-def test_every_case_runs_in_both_layouts(seeded_model):
-    result = bench(seeded_model, "--decode", "1x20,40x33", "--prefill", "3x100", "--tflops", 0.5, "--json")
+def test_every_case_runs_in_both_layouts(dummy_model):
+    result = bench(dummy_model, "--decode", "1x20,40x33", "--prefill", "3x100", "--tflops", 0.5, "--json")
     report = json.loads(result.stdout)
-    config = json.loads((seeded_model[0] / "config.json").read_text())
+    config = json.loads((dummy_model[0] / "config.json").read_text())
     assert report["flops_per_second"] == 0.5e12
     assert report["read_bytes_per_second"] > 0
     cases = [(case["layout"], case["phase"], case["requests"], case["prompt_tokens"]) for case in report["cases"]]
@@ -28,8 +28,8 @@ def test_every_case_runs_in_both_layouts(seeded_model):
             assert config["num_experts_per_tok"] < case["experts_per_layer"] <= config["num_experts"]
 
 
-def test_the_table_has_a_row_for_a_case(seeded_model):
-    *_, heading, row = bench(seeded_model, "--layout", "ep", "--decode", "2X16").stdout.splitlines()
+def test_the_table_has_a_row_for_a_case(dummy_model):
+    *_, heading, row = bench(dummy_model, "--layout", "ep", "--decode", "2X16").stdout.splitlines()
     assert heading.split()[:4] == ["layout", "phase", "requests", "tokens"]
     assert row.split()[:4] == ["ep", "decode", "2", "16"]
 
@@ -45,7 +45,7 @@ def test_the_table_has_a_row_for_a_case(seeded_model):
         (["--decode", "8x16", "--max-num-seqs", 4], "room for 4"),
     ],
 )
-def test_a_case_that_cannot_run_is_an_error(seeded_model, flags, cause):
-    result = bench(seeded_model, *flags)
+def test_a_case_that_cannot_run_is_an_error(dummy_model, flags, cause):
+    result = bench(dummy_model, *flags)
     assert result.returncode != 0
     assert cause in result.stderr.splitlines()[-1]

@@ -64,9 +64,9 @@ def failure(*arguments, env=None):
         "--enable-lora",
     ],
 )
-def test_bad_flag_is_named(seeded_model, flags):
+def test_bad_flag_is_named(dummy_model, flags):
     words = flags.split()
-    assert words[0].rstrip("=") in failure("serve", *seeded_model, "--port", 0, *words)
+    assert words[0].rstrip("=") in failure("serve", *dummy_model, "--port", 0, *words)
 
 
 @pytest.mark.parametrize("flag", ["--chat-template", "--reasoning-parser", "--tool-call-parser"])
@@ -88,8 +88,8 @@ def test_bad_chat_flag_fails_before_the_model_is_looked_for(flag):
         "--tp-size 1 --max-model-len auto --max-total-tokens 2K {}",
     ],
 )
-def test_launch_line_of_another_engine(seeded_model, line):
-    folder, *flags = seeded_model
+def test_launch_line_of_another_engine(dummy_model, line):
+    folder, *flags = dummy_model
     with Server(*flags, "--kv-cache-tokens", 8192, *(word.format(folder) for word in line.split())) as server:
         stats = server.get("/stats")
         assert (stats["model"], stats["max_model_len"], len(stats["kv_share_by_rank"])) == (str(folder), 2048, 1)
@@ -113,28 +113,28 @@ def test_help_lists_the_flags():
     assert "--switch-cooldown" in result.stdout
 
 
-def test_cuda_never_falls_back_to_the_cpu(seeded_model):
-    assert "--device cpu" in failure("serve", *seeded_model, "--device", "cuda", "--port", 0, env=NO_GPU)
+def test_cuda_never_falls_back_to_the_cpu(dummy_model):
+    assert "--device cpu" in failure("serve", *dummy_model, "--device", "cuda", "--port", 0, env=NO_GPU)
 
 
 def test_busy_port_fails_before_the_model_is_looked_for(seeded):
     assert "already in use" in failure("serve", "no/such-model", "--port", seeded.port)
 
 
-def test_overrides_and_a_length_that_shrinks_to_fit(seeded_model):
+def test_overrides_and_a_length_that_shrinks_to_fit(dummy_model):
     flags = ["--hf-overrides", '{"vocab_size": 500}', "--kv-cache-tokens", 1024, "--ranks", 1, "--enforce-eager"]
-    with Server(*seeded_model, *flags) as server:
+    with Server(*dummy_model, *flags) as server:
         (model,) = server.get("/v1/models")["data"]
-        assert (model["id"], model["max_model_len"]) == (str(seeded_model[0]), 1024)
+        assert (model["id"], model["max_model_len"]) == (str(dummy_model[0]), 1024)
         assert re.search(r"warning: .*\b1,?024\b", server.log)
         assert server.post("/v1/completions", {"prompt": [499]})["usage"]["completion_tokens"] == 16
 
 
 @pytest.mark.parametrize(("how", "drain_seconds"), [(signal.SIGINT, 3600), (signal.SIGTERM, 0.1)])
-def test_signal_ends_open_requests_with_an_error(seeded_model, how, drain_seconds):
+def test_signal_ends_open_requests_with_an_error(dummy_model, how, drain_seconds):
     request = {"prompt": [1], "max_tokens": 60_000}
     with (
-        Server(*seeded_model, "--kv-cache-tokens", 2**17, "--shutdown-timeout", drain_seconds) as server,
+        Server(*dummy_model, "--kv-cache-tokens", 2**17, "--shutdown-timeout", drain_seconds) as server,
         server.send("POST", "/v1/completions", request) as plain,
         server.send("POST", "/v1/completions", request | {"stream": True}) as streamed,
     ):
@@ -145,9 +145,9 @@ def test_signal_ends_open_requests_with_an_error(seeded_model, how, drain_second
         assert list(events(streamed.getresponse()))[-1] == strict_json(response.read())
 
 
-def test_sigterm_lets_open_requests_finish_and_takes_no_more(seeded_model):
+def test_sigterm_lets_open_requests_finish_and_takes_no_more(dummy_model):
     short = {"prompt": [1], "max_tokens": 50, "ignore_eos": True}
-    with Server(*seeded_model, "--kv-cache-tokens", 2**17, "--max-num-seqs", 1, "--shutdown-timeout", 3600) as server:
+    with Server(*dummy_model, "--kv-cache-tokens", 2**17, "--max-num-seqs", 1, "--shutdown-timeout", 3600) as server:
         with server.send("POST", "/v1/completions", short | {"max_tokens": 60_000}) as in_the_way:
             server.wait_for_layout(running=1)
             with server.send("POST", "/v1/completions", short) as queued:
@@ -166,9 +166,9 @@ def test_sigterm_lets_open_requests_finish_and_takes_no_more(seeded_model):
         assert server.process.wait(DEADLINE_SECONDS) == 0
 
 
-def test_second_signal_cuts_a_drain_short(seeded_model):
+def test_second_signal_cuts_a_drain_short(dummy_model):
     with (
-        Server(*seeded_model, "--kv-cache-tokens", 2**17, "--shutdown-timeout", 3600) as server,
+        Server(*dummy_model, "--kv-cache-tokens", 2**17, "--shutdown-timeout", 3600) as server,
         server.send("POST", "/v1/completions", {"prompt": [1], "max_tokens": 60_000}),
     ):
         server.wait_for_layout(running=1)

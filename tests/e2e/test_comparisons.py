@@ -22,10 +22,10 @@ TRACE = "TIMESTAMP,ContextTokens,GeneratedTokens\n2024-03-15 18:17:03.5,40,10\n2
 
 
 @pytest.fixture(scope="module")
-def reports(seeded_model, tmp_path_factory):
+def reports(dummy_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("reports")
     for name, flags in CASES.items():
-        result = run("bench", name, *seeded_model, *LIMITS, *([] if name == "switch" else POLICY), *flags, "--json")
+        result = run("bench", name, *dummy_model, *LIMITS, *([] if name == "switch" else POLICY), *flags, "--json")
         assert result.returncode == 0, result.stderr
         (folder / f"{name}.json").write_text(result.stdout)
     return folder
@@ -43,9 +43,9 @@ def test_sweep_times_each_system_and_skips_what_does_not_fit(reports):
     assert cases[7]["over_better_static"] == pytest.approx(cases[7]["seconds"] / better)
 
 
-def test_sweep_shows_progress_and_compares_with_no_lone_static_layout(seeded_model):
+def test_sweep_shows_progress_and_compares_with_no_lone_static_layout(dummy_model):
     flags = ["--systems", "ep,switching", "--batches", 1, "--context", 20, "--json"]
-    result = run("bench", "sweep", *seeded_model, *LIMITS, *POLICY, *flags)
+    result = run("bench", "sweep", *dummy_model, *LIMITS, *POLICY, *flags)
     assert "over_better_static" not in result.stdout
     assert "1 of 2" in result.stderr
 
@@ -89,10 +89,10 @@ def test_every_report_is_drawn(reports, tmp_path):
     assert all(word in (tmp_path / "switch.svg").read_text() for word in ["weights", "restart", "recapture"])
 
 
-def test_a_csv_is_replayed_faster(seeded_model, tmp_path):
+def test_a_csv_is_replayed_faster(dummy_model, tmp_path):
     (tmp_path / "trace.csv").write_text(TRACE)
     flags = ["--csv", tmp_path / "trace.csv", "--speed-up", 100, "--systems", "adaptive", "--json"]
-    report = strict_json(run("bench", "trace", *seeded_model, *LIMITS, *flags).stdout.encode())
+    report = strict_json(run("bench", "trace", *dummy_model, *LIMITS, *flags).stdout.encode())
     assert (report["prompt_tokens"], report["last_arrival_seconds"], report["cases"][0]["tokens"]) == (240, 0.2, 14)
     assert report["cases"][0]["seconds"] > 0.2
 
@@ -112,7 +112,7 @@ def test_a_csv_is_replayed_faster(seeded_model, tmp_path):
         ("switch --decode 65x16", "--decode 65x16"),
     ],
 )
-def test_errors_name_their_cause(seeded_model, words, cause):
-    result = run("bench", *words.split(), *seeded_model, *LIMITS)
+def test_errors_name_their_cause(dummy_model, words, cause):
+    result = run("bench", *words.split(), *dummy_model, *LIMITS)
     assert result.returncode != 0
     assert cause in result.stderr.splitlines()[-1]

@@ -150,10 +150,10 @@ def test_stop_string_stops_the_engine_too(scripted):
 
 
 @pytest.fixture(scope="module")
-def narrow(seeded_model):
+def narrow(dummy_model):
     """Two seats and small steps, so that requests linger in the queue and in prefill."""
     with Server(
-        *seeded_model, "--max-num-seqs", 2, "--max-num-batched-tokens", 16, "--kv-cache-tokens", 2**17
+        *dummy_model, "--max-num-seqs", 2, "--max-num-batched-tokens", 16, "--kv-cache-tokens", 2**17
     ) as server:
         yield server
 

@@ -20,8 +20,8 @@ def holding(server, count, request=ENDLESS):
         yield
 
 
-def test_pinning_switches_a_live_reply(seeded_model):
-    with Server(*seeded_model, *SMALL) as server:
+def test_pinning_switches_a_live_reply(dummy_model):
+    with Server(*dummy_model, *SMALL) as server:
         fresh = {"layout": "tp", "pinned": False, "switches": 0, "last_switch": None, "running": 0, "waiting": 0}
         assert fresh.items() <= server.get("/layout").items()
         with contextlib.closing(server.stream(COMPLETIONS, ENDLESS | {"return_layout": True})) as stream:
@@ -40,9 +40,9 @@ def test_pinning_switches_a_live_reply(seeded_model):
         assert server.log.count("switched to ep") == 1
 
 
-def test_policy_follows_the_load_with_the_low_threshold_derived(seeded_model):
+def test_policy_follows_the_load_with_the_low_threshold_derived(dummy_model):
     flags = ["--switch-high", 5, "--switch-window", 2, "--switch-cooldown", 0, "--kv-cache-tokens", 2**17]
-    with Server(*seeded_model, *flags) as server, holding(server, 3):
+    with Server(*dummy_model, *flags) as server, holding(server, 3):
 
         def layout_after_some_steps(load):
             steps = server.wait_for_layout(running=load, waiting=0)["steps"]
@@ -60,25 +60,25 @@ def test_policy_follows_the_load_with_the_low_threshold_derived(seeded_model):
 
 
 @pytest.mark.parametrize("policy", ["interactive", "rollout", "adaptive"])
-def test_a_policy_without_thresholds_calibrates_and_says_what_it_found(seeded_model, policy):
-    with Server(*seeded_model, *SMALL, "--switch-policy", policy, calibrated=True) as server:
+def test_a_policy_without_thresholds_calibrates_and_says_what_it_found(dummy_model, policy):
+    with Server(*dummy_model, *SMALL, "--switch-policy", policy, calibrated=True) as server:
         assert re.search(r"Calibrated in .* batch 1: [\d.]+/[\d.]+, 4: ", server.log)
         said = "by predicted step times" if policy == "adaptive" else r"ep above \d+ requests|.* stays in [te]p"
         assert re.search(f"Switch policy: ({said})", server.log)
         assert server.post(COMPLETIONS, ENDLESS | {"max_tokens": 50})["usage"]["completion_tokens"] == 50
 
 
-def test_layout_flag_pins_until_control_is_handed_back(seeded_model):
+def test_layout_flag_pins_until_control_is_handed_back(dummy_model):
     flags = ["--layout", "tp", "--switch-high", 1, "--switch-cooldown", 0]
-    with Server(*seeded_model, *SMALL, *flags) as server, holding(server, 2):
+    with Server(*dummy_model, *SMALL, *flags) as server, holding(server, 2):
         assert server.wait_for_layout(running=2)["switches"] == 0
         server.post("/layout", {"layout": "auto"})
         server.wait_for_layout(layout="ep")
 
 
 @pytest.mark.parametrize(("layout", "other"), [("tp", "ep"), ("ep", "tp")])
-def test_no_switching_refuses(seeded_model, layout, other):
-    with Server(*seeded_model, *SMALL, "--layout", layout, "--no-switching", "--switch-high", 4) as server:
+def test_no_switching_refuses(dummy_model, layout, other):
+    with Server(*dummy_model, *SMALL, "--layout", layout, "--no-switching", "--switch-high", 4) as server:
         assert "the switch policy has no effect with --no-switching" in server.log
         status, reply = server.request("POST", "/layout", {"layout": other})
         assert status == 409
@@ -86,9 +86,9 @@ def test_no_switching_refuses(seeded_model, layout, other):
         assert server.post("/layout", {"layout": layout})["layout"] == layout
 
 
-def test_switch_is_refused_while_the_kv_would_not_fit(seeded_model):
+def test_switch_is_refused_while_the_kv_would_not_fit(dummy_model):
     # The one KV head is on both ranks under TP, which so holds half of what EP does.
-    with Server(*seeded_model, *SMALL, "--layout", "ep", "--no-enable-prefix-caching") as server:
+    with Server(*dummy_model, *SMALL, "--layout", "ep", "--no-enable-prefix-caching") as server:
         with holding(server, 48, ENDLESS | {"prompt": [1] * 190}):
             wait_until(lambda: server.get("/layout")["kv_pages_used"] > 16384 / 16 / 2)
             status, reply = server.request("POST", "/layout", {"layout": "tp"})

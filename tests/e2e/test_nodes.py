@@ -101,8 +101,8 @@ def test_weights_and_memory_change_on_all_processes_or_none(folder, tmp_path, de
         assert scores() == expected
 
 
-def test_calibration_and_idle_switches_run_on_all(seeded_model):
-    with Processes(2, *seeded_model, "--max-model-len", 256, "--max-num-seqs", 8, calibrated=True) as server:
+def test_calibration_and_idle_switches_run_on_all(dummy_model):
+    with Processes(2, *dummy_model, "--max-model-len", 256, "--max-num-seqs", 8, calibrated=True) as server:
         assert len(generate(server, PROMPT, 4)["output_ids"]) == 4
 
 
@@ -152,8 +152,8 @@ def test_nobody_waits_for_ever_for_a_process_that_never_joins(folder):
     assert "not all processes have joined" in refusal_of(serve, [*serve, "--no-such-flag"])
 
 
-def test_a_server_can_stay_apart_from_its_launcher(seeded_model):
-    with Server(*seeded_model, "--no-mpi", "--max-model-len", 256, env={"SLURM_STEP_NUM_TASKS": "4"}) as server:
+def test_a_server_can_stay_apart_from_its_launcher(dummy_model):
+    with Server(*dummy_model, "--no-mpi", "--max-model-len", 256, env={"SLURM_STEP_NUM_TASKS": "4"}) as server:
         assert server.get("/server_info")["tp_size"] == 2
 
 
@@ -206,16 +206,16 @@ def test_a_rank_that_fails_in_a_live_process_ends_all(long_model, fault, cause):
         expect_errors_and_exits(server, 1, fault, cause)
 
 
-def test_the_others_end_with_the_leader(seeded_model):
-    with Processes(2, *seeded_model, "--max-model-len", 256, "--heartbeat-timeout", 2) as server:
+def test_the_others_end_with_the_leader(dummy_model):
+    with Processes(2, *dummy_model, "--max-model-len", 256, "--heartbeat-timeout", 2) as server:
         os.kill(server.pids[0], signal.SIGKILL)
         assert server.process.wait(DEADLINE_SECONDS) != 0
         assert has_ended(server.pids[1]) and "process 0" in server.log
 
 
 @pytest.mark.parametrize("whom", ["worker", "keeper", "launcher"])
-def test_a_signal_to_any_process_drains_the_server(seeded_model, whom):
-    with Processes(2, *seeded_model, "--max-model-len", 4096) as server:
+def test_a_signal_to_any_process_drains_the_server(dummy_model, whom):
+    with Processes(2, *dummy_model, "--max-model-len", 4096) as server:
         with server.send("POST", "/generate", request([1], 2000)) as connection:
             server.wait_for_layout(running=1)
             pids = {"worker": server.pids[1], "keeper": parent_of(server.pids[1]), "launcher": server.process.pid}

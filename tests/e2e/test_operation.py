@@ -28,9 +28,9 @@ def scrape(server, model_name):
     return samples
 
 
-def test_metrics_count_what_happened(seeded_model):
+def test_metrics_count_what_happened(dummy_model):
     flags = ["--served-model-name", AWKWARD_NAME, "--max-num-seqs", 1, "--kv-cache-tokens", 2**17]
-    with Server(*seeded_model, *flags) as server:
+    with Server(*dummy_model, *flags) as server:
         server.post(COMPLETIONS, SHORT | {"n": 2})
         report = server.post("/layout", {"layout": "ep"})["last_switch"]
         server.wait_for_log('"POST /layout"')
@@ -97,9 +97,9 @@ def test_log_has_a_line_a_request_and_throughput_but_no_prompt(scripted_model):
     assert not re.search("secret|abcd", server.log)
 
 
-def test_full_queue_is_a_429_and_no_sickness(seeded_model):
+def test_full_queue_is_a_429_and_no_sickness(dummy_model):
     flags = ["--max-num-seqs", 1, "--max-queued-requests", 2, "--kv-cache-tokens", 2**17]
-    with Server(*seeded_model, *flags) as server:
+    with Server(*dummy_model, *flags) as server:
         for _ in range(3):  # were their places kept, they would fill the queue
             assert server.request("POST", COMPLETIONS, SHORT | {"max_tokens": 10**6})[0] == 400
         with server.send("POST", COMPLETIONS, ENDLESS | {"n": 2}):
@@ -114,12 +114,12 @@ def test_full_queue_is_a_429_and_no_sickness(seeded_model):
         assert len(server.post(COMPLETIONS, SHORT | {"n": 8})["choices"]) == 8
 
 
-def test_open_file_limit_is_raised(seeded_model):
+def test_open_file_limit_is_raised(dummy_model):
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with ExitStack() as stack:
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, hard))
         try:
-            server = stack.enter_context(Server(*seeded_model, *SMALL))
+            server = stack.enter_context(Server(*dummy_model, *SMALL))
         finally:
             resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
         assert resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE) == (hard, hard)

@@ -29,8 +29,8 @@ def is_dimmed(page):
     return float(page["#running"].value_of_css_property("opacity")) < 1
 
 
-def test_shows_load_thresholds_switches_and_ranks(page, seeded_model):
-    with Server(*seeded_model, *ROOMY, "--switch-high", 4, "--switch-low", 2, "--switch-cooldown", 0) as server:
+def test_shows_load_thresholds_switches_and_ranks(page, dummy_model):
+    with Server(*dummy_model, *ROOMY, "--switch-high", 4, "--switch-low", 2, "--switch-cooldown", 0) as server:
         page.open(server.url)
         assert page.texts("#layout, #chooser") == ["TP", "chosen by the policy"]
         assert page.texts(".threshold text") == ["to EP above 4", "to TP below 2"]
@@ -61,15 +61,15 @@ def test_shows_load_thresholds_switches_and_ranks(page, seeded_model):
         (["--layout", "ep", "--no-switching"], "fixed by --no-switching", ["Send"]),
     ],
 )
-def test_says_who_chooses_the_layout_when_no_threshold_does(page, seeded_model, flags, chooser, controls):
-    with Server(*seeded_model, *SMALL, *flags, calibrated=True) as server:
+def test_says_who_chooses_the_layout_when_no_threshold_does(page, dummy_model, flags, chooser, controls):
+    with Server(*dummy_model, *SMALL, *flags, calibrated=True) as server:
         page.open(server.url)
         assert page.texts("#chooser, .threshold") == [chooser]
         assert enabled_controls(page) == controls
 
 
-def test_follows_a_trainer_and_drops_errors_with_their_causes(page, seeded_model):
-    with Server(*seeded_model, *SMALL) as server, Proxy(server) as proxy:
+def test_follows_a_trainer_and_drops_errors_with_their_causes(page, dummy_model):
+    with Server(*dummy_model, *SMALL) as server, Proxy(server) as proxy:
         page.open(proxy.url)
         server.post("/pause_generation", {})
         page.wait_for("#notice", "paused")
@@ -99,9 +99,9 @@ def test_follows_a_trainer_and_drops_errors_with_their_causes(page, seeded_model
         page.wait_for("#notice", "update the weights")
 
 
-def test_a_pin_refused_for_lack_of_pages_goes_with_the_load(page, seeded_model):
+def test_a_pin_refused_for_lack_of_pages_goes_with_the_load(page, dummy_model):
     flags = ["--layout", "ep", "--kv-cache-tokens", 16384, "--no-enable-prefix-caching"]
-    with Server(*seeded_model, *flags) as server, Proxy(server) as proxy:
+    with Server(*dummy_model, *flags) as server, Proxy(server) as proxy:
         page.open(proxy.url)
         with server.send("POST", "/v1/completions", endless(48, max_tokens=7000)):
             wait_until(lambda: server.get("/layout")["kv_pages_used"] > 16384 / 16 / 2)
@@ -119,8 +119,8 @@ def test_a_pin_refused_for_lack_of_pages_goes_with_the_load(page, seeded_model):
         page.wait_for_no_alert()
 
 
-def test_a_killed_servers_numbers_are_dimmed_and_dated(page, seeded_model):
-    with Server(*seeded_model, *ROOMY) as server:
+def test_a_killed_servers_numbers_are_dimmed_and_dated(page, dummy_model):
+    with Server(*dummy_model, *ROOMY) as server:
         page.open(server.url)
         page.fill("#max-tokens", "60000")
         page.send("1", "Generating")
@@ -136,9 +136,9 @@ def test_a_killed_servers_numbers_are_dimmed_and_dated(page, seeded_model):
     page.wait_for("#age", "These numbers are 2 h old.")
 
 
-def test_a_restart_that_the_tab_slept_through_starts_a_fresh_history(page, seeded_model):
+def test_a_restart_that_the_tab_slept_through_starts_a_fresh_history(page, dummy_model):
     # The one that comes second has the later clock and the lower counts.
-    with Server(*seeded_model, *SMALL) as second, Server(*seeded_model, *SMALL) as first, Proxy(first) as proxy:
+    with Server(*dummy_model, *SMALL) as second, Server(*dummy_model, *SMALL) as first, Proxy(first) as proxy:
         assert first.get("/stats")["start_id"] == first.get("/stats")["start_id"] != second.get("/stats")["start_id"]
         first.post("/v1/completions", {"prompt": [1], "max_tokens": 200})
         first.post("/layout", {"layout": "ep"})
@@ -176,9 +176,9 @@ def test_the_cause_of_a_failure_outlasts_the_server(page, tmp_path):
         assert "fell off the bus" in page["#notice"].text
 
 
-def test_follows_a_server_that_drains_goes_and_loads_again(page, seeded_model, seeded, tmp_path):
+def test_follows_a_server_that_drains_goes_and_loads_again(page, dummy_model, seeded, tmp_path):
     with contextlib.ExitStack() as stack:
-        server = stack.enter_context(Server(*seeded_model, *SMALL, "--shutdown-timeout", 300))
+        server = stack.enter_context(Server(*dummy_model, *SMALL, "--shutdown-timeout", 300))
         proxy = stack.enter_context(Proxy(server))
         page.open(proxy.url)
         server.post("/pause_generation", {})

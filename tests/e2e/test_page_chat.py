@@ -112,8 +112,8 @@ def test_a_double_tap_gives_one_whole_reply(page, proxy, assistant, gap_ms):
     assert page.run("return document.querySelector('#send').getBoundingClientRect().toJSON()") == box
 
 
-def test_takes_token_ids_and_stop_frees_the_request(page, seeded_model):
-    with Server(*seeded_model, "--layout", "ep", "--kv-cache-tokens", 2**17) as server:
+def test_takes_token_ids_and_stop_frees_the_request(page, dummy_model):
+    with Server(*dummy_model, "--layout", "ep", "--kv-cache-tokens", 2**17) as server:
         page.open(server.url)
         page.send("1 two", "“two” is not a token id")
         page.fill("#max-tokens", "5")

@@ -9,14 +9,14 @@ SMALL = ["--max-model-len", 64, "--kv-cache-tokens", 1024]
 
 
 @pytest.fixture(scope="module")
-def with_api_key(seeded_model):
-    with Server(*seeded_model, *SMALL, "--api-key", "only") as server:
+def with_api_key(dummy_model):
+    with Server(*dummy_model, *SMALL, "--api-key", "only") as server:
         yield server
 
 
 @pytest.fixture(scope="module")
-def with_both_keys(seeded_model):
-    with Server(*seeded_model, *SMALL, "--api-key", "user", "--admin-api-key", "admin") as server:
+def with_both_keys(dummy_model):
+    with Server(*dummy_model, *SMALL, "--api-key", "user", "--admin-api-key", "admin") as server:
         yield server
 
 
@@ -85,8 +85,8 @@ def test_the_admin_key_alone_does_everything(page, with_both_keys):
         page.wait_for("#layout", layout.upper())
 
 
-def test_an_open_server_asks_only_for_the_admin_key(page, seeded_model):
-    with Server(*seeded_model, *SMALL, "--admin-api-key", "admin") as server:
+def test_an_open_server_asks_only_for_the_admin_key(page, dummy_model):
+    with Server(*dummy_model, *SMALL, "--admin-api-key", "admin") as server:
         page.open(server.url)
         page.click("#pins [value=ep]")
         page.fill("#admin-key", "admin" + ENTER)

@@ -6,8 +6,8 @@ from serving import Server, wait_until
 
 
 @pytest.fixture(scope="module")
-def shared(seeded_model):
-    with Server(*seeded_model, "--max-model-len", 64, "--kv-cache-tokens", 1024) as server:
+def shared(dummy_model):
+    with Server(*dummy_model, "--max-model-len", 64, "--kv-cache-tokens", 1024) as server:
         yield server
 
 
@@ -27,7 +27,7 @@ def test_works_under_a_prefix_with_host_rewritten(page, server, path):
         assert page.alerts() == []
 
 
-def test_names_the_flag_that_a_proxy_without_tls_needs(page, server, seeded_model):
+def test_names_the_flag_that_a_proxy_without_tls_needs(page, server, dummy_model):
     # Over plain HTTP, a browser sends Sec-Fetch-Site only to localhost.
     with Proxy(server, dropped_headers=("Host", "Sec-Fetch-Site")) as proxy:
         page.open(proxy.url)
@@ -35,7 +35,7 @@ def test_names_the_flag_that_a_proxy_without_tls_needs(page, server, seeded_mode
         page.click("#pins [value=ep]")
         page.wait_for("#pin-problem", "--allowed-hosts 127.0.0.1")
 
-        with Server(*seeded_model, "--kv-cache-tokens", 1024, "--allowed-hosts", "127.0.0.1") as advised:
+        with Server(*dummy_model, "--kv-cache-tokens", 1024, "--allowed-hosts", "127.0.0.1") as advised:
             proxy.mounts[""] = advised
             page.wait_for_no_alert()
             page.click("#pins [value=ep]")

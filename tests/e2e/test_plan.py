@@ -72,8 +72,8 @@ def test_other_families_take_the_memory_of_their_parameters(tmp_path, family):
 
 
 @pytest.mark.parametrize("size", ["80 gb", "80GiB", "80G", "81920MiB"])
-def test_spellings_of_a_size(seeded_model, size):
-    flags = [seeded_model[0], "--ranks", 2, "--gpu-memory"]
+def test_spellings_of_a_size(dummy_model, size):
+    flags = [dummy_model[0], "--ranks", 2, "--gpu-memory"]
     assert plan(*flags, size) == plan(*flags, "80GB")
 
 
@@ -100,8 +100,8 @@ def test_errors_name_their_cause(tmp_path, flags, cause):
 
 
 @pytest.mark.gpu
-def test_a_real_card_gets_the_arena_that_was_planned(seeded_model):
-    flags = [seeded_model[0], "--ranks", 1, "--kv-cache-tokens", 2**20]
+def test_a_real_card_gets_the_arena_that_was_planned(dummy_model):
+    flags = [dummy_model[0], "--ranks", 1, "--kv-cache-tokens", 2**20]
     planned = plan(*flags, "--gpu-memory", "80GB")["switching"]
     with Server(*flags, "--load-format", "dummy", "--device", "cuda") as server:
         assert server.get("/layout")["kv_pages_total"] * 16 == planned["tp_tokens"]

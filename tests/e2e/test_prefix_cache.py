@@ -29,8 +29,8 @@ def cached_tokens(server):
 
 
 @pytest.fixture(scope="module")
-def uncached(seeded_model):
-    with Server(*seeded_model, *FLAGS, "--no-enable-prefix-caching") as server:
+def uncached(dummy_model):
+    with Server(*dummy_model, *FLAGS, "--no-enable-prefix-caching") as server:
         yield server
 
 
@@ -54,8 +54,8 @@ def test_other_tokens_in_one_page_are_far_outside_the_tolerance(uncached):
 
 
 @pytest.mark.parametrize("mode", ["paused", "rolling"])
-def test_samples_and_turns_share_their_prefixes_across_switches(seeded_model, uncached, mode):
-    with Server(*seeded_model, *FLAGS, "--switch-mode", mode) as server:
+def test_samples_and_turns_share_their_prefixes_across_switches(dummy_model, uncached, mode):
+    with Server(*dummy_model, *FLAGS, "--switch-mode", mode) as server:
         prompt = random_prompt(0, 70)
         found = 0
         for turn, layout in enumerate(["tp", "ep", "tp", "ep"]):
@@ -71,11 +71,11 @@ def test_samples_and_turns_share_their_prefixes_across_switches(seeded_model, un
 
 
 @pytest.mark.parametrize("mode", ["paused", "rolling"])
-def test_live_samples_keep_their_logprobs_across_switches(seeded_model, uncached, mode):
+def test_live_samples_keep_their_logprobs_across_switches(dummy_model, uncached, mode):
     prompt = random_prompt(0, 70)
     request = sampled(prompt, n=SAMPLES, seed=1, max_tokens=8000, return_layout=True)
     with (
-        Server(*seeded_model, *FLAGS, "--switch-mode", mode) as server,
+        Server(*dummy_model, *FLAGS, "--switch-mode", mode) as server,
         contextlib.closing(server.stream(COMPLETIONS, request)) as stream,
     ):
         tokens, logprobs = [], []
@@ -92,9 +92,9 @@ def test_live_samples_keep_their_logprobs_across_switches(seeded_model, uncached
     assert error_of(uncached, prompt, tokens, logprobs) < TOLERANCE
 
 
-def test_the_benchmark_counts_what_sharing_saves(seeded_model):
+def test_the_benchmark_counts_what_sharing_saves(dummy_model):
     case = ["--prompts", 4, "--samples", 8, "--prompt-tokens", 128, "--rounds", 1]
-    result = run("bench", "prefix", *seeded_model, "--max-model-len", 256, "--kv-cache-tokens", 16384, *case, "--json")
+    result = run("bench", "prefix", *dummy_model, "--max-model-len", 256, "--kv-cache-tokens", 16384, *case, "--json")
     assert result.returncode == 0, result.stderr
     report = strict_json(result.stdout.encode())
     rows = {(row["system"], row["prompts"], row["cache"]): row for row in report["cases"]}
@@ -106,7 +106,7 @@ def test_the_benchmark_counts_what_sharing_saves(seeded_model):
     assert all(min(row["step_seconds"], row["to_ep_seconds"], row["to_tp_seconds"]) > 0 for row in report["planning"])
 
 
-def test_the_benchmark_refuses_more_prompts_than_memory_holds(seeded_model):
-    result = run("bench", "prefix", *seeded_model, "--prompts", 1024, "--samples", 1024)
+def test_the_benchmark_refuses_more_prompts_than_memory_holds(dummy_model):
+    result = run("bench", "prefix", *dummy_model, "--prompts", 1024, "--samples", 1024)
     assert result.returncode != 0
     assert "lower --prompts" in result.stderr.splitlines()[-1]

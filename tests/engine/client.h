@@ -42,7 +42,7 @@ struct Reply {
   std::vector<OutputToken> prompt;
   std::vector<TokenId> tokens;
   std::vector<float> logprobs;
-  std::vector<std::vector<ScoredToken>> tops;
+  std::vector<std::vector<TokenLogprob>> tops;
   std::vector<Layout> layouts;
   std::vector<std::string> versions;
   int tokens_in_mid_switch = 0;

@@ -123,13 +123,13 @@ TEST_P(Requests, PenaltiesAndBiasesHoldThroughSwitchesAndPreemption) {
     const Reply& reply = replies[index];
     ASSERT_THAT(reply.tokens, SizeIs(76));
     for (int place = 0; place < 75; ++place) {
-      const auto edited = [&](const ScoredToken& scored) {
+      const auto processed = [&](const TokenLogprob& scored) {
         const auto count = std::count(reply.tokens.begin(), reply.tokens.begin() + place, scored.token);
         return scored.logprob + (scored.token == requests[index].prompt[0] ? 5.0 : 0.0) -
                (count > 0 ? 1.0 + (0.5 * count) : 0.0) - (scored.token == 0 ? 1e9 : 0.0);
       };
-      EXPECT_NEAR(edited({reply.tokens[place], reply.logprobs[place]}),
-                  edited(std::ranges::max(reply.tops[place], {}, edited)), 1e-4);
+      EXPECT_NEAR(processed({reply.tokens[place], reply.logprobs[place]}),
+                  processed(std::ranges::max(reply.tops[place], {}, processed)), 1e-4);
     }
   }
 }

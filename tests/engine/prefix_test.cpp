@@ -61,22 +61,22 @@ TEST_P(PrefixCache, AnIdleConversationIsFoundAfterEachSwitch) {
 
 TEST_P(PrefixCache, FoundRowsHaveTheRoutesThatTheirPrefillTook) {
   EngineOptions options = pinned_to(Layout::kEp);
-  options.runtime.deployment.record_routes = true;
+  options.runtime.deployment.record_routed_experts = true;
   Engine engine(make_backend({.ranks = 2}), tiny_model(), options);
   Request request = seeded_request(1, 70, 4);
-  request.wants_routes = true;
-  const auto routes_of = [&] {
-    auto routes = std::make_shared<std::promise<std::vector<ExpertId>>>();
-    engine.submit(request, [routes](Output output) {
+  request.wants_routed_experts = true;
+  const auto routed_experts_of = [&] {
+    auto routed_experts = std::make_shared<std::promise<std::vector<ExpertId>>>();
+    engine.submit(request, [routed_experts](Output output) {
       if (output.finish) {
-        routes->set_value(std::move(output.routes));
+        routed_experts->set_value(std::move(output.routed_experts));
       }
     });
-    return routes->get_future().get();
+    return routed_experts->get_future().get();
   };
-  const std::vector<ExpertId> computed = routes_of();
-  const std::vector<ExpertId> found = routes_of();
-  const int per_row = engine.capacity().routes_per_row;
+  const std::vector<ExpertId> computed = routed_experts_of();
+  const std::vector<ExpertId> found = routed_experts_of();
+  const int per_row = engine.capacity().routed_experts_per_row;
   EXPECT_EQ(engine.status().cached_prompt_tokens, 64);
   ASSERT_EQ(computed.size(), 73 * per_row);
   ASSERT_EQ(found.size(), computed.size());

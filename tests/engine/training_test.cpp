@@ -195,12 +195,12 @@ TEST_P(Training, AFailedReadStopsServingUntilAllThatItTouchedIsUpdated) {
   EXPECT_EQ(*engine.status().weight_version, "one");
   EXPECT_EQ(start(engine, seeded_request(1, 20, 5)).get().finish, Finish::kFailed);
   ASSERT_EQ(update(engine, "one", 1, "layers.0").get(), "");
-  EXPECT_THAT(engine.status().hindrance, testing::Optional(testing::HasSubstr("an update failed halfway")));
+  EXPECT_THAT(engine.status().unavailable_reason, testing::Optional(testing::HasSubstr("an update failed halfway")));
   EXPECT_EQ(engine.status().generated_tokens, 8);
 
   ASSERT_EQ(update(engine, "one", 1, "layers").get(), "");
   EXPECT_EQ(fingerprint(engine), expected);
-  EXPECT_FALSE(engine.status().hindrance);
+  EXPECT_FALSE(engine.status().unavailable_reason);
 }
 
 TEST_P(Training, MemoryComesBackWithItsWeightsOrAwaitsNewOnes) {
@@ -217,7 +217,7 @@ TEST_P(Training, MemoryComesBackWithItsWeightsOrAwaitsNewOnes) {
       if (!keep_weights) {
         ASSERT_EQ(update(engine, "one", 1).get(), "");
       }
-      EXPECT_TRUE(engine.status().hindrance);
+      EXPECT_TRUE(engine.status().unavailable_reason);
       ASSERT_EQ(ask(engine, &Engine::restore_memory, kAllMemory).get(), "");
       EXPECT_EQ(fingerprint(engine), expected);
       ASSERT_EQ(ask_layout(engine, other(layout)).get(), "");
@@ -225,7 +225,7 @@ TEST_P(Training, MemoryComesBackWithItsWeightsOrAwaitsNewOnes) {
     }
     ASSERT_EQ(ask(engine, &Engine::release_memory, kAllMemory, false).get(), "");
     ASSERT_EQ(ask(engine, &Engine::restore_memory, kAllMemory).get(), "");
-    EXPECT_THAT(engine.status().hindrance, testing::Optional(testing::HasSubstr("update the weights")));
+    EXPECT_THAT(engine.status().unavailable_reason, testing::Optional(testing::HasSubstr("update the weights")));
   }
 }
 
@@ -278,7 +278,7 @@ TEST_P(Training, ATransactionRunsNothingUntilItsCommitAndComesBeforeLaterUpdates
   EXPECT_THAT(ask(engine, &Engine::release_memory, kAllMemory, true).get(), testing::HasSubstr("under way"));
   EXPECT_EQ(*engine.status().weight_version, "other");
   EXPECT_EQ(engine.status().steps, steps);
-  EXPECT_FALSE(engine.status().hindrance);
+  EXPECT_FALSE(engine.status().unavailable_reason);
 
   ASSERT_EQ(ask(engine, &Engine::commit_update, id, random_bucket(1, "layers.2")).get(), "");
   EXPECT_EQ(later.get(), "");

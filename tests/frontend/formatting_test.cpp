@@ -9,13 +9,13 @@
 #include <thread>
 #include <vector>
 
-#include "frontend/json/api_error.h"
+#include "frontend/generation/workers.h"
 #include "frontend/grammar/grammar_cost.h"
+#include "frontend/json/api_error.h"
 #include "frontend/json/json_writer.h"
+#include "frontend/json/request_body.h"
 #include "frontend/openai/reply.h"
 #include "frontend/openai/request.h"
-#include "frontend/json/request_body.h"
-#include "frontend/generation/workers.h"
 
 namespace moebius {
 namespace {
@@ -58,7 +58,7 @@ TEST(RequestBody, KeepsTheOrderOfKeysAndTheLastOfTwoValues) {
             R"({"z":{"y":"é","b":0},"a":[{},[],-2,0.5,null,true]})");
 }
 
-TEST(Workers, LargeWorkHoldsUpNeitherSmallWorkNorOtherChores) {
+TEST(Workers, LargeWorkHoldsUpNeitherSmallWorkNorOtherKinds) {
   std::promise<void> release;
   std::promise<void> read;
   std::promise<void> written;
@@ -66,13 +66,13 @@ TEST(Workers, LargeWorkHoldsUpNeitherSmallWorkNorOtherChores) {
   Workers workers;
   const std::shared_future<void> released = release.get_future();
   for (int i = 0; i < 64; ++i) {
-    workers.post(Chore::kRead, 32U << 20U, [&, released] {
+    workers.post(TaskKind::kRead, 32U << 20U, [&, released] {
       ++large_begun;
       released.wait();
     });
   }
-  workers.post(Chore::kRead, 100, [&] { read.set_value(); });
-  workers.post(Chore::kWrite, 32U << 20U, [&] { written.set_value(); });
+  workers.post(TaskKind::kRead, 100, [&] { read.set_value(); });
+  workers.post(TaskKind::kWrite, 32U << 20U, [&] { written.set_value(); });
   read.get_future().wait();
   written.get_future().wait();
   EXPECT_LE(large_begun, 1);
@@ -86,7 +86,7 @@ TEST(Workers, APoolStopsGrowingAtSixteenThreads) {
   std::vector<std::thread::id> threads(kJobs);
   Workers workers;
   for (std::thread::id& thread : threads) {
-    workers.post(Chore::kRead, 100, [&] {
+    workers.post(TaskKind::kRead, 100, [&] {
       posted.wait();
       thread = std::this_thread::get_id();
       done.count_down();
@@ -99,18 +99,18 @@ TEST(Workers, APoolStopsGrowingAtSixteenThreads) {
 
 TEST(OpenAiRequest, MapsFieldsOntoTheEngines) {
   const ServedModel model = model_without_text();
-  const GenerationOrder order = read_completion_request(
+  const GenerationRequest parsed = read_completion_request(
       R"({"prompt": [1, 2], "temperature": 0.5, "top_p": 0.25, "top_k": 3, "seed": -1, "logprobs": 4, "echo": true,
           "max_tokens": 9.0, "stop_token_ids": [5], "stream": true})",
       model, 100);
-  const Request& request = order.requests.at(0);
+  const Request& request = parsed.requests.at(0);
   EXPECT_THAT(request.prompt, ElementsAre(1, 2));
   EXPECT_THAT(request.sampling,
               testing::FieldsAre(0.5F, 0.25F, 3, 4, std::numeric_limits<std::uint64_t>::max(), 0.0F, false));
   EXPECT_THAT(request.stop_tokens, ElementsAre(5, 7, 8));
   EXPECT_EQ(request.max_tokens, 9);
   EXPECT_TRUE(request.prompt_logprobs);
-  EXPECT_TRUE(order.stream);
+  EXPECT_TRUE(parsed.stream);
 }
 
 TEST(OpenAiRequest, RefusesToHoldAHugeReplyButStreamsIt) {

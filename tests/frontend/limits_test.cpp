@@ -4,11 +4,11 @@
 
 #include <string>
 
-#include "frontend/json/api_error.h"
-#include "frontend/openai/request.h"
-#include "frontend/json/request_body.h"
 #include "frontend/grammar/schema_literals.h"
 #include "frontend/grammar/schema_size.h"
+#include "frontend/json/api_error.h"
+#include "frontend/json/request_body.h"
+#include "frontend/openai/request.h"
 #include "frontend/sglang/request.h"
 
 namespace moebius {

@@ -78,14 +78,14 @@ TEST(Sharding, EveryRankHasSomeWholeBlocksOfAnMlp) {
   for (const auto& [width, padded] : {std::pair{11008, 11008}, {1000, 1024}, {100, 512}}) {
     int end = 0;
     for (int rank = 0; rank < 8; ++rank) {
-      const Range neurons = sharding.mlp_neurons_of(width, rank, Layout::kTp);
-      EXPECT_EQ(neurons.first, std::exchange(end, neurons.end()));
-      EXPECT_EQ(neurons.count % 64, 0);
-      EXPECT_GE(neurons.count, padded / 512 * 64);
-      EXPECT_LE(neurons.count, sharding.mlp_neurons(width, Layout::kTp));
+      const Range intermediate = sharding.mlp_intermediate_of(width, rank, Layout::kTp);
+      EXPECT_EQ(intermediate.first, std::exchange(end, intermediate.end()));
+      EXPECT_EQ(intermediate.count % 64, 0);
+      EXPECT_GE(intermediate.count, padded / 512 * 64);
+      EXPECT_LE(intermediate.count, sharding.mlp_intermediate(width, Layout::kTp));
     }
     EXPECT_EQ(end, padded);
-    EXPECT_EQ(sharding.mlp_neurons(width, Layout::kEp), padded);
+    EXPECT_EQ(sharding.mlp_intermediate(width, Layout::kEp), padded);
   }
 }
 
@@ -147,7 +147,7 @@ TEST(Deployment, FillsTheArena) {
   EXPECT_EQ(deployment.memory.total_bytes - deployment.memory.kv, page_bytes * capacity.ep_pages);
   EXPECT_EQ(capacity.tp_pages, 4 * capacity.ep_pages);  // half of EP's total: each head is on two ranks
   EXPECT_EQ(capacity.max_request_tokens, 40960);
-  EXPECT_EQ(capacity.seats_per_home, 256);
+  EXPECT_EQ(capacity.slots_per_rank, 256);
   EXPECT_EQ(capacity.tp_step_tokens, 8192);
   EXPECT_EQ(capacity.ep_step_tokens, 4096);
   EXPECT_EQ(fit({}, 1).capacity.ep_step_tokens, 8192);
@@ -168,8 +168,8 @@ TEST(Deployment, AnUnsetLengthShrinksAndASetOneIsRefused) {
   const Capacity capacity = fit({.kv_cache_tokens = 1000}, 2).capacity;
   EXPECT_EQ(capacity.ep_pages, 32);
   EXPECT_EQ(capacity.max_request_tokens, 512);
-  EXPECT_EQ(capacity.seats, 64);
-  EXPECT_EQ(capacity.scores_per_home, 64);
+  EXPECT_EQ(capacity.slots, 64);
+  EXPECT_EQ(capacity.logits_rows_per_rank, 64);
   EXPECT_THAT([] { fit({.max_model_len = 513, .kv_cache_tokens = 1000}, 2); }, refuses("only 512 tokens"));
 }
 
@@ -192,17 +192,17 @@ TEST(Deployment, RefusesWithARemedy) {
 
 TEST(StepShape, DecodeRowsComeBeforeChunks) {
   const StepPlan plan{.tp_layers = 20,
-                      .segments = {{.seat = 0, .home = 1, .length = 5, .first_token = 0},
-                                   {.seat = 1, .home = 0},
-                                   {.seat = 2, .home = 1}},
+                      .segments = {{.slot = 0, .owner = 1, .length = 5, .first_token = 0},
+                                   {.slot = 1, .owner = 0},
+                                   {.slot = 2, .owner = 1}},
                       .tokens = {1, 2, 3, 4, 5},
-                      .scores = {{.segment = 0, .offset = 4}, {.segment = 2}}};
+                      .logits_rows = {{.segment = 0, .offset = 4}, {.segment = 2}}};
   const StepShape shape = shape_of(plan, fit({}, 2).capacity);
   EXPECT_EQ(shape.tp.rows, 7);
   EXPECT_EQ(shape.ep[1].rows, 6);
-  EXPECT_EQ(shape.draws, (PerRank{0, 2}));
+  EXPECT_EQ(shape.samples, (PerRank{0, 2}));
   std::vector<std::int32_t> rows(3);
-  place_segments(plan.segments, kEveryHome, shape.tp, rows);
+  place_segments(plan.segments, kEveryOwner, shape.tp, rows);
   EXPECT_THAT(rows, ElementsAre(2, 0, 1));
   place_segments(plan.segments, 1, shape.ep[1], rows);
   EXPECT_THAT(rows, ElementsAre(1, kNoRow, 0));
@@ -225,14 +225,14 @@ TEST(StepShape, TheBusiestRankPicksTheGraph) {
   const auto pick = [&](const StepPlan& plan) {
     return pick_graph(shape_of(plan, capacity), capacity, Layout::kEp, sizes);
   };
-  StepPlan plan{.segments = {{0, 1}, {1, 1}, {2, 0}}, .tokens = {1, 2}, .scores = {{.segment = 0}}};
+  StepPlan plan{.segments = {{0, 1}, {1, 1}, {2, 0}}, .tokens = {1, 2}, .logits_rows = {{.segment = 0}}};
   EXPECT_EQ(pick(plan), 1);
   plan.segments.push_back({3, 1});
   EXPECT_EQ(pick(plan), 2);
   plan.tp_layers = 1;
   EXPECT_EQ(pick(plan), std::nullopt);
   plan.tp_layers = 0;
-  plan.segments.back() = {.seat = 3, .length = 2, .first_token = 0};
+  plan.segments.back() = {.slot = 3, .length = 2, .first_token = 0};
   EXPECT_EQ(pick(plan), std::nullopt);
 }
 
@@ -240,7 +240,7 @@ TEST(KvMoves, ReplicasShareTheSending) {
   const Deployment deployment = fit({}, 8);
   std::vector<PagePair> moves(100);
   for (int page = 0; page < 100; ++page) {
-    moves[page] = {.tp_page = page, .home = 3, .ep_page = page};
+    moves[page] = {.tp_page = page, .owner = 3, .ep_page = page};
   }
   std::vector<int> sent(8);
   std::set<int> targets;

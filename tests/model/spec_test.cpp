@@ -195,7 +195,7 @@ TEST(Spec, AcceptsWhatFineTuningLeavesBehind) {
        {R"("architectures": ["FSDPGraniteMoeForCausalLM"])", R"("architectures": ["GraniteMoEForCausalLM"])",
         R"("architectures": [])", R"("auto_map": {"AutoTokenizer": ["own.Tokenizer", null]})", R"("num_experts": 3)",
         R"("unsloth_version": "1", "_name_or_path": "x", "use_cache": false, "quantization_config": null)"}) {
-    EXPECT_NO_THROW(require_same_mathematics(parse_model_spec(granite_with(settings)), parse_model_spec(kGranite)))
+    EXPECT_NO_THROW(require_same_architecture(parse_model_spec(granite_with(settings)), parse_model_spec(kGranite)))
         << settings;
   }
   EXPECT_NO_THROW(parse_model_spec(granite_with(R"("architectures": ["Own"], "auto_map": {"AutoConfig": "own.Own"})"),

@@ -36,7 +36,7 @@ TEST_P(RuntimeFamilies, StepsAtEveryBoundaryAgreeWithPrefillOnOneRank) {
       Rig rig(make_backend({.ranks = 4}), {.model = model, .graphs = !on_cpu()});
       return rig.generate(40, [&](int step) { rig.switch_to(step / 2 % (model.layers + 1)); });
     }();
-    const Transcript scored = Rig(make_backend({.ranks = 1}), {.model = model}).score(sampled.tokens);
+    const Transcript scored = Rig(make_backend({.ranks = 1}), {.model = model}).logits_row(sampled.tokens);
     std::vector<double> errors;
     for (std::size_t request = 0; request < sampled.logprobs.size(); ++request) {
       std::ranges::transform(sampled.logprobs[request], scored.logprobs[request], std::back_inserter(errors),
@@ -56,12 +56,12 @@ TEST_P(RuntimeFamilies, ASwitchMovesNoWeightOfADenseLayer) {
 
 TEST(Routes, OfDenseLayersAreZeros) {
   const ModelSpec model = model_with_everything();
-  const StepPlan plan{.tp_layers = model.layers, .segments = {{.seat = 0, .home = 0}}};
+  const StepPlan plan{.tp_layers = model.layers, .segments = {{.slot = 0, .owner = 0}}};
   const StepShape shape{.tp_layers = model.layers, .tp = {.rows = 1, .decode_rows = 1}};
   const std::vector<std::int32_t> stale_record(route_offset(model, shape, 0, model.layers), 7);
-  std::vector<ExpertId> routes(stale_record.size());
-  unpack_routes(model, plan, shape, 0, stale_record.data(), routes);
-  EXPECT_THAT(routes, testing::ElementsAre(7, 7, 7, 7, 0, 0, 0, 0, 7, 7, 7, 7));
+  std::vector<ExpertId> routed_experts(stale_record.size());
+  unpack_routed_experts(model, plan, shape, 0, stale_record.data(), routed_experts);
+  EXPECT_THAT(routed_experts, testing::ElementsAre(7, 7, 7, 7, 0, 0, 0, 0, 7, 7, 7, 7));
 }
 
 }  // namespace

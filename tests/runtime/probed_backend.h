@@ -57,7 +57,7 @@ class ProbedDevice final : public Device, Exchange {
   }
 
   Links* links() override { return inner_.exchange().links(); }
-  void meet() override { probed().meet(); }
+  void barrier() override { probed().barrier(); }
   void embed(const Embedding& embedding, const Norm& norm, const Hidden& hidden,
              const std::optional<RowCounts>& rows) override {
     probed().embed(embedding, norm, hidden, rows);
@@ -71,10 +71,13 @@ class ProbedDevice final : public Device, Exchange {
   void gather_rows(const Bf16* inputs, const RowCounts& rows, Bf16* joined) override {
     probed().gather_rows(inputs, rows, joined);
   }
-  void scatter_logits(const float* shard, const Home* homes, int rows, const RowCounts& most, float* logits) override {
-    probed().scatter_logits(shard, homes, rows, most, logits);
+  void scatter_logits(const float* shard, const Owner* owners, int rows, const RowCounts& most,
+                      float* logits) override {
+    probed().scatter_logits(shard, owners, rows, most, logits);
   }
-  void share_tokens(const Draws& draws, TokenId* last_tokens) override { probed().share_tokens(draws, last_tokens); }
+  void share_tokens(const SampleBatch& samples, TokenId* last_tokens) override {
+    probed().share_tokens(samples, last_tokens);
+  }
   void transpose_blocks(std::byte* blocks, int groups, std::size_t block_bytes) override {
     probed().transpose_blocks(blocks, groups, block_bytes);
   }

@@ -59,9 +59,9 @@ void Rig::scatter_pages() {
   std::vector<std::vector<int>> ep_pages(ranks);
   std::ranges::generate(ep_pages, [&] { return shuffled(kRankPages, random); });
   for (int i = 0; i < total; ++i) {
-    const int home = home_of(i / (total / kRequests));
-    pages_.push_back({.tp_page = tp_pages[i], .home = home, .ep_page = ep_pages[home].back()});
-    ep_pages[home].pop_back();
+    const int owner = owner_of(i / (total / kRequests));
+    pages_.push_back({.tp_page = tp_pages[i], .owner = owner, .ep_page = ep_pages[owner].back()});
+    ep_pages[owner].pop_back();
   }
 }
 
@@ -100,8 +100,8 @@ Transcript Rig::generate(int steps, const std::function<void(int step)>& between
   const auto collect = [&] {
     const StepResult result = group_->collect();
     for (std::size_t i = 0; i < result.chosen.size(); ++i) {
-      transcript.tokens[in_flight.front()[i].seat].push_back(result.chosen[i].token);
-      transcript.logprobs[in_flight.front()[i].seat].push_back(result.chosen[i].logprob);
+      transcript.tokens[in_flight.front()[i].slot].push_back(result.chosen[i].token);
+      transcript.logprobs[in_flight.front()[i].slot].push_back(result.chosen[i].logprob);
     }
     in_flight.pop_front();
   };
@@ -113,13 +113,13 @@ Transcript Rig::generate(int steps, const std::function<void(int step)>& between
     std::vector<int> requests = shuffled(kRequests, random);
     requests.resize(kRequests - (step % kRequests));
     for (const int request : requests) {
-      Segment segment{.seat = request, .home = home_of(request), .position = positions[request]++};
+      Segment segment{.slot = request, .owner = owner_of(request), .position = positions[request]++};
       if (segment.position == 0) {
         segment.first_token = static_cast<int>(plan.tokens.size());
         plan.tokens.push_back(transcript.tokens[request].front());
       }
-      plan.scores.push_back({.segment = static_cast<int>(plan.segments.size()),
-                             .sampling = {.seed = static_cast<std::uint64_t>(request)}});
+      plan.logits_rows.push_back({.segment = static_cast<int>(plan.segments.size()),
+                                  .sampling = {.seed = static_cast<std::uint64_t>(request)}});
       plan.segments.push_back(segment);
     }
     in_flight.push_back(plan.segments);
@@ -133,7 +133,7 @@ Transcript Rig::generate(int steps, const std::function<void(int step)>& between
   return transcript;
 }
 
-Transcript Rig::score(const std::vector<std::vector<TokenId>>& tokens) {
+Transcript Rig::logits_row(const std::vector<std::vector<TokenId>>& tokens) {
   Transcript transcript{.tokens = tokens, .logprobs = std::vector<std::vector<float>>(tokens.size())};
   while (true) {
     StepPlan plan;
@@ -144,10 +144,10 @@ Transcript Rig::score(const std::vector<std::vector<TokenId>>& tokens) {
       if (length == 0) {
         continue;
       }
-      plan.segments.push_back({request, home_of(request), position, length, static_cast<int>(plan.tokens.size())});
+      plan.segments.push_back({request, owner_of(request), position, length, static_cast<int>(plan.tokens.size())});
       for (int offset = 0; offset < length; ++offset) {
         plan.tokens.push_back(tokens[request][position + offset]);
-        plan.scores.push_back(
+        plan.logits_rows.push_back(
             {static_cast<int>(plan.segments.size()) - 1, offset, tokens[request][position + offset + 1]});
         scored_requests.push_back(request);
       }

@@ -1,4 +1,4 @@
-// A RankGroup with seeded weights, and just enough of a scheduler to drive it: a few requests whose pages are
+// A RankGroup with dummy weights, and just enough of a scheduler to drive it: a few requests whose pages are
 // scattered and, between them, fill the smaller of the two caches.
 #pragma once
 
@@ -41,7 +41,7 @@ class Rig {
   // `between` runs after each launch.
   Transcript generate(int steps, const std::function<void(int step)>& between = [](int) {});
   // The logprobs of given tokens, by prefill in chunks.
-  Transcript score(const std::vector<std::vector<TokenId>>& tokens);
+  Transcript logits_row(const std::vector<std::vector<TokenId>>& tokens);
   SwitchCost switch_to(int tp_layers);
 
   [[nodiscard]] const Deployment& deployment() const { return group_->deployment(); }
@@ -54,7 +54,7 @@ class Rig {
   void write(int rank, std::size_t offset, std::span<const std::byte> bytes);
 
  private:
-  [[nodiscard]] int home_of(int request) const { return request % deployment().capacity.ranks; }
+  [[nodiscard]] int owner_of(int request) const { return request % deployment().capacity.ranks; }
   void scatter_pages();
   // Every entry of a layout's table, the first time that it is asked for.
   std::vector<PageAssignment> take_assignments(Layout layout);

@@ -62,11 +62,11 @@ class RuntimeStep : public BackendTest {
   }
 
   static double error_of(const Transcript& transcript) {
-    return mean_difference(transcript, with_rig(1, {}, [&](Rig& rig) { return rig.score(transcript.tokens); }));
+    return mean_difference(transcript, with_rig(1, {}, [&](Rig& rig) { return rig.logits_row(transcript.tokens); }));
   }
 };
 
-TEST_P(RuntimeStep, SeededWeightsAreTheSameAtEveryRankCount) {
+TEST_P(RuntimeStep, DummyWeightsAreTheSameAtEveryRankCount) {
   const auto weights_at = [](int ranks, Layout layout) {
     return with_rig(ranks, {.layout = layout, .switching = false},
                     [&](Rig& rig) { return assemble_weights(rig, layout); });
@@ -87,8 +87,8 @@ TEST_P(RuntimeStep, GraphsAndEagerStepsAgreeInEveryLayout) {
         EXPECT_EQ(rig.probes().graph_launches, kSteps * ranks);
         return transcript;
       });
-      const Transcript eager =
-          with_rig(ranks, {.layout = layout, .switching = false}, [&](Rig& rig) { return rig.score(replayed.tokens); });
+      const Transcript eager = with_rig(ranks, {.layout = layout, .switching = false},
+                                        [&](Rig& rig) { return rig.logits_row(replayed.tokens); });
       EXPECT_LT(mean_difference(replayed, eager), kTolerance);
       EXPECT_LT(error_of(eager), kTolerance);
     }
@@ -118,7 +118,7 @@ TEST_P(RuntimeStep, PrefillsAtAMiddleBoundary) {
   const auto tokens = with_rig(1, {}, [](Rig& rig) { return rig.generate(kSteps).tokens; });
   const Transcript transcript = with_rig(4, {}, [&](Rig& rig) {
     rig.switch_to(1);
-    return rig.score(tokens);
+    return rig.logits_row(tokens);
   });
   EXPECT_LT(error_of(transcript), kTolerance);
 }
@@ -128,7 +128,7 @@ TEST_P(RuntimeStep, NoticesALostLayerOfKv) {
     const MemoryMap& memory = rig.deployment().memory;
     return rig.generate(kSteps, [&](int) {
       rig.switch_to(3);  // moves nothing, but leaves the device idle
-      rig.write(0, memory.kv + memory.kv_slot_bytes, std::vector<std::byte>(memory.kv_slot_bytes));
+      rig.write(0, memory.kv + memory.kv_layer_bytes, std::vector<std::byte>(memory.kv_layer_bytes));
     });
   });
   EXPECT_GT(error_of(transcript), 2 * kTolerance);
@@ -137,17 +137,17 @@ TEST_P(RuntimeStep, NoticesALostLayerOfKv) {
 TEST_P(RuntimeStep, AStepWithoutScoresLeavesItsKvAndTopLogprobsFindTheirScore) {
   for (const Layout layout : {Layout::kTp, Layout::kEp}) {
     Rig rig(make_backend({.ranks = 4}), {.layout = layout});
-    const float expected = rig.score({{5, 6, 7, 8}, {9, 10, 11, 12}}).logprobs[1][2];
-    rig.score({{1, 2, 3, 4}, {1, 2, 3, 4}});
+    const float expected = rig.logits_row({{5, 6, 7, 8}, {9, 10, 11, 12}}).logprobs[1][2];
+    rig.logits_row({{1, 2, 3, 4}, {1, 2, 3, 4}});
 
     const int tp_layers = tp_layers_of(layout, 3);
     rig.group().launch(
         std::make_shared<StepPlan>(StepPlan{.tp_layers = tp_layers, .segments = {{1, 1, 0, 2, 0}}, .tokens = {9, 10}}));
-    rig.group().launch(std::make_shared<StepPlan>(
-        StepPlan{.tp_layers = tp_layers,
-                 .segments = {{0, 0, 0, 1, 0}, {1, 1, 2, 1, 1}},
-                 .tokens = {5, 11},
-                 .scores = {{.segment = 1, .given = 12}, {.sampling = {.temperature = 0.0F, .top_logprobs = 2}}}}));
+    rig.group().launch(std::make_shared<StepPlan>(StepPlan{
+        .tp_layers = tp_layers,
+        .segments = {{0, 0, 0, 1, 0}, {1, 1, 2, 1, 1}},
+        .tokens = {5, 11},
+        .logits_rows = {{.segment = 1, .given = 12}, {.sampling = {.temperature = 0.0F, .top_logprobs = 2}}}}));
     EXPECT_TRUE(rig.group().collect().chosen.empty());
     const StepResult result = rig.group().collect();
     EXPECT_NEAR(result.chosen[0].logprob, expected, kTolerance);
@@ -156,7 +156,7 @@ TEST_P(RuntimeStep, AStepWithoutScoresLeavesItsKvAndTopLogprobsFindTheirScore) {
   }
 }
 
-TEST_P(RuntimeStep, SeededRoutingStaysSpreadInDeepLayers) {
+TEST_P(RuntimeStep, DummyRoutingStaysSpreadInDeepLayers) {
   ModelSpec model = tiny_model();
   model.layers = 48;
   model.experts = 64;
@@ -180,7 +180,7 @@ TEST_P(RuntimeStep, SeededRoutingStaysSpreadInDeepLayers) {
   for (int request = 0; request < 3; ++request) {
     std::iota(tokens[request].begin(), tokens[request].end(), 100 * request);
   }
-  rig.score(tokens);
+  rig.logits_row(tokens);
 
   // Rank 0 has two of the requests: 384 choices a layer, 6 an expert. Collapsed routing would give some expert 96.
   for (const std::vector<int>& load : loads) {

@@ -36,10 +36,10 @@ void for_each_live_block(const Rig& rig, int tp_layers, int rank, Visit visit) {
     const int heads = tp ? tp_heads : model.kv_heads;
     const int first_head = tp ? rank * model.kv_heads / capacity.ranks : 0;
     for (const PagePair& page : rig.pages()) {
-      for (int head = 0; head < heads && (tp || page.home == rank); ++head) {
+      for (int head = 0; head < heads && (tp || page.owner == rank); ++head) {
         std::uint64_t value = mix_seed(mix_seed(layer, page.tp_page), first_head + head);
         std::ranges::generate(block, [&] { return value++; });
-        visit(((tp ? layer : layer + 1) * memory.kv_slot_bytes) +
+        visit(((tp ? layer : layer + 1) * memory.kv_layer_bytes) +
                   ((((tp ? page.tp_page : page.ep_page) * heads) + head) * memory.kv_block_bytes),
               std::as_bytes(std::span(block)));
       }
@@ -136,7 +136,8 @@ TEST_P(RuntimeSwitch, AnyBoundaryToAnyOtherWithARankDelayed) {
 
 TEST_P(RuntimeSwitch, ReportsTheBytesMoved) {
   Rig rig(make_backend({.ranks = 4}));
-  const std::uint64_t expert_bytes = std::uint64_t{3} * 12 * 3 * 64 * 128 * sizeof(Bf16);  // 40 neurons pad to 64
+  const std::uint64_t expert_bytes =
+      std::uint64_t{3} * 12 * 3 * 64 * 128 * sizeof(Bf16);  // 40 intermediate channels pad to 64
   const std::uint64_t kv_bytes = rig.pages().size() * 3 * 2 * 4096;
   const SwitchCost to_ep = rig.switch_to(0);
   EXPECT_EQ(to_ep.weight_bytes, expert_bytes * 3 / 4);
@@ -145,22 +146,22 @@ TEST_P(RuntimeSwitch, ReportsTheBytesMoved) {
 }
 
 TEST_P(RuntimeSwitch, WritesMorePageAssignmentsThanItsStagingHolds) {
-  constexpr int kSeats = 1100;
+  constexpr int kSlots = 1100;
   auto backend = make_backend({.ranks = 1});
   Backend& hardware = *backend;
-  const DeploymentOptions options{.max_num_seqs = kSeats, .max_num_batched_tokens = 16, .kv_cache_tokens = 16 * kSeats};
+  const DeploymentOptions options{.max_num_seqs = kSlots, .max_num_batched_tokens = 16, .kv_cache_tokens = 16 * kSlots};
   RankGroup group(std::move(backend), tiny_model(), {.deployment = options, .graphs = false});
 
   SwitchPlan plan{.from_tp_layers = 3, .to_tp_layers = 3};
-  std::vector<std::int32_t> expected(kSeats * 64);
+  std::vector<std::int32_t> expected(kSlots * 64);
   for (int i = 0; i < std::ssize(expected); ++i) {
     expected[i] = (i / 64 % 1000) + (i % 64);
   }
-  // Two runs a seat, of which some straddle the end of a batch.
-  for (int seat = 0; seat < kSeats; ++seat) {
+  // Two runs a slot, of which some straddle the end of a batch.
+  for (int slot = 0; slot < kSlots; ++slot) {
     for (const Range run : {Range{0, 5}, Range{5, 59}}) {
       plan.pages.push_back(
-          {.seat = seat, .index = run.first, .page = expected[(seat * 64) + run.first], .count = run.count});
+          {.slot = slot, .index = run.first, .page = expected[(slot * 64) + run.first], .count = run.count});
     }
   }
   group.run_switch(plan);

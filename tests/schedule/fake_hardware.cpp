@@ -10,18 +10,18 @@ namespace moebius {
 
 StepPlan plan_of(const Capacity& capacity, Layout layout, int requests, int context, int rows) {
   StepPlan plan{.tp_layers = tp_layers_of(layout, capacity.layers)};
-  for (int seat = 0; seat < requests; ++seat) {
-    plan.segments.push_back({.seat = seat, .home = seat % capacity.ranks, .position = context, .length = rows});
+  for (int slot = 0; slot < requests; ++slot) {
+    plan.segments.push_back({.slot = slot, .owner = slot % capacity.ranks, .position = context, .length = rows});
   }
   return plan;
 }
 
 double FakeHardware::seconds(Layout layout, const StepPlan& plan) const {
   Amounts all;
-  std::array<Amounts, kMaxRanks> homes;
+  std::array<Amounts, kMaxRanks> owners;
   for (const Segment& segment : plan.segments) {
     all.add(Amounts::of(segment.position, segment.length));
-    homes[segment.home].add(Amounts::of(segment.position, segment.length));
+    owners[segment.owner].add(Amounts::of(segment.position, segment.length));
   }
   const double experts_read = 1.0 - std::pow(15.0 / 16, all.rows());
   if (layout == Layout::kTp) {
@@ -29,8 +29,8 @@ double FakeHardware::seconds(Layout layout, const StepPlan& plan) const {
                           (2.9e-6 * all.decodes) + (3e-9 * all.context_tokens) + (0.37e-9 * all.attention_pairs));
   }
   double busiest = 0.0;
-  for (const Amounts& home : homes) {
-    busiest = std::max(busiest, (5e-6 * home.rows()) + (5e-9 * home.context_tokens) + (1e-9 * home.attention_pairs));
+  for (const Amounts& owner : owners) {
+    busiest = std::max(busiest, (5e-6 * owner.rows()) + (5e-9 * owner.context_tokens) + (1e-9 * owner.attention_pairs));
   }
   return slowness.ep *
          (2.4e-3 + std::hypot(6.2e-3 * experts_read, 3.6e-6 * all.rows()) + (1.7e-6 * all.rows()) +
@@ -46,7 +46,7 @@ double FakeHardware::decode_seconds(Layout layout, int requests) const {
 }
 
 double FakeHardware::run(const StepPlan& plan) {
-  return seconds(plan) * (1.0 - (slowness.noise * std::log(random_unit(mix_seed(seed_, 0), draws_++))));
+  return seconds(plan) * (1.0 - (slowness.noise * std::log(random_unit(mix_seed(seed_, 0), samples_++))));
 }
 
 std::vector<double> FakeHardware::time_step(StepPlan plan, double budget_seconds) {

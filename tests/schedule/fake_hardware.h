@@ -26,10 +26,10 @@ class FakeHardware final : public PlanTimer {
                     .tp_pages = 165'000,
                     .ep_pages = 41'000,
                     .max_request_tokens = 40'960,
-                    .seats = 2048,
-                    .seats_per_home = 256,
-                    .scores_per_home = 256,
-                    .edit_words_per_home = 1 << 20,
+                    .slots = 2048,
+                    .slots_per_rank = 256,
+                    .logits_rows_per_rank = 256,
+                    .processor_words_per_rank = 1 << 20,
                     .tp_step_tokens = 8192,
                     .ep_step_tokens = 2048};
   Slowness slowness;
@@ -47,7 +47,7 @@ class FakeHardware final : public PlanTimer {
   [[nodiscard]] double seconds(Layout layout, const StepPlan& plan) const;
 
   std::uint64_t seed_;
-  std::uint32_t draws_ = 0;
+  std::uint32_t samples_ = 0;
 };
 
 // Requests that each run `rows` tokens after `context`, dealt to the ranks in turn.

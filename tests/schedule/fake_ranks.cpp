@@ -23,7 +23,7 @@ std::uint64_t attend(std::uint64_t state, std::uint64_t kv) { return mix_seed(st
 
 // Every logit is 1 before it is edited. Any difference in what it became gives another token.
 constexpr float kMasked = -1e30F;
-Logits unedited() {
+Logits unprocessed() {
   Logits logits;
   logits.fill(1.0F);
   return logits;
@@ -37,20 +37,22 @@ void apply_mask(const std::uint32_t* mask, Logits& logits) {
 
 // From the request and its reply alone.
 Logits expected_logits(const Request& request, std::span<const OutputToken> reply) {
-  Logits logits = unedited();
+  Logits logits = unprocessed();
   const auto index = static_cast<int>(reply.size());
-  if (TokenEdits::needed_by(request)) {
-    std::array<TokenEdit, kFakeVocabulary> edits{};
-    std::ranges::for_each(request.logit_bias, [&](const TokenBias& bias) { edits.at(bias.token).bias = bias.bias; });
-    std::ranges::for_each(request.stop_tokens, [&](TokenId token) { edits.at(token).stops = 1; });
+  if (TokenAdjustments::needed_by(request)) {
+    std::array<TokenAdjustment, kFakeVocabulary> processors{};
+    std::ranges::for_each(request.logit_bias,
+                          [&](const TokenBias& bias) { processors.at(bias.token).bias = bias.bias; });
+    std::ranges::for_each(request.stop_tokens, [&](TokenId token) { processors.at(token).stops = 1; });
     std::ranges::for_each(request.prompt, [&](TokenId token) {
       if (token < kFakeVocabulary) {
-        edits.at(token).in_prompt = 1;
+        processors.at(token).in_prompt = 1;
       }
     });
-    std::ranges::for_each(reply, [&](const OutputToken& token) { ++edits.at(token.token).replies; });
-    const LogitEdits rules{.penalties = request.penalties, .holds_back_stops = index < request.min_tokens};
-    std::ranges::transform(edits, logits.begin(), [&](const TokenEdit& edit) { return rules.apply(1.0F, edit, -1); });
+    std::ranges::for_each(reply, [&](const OutputToken& token) { ++processors.at(token.token).replies; });
+    const LogitsProcessors rules{.penalties = request.penalties, .holds_back_stops = index < request.min_tokens};
+    std::ranges::transform(processors, logits.begin(),
+                           [&](const TokenAdjustment& adjustment) { return rules.apply(1.0F, adjustment, -1); });
   }
   if (const TokenMask mask = request.masked ? fake_mask(request.sampling.seed, index) : TokenMask{}; !mask.empty()) {
     apply_mask(mask.data(), logits);
@@ -58,8 +60,8 @@ Logits expected_logits(const Request& request, std::span<const OutputToken> repl
   return logits;
 }
 
-OutputToken score(std::uint64_t state, const Sampling& sampling, std::optional<TokenId> given,
-                  const Logits& logits = unedited()) {
+OutputToken logits_row(std::uint64_t state, const Sampling& sampling, std::optional<TokenId> given,
+                       const Logits& logits = unprocessed()) {
   const std::uint64_t seed =
       std::accumulate(logits.begin(), logits.end(), sampling.seed,
                       [](std::uint64_t sum, float logit) { return (sum * 31) + std::bit_cast<std::uint32_t>(logit); });
@@ -82,7 +84,7 @@ ExpectedReply expected_reply(const Request& request, int max_request_tokens) {
   std::uint64_t state = 0;
   for (std::size_t position = 0; position < request.prompt.size(); ++position) {
     if (position > 0 && request.prompt_logprobs) {
-      reply.prompt.push_back(score(state, request.sampling, request.prompt[position]));
+      reply.prompt.push_back(logits_row(state, request.sampling, request.prompt[position]));
     }
     state = attend(state, kv_of(state, request.prompt[position]));
     reply.row_hashes.push_back(state);
@@ -90,7 +92,8 @@ ExpectedReply expected_reply(const Request& request, int max_request_tokens) {
   const int max_tokens = request.max_tokens.value_or(max_request_tokens - static_cast<int>(request.prompt.size()));
   while (std::cmp_less(reply.tokens.size(), max_tokens) && reply.finish != Finish::kStop) {
     const TokenId token =
-        reply.tokens.emplace_back(score(state, request.sampling, std::nullopt, expected_logits(request, reply.tokens)))
+        reply.tokens
+            .emplace_back(logits_row(state, request.sampling, std::nullopt, expected_logits(request, reply.tokens)))
             .token;
     state = attend(state, kv_of(state, token));
     reply.row_hashes.push_back(state);
@@ -103,9 +106,9 @@ FakeRanks::FakeRanks(const Capacity& capacity, Layout layout)
     : capacity_(capacity),
       tp_layers_(tp_layers_of(layout, capacity.layers)),
       layers_(capacity.layers, empty_layer(layout)),
-      last_tokens_(capacity.seats),
-      seats_(capacity.seats) {
-  tables_.fill(Table(capacity.seats, std::vector<int>(capacity.pages_per_seat(), -1)));
+      last_tokens_(capacity.slots),
+      slots_(capacity.slots) {
+  tables_.fill(Table(capacity.slots, std::vector<int>(capacity.pages_per_slot(), -1)));
 }
 
 FakeRanks::Layer FakeRanks::empty_layer(Layout layout) const {
@@ -119,9 +122,9 @@ StepResult FakeRanks::run(const StepPlan& plan) {
   assign(plan.pages);
   ++steps_;
   for (const PageAssignment& assignment : plan.pages) {
-    check(std::ranges::count(plan.segments, assignment.seat, &Segment::seat) == 1 &&
+    check(std::ranges::count(plan.segments, assignment.slot, &Segment::slot) == 1 &&
               has_layer_in(assignment.layout, tp_layers_, capacity_.layers),
-          "pages go to seats that run, in a layout that runs");
+          "pages go to slots that run, in a layout that runs");
   }
 
   std::vector<std::vector<std::uint64_t>> states;
@@ -131,44 +134,47 @@ StepResult FakeRanks::run(const StepPlan& plan) {
   }
 
   StepResult result;
-  for (std::size_t index = 0; index < states.size() && capacity_.routes_per_row > 0; ++index) {
+  for (std::size_t index = 0; index < states.size() && capacity_.routed_experts_per_row > 0; ++index) {
     for (const std::uint64_t state : states[index]) {
-      result.routes.insert(result.routes.end(), {static_cast<ExpertId>(state), weights_});
+      result.routed_experts.insert(result.routed_experts.end(), {static_cast<ExpertId>(state), weights_});
     }
   }
-  const bool wants_top = std::ranges::any_of(plan.scores, [](const Score& s) { return s.sampling.top_logprobs > 0; });
-  for (const Score& wanted : plan.scores) {
-    const OutputToken scored =
-        score(states.at(wanted.segment).at(wanted.offset), wanted.sampling, wanted.given, edited_logits(plan, wanted));
+  const bool wants_top =
+      std::ranges::any_of(plan.logits_rows, [](const LogitsRow& s) { return s.sampling.top_logprobs > 0; });
+  for (const LogitsRow& wanted : plan.logits_rows) {
+    const OutputToken scored = logits_row(states.at(wanted.segment).at(wanted.offset), wanted.sampling, wanted.given,
+                                          processed_logits(plan, wanted));
     result.chosen.push_back({.token = scored.token, .logprob = scored.logprob});
     if (wants_top) {
       std::ranges::copy(scored.top, result.top.emplace_back().begin());
     }
     if (!wanted.given) {
-      last_tokens_[plan.segments[wanted.segment].seat] = scored.token;
+      last_tokens_[plan.segments[wanted.segment].slot] = scored.token;
     }
   }
   return result;
 }
 
-Logits FakeRanks::edited_logits(const StepPlan& plan, const Score& score) const {
-  const LogitEdits& edits = score.edits;
-  check(edits.first_word + edits.words() <= std::ssize(plan.edit_words) && !(score.given && edits.any()),
-        "edits are in the plan, and only for rows that are sampled");
-  const std::uint32_t* words = plan.edit_words.data() + edits.first_word;
-  const TokenId last = edits.counts_last_sampled ? last_tokens_[plan.segments[score.segment].seat] : -1;
-  Logits logits = unedited();
+Logits FakeRanks::processed_logits(const StepPlan& plan, const LogitsRow& logits_row) const {
+  const LogitsProcessors& processors = logits_row.processors;
+  check(processors.first_word + processors.words() <= std::ssize(plan.processor_words) &&
+            !(logits_row.given && processors.any()),
+        "logits processors are in the plan, and only for rows that are sampled");
+  const std::uint32_t* words = plan.processor_words.data() + processors.first_word;
+  const TokenId last = processors.counts_last_sampled ? last_tokens_[plan.segments[logits_row.segment].slot] : -1;
+  Logits logits = unprocessed();
   if (last >= 0) {
-    logits[last] = edits.apply(1.0F, {.token = last}, last);
+    logits[last] = processors.apply(1.0F, {.token = last}, last);
   }
-  for (int i = 0; i < edits.tokens; ++i) {
-    TokenEdit edit;
-    std::memcpy(static_cast<void*>(&edit), words + edits.mask_words + (i * kTokenEditWords), sizeof(edit));
-    if (edit.token < kFakeVocabulary) {  // a prompt opens with any number
-      logits.at(edit.token) = edits.apply(1.0F, edit, last);
+  for (int i = 0; i < processors.tokens; ++i) {
+    TokenAdjustment adjustment;
+    std::memcpy(static_cast<void*>(&adjustment), words + processors.mask_words + (i * kTokenAdjustmentWords),
+                sizeof(adjustment));
+    if (adjustment.token < kFakeVocabulary) {  // a prompt opens with any number
+      logits.at(adjustment.token) = processors.apply(1.0F, adjustment, last);
     }
   }
-  if (edits.mask_words > 0) {
+  if (processors.mask_words > 0) {
     apply_mask(words, logits);
   }
   return logits;
@@ -183,9 +189,9 @@ void FakeRanks::run(const SwitchPlan& plan) {
     Layer old = std::exchange(layers_.at(index), empty_layer(to));
     std::set<std::pair<int, int>> ep_pages;
     for (const PagePair& move : plan.moves) {
-      check(ep_pages.emplace(move.home, move.ep_page).second, "a page of EP's is in one move at most");
-      const Page& source = old.page(move.home, to == Layout::kEp ? move.tp_page : move.ep_page);
-      Page& target = layers_[index].page(move.home, to == Layout::kEp ? move.ep_page : move.tp_page);
+      check(ep_pages.emplace(move.owner, move.ep_page).second, "a page of EP's is in one move at most");
+      const Page& source = old.page(move.owner, to == Layout::kEp ? move.tp_page : move.ep_page);
+      Page& target = layers_[index].page(move.owner, to == Layout::kEp ? move.ep_page : move.tp_page);
       check(source.kv[0] != kNoKv, "only pages that hold KV move");
       check(target.kv[0] == kNoKv, "no two moves have one target");
       target = source;
@@ -199,9 +205,9 @@ void FakeRanks::assign(std::span<const PageAssignment> assignments) {
   for (const PageAssignment& assignment : assignments) {
     check(assignment.count > 0, "an assignment is not empty");
     for (int i = 0; i < assignment.count; ++i) {
-      check(entries.emplace(assignment.layout, assignment.seat, assignment.index + i).second,
+      check(entries.emplace(assignment.layout, assignment.slot, assignment.index + i).second,
             "a plan assigns no entry twice");
-      table(assignment.layout).at(assignment.seat).at(assignment.index + i) = assignment.page + i;
+      table(assignment.layout).at(assignment.slot).at(assignment.index + i) = assignment.page + i;
     }
   }
 }
@@ -210,33 +216,35 @@ void FakeRanks::check_budgets(const StepPlan& plan) const {
   check(plan.tp_layers == tp_layers_, "a step runs at the present boundary");
   check(!plan.segments.empty(), "a step is not empty");
   std::vector<int> tokens(capacity_.ranks);
-  std::vector<int> seats(capacity_.ranks);
-  std::vector<int> scores(capacity_.ranks);
-  std::vector<int> edit_words(capacity_.ranks);
+  std::vector<int> slots(capacity_.ranks);
+  std::vector<int> logits_rows(capacity_.ranks);
+  std::vector<int> processor_words(capacity_.ranks);
   std::set<int> seen;
   for (const Segment& segment : plan.segments) {
-    check(segment.length > 0 && seen.insert(segment.seat).second, "a seat has at most one segment, not empty");
-    check(++seats.at(segment.home) <= capacity_.seats_per_home, "seats for a home");
-    tokens[segment.home] += segment.length;
+    check(segment.length > 0 && seen.insert(segment.slot).second, "a slot has at most one segment, not empty");
+    check(++slots.at(segment.owner) <= capacity_.slots_per_rank, "slots for an owner");
+    tokens[segment.owner] += segment.length;
   }
   check(tp_layers_ == 0 || std::reduce(tokens.begin(), tokens.end()) <= capacity_.tp_step_tokens, "tokens for TP");
   check(tp_layers_ == capacity_.layers || std::ranges::max(tokens) <= capacity_.ep_step_tokens, "tokens for EP");
-  for (const Score& wanted : plan.scores) {
-    check(++scores[plan.segments.at(wanted.segment).home] <= capacity_.scores_per_home, "scores for a home");
-    check((edit_words[plan.segments[wanted.segment].home] += wanted.edits.words()) <= capacity_.edit_words_per_home,
-          "edits for a home");
+  for (const LogitsRow& wanted : plan.logits_rows) {
+    check(++logits_rows[plan.segments.at(wanted.segment).owner] <= capacity_.logits_rows_per_rank,
+          "scores for an owner");
+    check((processor_words[plan.segments[wanted.segment].owner] += wanted.processors.words()) <=
+              capacity_.processor_words_per_rank,
+          "logits processors for an owner");
   }
 }
 
 FakeRanks::Page& FakeRanks::use_page(Layer& layer, const Segment& segment, int index) {
-  Page& page = layer.page(segment.home, table(layer.layout)[segment.seat].at(index));
+  Page& page = layer.page(segment.owner, table(layer.layout)[segment.slot].at(index));
   const bool writes = segment.position < (index + 1) * kPageTokens;
   check(page.last_step < steps_ || !(writes || page.was_written), "a page that a step writes has no other user in it");
   // A page that changes hands is wiped, so that a former owner who still reads it is found out.
   if (segment.position <= index * kPageTokens) {
-    page = {.weights = seats_[segment.seat].weights};
+    page = {.weights = slots_[segment.slot].weights};
   }
-  check(page.weights == seats_[segment.seat].weights, "no KV from before a flush is found after it");
+  check(page.weights == slots_[segment.slot].weights, "no KV from before a flush is found after it");
   page.last_step = steps_;
   page.was_written = writes;
   return page;
@@ -248,8 +256,8 @@ std::vector<std::uint64_t> FakeRanks::forward(const Segment& segment, std::span<
   check(
       is_last_sampled ? segment.length == 1 : std::cmp_less_equal(segment.first_token + segment.length, tokens.size()),
       "a segment's tokens are in the plan");
-  int& cached = seats_.at(segment.seat).cached;
-  check(segment.position == cached, "a seat goes on where it left off");
+  int& cached = slots_.at(segment.slot).cached;
+  check(segment.position == cached, "a slot goes on where it left off");
   cached = segment.position + segment.length;
 
   std::vector<std::uint64_t> states = forward(layers_.front(), segment, tokens);
@@ -271,7 +279,7 @@ std::vector<std::uint64_t> FakeRanks::forward(Layer& layer, const Segment& segme
     std::uint64_t& kv = page->kv[position % kPageTokens];
     const int offset = position - segment.position;
     if (offset >= 0) {
-      kv = kv_of(state, is_last_sampled ? last_tokens_[segment.seat] : tokens[segment.first_token + offset]);
+      kv = kv_of(state, is_last_sampled ? last_tokens_[segment.slot] : tokens[segment.first_token + offset]);
     }
     state = attend(state, kv);
     if (offset >= 0) {

@@ -1,7 +1,7 @@
 // Runs plans on fake pages. A token's KV is a hash of all the KV before it, read through the page tables, so a lost,
-// stale or mixed-up page gives a wrong token, as do wrong edits. A plan that breaks a rule of layout/plans.h or a
-// budget throws, and so do layers that read different KV, a step that reads what another request writes in it, and a
-// request that reads KV of other weights than it began with.
+// stale or mixed-up page gives a wrong token, as do wrong logits processors. A plan that breaks a rule of
+// layout/plans.h or a budget throws, and so do layers that read different KV, a step that reads what another request
+// writes in it, and a request that reads KV of other weights than it began with.
 #pragma once
 
 #include <array>
@@ -17,7 +17,7 @@ namespace moebius {
 
 inline constexpr int kFakeVocabulary = 64;
 // A hash of the row and all before it, and the version of the weights.
-inline constexpr int kFakeRoutesPerRow = 2;
+inline constexpr int kFakeRoutedExpertsPerRow = 2;
 
 using Logits = std::array<float, kFakeVocabulary>;
 
@@ -36,8 +36,8 @@ class FakeRanks {
  public:
   FakeRanks(const Capacity& capacity, Layout layout);
 
-  // A request comes to the seat with the next step, and finds the rows before `position` there.
-  void seat_anew(int seat, int position) { seats_.at(seat) = {.cached = position, .weights = weights_}; }
+  // A request comes to the slot with the next step, and finds the rows before `position` there.
+  void admit_anew(int slot, int position) { slots_.at(slot) = {.cached = position, .weights = weights_}; }
   // Only in name: tokens stay the same.
   void update_weights() { ++weights_; }
   [[nodiscard]] ExpertId weights() const { return weights_; }
@@ -52,23 +52,23 @@ class FakeRanks {
     int last_step = -1;        // that used it
     bool was_written = false;  // in that step
   };
-  struct Seat {
+  struct Slot {
     int cached = 0;
     ExpertId weights = 0;
   };
   struct Layer {
     Layout layout = Layout::kTp;
-    std::vector<std::vector<Page>> pools;  // [home][page]; TP has one home
+    std::vector<std::vector<Page>> pools;  // [owner][page]; TP has one owner
 
-    Page& page(int home, int number) { return pools.at(layout == Layout::kTp ? 0 : home).at(number); }
+    Page& page(int owner, int number) { return pools.at(layout == Layout::kTp ? 0 : owner).at(number); }
   };
-  using Table = std::vector<std::vector<int>>;  // [seat][index]
+  using Table = std::vector<std::vector<int>>;  // [slot][index]
 
   [[nodiscard]] Layer empty_layer(Layout layout) const;
   Table& table(Layout layout) { return tables_[static_cast<int>(layout)]; }
   void assign(std::span<const PageAssignment> assignments);
   void check_budgets(const StepPlan& plan) const;
-  [[nodiscard]] Logits edited_logits(const StepPlan& plan, const Score& score) const;
+  [[nodiscard]] Logits processed_logits(const StepPlan& plan, const LogitsRow& logits_row) const;
   Page& use_page(Layer& layer, const Segment& segment, int index);
   std::vector<std::uint64_t> forward(const Segment& segment, std::span<const TokenId> tokens);
   std::vector<std::uint64_t> forward(Layer& layer, const Segment& segment, std::span<const TokenId> tokens);
@@ -77,8 +77,8 @@ class FakeRanks {
   int tp_layers_;
   std::vector<Layer> layers_;
   std::array<Table, 2> tables_;       // [layout]
-  std::vector<TokenId> last_tokens_;  // [seat]
-  std::vector<Seat> seats_;
+  std::vector<TokenId> last_tokens_;  // [slot]
+  std::vector<Slot> slots_;
   ExpertId weights_ = 0;
   int steps_ = 0;
 };

@@ -16,16 +16,16 @@ constexpr Capacity kRoomy{.ranks = 2,
                           .tp_pages = 400,
                           .ep_pages = 200,
                           .max_request_tokens = 320,
-                          .seats = 128,
-                          .seats_per_home = 128,
-                          .scores_per_home = 128,
+                          .slots = 128,
+                          .slots_per_rank = 128,
+                          .logits_rows_per_rank = 128,
                           .tp_step_tokens = 400,
                           .ep_step_tokens = 200,
-                          .routes_per_row = kFakeRoutesPerRow};
+                          .routed_experts_per_row = kFakeRoutedExpertsPerRow};
 
 // Prompts of one topic begin alike.
 Request about(int topic, int prompt_tokens, int max_tokens, std::uint64_t seed = 0) {
-  Request request{.sampling = {.seed = seed}, .max_tokens = max_tokens, .wants_routes = true};
+  Request request{.sampling = {.seed = seed}, .max_tokens = max_tokens, .wants_routed_experts = true};
   for (int position = 0; position < prompt_tokens; ++position) {
     request.prompt.push_back(static_cast<TokenId>(mix_seed(topic, position) % kFakeVocabulary));
   }
@@ -50,12 +50,12 @@ void step_until_all_decode(Rig& rig) {
   }
 }
 
-std::size_t homes_among(const Rig& rig, RequestId first, RequestId last) {
-  std::set<int> homes;
+std::size_t owners_among(const Rig& rig, RequestId first, RequestId last) {
+  std::set<int> owners;
   for (RequestId id = first; id <= last; ++id) {
-    homes.insert(rig.trace(id).home);
+    owners.insert(rig.trace(id).owner);
   }
-  return homes.size();
+  return owners.size();
 }
 
 class Prefixes : public testing::TestWithParam<Layout> {};
@@ -81,9 +81,9 @@ TEST_P(Prefixes, ARolloutPrefillsAndHoldsATenthOfItsPrompts) {
                           .tp_pages = 16000,
                           .ep_pages = 2000,
                           .max_request_tokens = 1100,
-                          .seats = kRequests,
-                          .seats_per_home = kRequests / 8,
-                          .scores_per_home = kRequests / 8,
+                          .slots = kRequests,
+                          .slots_per_rank = kRequests / 8,
+                          .logits_rows_per_rank = kRequests / 8,
                           .tp_step_tokens = 8192,
                           .ep_step_tokens = 4096};
   // No ranks: only the plans matter.
@@ -99,7 +99,7 @@ TEST_P(Prefixes, ARolloutPrefillsAndHoldsATenthOfItsPrompts) {
     for (const Segment& segment : plan.segments) {
       prefilled += segment.position < kPromptTokens ? segment.length : 0;
     }
-    scheduler.apply({.chosen = std::vector<ScoredToken>(plan.scores.size())}, outputs);
+    scheduler.apply({.chosen = std::vector<TokenLogprob>(plan.logits_rows.size())}, outputs);
   }
   EXPECT_LT(prefilled * 12, kRequests * kPromptTokens);
   for (int switches = 0; switches < 3; ++switches) {
@@ -232,13 +232,13 @@ TEST(Affinity, APrefixThatEverybodyHasDoesNotDrawThemToOneRank) {
   add_samples(rig, 1, 128, 100, 12);
   step_until_all_decode(rig);
   const std::vector<Segment> segments = rig.step().segments;
-  EXPECT_EQ(std::ranges::count(segments, 0, &Segment::home), 64);
+  EXPECT_EQ(std::ranges::count(segments, 0, &Segment::owner), 64);
   EXPECT_EQ(rig.scheduler().used_pages(), (2 * 6) + 128);
 
   // Under TP the two copies are one, and on the way back the ranks are even.
   EXPECT_EQ(std::get<PlannedSwitch>(rig.switch_layout(SwitchKind::kForced)).plan.moves.size(), 6 + 128);
   rig.switch_layout(SwitchKind::kForced);
-  EXPECT_EQ(std::ranges::count(rig.step().segments, 0, &Segment::home), 64);
+  EXPECT_EQ(std::ranges::count(rig.step().segments, 0, &Segment::owner), 64);
   rig.drain();
 }
 
@@ -251,7 +251,7 @@ TEST(Affinity, AShortOpeningDrawsNobody) {
     rig.add_as_is(request);
   }
   rig.drain();
-  EXPECT_EQ(homes_among(rig, 2, 3), 2);
+  EXPECT_EQ(owners_among(rig, 2, 3), 2);
 }
 
 TEST(Affinity, GoingToEpKeepsGroupsTogetherUnderACommonOpening) {
@@ -263,9 +263,9 @@ TEST(Affinity, GoingToEpKeepsGroupsTogetherUnderACommonOpening) {
   }
   step_until_all_decode(rig);
   rig.switch_layout(SwitchKind::kForced);
-  EXPECT_EQ(std::ranges::count(rig.step().segments, 0, &Segment::home), 8);
+  EXPECT_EQ(std::ranges::count(rig.step().segments, 0, &Segment::owner), 8);
   for (RequestId first = 1; first <= 16; first += 4) {
-    EXPECT_EQ(homes_among(rig, first, first + 3), 1);
+    EXPECT_EQ(owners_among(rig, first, first + 3), 1);
   }
   rig.drain();
 }

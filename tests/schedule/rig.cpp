@@ -18,7 +18,7 @@ Rig::Rig(const Capacity& capacity, Layout layout, bool prefix_cache)
     : capacity_(capacity),
       scheduler_(capacity, layout, prefix_cache),
       ranks_(capacity, layout),
-      occupants_(capacity.seats) {}
+      occupants_(capacity.slots) {}
 
 RequestId Rig::add(Request request) {
   const bool shared = shares_;
@@ -35,7 +35,7 @@ RequestId Rig::add_as_is(Request request) {
   const int max_length = request.max_tokens ? prompt_tokens + *request.max_tokens : capacity_.max_request_tokens;
   traces_.push_back({.expected = expected_reply(request, capacity_.max_request_tokens),
                      .prompt = request.prompt,
-                     .wants_routes = request.wants_routes,
+                     .wants_routed_experts = request.wants_routed_experts,
                      .max_rows = max_length - 1});
   traces_.back().mask_seed = request.masked ? std::optional(request.sampling.seed) : std::nullopt;
   ++open_;
@@ -94,8 +94,8 @@ std::optional<StepPlan> Rig::launch() {
     const std::span<const RequestId> admitted = scheduler_.last_admitted();
     for (std::size_t index = 0; index < admitted.size(); ++index) {
       const Segment& segment = std::span(plan->segments).last(admitted.size())[index];
-      occupants_[segment.seat] = admitted[index];
-      ranks_.seat_anew(segment.seat, segment.position);
+      occupants_[segment.slot] = admitted[index];
+      ranks_.admit_anew(segment.slot, segment.position);
     }
     in_flight_.emplace_back(Where{scheduler_.layout(), scheduler_.rolling()}, ranks_.run(*plan));
     audit(*plan, scheduler_.preemptions() > preemptions);
@@ -139,7 +139,7 @@ std::variant<PlannedSwitch, Refusal> Rig::switch_layout(SwitchKind kind, int lay
     const bool fits = scheduler_.used_pages() * 10 <= capacity_.tp_pages * tenths;
     const bool may_keep_one_waiting =
         kind == SwitchKind::kAutomatic && scheduler_.waiting() > 0 &&
-        used_pages + scheduler_.running() + capacity_.pages_per_seat() > capacity_.tp_pages;
+        used_pages + scheduler_.running() + capacity_.pages_per_slot() > capacity_.tp_pages;
     check(planned != nullptr ? fits : !fits || may_keep_one_waiting,
           "TP is refused only when it is too small, and never filled beyond the limit");
   }
@@ -172,22 +172,22 @@ void Rig::audit(const StepPlan& plan, bool preempted) {
   check(!preempted || safe_steps_ <= 0, "admission leaves headroom");
   --safe_steps_;
   for (const Segment& segment : plan.segments) {
-    const RequestId id = occupants_[segment.seat];
+    const RequestId id = occupants_[segment.slot];
     if (std::ranges::count(scheduler_.last_admitted(), id) > 0) {
       audit_start(id, segment.position);
     }
     Trace& occupant = traces_.at(id - 1);
-    occupant.home = segment.home;
+    occupant.owner = segment.owner;
     occupant.rows_computed += segment.length;
     occupant.weights.resize(std::max<std::size_t>(occupant.weights.size(), segment.position + segment.length),
                             ranks_.weights());
     check(!occupant.finish, "nothing runs for a request that has ended");
     check(segment.position + segment.length <= occupant.max_rows, "nothing is planned past max_tokens");
   }
-  for (const Score& score : plan.scores) {
-    const Segment& segment = plan.segments[score.segment];
-    const int row = segment.position + score.offset;
-    check(row > std::exchange(traces_[occupants_[segment.seat] - 1].last_scored_row, row), "no row is scored twice");
+  for (const LogitsRow& logits_row : plan.logits_rows) {
+    const Segment& segment = plan.segments[logits_row.segment];
+    const int row = segment.position + logits_row.offset;
+    check(row > std::exchange(traces_[occupants_[segment.slot] - 1].last_scored_row, row), "no row is scored twice");
   }
 }
 
@@ -214,13 +214,13 @@ void Rig::audit_extras(const Output& output) {
   trace.cached_tokens += output.cached_tokens;
   check(output.cached_tokens == (trace.outputs == 1 ? trace.rows_found.value_or(0) : 0),
         "the first output counts the tokens that were never prefilled");
-  std::vector<ExpertId> routes;
-  if (output.finish && trace.wants_routes && trace.tokens > 0) {
+  std::vector<ExpertId> routed_experts;
+  if (output.finish && trace.wants_routed_experts && trace.tokens > 0) {
     for (int row = 0; row < std::ssize(trace.prompt) + trace.tokens - 1; ++row) {
-      routes.insert(routes.end(), {trace.expected.row_hashes.at(row), trace.weights.at(row)});
+      routed_experts.insert(routed_experts.end(), {trace.expected.row_hashes.at(row), trace.weights.at(row)});
     }
   }
-  check(output.routes == routes, "the final output has the first routes of every row");
+  check(output.routed_experts == routed_experts, "the final output has the first routed experts of every row");
 }
 
 void Rig::audit(const std::vector<Output>& outputs, std::optional<Where> where) {

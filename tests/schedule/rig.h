@@ -17,11 +17,11 @@ namespace moebius {
 struct Trace {
   ExpectedReply expected;
   std::vector<TokenId> prompt;
-  bool wants_routes = false;
+  bool wants_routed_experts = false;
   int max_rows = 0;  // that its max_tokens can need
   int starts = 0;    // of its prefill
   int starts_as_oldest = 0;
-  int home = 0;
+  int owner = 0;
   int rows_computed = 0;
   std::optional<int> rows_found;  // the fewest, of its starts
   int cached_tokens = 0;          // as its first output had them
@@ -80,7 +80,7 @@ class Rig {
   std::deque<std::pair<Where, StepResult>> in_flight_;
 
   std::vector<Trace> traces_;         // [id - 1]
-  std::vector<RequestId> occupants_;  // [seat]
+  std::vector<RequestId> occupants_;  // [slot]
   RequestId newest_started_ = 0;
   bool shares_ = false;  // whether any prompt may begin like another
   int retractions_ = 0;

@@ -20,9 +20,9 @@ constexpr Capacity kTwoRanks{.ranks = 2,
                              .tp_pages = 20,
                              .ep_pages = 10,
                              .max_request_tokens = 160,
-                             .seats = 8,
-                             .seats_per_home = 4,
-                             .scores_per_home = 8,
+                             .slots = 8,
+                             .slots_per_rank = 4,
+                             .logits_rows_per_rank = 8,
                              .tp_step_tokens = 400,
                              .ep_step_tokens = 200};
 
@@ -73,11 +73,11 @@ TEST(Batching, PlansAheadOfTheTokensButNotPastMaxTokens) {
   rig.drain();
 }
 
-TEST(Batching, TpSpreadsHomesEvenlyAndEpByPages) {
+TEST(Batching, TpSpreadsOwnersEvenlyAndEpByPages) {
   for (const Layout layout : {Layout::kTp, Layout::kEp}) {
     Rig rig(kTwoRanks, layout);
     add_with_pages(rig, {5, 1, 1, 1});
-    EXPECT_EQ(each(rig.step(), &Segment::home),
+    EXPECT_EQ(each(rig.step(), &Segment::owner),
               (layout == Layout::kTp ? std::vector{0, 1, 0, 1} : std::vector{0, 1, 1, 1}));
   }
 }
@@ -86,7 +86,7 @@ TEST(Batching, PromptLogprobsAreChunkedByTheScoreBudget) {
   Rig rig(kTwoRanks, Layout::kTp);
   const RequestId id = rig.add(request_of(20, 0, true));
   for (const int rows : {8, 8, 3}) {
-    EXPECT_EQ(rig.step().scores.size(), rows);
+    EXPECT_EQ(rig.step().logits_rows.size(), rows);
   }
   EXPECT_EQ(rig.trace(id).finish, Finish::kLength);
 }
@@ -109,7 +109,7 @@ TEST(Cancelling, FreesPagesAtOnceWhetherWaitingInPrefillOrInDecode) {
     rig.cancel(id);
   }
   EXPECT_EQ(rig.scheduler().used_pages(), 0);
-  rig.add(request_of(30, 10));  // takes a seat whose old results are still in flight
+  rig.add(request_of(30, 10));  // takes a slot whose old results are still in flight
   rig.drain();
 }
 
@@ -150,7 +150,7 @@ TEST(Switching, PlacesTheLongestFirstOnTheLeastLoadedRank) {
   add_with_pages(rig, {1, 2, 3, 6});
   rig.step();
   EXPECT_EQ(std::get<PlannedSwitch>(rig.switch_layout(SwitchKind::kAutomatic)).requests, 4);
-  EXPECT_THAT(each(rig.step(), &Segment::home), ElementsAre(1, 1, 1, 0));
+  EXPECT_THAT(each(rig.step(), &Segment::owner), ElementsAre(1, 1, 1, 0));
   rig.drain();
 }
 
@@ -285,20 +285,20 @@ TEST(Backlog, CountsThePromptsThatHaveRoom) {
   rig.drain();
 }
 
-TEST(Placement, PassesOverARankWithNoFreeSeat) {
+TEST(Placement, PassesOverARankWithNoFreeSlot) {
   const std::vector<Resident> residents{{.pages = 9}, {.pages = 1}, {.pages = 1}, {.pages = 1}};
-  EXPECT_THAT(place_on_ranks(residents, {.ranks = 2, .pages = 10, .seats = 2}).value(), ElementsAre(0, 1, 1, 0));
+  EXPECT_THAT(place_on_ranks(residents, {.ranks = 2, .pages = 10, .slots = 2}).value(), ElementsAre(0, 1, 1, 0));
 }
 
-TEST(Placement, KeepsThePresentHomesIfOnlyTheyFit) {
+TEST(Placement, KeepsThePresentOwnersIfOnlyTheyFit) {
   const std::vector<Resident> residents{{9, 0}, {8, 1}, {7, 0}, {6, 1}, {6, 1}, {4, 0}};
-  EXPECT_THAT(place_on_ranks(residents, {.ranks = 2, .pages = 20, .seats = 8}).value(), ElementsAre(0, 1, 0, 1, 1, 0));
+  EXPECT_THAT(place_on_ranks(residents, {.ranks = 2, .pages = 20, .slots = 8}).value(), ElementsAre(0, 1, 0, 1, 1, 0));
 }
 
 // Every row gets token 1, with these logprobs in turn.
 std::vector<Output> collect(Scheduler& scheduler, const StepPlan& plan, const std::vector<float>& logprobs) {
   StepResult result;
-  for (std::size_t i = 0; i < plan.scores.size(); ++i) {
+  for (std::size_t i = 0; i < plan.logits_rows.size(); ++i) {
     result.chosen.push_back({1, logprobs[i % logprobs.size()]});
   }
   std::vector<Output> outputs;
@@ -306,20 +306,20 @@ std::vector<Output> collect(Scheduler& scheduler, const StepPlan& plan, const st
   return outputs;
 }
 
-TEST(Counts, NoMoreRequestsRunThanThereAreSeats) {
+TEST(Counts, NoMoreRequestsRunThanThereAreSlots) {
   Scheduler scheduler(kTwoRanks, Layout::kTp);
   std::vector<Output> outputs;
   for (RequestId id = 1; id <= 30; ++id) {
     scheduler.add(id, request_of(3, 1), outputs);
   }
   ASSERT_TRUE(scheduler.plan_step() && scheduler.plan_step());
-  EXPECT_EQ(scheduler.running(), kTwoRanks.seats);
-  EXPECT_EQ(scheduler.waiting(), 30 - kTwoRanks.seats);
+  EXPECT_EQ(scheduler.running(), kTwoRanks.slots);
+  EXPECT_EQ(scheduler.waiting(), 30 - kTwoRanks.slots);
 }
 
 TEST(BrokenLogits, FailTheirRequestAloneAndLeaveNoPrefixBehind) {
   for (const bool prompt_logprobs : {false, true}) {
-    Scheduler scheduler(two_ranks_with(&Capacity::scores_per_home, 64), Layout::kTp);
+    Scheduler scheduler(two_ranks_with(&Capacity::logits_rows_per_rank, 64), Layout::kTp);
     std::vector<Output> outputs;
     scheduler.add(1, request_of(40, 5, prompt_logprobs), outputs);
     const StepPlan first = scheduler.plan_step().value();
@@ -335,12 +335,12 @@ TEST(BrokenLogits, FailTheirRequestAloneAndLeaveNoPrefixBehind) {
 }
 
 TEST(Masks, EmptyOnesGivenAheadLetARequestHaveEveryStep) {
-  Scheduler scheduler(two_ranks_with(&Capacity::edit_words_per_home, 64), Layout::kTp);
+  Scheduler scheduler(two_ranks_with(&Capacity::processor_words_per_rank, 64), Layout::kTp);
   std::vector<Output> outputs;
   Request request = request_of(4, 10);
   request.masked = true;
   scheduler.add(1, request, outputs);
-  EXPECT_FALSE(scheduler.plan_step()) << "it took a seat before its first mask";
+  EXPECT_FALSE(scheduler.plan_step()) << "it took a slot before its first mask";
   scheduler.allow(1, {});
   scheduler.allow(1, {});
   EXPECT_TRUE(scheduler.plan_step() && scheduler.plan_step());

@@ -52,22 +52,22 @@ class Simulation {
     for (RequestId id = 1; id <= rig_.last_id(); ++id) {
       const Trace& trace = rig_.trace(id);
       count("completed", trace.finish.value() != Finish::kCancelled);
-      count("routes_of_found_rows", trace.wants_routes && trace.tokens > 0 && trace.cached_tokens > 0);
-      count("routes_across_a_restart", trace.wants_routes && trace.tokens > 0 && trace.starts > 1);
+      count("routes_of_found_rows", trace.wants_routed_experts && trace.tokens > 0 && trace.cached_tokens > 0);
+      count("routes_across_a_restart", trace.wants_routed_experts && trace.tokens > 0 && trace.starts > 1);
     }
     coverage_["restarts"] += rig_.restarts();
     if (rig_.scheduler().rolling()) {
       rig_.move(kEveryLayer);
     }
-    expect_every_seat_and_page_free();
+    expect_every_slot_and_page_free();
   }
 
  private:
   // Not <random>, whose distributions differ between libraries: a failing seed must fail everywhere.
-  int between(int low, int high) { return low + static_cast<int>(mix_seed(seed_, draws_++) % (high - low + 1)); }
+  int between(int low, int high) { return low + static_cast<int>(mix_seed(seed_, samples_++) % (high - low + 1)); }
   bool one_in(int chances) { return between(1, chances) == 1; }
   // Requests that wait for masks crowd the cache less, so most simulations have none.
-  [[nodiscard]] bool has_edits() const { return seed_ % 4 == 0; }
+  [[nodiscard]] bool has_processors() const { return seed_ % 4 == 0; }
   // Likewise, those that share crowd it less.
   [[nodiscard]] bool shares() const { return seed_ % 3 != 0; }
   void count(const std::string& what, bool happened = true) { coverage_[what] += int{happened}; }
@@ -93,9 +93,10 @@ class Simulation {
                                   rig_.scheduler().cached_pages() < cached_pages);
     count_by_phase("preempted", rig_.scheduler().preemptions() > preemptions);
     count_by_phase("admitted", plan && std::ranges::count(plan->segments, 0, &Segment::position) > 0);
-    count_by_phase("counted_an_unseen_token", plan && std::ranges::any_of(plan->scores, [](const Score& score) {
-                                                return score.edits.counts_last_sampled;
-                                              }));
+    count_by_phase("counted_an_unseen_token",
+                   plan && std::ranges::any_of(plan->logits_rows, [](const LogitsRow& logits_row) {
+                     return logits_row.processors.counts_last_sampled;
+                   }));
     for (int boundary = 0; boundary <= kLayers; ++boundary) {
       count(std::format("steps_with_{}_tp_layers", boundary), plan && plan->tp_layers == boundary);
     }
@@ -109,14 +110,14 @@ class Simulation {
     // Replicated heads make TP smaller than EP.
     capacity.tp_pages =
         std::max(longest_pages, capacity.ep_pages * ranks / between(1, 2)) + between(0, 2 * longest_pages);
-    capacity.seats = between(1, 12 * ranks);
-    capacity.seats_per_home = ceil_div(capacity.seats, ranks) + between(0, 2);
-    capacity.scores_per_home = capacity.seats_per_home + (one_in(2) ? 0 : between(1, 30));
-    capacity.edit_words_per_home =
-        LogitEdits{.mask_words = 2, .tokens = kFakeVocabulary + 1}.words() * (1 + (seed_ / 4 % 3));
+    capacity.slots = between(1, 12 * ranks);
+    capacity.slots_per_rank = ceil_div(capacity.slots, ranks) + between(0, 2);
+    capacity.logits_rows_per_rank = capacity.slots_per_rank + (one_in(2) ? 0 : between(1, 30));
+    capacity.processor_words_per_rank =
+        LogitsProcessors{.mask_words = 2, .tokens = kFakeVocabulary + 1}.words() * (1 + (seed_ / 4 % 3));
     capacity.tp_step_tokens = between(1, one_in(4) ? 6 : 150);
     capacity.ep_step_tokens = between(1, one_in(4) ? 6 : 80);
-    capacity.routes_per_row = one_in(2) ? kFakeRoutesPerRow : 0;
+    capacity.routed_experts_per_row = one_in(2) ? kFakeRoutedExpertsPerRow : 0;
     return capacity;
   }
 
@@ -144,16 +145,16 @@ class Simulation {
   Request draw_request(std::vector<TokenId> prompt) {
     const int longest = capacity_.max_request_tokens;
     Request request{.prompt = std::move(prompt),
-                    .sampling = {.top_logprobs = one_in(8) ? between(1, 3) : 0, .seed = one_in(2) ? draws_ : 0},
+                    .sampling = {.top_logprobs = one_in(8) ? between(1, 3) : 0, .seed = one_in(2) ? samples_ : 0},
                     .prompt_logprobs = one_in(4),
-                    .wants_routes = capacity_.routes_per_row > 0 && one_in(2)};
+                    .wants_routed_experts = capacity_.routed_experts_per_row > 0 && one_in(2)};
     if (!one_in(4)) {
       request.max_tokens = between(0, one_in(4) ? 1 : longest - static_cast<int>(request.prompt.size()));
     }
     while (one_in(2)) {
       request.stop_tokens.push_back(between(0, kFakeVocabulary - 1));
     }
-    if (has_edits() && one_in(2)) {
+    if (has_processors() && one_in(2)) {
       request.min_tokens = one_in(2) ? between(0, 30) : 0;
       request.penalties = {
           .presence = 0.5F * between(0, 1), .frequency = 0.25F * between(0, 1), .repetition = 1.0F * between(1, 2)};
@@ -230,21 +231,21 @@ class Simulation {
     }
   }
 
-  // Counters could say so while a seat or page is lost. So fill the first step, and run the longest request.
-  void expect_every_seat_and_page_free() {
+  // Counters could say so while a slot or page is lost. So fill the first step, and run the longest request.
+  void expect_every_slot_and_page_free() {
     const bool is_tp = rig_.scheduler().layout() == Layout::kTp;
     const int room = is_tp ? std::min(capacity_.tp_pages, capacity_.tp_step_tokens)
                            : capacity_.ranks * std::min(capacity_.ep_pages, capacity_.ep_step_tokens);
-    for (int seat = 0; seat < capacity_.seats; ++seat) {
+    for (int slot = 0; slot < capacity_.slots; ++slot) {
       rig_.add({.prompt = {0}, .max_tokens = 1});
     }
-    EXPECT_EQ(rig_.step().segments.size(), std::min(capacity_.seats, room));
+    EXPECT_EQ(rig_.step().segments.size(), std::min(capacity_.slots, room));
     rig_.add({.prompt = {0}});
     rig_.drain();
   }
 
   std::uint64_t seed_;
-  std::uint64_t draws_ = 0;
+  std::uint64_t samples_ = 0;
   Capacity capacity_;
   Rig rig_;
   SwitchPolicy policy_;
@@ -257,10 +258,10 @@ TEST(Edits, RequestsWhoseEditsDoNotAllFitAStepTakeTurns) {
   const Capacity capacity{.layers = 1,
                           .tp_pages = 100,
                           .max_request_tokens = 64,
-                          .seats = 5,
-                          .seats_per_home = 5,
-                          .scores_per_home = 5,
-                          .edit_words_per_home = 2 * kTokenEditWords,
+                          .slots = 5,
+                          .slots_per_rank = 5,
+                          .logits_rows_per_rank = 5,
+                          .processor_words_per_rank = 2 * kTokenAdjustmentWords,
                           .tp_step_tokens = 64};
   Rig rig(capacity, Layout::kTp);
   for (int request = 0; request < 5; ++request) {

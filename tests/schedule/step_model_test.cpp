@@ -56,7 +56,7 @@ TEST(Calibration, KeepsToTheLimitsOfAnyCapacity) {
     capacity.ep_pages = between(1, 1 << between(0, 10));
     capacity.tp_pages = capacity.ep_pages * between(1, capacity.ranks);
     capacity.max_request_tokens = between(1, capacity.ep_pages * kPageTokens);
-    capacity.seats = between(1, 300);
+    capacity.slots = between(1, 300);
     capacity.tp_step_tokens = capacity.ep_step_tokens = between(1, 1 << between(0, 10));
 
     const Calibration calibration = hardware.calibration();

@@ -98,7 +98,7 @@ class TimedRun {
     if (policy_ != nullptr && !scheduler_.rolling()) {
       policy_->rule().observe_step(scheduler_.layout(), {work_of(plan), last_.step_seconds});
     }
-    scheduler_.apply({.chosen = std::vector<ScoredToken>(plan.scores.size())}, outputs_);
+    scheduler_.apply({.chosen = std::vector<TokenLogprob>(plan.logits_rows.size())}, outputs_);
     for (const Output& output : std::exchange(outputs_, {})) {
       if (const std::optional<double> last = std::exchange(last_token_seconds_[output.id - 1], now_)) {
         sums_.token_seconds += now_ - *last;

@@ -11,8 +11,8 @@
 #include <vector>
 
 #include "backend/cpu/cpu_backend.h"
-#include "frontend/json/api_error.h"
 #include "frontend/generation/queue_limit.h"
+#include "frontend/json/api_error.h"
 #include "support/raw_client.h"
 
 namespace moebius {

@@ -39,8 +39,8 @@ class FailingDevice final : public Device {
   Exchange& exchange() override { return inner_.exchange(); }
   void download(void* host, const void* source, std::size_t bytes) override {
     inner_.download(host, source, bytes);
-    // On the CPU a step's results are there by now: a tally, and then the tokens.
-    const std::span results(static_cast<ScoredToken*>(host), bytes / sizeof(ScoredToken));
+    // On the CPU a step's results are there by now: a counter, and then the tokens.
+    const std::span results(static_cast<TokenLogprob*>(host), bytes / sizeof(TokenLogprob));
     for (std::size_t i = 1; i < results.size(); ++i) {
       if (fault_ == Fault::kSkews) {
         results[i].logprob += 0.1F;

@@ -14,8 +14,8 @@
 namespace moebius {
 namespace {
 
-struct PostOffice {
-  explicit PostOffice(int ranks) : ranks(ranks) {}
+struct MpiTransport {
+  explicit MpiTransport(int ranks) : ranks(ranks) {}
 
   int ranks;
   std::atomic<std::int64_t> arrivals = 0;
@@ -24,32 +24,32 @@ struct PostOffice {
 
 class HostLinks final : public Links {
  public:
-  HostLinks(Device& device, int rank, std::shared_ptr<PostOffice> office)
-      : device_(device), rank_(rank), office_(std::move(office)) {}
+  HostLinks(Device& device, int rank, std::shared_ptr<MpiTransport> transport)
+      : device_(device), rank_(rank), transport_(std::move(transport)) {}
 
   void begin(const Swap& swap) override { swap_ = swap; }
 
   void end() override {
     for (const auto& [peer, data, bytes] : swap_.sends) {
-      device_.download(office_->boxes.at(peer)[rank_].emplace_back(bytes).data(), data, bytes);
+      device_.download(transport_->boxes.at(peer)[rank_].emplace_back(bytes).data(), data, bytes);
     }
     device_.wait();
-    meet();
+    barrier();
     for (const auto& [peer, data, bytes] : swap_.receives) {
-      auto& box = office_->boxes[rank_].at(peer);
+      auto& box = transport_->boxes[rank_].at(peer);
       check(!box.empty() && box.front().size() == bytes, "a rank receives what its peers send it");
       device_.upload(data, box.front().data(), bytes);
       device_.wait();
       box.pop_front();
     }
-    meet();
+    barrier();
   }
 
  private:
-  void meet() {
-    arrivals_due_ += office_->ranks;
-    ++office_->arrivals;
-    while (office_->arrivals < arrivals_due_) {
+  void barrier() {
+    arrivals_due_ += transport_->ranks;
+    ++transport_->arrivals;
+    while (transport_->arrivals < arrivals_due_) {
       device_.wait();  // throws once the back end is aborted
       std::this_thread::yield();
     }
@@ -57,7 +57,7 @@ class HostLinks final : public Links {
 
   Device& device_;
   int rank_;
-  std::shared_ptr<PostOffice> office_;
+  std::shared_ptr<MpiTransport> transport_;
   Swap swap_;
   std::int64_t arrivals_due_ = 0;
 };
@@ -65,8 +65,8 @@ class HostLinks final : public Links {
 }  // namespace
 
 std::function<std::unique_ptr<Links>(Device&, int rank)> host_links(int ranks) {
-  return [office = std::make_shared<PostOffice>(ranks)](Device& device, int rank) -> std::unique_ptr<Links> {
-    return std::make_unique<HostLinks>(device, rank, office);
+  return [transport = std::make_shared<MpiTransport>(ranks)](Device& device, int rank) -> std::unique_ptr<Links> {
+    return std::make_unique<HostLinks>(device, rank, transport);
   };
 }
 

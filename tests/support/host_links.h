@@ -1,4 +1,4 @@
-// Links that pass every parcel through the host. They stand in for NCCL, which puts no two ranks on one card.
+// Links that pass every buffer through the host. They stand in for NCCL, which puts no two ranks on one card.
 #pragma once
 
 #include <functional>

@@ -49,7 +49,7 @@ class Attention {
 
   // Fills the workspace's queries and this step's slots of the cache.
   void project_heads(const Bf16* inputs) {
-    rank_.team.for_each(batch_.rows, kLightRows, [&](int row, int /*thread*/) { find_rotation(row); });
+    rank_.thread_pool.for_each(batch_.rows, kLightRows, [&](int row, int /*thread*/) { find_rotation(row); });
     const Projection queries{
         weights_.query, weights_.query_bias, weights_.query_norm, {weights_.first_query_head, kv_heads_ * group_}};
     const Projection keys{weights_.key, weights_.key_bias, weights_.key_norm, {weights_.first_kv_head, kv_heads_}};
@@ -70,8 +70,9 @@ class Attention {
   void attend() {
     const int tiles = cut_tiles();
     // Heads share their reading of the cache, unless that would leave threads idle.
-    const int parts = std::clamp(rank_.team.pieces_for(3 * tiles * kv_heads_), ceil_div(group_, kTileQueries), group_);
-    rank_.team.run(tiles * kv_heads_ * parts, [&](int task, int thread) {
+    const int parts =
+        std::clamp(rank_.thread_pool.pieces_for(3 * tiles * kv_heads_), ceil_div(group_, kTileQueries), group_);
+    rank_.thread_pool.run(tiles * kv_heads_ * parts, [&](int task, int thread) {
       // Backwards, because a chunk's last tiles take the longest.
       const Chunk tile = rank_.workspace.tiles[tiles - 1 - (task / parts % tiles)];
       Range heads = even_part(group_, parts, task % parts);
@@ -92,7 +93,7 @@ class Attention {
 
   // Where the request of `row` keeps a token's key or value.
   [[nodiscard]] Bf16* slot(int row, int position, int kv_head, Side side) const {
-    const std::ptrdiff_t page = row_of(kv_.page_table, batch_.seats[row], kv_.pages_per_seat)[position / kPageTokens];
+    const std::ptrdiff_t page = row_of(kv_.page_table, batch_.slots[row], kv_.pages_per_slot)[position / kPageTokens];
     const std::ptrdiff_t half = (((page * kv_heads_) + kv_head) * 2) + static_cast<int>(side);
     return row_of(kv_.pages, (half * kPageTokens) + (position % kPageTokens), head_size_);
   }
@@ -126,7 +127,7 @@ class Attention {
               add_bias(projection.bias, column, values);
               std::ranges::copy(values, row_of(rank_.workspace.all_heads, row, width) + column);
             });
-    rank_.team.for_each(batch_.rows, kLightRows, [&](int row, int /*thread*/) {
+    rank_.thread_pool.for_each(batch_.rows, kLightRows, [&](int row, int /*thread*/) {
       const std::span heads(row_of(rank_.workspace.all_heads, row, width), width);
       const float factor = inverse_rms(heads, projection.norm.epsilon);
       for (int i = 0; batch_.positions[row] != kPadding && i < projection.own_heads.count; ++i) {

@@ -7,24 +7,24 @@
 
 namespace moebius::cpu {
 
-void Meeting::meet(int rank) {
+void RankBarrier::barrier(int rank) {
   const std::uint64_t arrivals = ++members_[rank].arrivals;
-  const auto met = [&] { return first_missing(arrivals) == ranks_; };
-  if (met()) {
+  const auto all_arrived = [&] { return first_missing(arrivals) == ranks_; };
+  if (all_arrived()) {
     const std::scoped_lock lock(mutex_);
     changed_.notify_all();
-  } else if (!spins_ || !spin_until(met)) {
-    sleep_until_met(rank, arrivals);
+  } else if (!spins_ || !spin_until(all_arrived)) {
+    sleep_until_released(rank, arrivals);
   }
 }
 
-void Meeting::abort() {
+void RankBarrier::abort() {
   const std::scoped_lock lock(mutex_);
   aborted_ = true;
   changed_.notify_all();
 }
 
-int Meeting::first_missing(std::uint64_t arrivals) const {
+int RankBarrier::first_missing(std::uint64_t arrivals) const {
   int rank = 0;
   while (rank < ranks_ && members_[rank].arrivals >= arrivals) {
     ++rank;
@@ -32,7 +32,7 @@ int Meeting::first_missing(std::uint64_t arrivals) const {
   return rank;
 }
 
-void Meeting::sleep_until_met(int rank, std::uint64_t arrivals) {
+void RankBarrier::sleep_until_released(int rank, std::uint64_t arrivals) {
   // Counting naps rather than time lets a process be suspended and resumed.
   constexpr int kNaps = 8;
   const auto nap = std::chrono::microseconds(deadline_) / kNaps;

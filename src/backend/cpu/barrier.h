@@ -12,14 +12,14 @@
 
 namespace moebius::cpu {
 
-class Meeting {
+class RankBarrier {
  public:
-  Meeting(int ranks, std::chrono::milliseconds deadline, bool spins)
+  RankBarrier(int ranks, std::chrono::milliseconds deadline, bool spins)
       : ranks_(ranks), deadline_(deadline), spins_(spins) {}
 
   // Returns once every rank has come. One rank's prefill may take minutes, so the deadline counts only time in
   // which the missing rank's pulse stands still.
-  void meet(int rank);
+  void barrier(int rank);
   void abort();
 
   std::atomic<std::uint64_t>& pulse(int rank) { return members_[rank].pulse; }
@@ -32,7 +32,7 @@ class Meeting {
 
   // `ranks_` if there is none.
   [[nodiscard]] int first_missing(std::uint64_t arrivals) const;
-  void sleep_until_met(int rank, std::uint64_t arrivals);
+  void sleep_until_released(int rank, std::uint64_t arrivals);
 
   std::array<Member, kMaxRanks> members_;
   int ranks_;

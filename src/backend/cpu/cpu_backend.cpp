@@ -27,7 +27,7 @@ constexpr std::size_t kWorkspaceAlignment = 1024;
 constexpr std::align_val_t kHostAlignment{256};
 
 std::size_t own_workspace_bytes(const Dimensions& dimensions, int threads) {
-  return round_up(Workspace(dimensions, threads, Carver()).bytes, kWorkspaceAlignment);
+  return round_up(Workspace(dimensions, threads, BumpAllocator()).bytes, kWorkspaceAlignment);
 }
 
 // Work is done by the time the call that asked for it returns.
@@ -46,20 +46,20 @@ class PassedEvent final : public Event {
 class CpuDevice final : public Device {
  public:
   // Without links, its transport is the direct one.
-  CpuDevice(int index, const Dimensions& dimensions, int threads, const Arenas& arenas, Meeting& meeting,
+  CpuDevice(int index, const Dimensions& dimensions, int threads, const Arenas& arenas, RankBarrier& rank_barrier,
             std::unique_ptr<Links> links)
       : arenas_(arenas),
-        meeting_(meeting),
+        rank_barrier_(rank_barrier),
         rank_{.index = index,
               .dimensions = dimensions,
-              .workspace = Workspace(dimensions, threads, Carver(arenas.of(index).data())),
-              .team = Team(threads, meeting.pulse(index))},
+              .workspace = Workspace(dimensions, threads, BumpAllocator(arenas.of(index).data())),
+              .thread_pool = ThreadPool(threads, rank_barrier.pulse(index))},
         ops_(rank_) {
     if (links) {
       std::byte* buffers = &arenas.of(index)[own_workspace_bytes(dimensions, threads)];
       exchange_ = make_collective_exchange(index, dimensions, buffers, make_packer(rank_), std::move(links));
     } else {
-      exchange_ = std::make_unique<CpuExchange>(rank_, arenas, meeting);
+      exchange_ = std::make_unique<CpuExchange>(rank_, arenas, rank_barrier);
     }
   }
 
@@ -81,11 +81,11 @@ class CpuDevice final : public Device {
   void copy(void* target, const void* source, std::size_t bytes, const void* in_arena) {
     check(arenas_.holds(rank_.index, in_arena, bytes), "a copy stays within the rank's own arena");
     std::copy_n(static_cast<const std::byte*>(source), bytes, static_cast<std::byte*>(target));
-    ++meeting_.pulse(rank_.index);
+    ++rank_barrier_.pulse(rank_.index);
   }
 
   const Arenas& arenas_;
-  Meeting& meeting_;
+  RankBarrier& rank_barrier_;
   Rank rank_;
   CpuOps ops_;
   std::unique_ptr<Exchange> exchange_;
@@ -94,7 +94,7 @@ class CpuDevice final : public Device {
 class CpuBackend final : public Backend {
  public:
   CpuBackend(const BackendOptions& options, int ranks, int cores)
-      : meeting_(ranks, options.peer_deadline, /*spins=*/ranks <= cores),
+      : rank_barrier_(ranks, options.peer_deadline, /*spins=*/ranks <= cores),
         network_(options.network),
         has_links_(network_ != nullptr || (options.transport == Transport::kCollective && ranks > 1)),
         ranks_(ranks),
@@ -141,7 +141,8 @@ class CpuBackend final : public Backend {
     part_ends_.assign(part_ends.begin(), part_ends.end());
     arenas_ = std::make_unique<Arenas>(local_ranks(), part_ends.back());
     for (int rank = local_ranks().first; rank < local_ranks().end(); ++rank) {
-      devices_.push_back(std::make_unique<CpuDevice>(rank, dimensions, threads_, *arenas_, meeting_, make_links(rank)));
+      devices_.push_back(
+          std::make_unique<CpuDevice>(rank, dimensions, threads_, *arenas_, rank_barrier_, make_links(rank)));
     }
   }
 
@@ -155,7 +156,7 @@ class CpuBackend final : public Backend {
             [](std::byte* memory) { ::operator delete(memory, kHostAlignment); }};
   }
 
-  void abort() override { meeting_.abort(); }
+  void abort() override { rank_barrier_.abort(); }
 
  private:
   // All ranks must get the same bits from what each of them computes, and have arenas that are laid out alike.
@@ -174,10 +175,10 @@ class CpuBackend final : public Backend {
     if (network_ != nullptr) {
       return make_mpi_links(*network_);
     }
-    return has_links_ ? make_thread_links(rank, ranks_, swaps_, *arenas_, meeting_) : nullptr;
+    return has_links_ ? make_thread_links(rank, ranks_, swaps_, *arenas_, rank_barrier_) : nullptr;
   }
 
-  Meeting meeting_;
+  RankBarrier rank_barrier_;
   Network* network_;
   bool has_links_;
   OpenSwaps swaps_;

@@ -37,7 +37,7 @@ void CpuExchange::embed(const Embedding& embedding, const Norm& norm, const Hidd
     const TokenId token = token_at(embedding, row);
     check(token >= 0 && token / shard_rows < rank_.dimensions.ranks, "tokens are in the vocabulary");
   }
-  rank_.team.for_each(hidden.rows, kLightRows, [&](int row, int /*thread*/) {
+  rank_.thread_pool.for_each(hidden.rows, kLightRows, [&](int row, int /*thread*/) {
     const TokenId token = token_at(embedding, row);
     const Bf16* values = row_of(on_peer(token / shard_rows, embedding.shard), token % shard_rows, width);
     std::transform(values, values + width, row_of(hidden.residual, row, width),
@@ -53,11 +53,11 @@ void CpuExchange::sum_add_norm(const AddNorm& step, int joined_rows, int first_r
   check_own(step.branch.terms, std::size_t{1} * joined_rows * step.branch.terms_per_row, width);
   parity_ = 1 - parity_;
   float* partial_sums = rank_.workspace.partial_sums[parity_];
-  rank_.team.for_each(joined_rows, kLightRows, [&](int row, int /*thread*/) {
+  rank_.thread_pool.for_each(joined_rows, kLightRows, [&](int row, int /*thread*/) {
     sum_terms(step.branch, row, std::span(row_of(partial_sums, row, width), width));
   });
-  meet();
-  rank_.team.for_each(step.hidden.rows, kLightRows, [&](int row, int thread) {
+  barrier();
+  rank_.thread_pool.for_each(step.hidden.rows, kLightRows, [&](int row, int thread) {
     const std::span sum(rank_.workspace.scratch[thread].row, width);
     std::ranges::fill(sum, 0.0F);
     for (int peer = 0; peer < rank_.dimensions.ranks; ++peer) {
@@ -87,7 +87,7 @@ Routed CpuExchange::dispatch(const Routed& routed, const RowCounts& rows) {
   check_own(routed.inputs, routed.rows, width);
   check_own(routed.experts, routed.rows, per_row);
   check_own(routed.weights, routed.rows, per_row);
-  rank_.team.for_each(routed.rows, kLightRows, [&](int row, int /*thread*/) {
+  rank_.thread_pool.for_each(routed.rows, kLightRows, [&](int row, int /*thread*/) {
     const std::span experts(row_of(routed.experts, row, per_row), per_row);
     const int joined_row = first_row + row;
     for (int peer = 0; peer < ranks; ++peer) {
@@ -102,7 +102,7 @@ Routed CpuExchange::dispatch(const Routed& routed, const RowCounts& rows) {
       }
     }
   });
-  meet();
+  barrier();
   return {.inputs = workspace.joined_inputs,
           .experts = workspace.joined.experts,
           .weights = workspace.joined.weights,
@@ -114,47 +114,47 @@ void CpuExchange::gather_rows(const Bf16* inputs, const RowCounts& rows, Bf16* j
   const int own_rows = rows[rank_.index];
   check_own(inputs, own_rows, width);
   check_own(joined, rows_before(rows, rank_.dimensions.ranks), width);
-  rank_.team.run(rank_.dimensions.ranks, [&](int peer, int /*thread*/) {
+  rank_.thread_pool.run(rank_.dimensions.ranks, [&](int peer, int /*thread*/) {
     std::copy(inputs, row_of(inputs, own_rows, width),
               row_of(on_peer(peer, joined), rows_before(rows, rank_.index), width));
   });
-  meet();
+  barrier();
 }
 
-void CpuExchange::scatter_logits(const float* shard, const Home* homes, int rows, const RowCounts& /*most*/,
+void CpuExchange::scatter_logits(const float* shard, const Owner* owners, int rows, const RowCounts& /*most*/,
                                  float* logits) {
   const Dimensions& dimensions = rank_.dimensions;
   const int columns = dimensions.vocabulary_shard;
   check_own(shard, rows, columns);
-  check_own(homes, rows);
-  for (const Home& home : std::span(homes, rows)) {
-    if (home.rank >= 0) {
-      check(home.rank < dimensions.ranks && home.index < dimensions.max_draws, "a row's home exists");
-      check_own(logits, std::size_t{1} * (home.index + 1) * dimensions.ranks, columns);
+  check_own(owners, rows);
+  for (const Owner& owner : std::span(owners, rows)) {
+    if (owner.rank >= 0) {
+      check(owner.rank < dimensions.ranks && owner.index < dimensions.max_samples, "a row's owner exists");
+      check_own(logits, std::size_t{1} * (owner.index + 1) * dimensions.ranks, columns);
     }
   }
-  rank_.team.run(rows, [&](int row, int /*thread*/) {
-    if (const Home home = homes[row]; home.rank >= 0) {
-      float* target = row_of(on_peer(home.rank, logits), (home.index * dimensions.ranks) + rank_.index, columns);
+  rank_.thread_pool.run(rows, [&](int row, int /*thread*/) {
+    if (const Owner owner = owners[row]; owner.rank >= 0) {
+      float* target = row_of(on_peer(owner.rank, logits), (owner.index * dimensions.ranks) + rank_.index, columns);
       std::copy_n(row_of(shard, row, columns), columns, target);
     }
   });
-  meet();
+  barrier();
 }
 
-void CpuExchange::share_tokens(const Draws& draws, TokenId* last_tokens) {
-  check_own(draws.draws, draws.max_count);
-  check_own(draws.chosen, draws.max_count);
-  const int count = draws.max_count == 0 ? 0 : *draws.count;
+void CpuExchange::share_tokens(const SampleBatch& samples, TokenId* last_tokens) {
+  check_own(samples.samples, samples.max_count);
+  check_own(samples.chosen, samples.max_count);
+  const int count = samples.max_count == 0 ? 0 : *samples.count;
   for (int i = 0; i < count; ++i) {
-    if (const std::int32_t seat = draws.draws[i].seat; seat >= 0) {
-      check_own(last_tokens, seat + 1);
+    if (const std::int32_t slot = samples.samples[i].slot; slot >= 0) {
+      check_own(last_tokens, slot + 1);
       for (int peer = 0; peer < rank_.dimensions.ranks; ++peer) {
-        on_peer(peer, last_tokens)[seat] = draws.chosen[i].token;
+        on_peer(peer, last_tokens)[slot] = samples.chosen[i].token;
       }
     }
   }
-  meet();
+  barrier();
 }
 
 void CpuExchange::transpose_blocks(std::byte* blocks, int groups, std::size_t block_bytes) {
@@ -162,7 +162,7 @@ void CpuExchange::transpose_blocks(std::byte* blocks, int groups, std::size_t bl
   check_own(blocks, std::size_t{1} * groups * ranks, block_bytes);
   // Each rank of a pair swaps half of the bytes.
   const std::size_t half_bytes = block_bytes / 2;
-  rank_.team.run(groups * ranks, [&](int block, int /*thread*/) {
+  rank_.thread_pool.run(groups * ranks, [&](int block, int /*thread*/) {
     const int peer = block % ranks;
     if (peer != rank_.index) {
       std::byte* halves = blocks + (rank_.index < peer ? 0 : half_bytes);
@@ -180,7 +180,7 @@ void CpuExchange::copy_blocks(const std::byte* sources, std::byte* targets, std:
     check_own(sources + (copy.source * block_bytes), block_bytes);
     check_own(targets + (copy.target * block_bytes), block_bytes);
   }
-  rank_.team.for_each(count, 64, [&](int i, int /*thread*/) {
+  rank_.thread_pool.for_each(count, 64, [&](int i, int /*thread*/) {
     const BlockCopy& copy = copies[i];
     std::copy_n(sources + (copy.source * block_bytes), block_bytes,
                 on_peer(copy.rank, targets) + (copy.target * block_bytes));

@@ -1,6 +1,6 @@
-// Exchanges as loads and stores in peers' arenas, with one meeting each.
+// Exchanges as loads and stores in peers' arenas, with one barrier each.
 //
-// A buffer is safe to write again once a later meeting has passed. That holds by the order of a step for all but
+// A buffer is safe to write again once a later barrier has passed. That holds by the order of a step for all but
 // the partial sums, which follow one another directly and so take turns between two buffers.
 #pragma once
 
@@ -13,17 +13,18 @@ namespace moebius::cpu {
 
 class CpuExchange final : public Exchange {
  public:
-  CpuExchange(Rank& rank, const Arenas& arenas, Meeting& meeting) : rank_(rank), arenas_(arenas), meeting_(meeting) {}
+  CpuExchange(Rank& rank, const Arenas& arenas, RankBarrier& rank_barrier)
+      : rank_(rank), arenas_(arenas), rank_barrier_(rank_barrier) {}
 
-  void meet() override { meeting_.meet(rank_.index); }
+  void barrier() override { rank_barrier_.barrier(rank_.index); }
   void embed(const Embedding& embedding, const Norm& norm, const Hidden& hidden,
              const std::optional<RowCounts>& rows) override;
   void reduce_add_norm(const AddNorm& step) override;
   Routed dispatch(const Routed& routed, const RowCounts& rows) override;
   void combine_add_norm(const AddNorm& step, const RowCounts& rows) override;
   void gather_rows(const Bf16* inputs, const RowCounts& rows, Bf16* joined) override;
-  void scatter_logits(const float* shard, const Home* homes, int rows, const RowCounts& most, float* logits) override;
-  void share_tokens(const Draws& draws, TokenId* last_tokens) override;
+  void scatter_logits(const float* shard, const Owner* owners, int rows, const RowCounts& most, float* logits) override;
+  void share_tokens(const SampleBatch& samples, TokenId* last_tokens) override;
   void transpose_blocks(std::byte* blocks, int groups, std::size_t block_bytes) override;
   void copy_blocks(const std::byte* sources, std::byte* targets, std::size_t block_bytes, const BlockCopy* copies,
                    int count) override;
@@ -43,7 +44,7 @@ class CpuExchange final : public Exchange {
 
   Rank& rank_;
   const Arenas& arenas_;
-  Meeting& meeting_;
+  RankBarrier& rank_barrier_;
   int parity_ = 0;
 };
 

@@ -9,7 +9,7 @@
 namespace moebius::cpu {
 
 void CpuOps::add_norm(const AddNorm& step) {
-  rank_.team.for_each(step.hidden.rows, kLightRows, [&](int row, int thread) {
+  rank_.thread_pool.for_each(step.hidden.rows, kLightRows, [&](int row, int thread) {
     const std::span sum(rank_.workspace.scratch[thread].row, rank_.dimensions.hidden);
     sum_terms(step.branch, row, sum);
     add_and_norm(step, row, sum);
@@ -18,7 +18,7 @@ void CpuOps::add_norm(const AddNorm& step) {
 
 void CpuOps::select_rows(const Hidden& from, const std::int32_t* rows, const Hidden& to) {
   const int hidden = rank_.dimensions.hidden;
-  rank_.team.for_each(to.rows, kLightRows, [&](int row, int /*thread*/) {
+  rank_.thread_pool.for_each(to.rows, kLightRows, [&](int row, int /*thread*/) {
     std::copy_n(row_of(from.normed, rows[row], hidden), hidden, row_of(to.normed, row, hidden));
     if (to.residual != nullptr) {
       std::copy_n(row_of(from.residual, rows[row], hidden), hidden, row_of(to.residual, row, hidden));
@@ -38,8 +38,8 @@ void CpuOps::write_table(std::int32_t* table, const TableWrite* writes, int coun
   }
 }
 
-void CpuOps::fill(const SeededFill& fill) {
-  rank_.team.for_each(fill.rows.count, 64, [&](int row, int /*thread*/) {
+void CpuOps::fill(const DummyFill& fill) {
+  rank_.thread_pool.for_each(fill.rows.count, 64, [&](int row, int /*thread*/) {
     kernels().fill_row(fill, fill.rows.first + row, row_of(fill.data, row, fill.columns.count));
   });
 }

@@ -1,4 +1,4 @@
-// The operations of one rank. Each runs on the spot, spread over the rank's team.
+// The operations of one rank. Each runs on the spot, spread over the rank's thread pool.
 #pragma once
 
 #include "backend/cpu/rank.h"
@@ -15,13 +15,13 @@ class CpuOps final : public Ops {
   Routed route(const Bf16* inputs, const Router& router, const Batch& batch) override;
   Branch experts(const Routed& routed, const ExpertWeights& weights) override;
   Branch mlp(const Bf16* inputs, int rows, const MlpWeights& weights, const Branch& added) override;
-  void sample(float* logits, const Draws& draws) override;
+  void sample(float* logits, const SampleBatch& samples) override;
 
   void add_norm(const AddNorm& step) override;
   void select_rows(const Hidden& from, const std::int32_t* rows, const Hidden& to) override;
   void logits(const Bf16* inputs, int rows, const Matrix& head, float scale, float* logits) override;
   void write_table(std::int32_t* table, const TableWrite* writes, int count) override;
-  void fill(const SeededFill& fill) override;
+  void fill(const DummyFill& fill) override;
 
  private:
   Rank& rank_;

@@ -25,7 +25,7 @@ class CpuPacker final : public Packer {
   }
 
   void look_up(const Embedding& embedding, int rows, Bf16* values) override {
-    rank_.team.for_each(rows, kLightRows, [&](int row, int /*thread*/) {
+    rank_.thread_pool.for_each(rows, kLightRows, [&](int row, int /*thread*/) {
       if (const TokenId token = token_at(embedding, row); token / shard_ == rank_.index) {
         std::copy_n(row_of(embedding.shard, token % shard_, width_), width_, row_of(values, row, width_));
       } else {
@@ -58,30 +58,30 @@ class CpuPacker final : public Packer {
   }
 
   void pack_logits(const LogitRound& round, const float* shard, float* packed) override {
-    rank_.team.run(round.rows, [&](int row, int /*thread*/) {
-      const Home home = round.homes[row];
-      if (const int place = round.place_of(home); place >= 0) {
+    rank_.thread_pool.run(round.rows, [&](int row, int /*thread*/) {
+      const Owner owner = round.owners[row];
+      if (const int place = round.place_of(owner); place >= 0) {
         std::copy_n(row_of(shard, row, shard_), shard_,
-                    row_of(packed, (home.rank * round.indices.count) + place, shard_));
+                    row_of(packed, (owner.rank * round.indices.count) + place, shard_));
       }
     });
   }
 
   void unpack_logits(const LogitRound& round, const float* packed, float* logits) override {
-    rank_.team.run(round.rows, [&](int row, int /*thread*/) {
-      const Home home = round.homes[row];
-      const int place = round.place_of(home);
-      for (int peer = 0; peer < ranks_ && place >= 0 && home.rank == rank_.index; ++peer) {
+    rank_.thread_pool.run(round.rows, [&](int row, int /*thread*/) {
+      const Owner owner = round.owners[row];
+      const int place = round.place_of(owner);
+      for (int peer = 0; peer < ranks_ && place >= 0 && owner.rank == rank_.index; ++peer) {
         std::copy_n(row_of(packed, (peer * round.indices.count) + place, shard_), shard_,
-                    row_of(logits, (home.index * ranks_) + peer, shard_));
+                    row_of(logits, (owner.index * ranks_) + peer, shard_));
       }
     });
   }
 
-  void pack_tokens(const Draws& draws, TableWrite* writes) override {
-    const int count = draws.max_count == 0 ? 0 : *draws.count;
-    for (int i = 0; i < rank_.dimensions.max_draws; ++i) {
-      writes[i] = i < count ? TableWrite{draws.draws[i].seat, draws.chosen[i].token} : TableWrite{.index = -1};
+  void pack_tokens(const SampleBatch& samples, TableWrite* writes) override {
+    const int count = samples.max_count == 0 ? 0 : *samples.count;
+    for (int i = 0; i < rank_.dimensions.max_samples; ++i) {
+      writes[i] = i < count ? TableWrite{samples.samples[i].slot, samples.chosen[i].token} : TableWrite{.index = -1};
     }
   }
 
@@ -97,7 +97,7 @@ class CpuPacker final : public Packer {
                    int count) override {
     check(std::ranges::count(std::span(copies, count), rank_.index, &BlockCopy::rank) == count,
           "a rank with links copies blocks only to itself");
-    rank_.team.for_each(count, 64, [&](int i, int /*thread*/) {
+    rank_.thread_pool.for_each(count, 64, [&](int i, int /*thread*/) {
       std::copy_n(sources + (copies[i].source * block_bytes), block_bytes, targets + (copies[i].target * block_bytes));
     });
   }
@@ -106,7 +106,7 @@ class CpuPacker final : public Packer {
   // Lends `body` room for a row.
   template <typename Body>
   void for_each_row(int rows, const Body& body) {
-    rank_.team.for_each(rows, kLightRows, [&](int row, int thread) {
+    rank_.thread_pool.for_each(rows, kLightRows, [&](int row, int thread) {
       body(row, std::span(rank_.workspace.scratch[thread].row, width_));
     });
   }

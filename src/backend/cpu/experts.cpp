@@ -43,8 +43,8 @@ class Experts {
     for (int expert = 0; expert < weights_.count; ++expert) {
       const int count = starts[expert + 1] - starts[expert];
       const int blocks = ceil_div(count, kBlockRows);
-      if (count > 0 && weights_.tally != nullptr) {
-        *weights_.tally += weights_.width;
+      if (count > 0 && weights_.expert_counter != nullptr) {
+        *weights_.expert_counter += weights_.width;
       }
       for (int block = 0; block < blocks; ++block) {
         const Range part = even_part(count, blocks, block);
@@ -80,8 +80,9 @@ class Experts {
   }
 
   void run_wave() {
-    for_each_piece(rank_, wave_size_, weights_.width, 32,
-                   [&](int block, Range neurons, const Scratch& scratch) { activate(wave_[block], neurons, scratch); });
+    for_each_piece(rank_, wave_size_, weights_.width, 32, [&](int block, Range intermediate, const Scratch& scratch) {
+      activate(wave_[block], intermediate, scratch);
+    });
     for_each_piece(rank_, wave_size_, hidden_, 256, [&](int block, Range columns, const Scratch& scratch) {
       project_down(wave_[block], columns, scratch);
     });
@@ -97,31 +98,32 @@ class Experts {
             block.choices.count, weights_.width};
   }
 
-  [[nodiscard]] const Bf16* neuron(const Bf16* array, int expert, int index) const {
+  [[nodiscard]] const Bf16* channel(const Bf16* array, int expert, int index) const {
     return row_of(array, (std::ptrdiff_t{expert} * weights_.width) + index, hidden_);
   }
 
-  void activate(const Block& block, Range neurons, const Scratch& scratch) const {
+  void activate(const Block& block, Range intermediate, const Scratch& scratch) const {
     const int count = block.choices.count;
     const FloatRows x{scratch.inputs, count, hidden_ + kRowPadding};
-    const FloatRows gate{scratch.outputs, count, neurons.count};
-    const FloatRows up{gate[count], count, neurons.count};
+    const FloatRows gate{scratch.outputs, count, intermediate.count};
+    const FloatRows up{gate[count], count, intermediate.count};
     for (int i = 0; i < count; ++i) {
       const int row = choice(block, i) / rank_.dimensions.experts_per_token;
       kernels().pack(row_of(routed_.inputs, row, hidden_), hidden_, x[i]);
     }
     for (const auto& [array, y] : {std::pair{weights_.gate, gate}, {weights_.up, up}}) {
-      kernels().dot(x, {neuron(array, block.expert, neurons.first), neurons.count, hidden_, hidden_}, nullptr, y);
+      kernels().dot(x, {channel(array, block.expert, intermediate.first), intermediate.count, hidden_, hidden_},
+                    nullptr, y);
     }
     for (int i = 0; i < count; ++i) {
-      kernels().activate(gate[i], up[i], neurons.count, activations(block)[i] + neurons.first);
+      kernels().activate(gate[i], up[i], intermediate.count, activations(block)[i] + intermediate.first);
     }
   }
 
   void project_down(const Block& block, Range columns, const Scratch& scratch) const {
     const FloatRows y{scratch.outputs, block.choices.count, columns.count + kRowPadding};
     std::fill(y[0], y[y.count], 0.0F);
-    const Matrix down{neuron(weights_.down, block.expert, 0) + columns.first, weights_.width, columns.count, hidden_};
+    const Matrix down{channel(weights_.down, block.expert, 0) + columns.first, weights_.width, columns.count, hidden_};
     kernels().axpy(activations(block), down, nullptr, y);
     for (int i = 0; i < y.count; ++i) {
       Bf16* term = row_of(rank_.workspace.terms, choice(block, i), hidden_);

@@ -105,10 +105,10 @@ double weight_above(std::span<const float> logits, Softmax softmax, float floor)
 }
 
 // The compiler vectorises this by itself.
-HWY_FLATTEN void fill_row(const SeededFill& fill, int row, Bf16* values) {
-  const SeededFill unaliased = fill;
+HWY_FLATTEN void fill_row(const DummyFill& fill, int row, Bf16* values) {
+  const DummyFill unaliased = fill;
   for (int column = 0; column < unaliased.columns.count; ++column) {
-    values[column].bits = seeded_value(unaliased, row, unaliased.columns.first + column).bits;
+    values[column].bits = dummy_value(unaliased, row, unaliased.columns.first + column).bits;
   }
 }
 

@@ -51,7 +51,7 @@ struct Kernels {
   // The total weight of the logits above `floor`.
   double (*weight_above)(std::span<const float> logits, Softmax softmax, float floor);
 
-  void (*fill_row)(const SeededFill& fill, int row, Bf16* values);
+  void (*fill_row)(const DummyFill& fill, int row, Bf16* values);
 };
 
 // Those for the widest vectors that this processor has, and then, if Linux grants AMX, the same with AMX's products.

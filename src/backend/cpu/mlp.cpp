@@ -15,17 +15,17 @@ namespace {
 void activate_mlp(Rank& rank, const Bf16* inputs, int rows, const MlpWeights& weights) {
   const int hidden = rank.dimensions.hidden;
   const int blocks = ceil_div(rows, kBlockRows);
-  for_each_piece(rank, blocks, weights.gate.rows, 32, [&](int block, Range neurons, const Scratch& scratch) {
+  for_each_piece(rank, blocks, weights.gate.rows, 32, [&](int block, Range intermediate, const Scratch& scratch) {
     const Range part = even_part(rows, blocks, block);
     const FloatRows x = pack_rows(inputs, part, hidden, scratch);
-    const FloatRows gate{scratch.outputs, part.count, neurons.count};
-    const FloatRows up{gate[part.count], part.count, neurons.count};
-    kernels().dot(x, some_rows(weights.gate, neurons), nullptr, gate);
-    kernels().dot(x, some_rows(weights.up, neurons), nullptr, up);
+    const FloatRows gate{scratch.outputs, part.count, intermediate.count};
+    const FloatRows up{gate[part.count], part.count, intermediate.count};
+    kernels().dot(x, some_rows(weights.gate, intermediate), nullptr, gate);
+    kernels().dot(x, some_rows(weights.up, intermediate), nullptr, up);
     for (int i = 0; i < part.count; ++i) {
-      kernels().activate(gate[i], up[i], neurons.count, gate[i]);
-      narrow(std::span(gate[i], neurons.count),
-             row_of(rank.workspace.mlp_activations, part.first + i, weights.gate.rows) + neurons.first);
+      kernels().activate(gate[i], up[i], intermediate.count, gate[i]);
+      narrow(std::span(gate[i], intermediate.count),
+             row_of(rank.workspace.mlp_activations, part.first + i, weights.gate.rows) + intermediate.first);
     }
   });
 }

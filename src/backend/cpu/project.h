@@ -20,8 +20,8 @@ inline Range even_part(int total, int parts, int index) {
 template <typename Body>
 void for_each_piece(Rank& rank, int blocks, int columns, int grain, const Body& body) {
   const int grains = ceil_div(columns, grain);
-  const int pieces = std::clamp(rank.team.pieces_for(blocks), ceil_div(grains, kBlockColumns / grain), grains);
-  rank.team.run(blocks * pieces, [&](int task, int thread) {
+  const int pieces = std::clamp(rank.thread_pool.pieces_for(blocks), ceil_div(grains, kBlockColumns / grain), grains);
+  rank.thread_pool.run(blocks * pieces, [&](int task, int thread) {
     const Range part = even_part(grains, pieces, task % pieces);
     const int first = part.first * grain;
     body(task / pieces, Range{first, std::min(part.count * grain, columns - first)}, rank.workspace.scratch[thread]);

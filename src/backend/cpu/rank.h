@@ -15,7 +15,7 @@ struct Rank {
   int index = 0;
   Dimensions dimensions;
   Workspace workspace;
-  Team team;
+  ThreadPool thread_pool;
 };
 
 inline TokenId token_at(const Embedding& embedding, int row) {

@@ -38,8 +38,8 @@ TokenId race(std::span<const float> logits, Softmax softmax, float floor, std::u
   return winner;
 }
 
-TokenId choose(std::span<const float> logits, float largest, const Draw& draw, std::int32_t* candidates) {
-  const Sampling& sampling = draw.sampling;
+TokenId choose(std::span<const float> logits, float largest, const SampleRow& sample_row, std::int32_t* candidates) {
+  const Sampling& sampling = sample_row.sampling;
   const auto likeliest = static_cast<TokenId>(std::ranges::find(logits, largest) - logits.begin());
   if (sampling.temperature == 0.0F) {
     return likeliest;
@@ -53,7 +53,7 @@ TokenId choose(std::span<const float> logits, float largest, const Draw& draw, s
     floor = std::max(floor, std::nextafter(largest + (sampling.temperature * std::log(sampling.min_p)), kNoFloor));
   }
   const Softmax softmax{.largest = largest, .temperature = sampling.temperature};
-  const std::uint64_t seed = mix_seed(sampling.seed, draw.position);
+  const std::uint64_t seed = mix_seed(sampling.seed, sample_row.position);
   TokenId winner = race(logits, softmax, floor, seed, likeliest);
   if (sampling.top_p < 1.0F && logits[winner] < largest) {
     // Top-p needs no threshold: a winner outside it rules out every token no likelier, and the rest race again.
@@ -65,37 +65,37 @@ TokenId choose(std::span<const float> logits, float largest, const Draw& draw, s
   return winner;
 }
 
-// A greedy draw counts as one at temperature 1.
-ScoredToken tempered(std::span<const float> logits, float largest, const Sampling& sampling, TokenId token) {
+// A greedy sample counts as one at temperature 1.
+TokenLogprob processed_logprob(std::span<const float> logits, float largest, const Sampling& sampling, TokenId token) {
   const Softmax softmax{.largest = largest, .temperature = sampling.temperature == 0.0F ? 1.0F : sampling.temperature};
   const auto log_total = static_cast<float>(std::log(kernels().weight_above(logits, softmax, kNoFloor)));
   return {token, ((logits[token] - largest) / softmax.temperature) - log_total};
 }
 
-void edit(std::span<float> logits, const Draw& draw, const Draws& draws) {
-  const LogitEdits& edits = draw.edits;
-  const std::uint32_t* mask = draws.edit_words + edits.first_word;
-  const std::span list(reinterpret_cast<const TokenEdit*>(mask + edits.mask_words), edits.tokens);
-  const TokenId last = edits.counts_last_sampled ? draws.last_tokens[draw.seat] : -1;
-  const auto apply = [&](const TokenEdit& edit) {
-    logits[edit.token] = comparable(edits.apply(logits[edit.token], edit, last));
+void adjustment(std::span<float> logits, const SampleRow& sample_row, const SampleBatch& samples) {
+  const LogitsProcessors& processors = sample_row.processors;
+  const std::uint32_t* mask = samples.processor_words + processors.first_word;
+  const std::span list(reinterpret_cast<const TokenAdjustment*>(mask + processors.mask_words), processors.tokens);
+  const TokenId last = processors.counts_last_sampled ? samples.last_tokens[sample_row.slot] : -1;
+  const auto apply = [&](const TokenAdjustment& adjustment) {
+    logits[adjustment.token] = comparable(processors.apply(logits[adjustment.token], adjustment, last));
   };
   std::ranges::for_each(list, apply);
-  if (last >= 0 && std::ranges::find(list, last, &TokenEdit::token) == list.end()) {
+  if (last >= 0 && std::ranges::find(list, last, &TokenAdjustment::token) == list.end()) {
     apply({.token = last});
   }
-  for (TokenId token = 0; edits.mask_words > 0 && token < std::ssize(logits); ++token) {
+  for (TokenId token = 0; processors.mask_words > 0 && token < std::ssize(logits); ++token) {
     logits[token] = allows(mask, token) ? logits[token] : comparable(-INFINITY);
   }
 }
 
 }  // namespace
 
-void CpuOps::sample(float* logits, const Draws& draws) {
+void CpuOps::sample(float* logits, const SampleBatch& samples) {
   const Dimensions& dimensions = rank_.dimensions;
-  rank_.team.run(draws.max_count == 0 ? 0 : *draws.count, [&](int index, int thread) {
+  rank_.thread_pool.run(samples.max_count == 0 ? 0 : *samples.count, [&](int index, int thread) {
     const Scratch& scratch = rank_.workspace.scratch[thread];
-    const Draw& draw = draws.draws[index];
+    const SampleRow& sample_row = samples.samples[index];
     const std::span row(scratch.row, dimensions.vocabulary);
     const float* raw = row_of(logits, index, std::ptrdiff_t{dimensions.ranks} * dimensions.vocabulary_shard);
     std::transform(raw, raw + row.size(), row.begin(), comparable);
@@ -104,20 +104,25 @@ void CpuOps::sample(float* logits, const Draws& draws) {
     const bool is_broken =
         std::ranges::count_if(row, [](float logit) { return std::abs(logit) == comparable(INFINITY); }) > 0;
     const auto log_total = static_cast<float>(std::log(kernels().weight_above(row, {.largest = largest}, kNoFloor)));
-    const auto scored = [&](TokenId token) { return ScoredToken{token, comparable(raw[token]) - largest - log_total}; };
-    if (draw.sampling.top_logprobs > 0) {
-      const std::span top(scratch.candidates, std::min(draw.sampling.top_logprobs, dimensions.vocabulary));
+    const auto scored = [&](TokenId token) {
+      return TokenLogprob{token, comparable(raw[token]) - largest - log_total};
+    };
+    if (sample_row.sampling.top_logprobs > 0) {
+      const std::span top(scratch.candidates, std::min(sample_row.sampling.top_logprobs, dimensions.vocabulary));
       find_likeliest(row, top);
-      std::ranges::transform(top, draws.top[index].begin(), scored);
+      std::ranges::transform(top, samples.top[index].begin(), scored);
     }
-    if (draw.edits.any()) {
-      edit(row, draw, draws);
+    if (sample_row.processors.any()) {
+      adjustment(row, sample_row, samples);
     }
-    const float edited_largest = draw.edits.any() ? kernels().largest(row) : largest;
-    const TokenId token = draw.given == kSample ? choose(row, edited_largest, draw, scratch.candidates) : draw.given;
-    draws.chosen[index] = draw.is_tempered() ? tempered(row, edited_largest, draw.sampling, token) : scored(token);
+    const float processed_largest = sample_row.processors.any() ? kernels().largest(row) : largest;
+    const TokenId token =
+        sample_row.given == kSample ? choose(row, processed_largest, sample_row, scratch.candidates) : sample_row.given;
+    samples.chosen[index] = sample_row.is_processed()
+                                ? processed_logprob(row, processed_largest, sample_row.sampling, token)
+                                : scored(token);
     if (is_broken) {
-      draws.chosen[index].logprob = NAN;
+      samples.chosen[index].logprob = NAN;
     }
   });
 }

@@ -10,16 +10,16 @@ namespace {
 
 class ThreadLinks final : public Links {
  public:
-  ThreadLinks(int rank, int ranks, OpenSwaps& swaps, const Arenas& arenas, Meeting& meeting)
-      : rank_(rank), ranks_(ranks), swaps_(swaps), arenas_(arenas), meeting_(meeting) {}
+  ThreadLinks(int rank, int ranks, OpenSwaps& swaps, const Arenas& arenas, RankBarrier& rank_barrier)
+      : rank_(rank), ranks_(ranks), swaps_(swaps), arenas_(arenas), rank_barrier_(rank_barrier) {}
 
   void begin(const Swap& swap) override {
-    const auto check_apart = [&](const auto& parcels) {
-      for (const auto& parcel : parcels) {
-        check(arenas_.holds(rank_, parcel.data, parcel.bytes), "a parcel lies in the rank's own arena");
-        const auto overlaps = [&](const Parcel<std::byte>& other) {
-          return static_cast<const void*>(&other) != &parcel && other.data < parcel.data + parcel.bytes &&
-                 parcel.data < other.data + other.bytes;
+    const auto check_apart = [&](const auto& buffers) {
+      for (const auto& buffer : buffers) {
+        check(arenas_.holds(rank_, buffer.data, buffer.bytes), "a buffer lies in the rank's own arena");
+        const auto overlaps = [&](const PeerBuffer<std::byte>& other) {
+          return static_cast<const void*>(&other) != &buffer && other.data < buffer.data + buffer.bytes &&
+                 buffer.data < other.data + other.bytes;
         };
         check(std::ranges::none_of(swap.receives, overlaps), "what a swap receives overlaps nothing else of it");
       }
@@ -30,20 +30,20 @@ class ThreadLinks final : public Links {
   }
 
   void end() override {
-    meeting_.meet(rank_);
+    rank_barrier_.barrier(rank_);
     for (int peer = 0; peer < ranks_; ++peer) {
       const auto of_rank = [](int rank) {
-        return std::views::filter([rank](const auto& parcel) { return parcel.peer == rank; });
+        return std::views::filter([rank](const auto& buffer) { return buffer.peer == rank; });
       };
       auto sends = swaps_[peer].sends | of_rank(rank_);
       auto receives = swaps_[rank_].receives | of_rank(peer);
-      check(std::ranges::equal(sends, receives, {}, &Parcel<const std::byte>::bytes, &Parcel<std::byte>::bytes),
+      check(std::ranges::equal(sends, receives, {}, &PeerBuffer<const std::byte>::bytes, &PeerBuffer<std::byte>::bytes),
             "a rank receives what its peers send it");
-      for (auto send = sends.begin(); const Parcel<std::byte>& receive : receives) {
+      for (auto send = sends.begin(); const PeerBuffer<std::byte>& receive : receives) {
         std::copy_n(send++->data, receive.bytes, receive.data);
       }
     }
-    meeting_.meet(rank_);
+    rank_barrier_.barrier(rank_);
   }
 
  private:
@@ -51,14 +51,14 @@ class ThreadLinks final : public Links {
   int ranks_;
   OpenSwaps& swaps_;
   const Arenas& arenas_;
-  Meeting& meeting_;
+  RankBarrier& rank_barrier_;
 };
 
 }  // namespace
 
 std::unique_ptr<Links> make_thread_links(int rank, int ranks, OpenSwaps& swaps, const Arenas& arenas,
-                                         Meeting& meeting) {
-  return std::make_unique<ThreadLinks>(rank, ranks, swaps, arenas, meeting);
+                                         RankBarrier& rank_barrier) {
+  return std::make_unique<ThreadLinks>(rank, ranks, swaps, arenas, rank_barrier);
 }
 
 }  // namespace moebius::cpu

@@ -13,6 +13,7 @@ namespace moebius::cpu {
 // Each rank's swap under way, for its peers to read.
 using OpenSwaps = std::array<Swap, kMaxRanks>;
 
-std::unique_ptr<Links> make_thread_links(int rank, int ranks, OpenSwaps& swaps, const Arenas& arenas, Meeting& meeting);
+std::unique_ptr<Links> make_thread_links(int rank, int ranks, OpenSwaps& swaps, const Arenas& arenas,
+                                         RankBarrier& rank_barrier);
 
 }  // namespace moebius::cpu

@@ -4,7 +4,7 @@
 
 namespace moebius::cpu {
 
-Team::Team(int threads, std::atomic<std::uint64_t>& pulse) : pulse_(pulse) {
+ThreadPool::ThreadPool(int threads, std::atomic<std::uint64_t>& pulse) : pulse_(pulse) {
   for (int thread = 1; thread < threads; ++thread) {
     helpers_.emplace_back([this, thread](const std::stop_token& stop) {
       const std::stop_callback dismiss(stop, [this] {
@@ -16,7 +16,7 @@ Team::Team(int threads, std::atomic<std::uint64_t>& pulse) : pulse_(pulse) {
   }
 }
 
-void Team::run_job(int count, const Job& job) {
+void ThreadPool::run_job(int count, const Job& job) {
   if (count <= 1 || helpers_.empty()) {
     for (int task = 0; task < count; ++task) {
       job(task, 0);
@@ -37,7 +37,7 @@ void Team::run_job(int count, const Job& job) {
   }
 }
 
-void Team::take_tasks(int thread) {
+void ThreadPool::take_tasks(int thread) {
   for (int left = unclaimed_; left > 0; left = unclaimed_) {
     if (unclaimed_.compare_exchange_weak(left, left - 1)) {
       (*job_)(count_ - left, thread);
@@ -49,7 +49,7 @@ void Team::take_tasks(int thread) {
   }
 }
 
-void Team::help(int thread) {
+void ThreadPool::help(int thread) {
   while (unclaimed_ >= 0) {
     take_tasks(thread);
     if (!spin_until([&] { return unclaimed_ != 0; })) {

@@ -12,10 +12,10 @@
 
 namespace moebius::cpu {
 
-class Team {
+class ThreadPool {
  public:
   // Every finished task adds to `pulse`, by which peers tell a busy rank from a lost one.
-  Team(int threads, std::atomic<std::uint64_t>& pulse);
+  ThreadPool(int threads, std::atomic<std::uint64_t>& pulse);
 
   // Calls body(task, thread) for every task below `count`, and returns when all are done. `body` must not throw.
   template <typename Body>

@@ -43,7 +43,7 @@ struct Choices {
 };
 
 struct Workspace {
-  Workspace(const Dimensions& dimensions, int threads, Carver carver);
+  Workspace(const Dimensions& dimensions, int threads, BumpAllocator allocator);
 
   int max_rows;         // a rank's own
   int max_joined_rows;  // after a dispatch
@@ -61,7 +61,7 @@ struct Workspace {
   float* activations;               // [kWaveBlocks * kBlockRows][expert_width]
 
   float* mlp_scales;      // [rows]
-  Bf16* mlp_activations;  // [rows][neurons]
+  Bf16* mlp_activations;  // [rows][intermediate channels]
   Bf16* mlp_terms;        // [rows][hidden]
 
   // Peers write the first two and read the third.

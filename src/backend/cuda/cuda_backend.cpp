@@ -13,8 +13,8 @@
 #include "backend/cuda/arenas.h"
 #include "backend/cuda/communicator.h"
 #include "backend/cuda/cuda_device.h"
-#include "backend/cuda/partition.h"
 #include "backend/cuda/device_placement.h"
+#include "backend/cuda/partition.h"
 #include "backend/cuda/stopwatch.h"
 #include "backend/cuda_memory/cards.h"
 #include "backend/cuda_memory/workspace.h"
@@ -28,18 +28,18 @@ namespace {
 
 class CudaBackend final : public Backend {
  public:
-  CudaBackend(const BackendOptions& options, CudaKernels kernels, StandInLinks stand_in, Seating seating)
+  CudaBackend(const BackendOptions& options, CudaKernels kernels, StandInLinks stand_in, DevicePlacement seating)
       : options_(options),
         stand_in_(std::move(stand_in)),
-        seating_(std::move(seating)),
-        partitions_(partition_cards(seating_.cards, seating_.local_ranks.count)) {
+        placement_(std::move(seating)),
+        partitions_(partition_cards(placement_.cards, placement_.local_ranks.count)) {
     hardware_ = {.multiprocessors = std::numeric_limits<int>::max(), .hopper = kernels == CudaKernels::kBest};
     for (const auto& partition : partitions_) {
       hardware_.multiprocessors = std::min(hardware_.multiprocessors, partition->multiprocessors());
       partition->make_current();
       hardware_.hopper = hardware_.hopper && has_hopper_code();
     }
-    if (seating_.collective) {
+    if (placement_.collective) {
       communicators_ = connect_ranks(partitions_, local_ranks(), ranks(), network());
     }
     // All ranks must run the same kernels, to get the same bits from what each of them computes.
@@ -57,18 +57,18 @@ class CudaBackend final : public Backend {
   [[nodiscard]] std::string description() const override {
     const std::string place = network() == nullptr ? std::format(" on {} x", cards()) : ", each a process on its";
     std::string text = std::format("{} rank{}{} {}, {} multiprocessors each{}", ranks(), ranks() == 1 ? "" : "s", place,
-                                   properties_of(seating_.cards.front()).name, hardware_.multiprocessors,
+                                   properties_of(placement_.cards.front()).name, hardware_.multiprocessors,
                                    hardware_.hopper ? "" : ", portable kernels");
-    if (seating_.collective) {
-      text += ", exchanging through " + nccl_version() + (seating_.why_collective.empty() ? "" : " since ") +
-              seating_.why_collective;
+    if (placement_.collective) {
+      text += ", exchanging through " + nccl_version() + (placement_.why_collective.empty() ? "" : " since ") +
+              placement_.why_collective;
     }
     return text;
   }
-  [[nodiscard]] int ranks() const override { return seating_.ranks; }
-  [[nodiscard]] Range local_ranks() const override { return seating_.local_ranks; }
+  [[nodiscard]] int ranks() const override { return placement_.ranks; }
+  [[nodiscard]] Range local_ranks() const override { return placement_.local_ranks; }
   [[nodiscard]] Network* network() const override { return options_.network; }
-  [[nodiscard]] bool has_links() const override { return seating_.collective || stand_in_; }
+  [[nodiscard]] bool has_links() const override { return placement_.collective || stand_in_; }
   [[nodiscard]] bool has_card_for_each_rank() const override { return cards() == local_ranks().count; }
   [[nodiscard]] bool has_graphs() const override { return !stand_in_; }
   [[nodiscard]] bool uses_host_memory() const override { return false; }
@@ -84,7 +84,7 @@ class CudaBackend final : public Backend {
   }
 
   [[nodiscard]] std::size_t workspace_bytes(const Dimensions& dimensions) const override {
-    return carve_workspace(nullptr, dimensions, hardware_.multiprocessors).bytes +
+    return allocate_workspace(nullptr, dimensions, hardware_.multiprocessors).bytes +
            (has_links() ? CollectiveBuffers(dimensions, nullptr).bytes : 0);
   }
 
@@ -93,11 +93,11 @@ class CudaBackend final : public Backend {
     check(part_ends.front() >= workspace_bytes(dimensions), "the arena's first part holds the workspace");
     alarm_memory_ = allocate_host(sizeof(Alarm));
     alarm_ = new (alarm_memory_->get()) Alarm{};
-    arenas_.emplace(local_ranks().count, part_ends, seating_.cards);
+    arenas_.emplace(local_ranks().count, part_ends, placement_.cards);
     for (int i = 0; i < local_ranks().count; ++i) {
       const Partition& partition = *partitions_[i];
       const std::span<std::byte> arena = arenas_->map_next(partition.card());
-      const Workspace workspace = carve_workspace(arena.data(), dimensions, hardware_.multiprocessors);
+      const Workspace workspace = allocate_workspace(arena.data(), dimensions, hardware_.multiprocessors);
       const Peers peers{.rank = local_ranks().first + i,
                         .ranks = ranks(),
                         .stride_bytes = static_cast<std::ptrdiff_t>(arenas_->stride_bytes()),
@@ -105,9 +105,9 @@ class CudaBackend final : public Backend {
                         .alarm = alarm_,
                         .deadline_ns = std::chrono::nanoseconds(options_.peer_deadline).count()};
       devices_.push_back(make_device(partition, hardware_, {dimensions, arena, workspace}, peers,
-                                     seating_.collective ? communicators_[i].get() : nullptr, stand_in_));
+                                     placement_.collective ? communicators_[i].get() : nullptr, stand_in_));
     }
-    must(cudaSetDevice(seating_.cards.front()));
+    must(cudaSetDevice(placement_.cards.front()));
   }
 
   Device& device(int rank) override { return *devices_.at(rank - local_ranks().first); }
@@ -145,18 +145,18 @@ class CudaBackend final : public Backend {
   }
 
  private:
-  [[nodiscard]] int cards() const { return static_cast<int>(seating_.cards.size()); }
+  [[nodiscard]] int cards() const { return static_cast<int>(placement_.cards.size()); }
 
   [[nodiscard]] std::size_t room_on_cards() const {
     std::size_t smallest = std::numeric_limits<std::size_t>::max();
     for (int i = 0; i < cards(); ++i) {
       std::size_t free = 0;
       std::size_t total = 0;
-      must(cudaSetDevice(seating_.cards[i]));
+      must(cudaSetDevice(placement_.cards[i]));
       must(cudaMemGetInfo(&free, &total));
       const std::size_t allowed =
           std::min(free, static_cast<std::size_t>(static_cast<double>(total) * options_.memory_utilization));
-      const int tenants = ceil_div(local_ranks().count - i, cards()) * seating_.processes_on_card;
+      const int tenants = ceil_div(local_ranks().count - i, cards()) * placement_.processes_on_card;
       smallest = std::min(smallest, arena_bytes_on_card(allowed, tenants));
     }
     return smallest;
@@ -164,7 +164,7 @@ class CudaBackend final : public Backend {
 
   BackendOptions options_;
   StandInLinks stand_in_;
-  Seating seating_;
+  DevicePlacement placement_;
   Hardware hardware_;
   std::vector<std::unique_ptr<Partition>> partitions_;
   std::vector<std::unique_ptr<Communicator>> communicators_;
@@ -212,7 +212,8 @@ std::unique_ptr<Backend> make_cuda_backend(const BackendOptions& options, CudaKe
   if (visible == 0) {
     throw Error("no NVIDIA GPU is visible; check nvidia-smi and CUDA_VISIBLE_DEVICES, or pass --device cpu");
   }
-  return std::make_unique<cuda::CudaBackend>(options, kernels, std::move(stand_in), cuda::seat_ranks(options, visible));
+  return std::make_unique<cuda::CudaBackend>(options, kernels, std::move(stand_in),
+                                             cuda::place_ranks(options, visible));
 }
 
 }  // namespace moebius

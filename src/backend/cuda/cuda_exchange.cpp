@@ -15,8 +15,8 @@ class DirectExchange final : public Exchange {
         peers_(peers),
         hidden_(memory.dimensions.hidden) {}
 
-  void meet() override {
-    cuda::meet(queue_, peers_);
+  void barrier() override {
+    cuda::barrier(queue_, peers_);
     turn_ = 0;
   }
 
@@ -55,15 +55,15 @@ class DirectExchange final : public Exchange {
     cuda::gather_rows(queue_, peers_, inputs, rows, hidden_, joined);
   }
 
-  void scatter_logits(const float* shard, const Home* homes, int rows, const RowCounts& /*most*/,
+  void scatter_logits(const float* shard, const Owner* owners, int rows, const RowCounts& /*most*/,
                       float* logits) override {
-    memory_.check_own({shard, homes, logits});
-    cuda::scatter_logits(queue_, peers_, shard, memory_.dimensions.vocabulary_shard, homes, rows, logits);
+    memory_.check_own({shard, owners, logits});
+    cuda::scatter_logits(queue_, peers_, shard, memory_.dimensions.vocabulary_shard, owners, rows, logits);
   }
 
-  void share_tokens(const Draws& draws, TokenId* last_tokens) override {
-    memory_.check_own({draws.draws, draws.count, draws.chosen, last_tokens});
-    cuda::share_tokens(queue_, peers_, draws, last_tokens);
+  void share_tokens(const SampleBatch& samples, TokenId* last_tokens) override {
+    memory_.check_own({samples.samples, samples.count, samples.chosen, last_tokens});
+    cuda::share_tokens(queue_, peers_, samples, last_tokens);
     turn_ = 0;
   }
 
@@ -83,8 +83,8 @@ class DirectExchange final : public Exchange {
     memory_.check_own({step.hidden.residual, step.hidden.normed, step.branch.terms, step.norm.weight});
   }
 
-  // Both inboxes are free once the ranks have met, as they do at the end of every step. So each step starts its turns
-  // anew, and a graph's inboxes are right whatever ran before it.
+  // Both inboxes are free once the ranks have passed a barrier, as they do at the end of every step. So each step
+  // starts its turns anew, and a graph's inboxes are right whatever ran before it.
   Bf16* next_inbox() {
     turn_ ^= 1U;
     return workspace_.inboxes[turn_];

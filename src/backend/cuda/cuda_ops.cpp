@@ -25,7 +25,7 @@ class CudaOps final : public Ops {
   Branch attention(const Bf16* inputs, const AttentionWeights& weights, const KvLayer& kv,
                    const Batch& batch) override {
     memory_.check_own({inputs, weights.query.data, weights.key.data, weights.value.data, weights.output.data, kv.pages,
-                       kv.page_table, batch.positions, batch.seats, weights.query_bias, weights.key_bias,
+                       kv.page_table, batch.positions, batch.slots, weights.query_bias, weights.key_bias,
                        weights.value_bias, weights.output_bias});
     check_rows(batch.rows);
     const Attention attention{.qkv = workspace_.qkv,
@@ -99,7 +99,7 @@ class CudaOps final : public Ops {
       gemm.experts_per_token = k;
       gemm.routing_weights = routed.weights;
       gemm.groups = workspace_.groups;
-      gemm.tally = weights.tally;
+      gemm.expert_counter = weights.expert_counter;
       run_gemm(queue_, gemm, choose_experts(queue_, gemm.kind, mean_tokens(routed), gemm.features), max_tiles);
     };
     const auto matrix = [&](const Bf16* data) { return Matrix{data, weights.width, hidden, hidden}; };
@@ -123,20 +123,21 @@ class CudaOps final : public Ops {
   Branch mlp(const Bf16* inputs, int rows, const MlpWeights& weights, const Branch& added) override {
     memory_.check_own({inputs, weights.gate.data, weights.up.data, weights.down.data, weights.scale.data, added.terms});
     check_rows(rows);
-    const int neurons = weights.gate.rows;
+    const int intermediate = weights.gate.rows;
     const int hidden = dimensions_.hidden;
     const bool scaled = weights.scale.data != nullptr;
     const std::size_t room_per_row = workspace_.mlp_elements / std::max(rows, 1);
-    check(room_per_row >= (2U * neurons) + kMlpScaleColumns, "an MLP's neurons fit the workspace");
+    check(room_per_row >= (2U * intermediate) + kMlpScaleColumns, "an MLP's intermediate channels fit the workspace");
     const auto [first, second] = workspace_.mlp_stages;
 
     // A tile that hangs over the second matrix's end reads the third, so there must be one.
     linear({.weights = {weights.gate, weights.up, scaled ? weights.scale : weights.up},
-            .features = (2 * neurons) + (scaled ? kMlpScaleColumns : 0),
+            .features = (2 * intermediate) + (scaled ? kMlpScaleColumns : 0),
             .inputs = inputs,
             .rows = rows,
             .outputs = first});
-    activate(queue_, {.products = first, .outputs = second, .rows = rows, .neurons = neurons, .scaled = scaled});
+    activate(queue_,
+             {.products = first, .outputs = second, .rows = rows, .intermediate = intermediate, .scaled = scaled});
     const int splits = linear({.weights = {weights.down}, .inputs = second, .rows = rows, .outputs = first},
                               static_cast<int>(std::min<std::size_t>(kMaxSplits, room_per_row / hidden)));
     const Branch branch{.terms = first, .terms_per_row = splits};
@@ -162,10 +163,11 @@ class CudaOps final : public Ops {
     linear({.weights = {head}, .inputs = inputs, .rows = rows, .float_outputs = logits, .scale = scale});
   }
 
-  void sample(float* logits, const Draws& draws) override {
-    memory_.check_own({logits, draws.draws, draws.count, draws.chosen, draws.top, draws.edit_words, draws.last_tokens});
-    check(draws.max_count <= dimensions_.max_draws, "the draws fit the workspace");
-    cuda::sample(queue_, logits, dimensions_.ranks * dimensions_.vocabulary_shard, dimensions_.vocabulary, draws,
+  void sample(float* logits, const SampleBatch& samples) override {
+    memory_.check_own({logits, samples.samples, samples.count, samples.chosen, samples.top, samples.processor_words,
+                       samples.last_tokens});
+    check(samples.max_count <= dimensions_.max_samples, "the samples fit the workspace");
+    cuda::sample(queue_, logits, dimensions_.ranks * dimensions_.vocabulary_shard, dimensions_.vocabulary, samples,
                  workspace_.surveys);
   }
 
@@ -174,9 +176,9 @@ class CudaOps final : public Ops {
     cuda::write_table(queue_, table, writes, count);
   }
 
-  void fill(const SeededFill& fill) override {
+  void fill(const DummyFill& fill) override {
     memory_.check_own({fill.data});
-    fill_seeded(queue_, fill);
+    fill_dummy(queue_, fill);
   }
 
  private:

@@ -32,16 +32,16 @@ std::optional<std::string> find_missing_link(int cards) {
   return std::nullopt;
 }
 
-Seating seat_threads(const BackendOptions& options, int visible_cards) {
+DevicePlacement place_threads(const BackendOptions& options, int visible_cards) {
   const auto most = static_cast<unsigned>(std::min(visible_cards, kMaxLocalRanks));
   const int ranks = options.ranks == 0 ? static_cast<int>(std::bit_floor(most)) : options.ranks;
   require_local_ranks(ranks);
   check(std::has_single_bit(static_cast<unsigned>(ranks)), "ranks is a power of two");
   const int cards = std::min(visible_cards, ranks);
-  Seating seating{.ranks = ranks,
-                  .local_ranks = {0, ranks},
-                  .cards = std::vector<int>(cards),
-                  .collective = options.transport == Transport::kCollective && ranks > 1};
+  DevicePlacement seating{.ranks = ranks,
+                          .local_ranks = {0, ranks},
+                          .cards = std::vector<int>(cards),
+                          .collective = options.transport == Transport::kCollective && ranks > 1};
   std::iota(seating.cards.begin(), seating.cards.end(), 0);
   std::ranges::for_each(seating.cards, require_usable);
 
@@ -61,7 +61,7 @@ Seating seat_threads(const BackendOptions& options, int visible_cards) {
 }
 
 // A launcher may show each process all of its machine's cards, or only its own.
-Seating seat_process(Network& network, int visible_cards) {
+DevicePlacement place_process(Network& network, int visible_cards) {
   const std::vector<int> neighbours = network.neighbours();
   const int card =
       static_cast<int>(std::ranges::find(neighbours, network.index()) - neighbours.begin()) % visible_cards;
@@ -87,9 +87,9 @@ Seating seat_process(Network& network, int visible_cards) {
 
 }  // namespace
 
-Seating seat_ranks(const BackendOptions& options, int visible_cards) {
-  return options.network == nullptr ? seat_threads(options, visible_cards)
-                                    : seat_process(*options.network, visible_cards);
+DevicePlacement place_ranks(const BackendOptions& options, int visible_cards) {
+  return options.network == nullptr ? place_threads(options, visible_cards)
+                                    : place_process(*options.network, visible_cards);
 }
 
 bool can_reach(int card, int peer) {

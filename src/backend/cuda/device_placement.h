@@ -8,7 +8,7 @@
 
 namespace moebius::cuda {
 
-struct Seating {
+struct DevicePlacement {
   int ranks = 1;  // in all processes
   Range local_ranks;
   std::vector<int> cards;  // this process's i-th rank is on cards[i % cards.size()]
@@ -18,7 +18,7 @@ struct Seating {
 };
 
 // Every process calls this. Throws an Error with the remedy if the cards cannot do what the options ask.
-Seating seat_ranks(const BackendOptions& options, int visible_cards);
+DevicePlacement place_ranks(const BackendOptions& options, int visible_cards);
 
 bool can_reach(int card, int peer);
 

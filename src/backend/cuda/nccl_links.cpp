@@ -30,11 +30,11 @@ class NcclLinks final : public Links {
 
  private:
   void queue(const Swap& swap, cudaStream_t stream) {
-    for (const auto& parcel : swap.sends) {
-      memory_.check_own({parcel.data, parcel.data + parcel.bytes});
+    for (const auto& buffer : swap.sends) {
+      memory_.check_own({buffer.data, buffer.data + buffer.bytes});
     }
-    for (const auto& parcel : swap.receives) {
-      memory_.check_own({parcel.data, parcel.data + parcel.bytes});
+    for (const auto& buffer : swap.receives) {
+      memory_.check_own({buffer.data, buffer.data + buffer.bytes});
     }
     communicator_.queue(swap, stream);
   }

@@ -25,7 +25,7 @@ void Queue::launch(const void* kernel, const Launch& launch, void** arguments) {
     attributes.at(count++) = {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
                               .val = {.programmaticStreamSerializationAllowed = 1}};
   }
-  if (launch.twins) {
+  if (launch.clustered) {
     attributes.at(count++) = {.id = cudaLaunchAttributeClusterDimension, .val = {.clusterDim = {2, 1, 1}}};
   }
   const cudaLaunchConfig_t config{.gridDim = launch.grid,

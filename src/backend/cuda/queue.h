@@ -15,7 +15,7 @@
 
 namespace moebius::cuda {
 
-// What shapes kernels' grids. It is the same on all ranks, because their blocks meet in pairs.
+// What shapes kernels' grids. It is the same on all ranks, because their blocks synchronise in pairs.
 struct Hardware {
   int multiprocessors = 0;
   bool hopper = false;
@@ -26,7 +26,7 @@ struct Launch {
   int threads = 0;
   std::size_t shared_bytes = 0;
   bool alone = false;
-  bool twins = false;  // see kernels/twins.cuh
+  bool clustered = false;  // see kernels/cluster.cuh
 };
 
 class Queue {

@@ -21,8 +21,8 @@ void* Stopwatch::allocate(std::size_t bytes) {
 
 Bf16* Stopwatch::random(int rows, int columns, float spread) {
   Bf16* data = zeros<Bf16>(std::size_t{1} * rows * columns);
-  fill_seeded(queue_,
-              {.data = data, .rows = {0, rows}, .columns = {0, columns}, .seed = memory_.size(), .spread = spread});
+  fill_dummy(queue_,
+             {.data = data, .rows = {0, rows}, .columns = {0, columns}, .seed = memory_.size(), .spread = spread});
   return data;
 }
 

@@ -24,7 +24,7 @@ class ImaginedCards final : public MemoryLimits {
   [[nodiscard]] bool has_links() const override { return has_links_; }
   [[nodiscard]] std::size_t max_arena_bytes() const override { return arena_bytes_on_card(allowed_bytes_, tenants_); }
   [[nodiscard]] std::size_t workspace_bytes(const Dimensions& dimensions) const override {
-    return carve_workspace(nullptr, dimensions, kHopperMultiprocessors / tenants_).bytes +
+    return allocate_workspace(nullptr, dimensions, kHopperMultiprocessors / tenants_).bytes +
            (has_links_ ? CollectiveBuffers(dimensions, nullptr).bytes : 0);
   }
 

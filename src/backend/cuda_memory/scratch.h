@@ -61,29 +61,29 @@ struct Survey {
   float highest = 0.0F;
   TokenId likeliest = -1;  // negative if the slice is empty
   float sum = 0.0F;        // of exp(logit)
-  float mass = 0.0F;       // the same at the draw's temperature
+  float mass = 0.0F;       // the same at the sample's temperature
   float score = 0.0F;
-  TokenId winner = -1;  // of the draw, if it had no other tokens
+  TokenId winner = -1;  // of the sample, if it had no other tokens
 };
 
 inline constexpr int kMaxExchangeBlocksPerMultiprocessor = 4;
 
-// How many meetings a block has come to, by rank. Peers write their own entries.
+// How many barriers a block has come to, by rank. Peers write their own entries.
 struct alignas(64) Signals {
-  std::array<std::uint32_t, kMaxLocalRanks> meetings;
+  std::array<std::uint32_t, kMaxLocalRanks> rank_barriers;
 };
 
-// Sending every row to every rank takes one meeting where reducing slices takes two, but ranks / 2 times the bytes.
-// An estimate, from NVIDIA's published times for eight H200s: a meeting costs what NVLink takes to carry this much.
-inline constexpr std::size_t kOneMeetingBytes = std::size_t{3} << 19U;
+// Sending every row to every rank takes one barrier where reducing slices takes two, but ranks / 2 times the bytes.
+// An estimate, from NVIDIA's published times for eight H200s: a barrier costs what NVLink takes to carry this much.
+inline constexpr std::size_t kOneBarrierBytes = std::size_t{3} << 19U;
 
-inline int one_meeting_rows(int ranks, int hidden) {
-  return ranks <= 2 ? std::numeric_limits<int>::max() : kOneMeetingBytes / ((ranks - 1) * hidden * sizeof(Bf16));
+inline int one_barrier_rows(int ranks, int hidden) {
+  return ranks <= 2 ? std::numeric_limits<int>::max() : kOneBarrierBytes / ((ranks - 1) * hidden * sizeof(Bf16));
 }
 
 // What an all-reduce of up to this many rows needs.
 inline std::size_t reduce_inbox_elements(int ranks, int rows, int hidden) {
-  return std::size_t{1} * hidden * std::max(2 * rows, ranks * std::min(rows, one_meeting_rows(ranks, hidden)));
+  return std::size_t{1} * hidden * std::max(2 * rows, ranks * std::min(rows, one_barrier_rows(ranks, hidden)));
 }
 
 }  // namespace moebius::cuda

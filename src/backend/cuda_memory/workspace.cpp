@@ -8,7 +8,7 @@
 
 namespace moebius::cuda {
 
-Workspace carve_workspace(std::byte* base, const Dimensions& dimensions, int multiprocessors) {
+Workspace allocate_workspace(std::byte* base, const Dimensions& dimensions, int multiprocessors) {
   const Dimensions& d = dimensions;
   if (d.query_heads > kMaxHeadGroup * d.kv_heads) {
     throw Error(std::format("the model has {} query heads for each KV head, and the CUDA kernels take at most {}",
@@ -28,44 +28,45 @@ Workspace carve_workspace(std::byte* base, const Dimensions& dimensions, int mul
   }
   const std::size_t decode_blocks = std::max(multiprocessors * kDecodeBlocksPerMultiprocessor, d.kv_heads);
 
-  Carver carver(base, 1024);
+  BumpAllocator allocator(base, 1024);
   Workspace w;
-  w.signals = carver.take<Signals>(multiprocessors, kMaxExchangeBlocksPerMultiprocessor);
+  w.signals = allocator.take<Signals>(multiprocessors, kMaxExchangeBlocksPerMultiprocessor);
   for (Bf16*& inbox : w.inboxes) {
-    inbox =
-        carver.take<Bf16>(std::max(reduce_inbox_elements(d.ranks, d.max_tp_rows, d.hidden), arriving_rows * d.hidden));
+    inbox = allocator.take<Bf16>(
+        std::max(reduce_inbox_elements(d.ranks, d.max_tp_rows, d.hidden), arriving_rows * d.hidden));
   }
-  w.arriving_experts = carver.take<std::int32_t>(arriving_rows, k);
-  w.arriving_weights = carver.take<float>(arriving_rows, k);
-  w.sent = carver.take<std::int32_t>(arriving_rows);
+  w.arriving_experts = allocator.take<std::int32_t>(arriving_rows, k);
+  w.arriving_weights = allocator.take<float>(arriving_rows, k);
+  w.sent = allocator.take<std::int32_t>(arriving_rows);
 
-  w.tile_counter = carver.take<unsigned>(1);
+  w.tile_counter = allocator.take<unsigned>(1);
   const std::size_t qkv_width = std::size_t{1} * (d.query_heads + (2 * d.kv_heads)) * d.head_size;
-  w.all_heads = carver.take<float>(d.norms_span_heads ? rows : 0, qkv_width);
-  w.qkv = carver.take<Bf16>(rows, qkv_width);
-  w.attended = carver.take<Bf16>(rows, std::size_t{1} * d.query_heads * d.head_size);
-  w.partials = {.split_heads = carver.take<SplitHead>(decode_blocks),
-                .outputs = carver.take<float>(2 * decode_blocks * kMaxHeadGroup, d.head_size),
-                .log_sums = carver.take<float>(2 * decode_blocks * kMaxHeadGroup)};
+  w.all_heads = allocator.take<float>(d.norms_span_heads ? rows : 0, qkv_width);
+  w.qkv = allocator.take<Bf16>(rows, qkv_width);
+  w.attended = allocator.take<Bf16>(rows, std::size_t{1} * d.query_heads * d.head_size);
+  w.partials = {.split_heads = allocator.take<SplitHead>(decode_blocks),
+                .outputs = allocator.take<float>(2 * decode_blocks * kMaxHeadGroup, d.head_size),
+                .log_sums = allocator.take<float>(2 * decode_blocks * kMaxHeadGroup)};
 
-  w.router_logits = carver.take<float>(rows, round_up(d.experts, 8));
-  w.choices = carver.take<std::int32_t>(rows, k);
-  w.routing_weights = carver.take<float>(rows, k);
-  w.groups = {.pairs = carver.take<std::int32_t>(d.experts, expert_rows),
-              .tiles = carver.take<TokenTile>(d.experts + (expert_rows * k / kThinTokens)),
-              .totals = carver.take<GroupTotals>(1)};
-  w.group_counters = carver.take<std::int32_t>(kMaxExperts + 1);
-  w.activations = carver.take<Bf16>(std::max(tp_rows * d.expert_width / d.ranks, arriving_rows * d.expert_width), k);
+  w.router_logits = allocator.take<float>(rows, round_up(d.experts, 8));
+  w.choices = allocator.take<std::int32_t>(rows, k);
+  w.routing_weights = allocator.take<float>(rows, k);
+  w.groups = {.pairs = allocator.take<std::int32_t>(d.experts, expert_rows),
+              .tiles = allocator.take<TokenTile>(d.experts + (expert_rows * k / kThinTokens)),
+              .totals = allocator.take<GroupTotals>(1)};
+  w.group_counters = allocator.take<std::int32_t>(kMaxExperts + 1);
+  w.activations = allocator.take<Bf16>(std::max(tp_rows * d.expert_width / d.ranks, arriving_rows * d.expert_width), k);
 
-  if (const std::size_t neurons = std::max(tp_rows * d.tp_mlp_width, ep_rows * d.ep_mlp_width); neurons > 0) {
-    w.mlp_elements = std::max((2 * neurons) + (rows * kMlpScaleColumns), rows * d.hidden);
-    w.mlp_stages = {carver.take<Bf16>(w.mlp_elements), carver.take<Bf16>(std::max(neurons, rows * d.hidden))};
+  if (const std::size_t intermediate = std::max(tp_rows * d.tp_mlp_width, ep_rows * d.ep_mlp_width); intermediate > 0) {
+    w.mlp_elements = std::max((2 * intermediate) + (rows * kMlpScaleColumns), rows * d.hidden);
+    w.mlp_stages = {allocator.take<Bf16>(w.mlp_elements),
+                    allocator.take<Bf16>(std::max(intermediate, rows * d.hidden))};
   }
 
   w.term_rows = static_cast<int>(expert_rows * std::max<std::size_t>(k, 1));
-  w.terms = carver.take<Bf16>(w.term_rows, d.hidden);
-  w.surveys = carver.take<Survey>(d.max_draws, kSurveySlices);
-  w.bytes = carver.used_bytes();
+  w.terms = allocator.take<Bf16>(w.term_rows, d.hidden);
+  w.surveys = allocator.take<Survey>(d.max_samples, kSurveySlices);
+  w.bytes = allocator.used_bytes();
   return w;
 }
 

@@ -44,6 +44,6 @@ struct Workspace {
 };
 
 // With a null `base` only the sizes mean anything. Throws if the kernels cannot run a model of these dimensions.
-Workspace carve_workspace(std::byte* base, const Dimensions& dimensions, int multiprocessors);
+Workspace allocate_workspace(std::byte* base, const Dimensions& dimensions, int multiprocessors);
 
 }  // namespace moebius::cuda

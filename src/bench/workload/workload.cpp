@@ -46,8 +46,8 @@ Workload rollout_workload(int requests, int p99_reply_tokens) {
 
 Workload bursty_workload(const Bursts& bursts) {
   Workload workload;
-  std::uint32_t draws = 0;
-  const auto unit = [&draws] { return double{random_unit(mix_seed(0, 3), draws++)}; };
+  std::uint32_t samples = 0;
+  const auto unit = [&samples] { return double{random_unit(mix_seed(0, 3), samples++)}; };
   const auto between = [&](int low, int high) { return low + static_cast<int>(unit() * (high - low + 1)); };
   double end = 0.0;
   for (const auto& [seconds, rate] : {std::pair{bursts.burst_seconds, bursts.first_rate},

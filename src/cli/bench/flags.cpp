@@ -2,9 +2,9 @@
 #include <format>
 #include <sstream>
 
+#include "cli/bench/comparison.h"
 #include "cli/bench/step.h"
 #include "cli/bench/switch.h"
-#include "cli/bench/comparison.h"
 #include "cli/flags.h"
 
 namespace moebius {
@@ -164,7 +164,7 @@ void add_bench_switch_flags(CLI::App& command, BenchSwitchOptions& options) {
 
 void add_bench_commands(CLI::App& app, Action& action) {
   CLI::App& bench = *app.add_subcommand("bench", "Measure speed")->require_subcommand(1);
-  add_command(bench, "step", "Time whole steps against the hardware's floor", action, add_step_flags, bench_step);
+  add_command(bench, "step", "Time whole steps against the hardware's roofline", action, add_step_flags, bench_step);
   add_command(bench, "sweep", "Compare the layouts over batch sizes", action, add_sweep_flags, bench_sweep);
   add_command(bench, "rollout", "Compare them on a batch with a long tail", action, add_rollout_flags, bench_rollout);
   add_command(bench, "trace", "Compare them on bursts or a recorded trace", action, add_trace_flags, bench_trace);

@@ -8,7 +8,7 @@
 namespace moebius {
 namespace {
 
-// A deployment for these cases and no more: one layout needs no switching, and spare seats cost memory.
+// A deployment for these cases and no more: one layout needs no switching, and spare slots cost memory.
 LaunchOptions fit_to_cases(const BenchStepOptions& options, const std::vector<Layout>& layouts) {
   LaunchOptions launch = options.launch;
   DeploymentOptions& deployment = launch.engine.runtime.deployment;
@@ -60,7 +60,7 @@ void bench_step(const BenchStepOptions& given) {
                                {"requests", "requests"},
                                {"tokens", "prompt_tokens"},
                                {" time ms", "seconds", 3, 1e3},
-                               {"floor ms", "floor_seconds", 3, 1e3},
+                               {"roofline ms", "floor_seconds", 3, 1e3},
                                {"ratio", "ratio", 2},
                                {"experts a layer", "experts_per_layer", 1},
                                {"device idle %", "idle_share", 1, 100}});
@@ -69,14 +69,14 @@ void bench_step(const BenchStepOptions& given) {
       for (Load load : loads) {
         load.sampling = options.sampling;
         const StepTiming timing = time(load);
-        const double floor = floor_seconds(model, ranks, layout, timing.work, ceilings);
+        const double roofline = roofline_seconds(model, ranks, layout, timing.work, ceilings);
         report.add_row({{"layout", name(layout)},
                         {"phase", phase},
                         {"requests", load.requests},
                         {"prompt_tokens", load.prompt_tokens},
                         {"seconds", timing.seconds},
-                        {"floor_seconds", floor},
-                        {"ratio", timing.seconds / floor},
+                        {"floor_seconds", roofline},
+                        {"ratio", timing.seconds / roofline},
                         {"experts_per_layer", timing.work.experts_used},
                         {"idle_share", timing.idle_share}});
       }

@@ -1,4 +1,4 @@
-// `moebius bench step`: whole steps, timed against the hardware's floor.
+// `moebius bench step`: whole steps, timed against the hardware's roofline.
 #pragma once
 
 #include <vector>

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "bench/replay.h"
-#include "launch/launch.h"
 #include "cli/report.h"
+#include "launch/launch.h"
 
 namespace moebius {
 

@@ -8,11 +8,11 @@
 #include "base/error.h"
 #include "cli/demo/traffic.h"
 #include "cli/demo/view.h"
-#include "launch/progress_display.h"
 #include "cli/serve/serve.h"
+#include "hub/hub.h"
+#include "launch/progress_display.h"
 #include "layout/sharding.h"
 #include "server/server.h"
-#include "hub/hub.h"
 
 namespace moebius {
 namespace {
@@ -22,7 +22,7 @@ constexpr PolicyOptions kPolicy{.high = 8, .low = 4, .window_steps = 4, .cooldow
 constexpr DeploymentOptions kDeployment{
     .max_model_len = 512, .max_num_seqs = 16, .max_num_batched_tokens = 128, .kv_cache_tokens = 4096};
 
-constexpr std::string_view kBuiltInName = "built-in, with seeded random weights";
+constexpr std::string_view kBuiltInName = "built-in, with dummy weights";
 constexpr std::string_view kBuiltInConfig = R"({
   "model_type": "qwen3_moe", "num_hidden_layers": 8, "hidden_size": 512, "vocab_size": 1000,
   "num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64,
@@ -40,7 +40,7 @@ std::optional<std::filesystem::path> fetch_model(const DemoOptions& options, con
       throw;
     }
     view.show_notice(fmt::format(
-        "Could not download the demo's model: {}\nRunning a small built-in configuration with seeded weights instead.\n"
+        "Could not download the demo's model: {}\nRunning a small built-in configuration with dummy weights instead.\n"
         "Its replies are token ids that mean nothing; the server and the switches are real.",
         error.what()));
     return std::nullopt;

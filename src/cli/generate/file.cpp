@@ -5,9 +5,9 @@
 #include <utility>
 
 #include "base/error.h"
-#include "launch/progress_display.h"
 #include "frontend/json/json_writer.h"
 #include "frontend/json/request_fields.h"
+#include "launch/progress_display.h"
 
 namespace moebius {
 namespace {
@@ -43,10 +43,10 @@ class FileRun {
     std::string failure;  // the error's message, if it has one
   };
 
-  // Twice the seats, so that a request is ready whenever one frees up.
+  // Twice the slots, so that a request is ready whenever one frees up.
   [[nodiscard]] bool can_begin_line() const {
     return file_.has_more() && !engine_failed_ && unread_ < kMostUnreadLines && held_bytes_ < kMostHeldLineBytes &&
-           open_choices_ < std::size_t{2} * client_.engine().capacity().seats;
+           open_choices_ < std::size_t{2} * client_.engine().capacity().slots;
   }
 
   void begin_line(RequestLine line) {

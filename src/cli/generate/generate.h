@@ -6,8 +6,8 @@
 #include <optional>
 #include <string>
 
-#include "launch/launch.h"
 #include "frontend/model/served_model.h"
+#include "launch/launch.h"
 
 namespace CLI {  // NOLINT(readability-identifier-naming)
 class App;

@@ -9,8 +9,8 @@
 #include <utility>
 
 #include "frontend/json/api_error.h"
-#include "frontend/openai/request.h"
 #include "frontend/json/request_fields.h"
+#include "frontend/openai/request.h"
 
 namespace moebius {
 
@@ -73,7 +73,7 @@ void LocalClient::send(Endpoint endpoint, std::string body, LocalHandlers handle
   const auto exchange = std::make_shared<Exchange>(*tasks_, std::move(handlers));
   const auto read = endpoint == Endpoint::kChat ? read_chat_request : read_completion_request;
   const std::size_t bytes = body.size();
-  workers_.post(Chore::kRead, bytes, [this, exchange, read, body = std::move(body)] {
+  workers_.post(TaskKind::kRead, bytes, [this, exchange, read, body = std::move(body)] {
     bool was_read = false;
     const auto refuse = [&](const ApiError& error) {
       if (!was_read) {
@@ -82,10 +82,10 @@ void LocalClient::send(Endpoint endpoint, std::string body, LocalHandlers handle
       error.send(*exchange);
     };
     try {
-      GenerationOrder order = read(body, model_, engine_->capacity().max_request_tokens);
-      exchange->report_read(order.requests.size());
+      GenerationRequest parsed = read(body, model_, engine_->capacity().max_request_tokens);
+      exchange->report_read(parsed.requests.size());
       was_read = true;
-      start_generation(*engine_, model_, workers_, std::move(order), exchange);
+      start_generation(*engine_, model_, workers_, std::move(parsed), exchange);
     } catch (const ApiError& error) {
       refuse(error);
     } catch (const std::exception& error) {

@@ -1,4 +1,4 @@
-// Puts the API's requests to an engine in this process: the server's reading and wording, without a port.
+// Puts the API's requests to an engine in this process: the server's reading and formatting, without a port.
 #pragma once
 
 #include <cstddef>
@@ -7,10 +7,10 @@
 #include <memory>
 #include <string>
 
-#include "engine/engine.h"
 #include "base/responder.h"
-#include "frontend/model/served_model.h"
+#include "engine/engine.h"
 #include "frontend/generation/workers.h"
+#include "frontend/model/served_model.h"
 
 namespace moebius {
 

@@ -130,7 +130,7 @@ std::filesystem::path fetch_model_together(Network& network, LaunchOptions& laun
       }
     });
   }
-  Facts facts = mathematics_of(model);
+  Facts facts = architecture_of(model);
   facts.emplace_back("max_position_embeddings", std::to_string(model.max_positions));
   agree(network, facts, "give all of them the same model");
   if (!network.leads()) {

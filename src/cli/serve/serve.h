@@ -4,9 +4,9 @@
 #include <optional>
 #include <string>
 
-#include "launch/launch.h"
 #include "cli/serve/nodes.h"
 #include "frontend/model/served_model.h"
+#include "launch/launch.h"
 #include "server/server.h"
 
 namespace moebius {

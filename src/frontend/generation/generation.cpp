@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "engine/validate.h"
-#include "frontend/json/api_error.h"
 #include "frontend/generation/mask_feed.h"
+#include "frontend/json/api_error.h"
 #include "text/arguments_guide.h"
 
 namespace moebius {
@@ -19,7 +19,7 @@ constexpr std::string_view kEndOfStream = "data: [DONE]\n\n";
 
 // Roughly what a token, or one of its alternatives, adds to a reply.
 constexpr std::size_t kWordedTokenBytes = 64;
-constexpr std::size_t kWordedRouteBytes = 6;
+constexpr std::size_t kFormattedExpertBytes = 6;
 // A connection's thread words no more than this at once.
 constexpr std::size_t kQuickBytes = 16U << 10U;
 
@@ -27,32 +27,32 @@ std::size_t worded_bytes(const Output& output) {
   const auto of = [](const OutputToken& token) { return kWordedTokenBytes * (1 + token.top.size()); };
   return (output.token ? of(*output.token) : 0) +
          (output.prompt.empty() ? 0 : output.prompt.size() * of(output.prompt.front())) +
-         (output.routes.size() * kWordedRouteBytes);
+         (output.routed_experts.size() * kFormattedExpertBytes);
 }
 
-// The engine's thread only drops outputs into an inbox. Decoding and wording happen elsewhere, one delivery at a time,
-// and each delivery takes all that has gathered: the busier the server, the fewer its writes.
+// The engine's thread only drops outputs into an inbox. Decoding and formatting happen elsewhere, one delivery at a
+// time, and each delivery takes all that has gathered: the busier the server, the fewer its writes.
 class Generation : public std::enable_shared_from_this<Generation> {
  public:
-  Generation(Engine& engine, const ServedModel& model, Workers& workers, GenerationOrder order,
+  Generation(Engine& engine, const ServedModel& model, Workers& workers, GenerationRequest parsed,
              std::shared_ptr<Responder> responder)
       : engine_(engine),
         model_(model),
         workers_(workers),
         responder_(std::move(responder)),
-        observer_(std::move(order.observer)),
-        stream_(order.stream),
-        needs_every_token_(order.stream || order.text.may_end_reply()),
-        constraint_(std::move(order.constraint)),
-        calls_(order.text.calls),
-        requests_(std::move(order.requests)),
-        format_(std::move(order.format)),
+        observer_(std::move(parsed.observer)),
+        stream_(parsed.stream),
+        needs_every_token_(parsed.stream || parsed.text.may_end_reply()),
+        constraint_(std::move(parsed.constraint)),
+        calls_(parsed.text.calls),
+        requests_(std::move(parsed.requests)),
+        format_(std::move(parsed.format)),
         open_choices_(requests_.size()),
         pieces_(stream_ ? 0 : requests_.size()) {
-    format_->identify(order.request_id);
-    const ReplyDecoder decoder(model, order.text, constraint_.has_value());
+    format_->identify(parsed.request_id);
+    const ReplyDecoder decoder(model, parsed.text, constraint_.has_value());
     for (const Request& request : requests_) {
-      choices_.push_back({.decoder = decoder, .wants_routes = request.wants_routes});
+      choices_.push_back({.decoder = decoder, .wants_routed_experts = request.wants_routed_experts});
       unworded_bytes_ += format_->repeats_prompt() ? request.prompt.size() * sizeof(TokenId) : 0;
     }
   }
@@ -68,7 +68,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
       }
     });
     if (constraint_) {
-      workers_.post(Chore::kCompile, constraint_->estimate.work_bytes,
+      workers_.post(TaskKind::kCompile, constraint_->estimate.work_bytes,
                     [self = shared_from_this()] { self->compile_and_submit(); });
       return;
     }
@@ -85,7 +85,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
   struct Choice {
     ReplyDecoder decoder;
     std::optional<RequestId> id;
-    bool wants_routes = false;
+    bool wants_routed_experts = false;
     bool open = true;
     std::optional<Piece>
         last_piece;  // that a stop string ended, while the routes in the engine's last output are awaited
@@ -99,7 +99,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
   struct Interruption {
     Finish finish;
     std::optional<std::string> grammar_fault;
-    std::shared_ptr<const std::string> hindrance;
+    std::shared_ptr<const std::string> unavailable_reason;
   };
 
   void compile_and_submit() {
@@ -204,7 +204,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
     if (bytes <= kQuickBytes) {
       (this->*work)();
     } else {
-      workers_.post(Chore::kWrite, bytes, [self = shared_from_this(), work] { (*self.*work)(); });
+      workers_.post(TaskKind::kWrite, bytes, [self = shared_from_this(), work] { (*self.*work)(); });
     }
   }
 
@@ -216,7 +216,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
         continue;  // the engine ran on past a stop string
       }
       if (output.finish == Finish::kFailed) {
-        fail({.finish = Finish::kFailed, .hindrance = output.hindrance}, std::move(events));
+        fail({.finish = Finish::kFailed, .unavailable_reason = output.unavailable_reason}, std::move(events));
         return;
       }
       add(choice, std::move(output), events);
@@ -245,7 +245,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
     Choice& state = choices_[choice];
     if (state.last_piece) {
       if (engine_is_done) {
-        state.last_piece->output.routes = std::move(output.routes);
+        state.last_piece->output.routed_experts = std::move(output.routed_experts);
         pass_on(choice, std::move(*state.last_piece), events);
       }
       return;
@@ -253,7 +253,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
     Piece piece = state.decoder.decode(std::move(output));
     if (piece.output.finish && !engine_is_done) {
       engine_.cancel(*state.id);
-      if (state.wants_routes) {
+      if (state.wants_routed_experts) {
         state.last_piece = std::move(piece);
         return;
       }
@@ -275,8 +275,8 @@ class Generation : public std::enable_shared_from_this<Generation> {
   void send_whole() { responder_->respond(HttpStatus::kOk, format_->whole(pieces_)); }
 
   [[nodiscard]] ApiError error_for(const Interruption& cause) const {
-    if (cause.hindrance) {
-      return ApiError::hindered(*cause.hindrance);
+    if (cause.unavailable_reason) {
+      return ApiError::unavailable(*cause.unavailable_reason);
     }
     if (cause.grammar_fault) {
       return ApiError::in_field(constraint_ ? constraint_->field : "tools",
@@ -330,7 +330,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
   const std::shared_ptr<GenerationObserver> observer_;
   const bool stream_;
   const bool needs_every_token_;
-  const std::optional<OrderedConstraint> constraint_;
+  const std::optional<RequestedConstraint> constraint_;
   const ToolFormat* const calls_;
 
   std::mutex mutex_;
@@ -352,18 +352,18 @@ class Generation : public std::enable_shared_from_this<Generation> {
 
 }  // namespace
 
-void start_generation(Engine& engine, const ServedModel& model, Workers& workers, GenerationOrder order,
+void start_generation(Engine& engine, const ServedModel& model, Workers& workers, GenerationRequest parsed,
                       std::shared_ptr<Responder> responder) {
-  check(!order.requests.empty(), "an order has a request");
-  check(!order.constraint || model.grammars, "a constrained order's model has grammars");
+  check(!parsed.requests.empty(), "a generation has a request");
+  check(!parsed.constraint || model.grammars, "a constrained order's model has grammars");
   try {
-    for (const Request& request : order.requests) {
+    for (const Request& request : parsed.requests) {
       engine.validate(request);
     }
   } catch (const ContextOverflow& overflow) {
-    throw ApiError::beyond_context(overflow, order.prompt_field);
+    throw ApiError::beyond_context(overflow, parsed.prompt_field);
   }
-  std::make_shared<Generation>(engine, model, workers, std::move(order), std::move(responder))->start();
+  std::make_shared<Generation>(engine, model, workers, std::move(parsed), std::move(responder))->start();
 }
 
 }  // namespace moebius

@@ -6,13 +6,13 @@
 #include <string>
 #include <vector>
 
-#include "engine/engine.h"
-#include "frontend/grammar/grammar_cost.h"
 #include "base/responder.h"
+#include "engine/engine.h"
 #include "frontend/generation/reply_decoder.h"
 #include "frontend/generation/reply_format.h"
-#include "frontend/model/served_model.h"
 #include "frontend/generation/workers.h"
+#include "frontend/grammar/grammar_cost.h"
+#include "frontend/model/served_model.h"
 #include "text/guide.h"
 
 namespace moebius {
@@ -31,7 +31,7 @@ class GenerationObserver {
   virtual void on_finish(int choice, Finish finish) = 0;
 };
 
-struct OrderedConstraint {
+struct RequestedConstraint {
   Constraint constraint;
   std::string field;                                   // that asked for it, to name if it fails
   ReasoningPhase reasoning = ReasoningPhase::kAnswer;  // that the reply begins in
@@ -48,7 +48,7 @@ struct ChoiceName {
   }
 };
 
-struct GenerationOrder {
+struct GenerationRequest {
   std::vector<Request> requests;  // one for each choice: all the samples of the first prompt, then the next prompt's
   std::string prompt_field;       // to name if a prompt does not fit
   std::string request_id;         // part of the reply's id; a random one stands in if it is empty
@@ -56,13 +56,13 @@ struct GenerationOrder {
   std::shared_ptr<GenerationObserver> observer;  // may be null
   TextOptions text;
   // Without one, the arguments of any calls that `text` looks for are still held to JSON.
-  std::optional<OrderedConstraint> constraint;
+  std::optional<RequestedConstraint> constraint;
   bool stream = false;
   std::unique_ptr<ReplyFormat> format;
 };
 
 // Returns at once, and answers through `responder` in time. If it throws, nothing was started, sent or observed.
-void start_generation(Engine& engine, const ServedModel& model, Workers& workers, GenerationOrder order,
+void start_generation(Engine& engine, const ServedModel& model, Workers& workers, GenerationRequest parsed,
                       std::shared_ptr<Responder> responder);
 
 }  // namespace moebius

@@ -19,18 +19,18 @@ constexpr int kMostStrands = 8;
 // A usual mask takes well under a millisecond. After one that takes this long, the next queues with its like.
 constexpr double kSlowMaskSeconds = 0.005;
 
-// A choice that waits for its masks holds a seat in the engine, and one that has not begun holds none. So a strand
+// A choice that waits for its masks holds a slot in the engine, and one that has not begun holds none. So a strand
 // begins with a few and takes on one more for each token, until a mask for each of them would take a round's time or
-// the request has its share of the seats. Other requests then pass the choices that are left.
+// the request has its share of the slots. Other requests then pass the choices that are left.
 constexpr int kFirstChoices = 4;
 constexpr double kRoundSeconds = 0.05;
-constexpr double kShareOfSeats = 0.75;
+constexpr double kShareOfSlots = 0.75;
 constexpr double kWeightOfLastMask = 0.25;
 
 std::atomic<std::int64_t> bytes_of_all_feeds = 0;
 
-int share_of_seats(const Engine& engine) {
-  return std::max(static_cast<int>(kShareOfSeats * engine.capacity().seats), 1);
+int share_of_slots(const Engine& engine) {
+  return std::max(static_cast<int>(kShareOfSlots * engine.capacity().slots), 1);
 }
 
 }  // namespace
@@ -74,8 +74,8 @@ MaskFeed::MaskFeed(Engine& engine, Workers& workers, const ReplyGuide& guide, in
       admitted_bytes_(admitted_bytes),
       on_failure_(std::move(on_failure)),
       choices_(choices),
-      strands_(std::min({choices, kMostStrands, share_of_seats(engine)})),
-      most_room_(share_of_seats(engine) / static_cast<int>(strands_.size())) {
+      strands_(std::min({choices, kMostStrands, share_of_slots(engine)})),
+      most_room_(share_of_slots(engine) / static_cast<int>(strands_.size())) {
   for (int index = 0; index < std::ssize(strands_); ++index) {
     Strand& strand = strands_[index];
     strand.first_guide = guide.copy();
@@ -119,7 +119,7 @@ void MaskFeed::advance(int choice, const Output& output) {
 }
 
 void MaskFeed::wake(Strand& strand) {
-  workers_.post(Chore::kMask, strand.size, [self = shared_from_this(), &strand] {
+  workers_.post(TaskKind::kMask, strand.size, [self = shared_from_this(), &strand] {
     try {
       self->take_turn(strand);
     } catch (const std::exception& error) {

@@ -6,8 +6,8 @@
 #include <utility>
 
 #include "engine/validate.h"
-#include "frontend/json/api_error.h"
 #include "frontend/generation/chat_messages.h"
+#include "frontend/json/api_error.h"
 #include "frontend/json/json_writer.h"
 #include "frontend/json/request_limits.h"
 

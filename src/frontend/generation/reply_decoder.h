@@ -7,8 +7,8 @@
 #include <string_view>
 #include <vector>
 
-#include "schedule/request.h"
 #include "frontend/model/served_model.h"
+#include "schedule/request.h"
 #include "text/reasoning_parser.h"
 #include "text/stop_strings.h"
 #include "text/stream_decoder.h"

@@ -1,4 +1,4 @@
-// How a dialect words a reply. A format only builds strings: it knows no thread, connection or engine.
+// How a dialect formats a reply. A format only builds strings: it knows no thread, connection or engine.
 #pragma once
 
 #include <array>

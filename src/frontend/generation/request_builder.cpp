@@ -6,8 +6,8 @@
 #include <utility>
 
 #include "base/random.h"
-#include "frontend/json/api_error.h"
 #include "frontend/generation/prompt_reader.h"
+#include "frontend/json/api_error.h"
 #include "frontend/json/request_limits.h"
 
 namespace moebius {
@@ -32,7 +32,7 @@ std::uint64_t fresh_bits() {
 }
 
 // Once a grammar is complete, it allows nothing but an end token.
-void OrderBuilder::constrain(AnswerForm form, const RequestFields& sampling) {
+void RequestBuilder::constrain(AnswerForm form, const RequestFields& sampling) {
   if (!form.constraint) {
     return;
   }
@@ -44,24 +44,25 @@ void OrderBuilder::constrain(AnswerForm form, const RequestFields& sampling) {
     sampling.reject(has_least ? names_.min_tokens : "ignore_eos",
                     "cannot be combined with `" + form.field + "`, which decides where the reply ends");
   }
-  order.text.exact_answer = form.constraint->trigger == nullptr;
+  parsed.text.exact_answer = form.constraint->trigger == nullptr;
   form.constraint->grammar.subschemas = form.estimate.subschemas;
-  order.constraint = {
+  parsed.constraint = {
       .constraint = std::move(*form.constraint), .field = std::move(form.field), .estimate = form.estimate};
 }
 
-void OrderBuilder::add_choices(const Request& request, const std::vector<TokenId>& prompt, std::string_view field,
-                               int samples, std::optional<std::uint64_t> seed) {
-  order.prompt_field = field;
+void RequestBuilder::add_choices(const Request& request, const std::vector<TokenId>& prompt, std::string_view field,
+                                 int samples, std::optional<std::uint64_t> seed) {
+  parsed.prompt_field = field;
   const std::size_t entries = 1 + request.sampling.top_logprobs;
   const int room = std::max(max_model_len_ - static_cast<int>(prompt.size()), 0);
   // A choice that does not fit the context is about to be refused for that.
   const std::size_t reply_tokens = request.max_tokens > room ? 0 : request.max_tokens.value_or(room);
-  const std::size_t routes_per_row = request.wants_routes ? model_.spec.layers * model_.spec.experts_per_token : 0;
+  const std::size_t routed_experts_per_row =
+      request.wants_routed_experts ? model_.spec.layers * model_.spec.experts_per_token : 0;
   prompt_tokens_ += prompt.size() * samples;
   prompt_logprobs_ += request.prompt_logprobs ? prompt.size() * samples * entries : 0;
-  held_tokens_ += order.stream && !holds_streams ? 0 : reply_tokens * samples * entries;
-  routes_ += (prompt.size() + reply_tokens) * samples * routes_per_row;
+  held_tokens_ += parsed.stream && !holds_streams ? 0 : reply_tokens * samples * entries;
+  routes_ += (prompt.size() + reply_tokens) * samples * routed_experts_per_row;
 
   if (prompt_tokens_ > kMaxPromptTokensInAll) {
     throw ApiError::in_field(field,
@@ -71,10 +72,10 @@ void OrderBuilder::add_choices(const Request& request, const std::vector<TokenId
     throw ApiError::in_field(names_.logprobs, "would have more than " + std::to_string(kMaxPromptLogprobs) +
                                                   " entries for the prompts: ask for fewer, or split the batch");
   }
-  const std::size_t choices = order.requests.size() + samples;
-  if (order.constraint && choices * order.constraint->estimate.held_bytes > kMaxGrammarBytesInAll) {
-    throw ApiError::in_field(order.constraint->field, "would take more than " + std::to_string(kMaxGrammarBytesInAll) +
-                                                          " bytes for so many choices: lower `n`, or split the batch");
+  const std::size_t choices = parsed.requests.size() + samples;
+  if (parsed.constraint && choices * parsed.constraint->estimate.held_bytes > kMaxGrammarBytesInAll) {
+    throw ApiError::in_field(parsed.constraint->field, "would take more than " + std::to_string(kMaxGrammarBytesInAll) +
+                                                           " bytes for so many choices: lower `n`, or split the batch");
   }
   if (held_tokens_ > kMaxHeldTokens) {
     throw ApiError::in_field(names_.max_tokens, "allows the choices more than " + std::to_string(kMaxHeldTokens) +
@@ -88,7 +89,7 @@ void OrderBuilder::add_choices(const Request& request, const std::vector<TokenId
 
   const std::uint64_t first_seed = seed.value_or(fresh_bits());
   for (int sample = 0; sample < samples; ++sample) {
-    Request& added = order.requests.emplace_back(request);
+    Request& added = parsed.requests.emplace_back(request);
     added.prompt = prompt;
     added.sampling.seed = sample == 0 ? first_seed : mix_seed(first_seed, sample);
   }

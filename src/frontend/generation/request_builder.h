@@ -1,4 +1,5 @@
-// What the dialects share in turning a request into an order: refusals, seeds, grammars and the limits on its size.
+// What the dialects share in turning a body into a GenerationRequest: refusals, seeds, grammars and the limits on its
+// size.
 #pragma once
 
 #include <cstddef>
@@ -34,9 +35,9 @@ struct FieldNames {
 };
 
 // Its methods throw an ApiError that says what is wrong.
-class OrderBuilder {
+class RequestBuilder {
  public:
-  OrderBuilder(const ServedModel& model, int max_model_len, const FieldNames& names)
+  RequestBuilder(const ServedModel& model, int max_model_len, const FieldNames& names)
       : model_(model), max_model_len_(max_model_len), names_(names) {}
 
   // Takes the form's constraint, if it has one, for the choices still to be added. `sampling` is where it came from.
@@ -49,7 +50,7 @@ class OrderBuilder {
 
   [[nodiscard]] const ServedModel& model() const { return model_; }
 
-  GenerationOrder order;
+  GenerationRequest parsed;
   bool holds_streams = false;  // as a whole reply is held, because each event repeats all before it
 
  private:

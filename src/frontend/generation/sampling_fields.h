@@ -3,10 +3,10 @@
 
 #include <string_view>
 
-#include "schedule/request.h"
 #include "frontend/generation/reply_decoder.h"
 #include "frontend/json/request_fields.h"
 #include "frontend/model/served_model.h"
+#include "schedule/request.h"
 
 namespace moebius {
 

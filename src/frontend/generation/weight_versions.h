@@ -7,8 +7,8 @@
 #include <string_view>
 #include <vector>
 
-#include "schedule/request.h"
 #include "frontend/json/json_writer.h"
+#include "schedule/request.h"
 
 namespace moebius {
 

@@ -14,7 +14,7 @@
 namespace moebius {
 namespace {
 
-constexpr std::size_t kChores = static_cast<std::size_t>(Chore::kWrite) + 1;
+constexpr std::size_t kTaskKinds = static_cast<std::size_t>(TaskKind::kWrite) + 1;
 constexpr std::size_t kSizes = static_cast<std::size_t>(WorkSize::kLarge) + 1;
 
 // Tokenizing these takes some tens of milliseconds, and about a second.
@@ -25,7 +25,7 @@ constexpr std::size_t kCompileThreads = 8;
 
 }  // namespace
 
-class WorkerLane {
+class WorkQueue {
  public:
   void post(std::function<void()> work, std::size_t most_threads) {
     const std::scoped_lock lock(mutex_);
@@ -76,32 +76,33 @@ class WorkerLane {
   bool stopped_ = false;
 };
 
-struct Workers::Lanes {
-  std::array<std::array<WorkerLane, kSizes>, kChores> by_chore_and_size;
+struct Workers::Queues {
+  std::array<std::array<WorkQueue, kSizes>, kTaskKinds> by_kind_and_size;
   std::size_t threads = std::clamp(std::thread::hardware_concurrency() / 2, 2U, 16U);
 };
 
-Workers::Workers() : lanes_(std::make_unique<Lanes>()) {}
+Workers::Workers() : queues_(std::make_unique<Queues>()) {}
 
 Workers::~Workers() { stop(); }
 
-void Workers::post(Chore chore, std::size_t bytes, std::function<void()> work) {
+void Workers::post(TaskKind kind, std::size_t bytes, std::function<void()> work) {
   const auto size =
       bytes > kMediumBytes ? WorkSize::kLarge : (bytes > kSmallBytes ? WorkSize::kMedium : WorkSize::kSmall);
-  post(chore, size, std::move(work));
+  post(kind, size, std::move(work));
 }
 
-void Workers::post(Chore chore, WorkSize size, std::function<void()> work) {
-  WorkerLane& lane = lanes_->by_chore_and_size.at(static_cast<std::size_t>(chore)).at(static_cast<std::size_t>(size));
+void Workers::post(TaskKind kind, WorkSize size, std::function<void()> work) {
+  WorkQueue& queue = queues_->by_kind_and_size.at(static_cast<std::size_t>(kind)).at(static_cast<std::size_t>(size));
   // A grammar's cost is only estimated, so cheap ones must be able to pass a few costly ones.
-  const std::size_t threads = chore == Chore::kCompile ? std::max(lanes_->threads, kCompileThreads) : lanes_->threads;
+  const std::size_t threads =
+      kind == TaskKind::kCompile ? std::max(queues_->threads, kCompileThreads) : queues_->threads;
   // Large work runs alone, because it takes many times its size in memory.
-  lane.post(std::move(work), size == WorkSize::kLarge ? 1 : threads);
+  queue.post(std::move(work), size == WorkSize::kLarge ? 1 : threads);
 }
 
 void Workers::stop() {
-  for (auto& lanes : lanes_->by_chore_and_size) {
-    std::ranges::for_each(lanes, &WorkerLane::stop);
+  for (auto& queues : queues_->by_kind_and_size) {
+    std::ranges::for_each(queues, &WorkQueue::stop);
   }
 }
 

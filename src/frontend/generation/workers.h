@@ -1,4 +1,4 @@
-// The threads for whatever is too slow for the engine's or a connection's. Each chore has threads of its own for each
+// The threads for whatever is too slow for the engine's or a connection's. Each task has threads of its own for each
 // size of input, so work waits only behind its like: a huge prompt or a costly schema holds up no ordinary request.
 #pragma once
 
@@ -9,11 +9,11 @@
 
 namespace moebius {
 
-enum class Chore : std::uint8_t {
+enum class TaskKind : std::uint8_t {
   kRead,     // parsing and tokenizing a request
   kCompile,  // building a grammar
   kMask,     // finding the tokens that a grammar allows next
-  kWrite,    // wording a long reply
+  kWrite,    // formatting a long reply
 };
 
 enum class WorkSize : std::uint8_t { kSmall, kMedium, kLarge };
@@ -25,16 +25,16 @@ class Workers {
   ~Workers();
 
   // `bytes` is roughly the size of what `work` reads or writes. `work` must not throw.
-  void post(Chore chore, std::size_t bytes, std::function<void()> work);
-  void post(Chore chore, WorkSize size, std::function<void()> work);
+  void post(TaskKind kind, std::size_t bytes, std::function<void()> work);
+  void post(TaskKind kind, WorkSize size, std::function<void()> work);
 
   // Waits for the work under way, and drops the rest and all that is posted later. Call it before destroying what the
   // work uses: the engine, the model and the responders' server.
   void stop();
 
  private:
-  struct Lanes;
-  std::unique_ptr<Lanes> lanes_;
+  struct Queues;
+  std::unique_ptr<Queues> queues_;
 };
 
 }  // namespace moebius

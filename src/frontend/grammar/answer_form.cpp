@@ -5,10 +5,10 @@
 #include <utility>
 #include <vector>
 
-#include "frontend/json/api_error.h"
 #include "frontend/grammar/lark.h"
-#include "frontend/json/request_limits.h"
 #include "frontend/grammar/schema_literals.h"
+#include "frontend/json/api_error.h"
+#include "frontend/json/request_limits.h"
 #include "text/gbnf.h"
 
 namespace moebius {

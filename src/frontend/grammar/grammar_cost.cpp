@@ -8,9 +8,9 @@
 #include <utility>
 #include <vector>
 
+#include "frontend/grammar/schema_size.h"
 #include "frontend/json/api_error.h"
 #include "frontend/json/request_limits.h"
-#include "frontend/grammar/schema_size.h"
 #include "text/grammar_lexemes.h"
 
 namespace moebius {

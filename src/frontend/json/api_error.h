@@ -22,9 +22,9 @@ class ApiError : public Error {
   static ApiError beyond_context(const Error& overflow, std::string_view field) {
     return {HttpStatus::kBadRequest, overflow.what(), field, "context_length_exceeded"};
   }
-  // `hindrance` is the engine's, as in its status.
-  static ApiError hindered(const std::string& hindrance) {
-    return {HttpStatus::kUnavailable, "the engine cannot generate: " + hindrance, {}, "engine_hindered"};
+  // `reason` is the engine's, as in its status.
+  static ApiError unavailable(const std::string& unavailable_reason) {
+    return {HttpStatus::kUnavailable, "the engine cannot generate: " + unavailable_reason, {}, "engine_hindered"};
   }
 
   [[nodiscard]] HttpStatus status() const { return status_; }

@@ -2,8 +2,8 @@
 
 #include "base/error.h"
 #include "base/files.h"
-#include "model/architecture.h"
 #include "frontend/json/request_fields.h"
+#include "model/architecture.h"
 
 namespace moebius {
 
@@ -12,7 +12,7 @@ std::shared_ptr<const Checkpoint> open_update(const std::filesystem::path& folde
     throw Error("`" + excerpt(folder.native()) + "` is not a folder on the engine's machine");
   }
   if (const std::filesystem::path config = folder / "config.json"; is_present(config)) {
-    require_same_mathematics(parse_model_spec(read_text_file(config), model.hf_overrides), model.spec);
+    require_same_architecture(parse_model_spec(read_text_file(config), model.hf_overrides), model.spec);
   }
   auto checkpoint = std::make_shared<const Checkpoint>(folder, model.spec);
   checkpoint->screen_values();

@@ -4,8 +4,8 @@
 #include <filesystem>
 #include <memory>
 
-#include "model/checkpoint.h"
 #include "frontend/model/served_model.h"
+#include "model/checkpoint.h"
 
 namespace moebius {
 

@@ -80,7 +80,7 @@ void LogprobsWriter::write_for_chat(JsonWriter& json, std::span<const Piece> pie
     if (const auto& chosen = piece.output.token) {
       write_chat_members(json.begin_object(), {chosen->token, chosen->logprob}, piece.bytes);
       json.key("top_logprobs").begin_array();
-      for (const ScoredToken& scored : chosen->top) {
+      for (const TokenLogprob& scored : chosen->top) {
         write_chat_members(json.begin_object(), scored, bytes_of(scored.token));
         json.end_object();
       }
@@ -101,7 +101,7 @@ std::string LogprobsWriter::name_of(TokenId token) const {
 // The likeliest tokens and the chosen one. Parts of characters all read U+FFFD, and only the likeliest gets that key.
 void LogprobsWriter::write_top_map(JsonWriter& json, const OutputToken& chosen) const {
   std::vector<std::string> written;
-  const auto write = [&](ScoredToken scored) {
+  const auto write = [&](TokenLogprob scored) {
     std::string name = name_of(scored.token);
     if (std::ranges::find(written, name) == written.end()) {
       json.key(name).number(finite_logprob(scored.logprob));
@@ -114,7 +114,7 @@ void LogprobsWriter::write_top_map(JsonWriter& json, const OutputToken& chosen) 
   json.end_object();
 }
 
-void LogprobsWriter::write_chat_members(JsonWriter& json, ScoredToken scored, std::string_view bytes) const {
+void LogprobsWriter::write_chat_members(JsonWriter& json, TokenLogprob scored, std::string_view bytes) const {
   json.key("token").string(name_of(scored.token)).key("logprob").number(finite_logprob(scored.logprob));
   json.key("bytes").begin_array();
   for (const char byte : bytes) {

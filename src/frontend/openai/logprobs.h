@@ -8,8 +8,8 @@
 #include <string_view>
 #include <vector>
 
-#include "frontend/json/json_writer.h"
 #include "frontend/generation/reply_decoder.h"
+#include "frontend/json/json_writer.h"
 #include "text/stream_decoder.h"
 #include "text/tokenizer.h"
 
@@ -32,7 +32,7 @@ class LogprobsWriter {
   [[nodiscard]] std::string_view bytes_of(TokenId token) const;
   [[nodiscard]] std::string name_of(TokenId token) const;
   void write_top_map(JsonWriter& json, const OutputToken& chosen) const;
-  void write_chat_members(JsonWriter& json, ScoredToken scored, std::string_view bytes) const;
+  void write_chat_members(JsonWriter& json, TokenLogprob scored, std::string_view bytes) const;
 
   const Tokenizer* tokenizer_;
   bool tokens_as_ids_;

@@ -7,22 +7,22 @@
 #include <utility>
 
 #include "base/random.h"
+#include "frontend/generation/weight_versions.h"
 #include "frontend/json/json_writer.h"
 #include "frontend/openai/logprobs.h"
-#include "frontend/generation/weight_versions.h"
 
 namespace moebius {
 namespace {
 
-struct Wording {
+struct Formatting {
   bool chat;
   std::string_view id_prefix;
   std::string_view whole_object;
   std::string_view chunk_object;
 };
 
-constexpr Wording kCompletion{false, "cmpl-", "text_completion", "text_completion"};
-constexpr Wording kChat{true, "chatcmpl-", "chat.completion", "chat.completion.chunk"};
+constexpr Formatting kCompletion{false, "cmpl-", "text_completion", "text_completion"};
+constexpr Formatting kChat{true, "chatcmpl-", "chat.completion", "chat.completion.chunk"};
 
 std::string hex(std::uint64_t bits) {
   std::array<char, 16> digits{};
@@ -33,9 +33,9 @@ std::string hex(std::uint64_t bits) {
 // A whole reply and a chunk have one shape; they differ in how many pieces they cover.
 class OpenAiFormat final : public ReplyFormat {
  public:
-  OpenAiFormat(const Wording& wording, const ServedModel& model, std::vector<OpenAiPrompt> prompts,
+  OpenAiFormat(const Formatting& formatting, const ServedModel& model, std::vector<OpenAiPrompt> prompts,
                const OpenAiReplyOptions& options)
-      : wording_(wording), model_(model), prompts_(std::move(prompts)), options_(options) {
+      : formatting_(formatting), model_(model), prompts_(std::move(prompts)), options_(options) {
     for (const OpenAiPrompt& prompt : prompts_) {
       prompt_tokens_ += prompt.tokens.size();
       choices_.insert(choices_.end(), options.samples,
@@ -44,7 +44,7 @@ class OpenAiFormat final : public ReplyFormat {
   }
 
   void identify(std::string_view request_id) override {
-    id_ = std::string(wording_.id_prefix) + (request_id.empty() ? hex(options_.id) : to_valid_utf8(request_id));
+    id_ = std::string(formatting_.id_prefix) + (request_id.empty() ? hex(options_.id) : to_valid_utf8(request_id));
   }
 
   [[nodiscard]] bool repeats_prompt() const override { return options_.token_ids || prompts_.front().echo; }
@@ -52,7 +52,7 @@ class OpenAiFormat final : public ReplyFormat {
   std::string whole(std::span<const std::vector<Piece>> choices) override {
     std::string out;
     JsonWriter json(out);
-    begin_object(json, wording_.whole_object);
+    begin_object(json, formatting_.whole_object);
     for (int index = 0; index < std::ssize(choices); ++index) {
       write_choice(json, index, choices[index], false);
     }
@@ -66,7 +66,7 @@ class OpenAiFormat final : public ReplyFormat {
 
   void append_events(int index, const Piece& piece, std::string& events) override {
     // OpenAI's own client needs a chat's choices to appear in order.
-    for (; wording_.chat && introduced_ <= index; ++introduced_) {
+    for (; formatting_.chat && introduced_ <= index; ++introduced_) {
       if (introduced_ < index) {
         append_event(introduced_, {}, events);
       }
@@ -77,7 +77,7 @@ class OpenAiFormat final : public ReplyFormat {
   void append_last_events(std::string& events) override {
     if (options_.usage_chunk) {
       JsonWriter json(events.append("data: "));
-      begin_object(json, wording_.chunk_object);
+      begin_object(json, formatting_.chunk_object);
       end_choices(json);
       write_total_usage(json);
       json.end_object();
@@ -99,7 +99,7 @@ class OpenAiFormat final : public ReplyFormat {
 
   void append_event(int index, const Piece& piece, std::string& events) {
     JsonWriter json(events.append("data: "));
-    begin_object(json, wording_.chunk_object);
+    begin_object(json, formatting_.chunk_object);
     write_choice(json, index, {&piece, 1}, true);
     end_choices(json);
     if (options_.usage_in_every_chunk) {
@@ -122,7 +122,7 @@ class OpenAiFormat final : public ReplyFormat {
   // vLLM puts the prompt's ids in a completion's choice, but beside a chat's choices.
   void end_choices(JsonWriter& json) {
     json.end_array();
-    if (!std::exchange(begun_, true) && wording_.chat) {
+    if (!std::exchange(begun_, true) && formatting_.chat) {
       write_prompt_ids(json, prompts_.front());
     }
   }
@@ -144,7 +144,7 @@ class OpenAiFormat final : public ReplyFormat {
     }
 
     json.begin_object().key("index").number(index);
-    if (wording_.chat) {
+    if (formatting_.chat) {
       json.key(chunk ? "delta" : "message").begin_object();
       if (first) {
         json.key("role").string("assistant");
@@ -161,7 +161,7 @@ class OpenAiFormat final : public ReplyFormat {
     json.key("logprobs");
     if (!options_.logprobs) {
       json.null();
-    } else if (wording_.chat) {
+    } else if (formatting_.chat) {
       choice.logprobs.write_for_chat(json, pieces);
     } else {
       const std::span prompt(choice.prompt->tokens);
@@ -266,14 +266,14 @@ class OpenAiFormat final : public ReplyFormat {
     json.key("completion_tokens").number(completion_tokens);
     json.key("total_tokens").number(prompt_tokens + completion_tokens);
     json.key("prompt_tokens_details").begin_object().key("cached_tokens").number(cached_tokens).end_object();
-    if (wording_.chat) {
+    if (formatting_.chat) {
       json.key("completion_tokens_details").begin_object();
       json.key("reasoning_tokens").number(reasoning_tokens).end_object();
     }
     json.end_object();
   }
 
-  const Wording& wording_;
+  const Formatting& formatting_;
   int introduced_ = 0;  // the choices before this one have had a chunk
   const ServedModel& model_;
   const std::vector<OpenAiPrompt> prompts_;

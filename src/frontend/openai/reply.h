@@ -1,4 +1,4 @@
-// Words the replies of OpenAI's dialect, whole or streamed. A stream has one chunk for each token, and none before.
+// Formats the replies of OpenAI's dialect, whole or streamed. A stream has one chunk for each token, and none before.
 #pragma once
 
 #include <cstdint>

@@ -5,11 +5,11 @@
 #include <string>
 #include <utility>
 
-#include "frontend/openai/reply.h"
-#include "frontend/generation/sampling_fields.h"
-#include "frontend/generation/request_builder.h"
 #include "frontend/generation/prompt_reader.h"
+#include "frontend/generation/request_builder.h"
+#include "frontend/generation/sampling_fields.h"
 #include "frontend/json/request_limits.h"
+#include "frontend/openai/reply.h"
 
 namespace moebius {
 namespace {
@@ -71,22 +71,22 @@ OpenAiReplyOptions read_reply_options(const RequestFields& fields) {
 }
 
 // What completions and chats have in common.
-class OrderReader : public OrderBuilder {
+class RequestReader : public RequestBuilder {
  public:
-  OrderReader(const RequestFields& fields, const ServedModel& model, int max_model_len)
-      : OrderBuilder(model, max_model_len, kOpenAiNames), fields_(fields) {
+  RequestReader(const RequestFields& fields, const ServedModel& model, int max_model_len)
+      : RequestBuilder(model, max_model_len, kOpenAiNames), fields_(fields) {
     check_model_name(fields, model);
     refuse(fields, kUnsupported);
     request = read_sampling(fields, model.spec, model.defaults, kOpenAiNames.min_tokens);
     reply = read_reply_options(fields);
-    order.text = read_text_options(fields, model, kOpenAiNames.min_tokens);
-    order.stream = fields.flag("stream");
+    parsed.text = read_text_options(fields, model, kOpenAiNames.min_tokens);
+    parsed.stream = fields.flag("stream");
     seed_ = fields.bits("seed");
   }
 
   void apply(AnswerForm form) {
-    order.text.calls = form.calls;
-    order.text.only_one_call = form.only_one_call;
+    parsed.text.calls = form.calls;
+    parsed.text.only_one_call = form.only_one_call;
     reply.named_tool = form.named_tool;
     if (form.forbids_calls && !form.constraint && model().syntax.tools != nullptr) {
       ban(model().syntax.tools->open);
@@ -133,10 +133,10 @@ OpenAiPrompt read_prompt(const RequestFields& fields, const Json& given, const S
 
 }  // namespace
 
-GenerationOrder read_completion_request(std::string_view body, const ServedModel& model, int max_model_len) {
+GenerationRequest read_completion_request(std::string_view body, const ServedModel& model, int max_model_len) {
   const auto json = parse_object(body);
   const RequestFields fields(*json);
-  OrderReader reader(fields, model, max_model_len);
+  RequestReader reader(fields, model, max_model_len);
   refuse(fields, kOnlyInChats, " in completions");
   reader.apply(read_answer_form(fields, model));
 
@@ -152,19 +152,19 @@ GenerationOrder read_completion_request(std::string_view body, const ServedModel
     prompts.push_back(read_prompt(fields, *given, model, max_model_len));
     reader.add_prompt(prompts.back().tokens, "prompt");
   }
-  reader.order.format = make_completion_format(model, std::move(prompts), reader.reply);
-  return std::move(reader.order);
+  reader.parsed.format = make_completion_format(model, std::move(prompts), reader.reply);
+  return std::move(reader.parsed);
 }
 
-GenerationOrder read_chat_request(std::string_view body, const ServedModel& model, int max_model_len) {
+GenerationRequest read_chat_request(std::string_view body, const ServedModel& model, int max_model_len) {
   const auto json = parse_object(body);
   const RequestFields fields(*json);
-  OrderReader reader(fields, model, max_model_len);
+  RequestReader reader(fields, model, max_model_len);
   refuse(fields, kOnlyInCompletions, " in chats");
   reader.apply(read_answer_form(fields, model));
-  if (reader.order.constraint && fields.flag("continue_final_message")) {
+  if (reader.parsed.constraint && fields.flag("continue_final_message")) {
     fields.reject("continue_final_message",
-                  "cannot be combined with `" + reader.order.constraint->field + "`, which needs a whole answer");
+                  "cannot be combined with `" + reader.parsed.constraint->field + "`, which needs a whole answer");
   }
 
   Request& request = reader.request;
@@ -184,14 +184,14 @@ GenerationOrder read_chat_request(std::string_view body, const ServedModel& mode
   if (prompt.forbids_reasoning) {
     reader.ban(kReasoningOpen);
   }
-  reader.order.text.reasoning = prompt.reasoning;
-  reader.order.text.separate_reasoning = fields.flag("separate_reasoning", true);
-  if (reader.order.constraint) {
-    reader.order.constraint->reasoning = prompt.reasoning;
+  reader.parsed.text.reasoning = prompt.reasoning;
+  reader.parsed.text.separate_reasoning = fields.flag("separate_reasoning", true);
+  if (reader.parsed.constraint) {
+    reader.parsed.constraint->reasoning = prompt.reasoning;
   }
   reader.add_prompt(prompt.tokens, "messages");
-  reader.order.format = make_chat_format(model, {{std::move(prompt.tokens)}}, reader.reply);
-  return std::move(reader.order);
+  reader.parsed.format = make_chat_format(model, {{std::move(prompt.tokens)}}, reader.reply);
+  return std::move(reader.parsed);
 }
 
 }  // namespace moebius

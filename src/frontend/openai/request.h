@@ -8,8 +8,8 @@
 
 namespace moebius {
 
-// Both throw an Error that says what is wrong with the request. `model` must outlive the order.
-GenerationOrder read_completion_request(std::string_view body, const ServedModel& model, int max_model_len);
-GenerationOrder read_chat_request(std::string_view body, const ServedModel& model, int max_model_len);
+// Both throw an Error that says what is wrong with the request. `model` must outlive the result.
+GenerationRequest read_completion_request(std::string_view body, const ServedModel& model, int max_model_len);
+GenerationRequest read_chat_request(std::string_view body, const ServedModel& model, int max_model_len);
 
 }  // namespace moebius

@@ -1,7 +1,7 @@
 #include "frontend/openai/tokenize.h"
 
-#include "frontend/json/json_writer.h"
 #include "frontend/generation/prompt_reader.h"
+#include "frontend/json/json_writer.h"
 #include "frontend/json/request_limits.h"
 
 namespace moebius {

@@ -8,13 +8,13 @@
 #include <utility>
 
 #include "base/clock.h"
-#include "frontend/json/json_writer.h"
 #include "frontend/generation/weight_versions.h"
+#include "frontend/json/json_writer.h"
 
 namespace moebius {
 namespace {
 
-// A list that is worded as it grows, so that repeating it in every event costs only a copy.
+// A list that is formatted as it grows, so that repeating it in every event costs only a copy.
 class WordedList {
  public:
   JsonWriter next() { return JsonWriter(items_.append(items_.empty() ? "" : ",")); }
@@ -136,7 +136,7 @@ class SglangFormat final : public ReplyFormat {
     write_entry(scores.chosen.next(), token.token, token.logprob);
     if (!token.top.empty()) {
       WordedList top;
-      for (const ScoredToken& scored : token.top) {
+      for (const TokenLogprob& scored : token.top) {
         write_entry(top.next(), scored.token, scored.logprob);
       }
       JsonWriter json = scores.top.next();
@@ -189,7 +189,7 @@ class SglangFormat final : public ReplyFormat {
       json.null();
     } else {
       write_finish(json, choice, *last);
-      write_routes(json, choice, last->output.routes);
+      write_routed_experts(json, choice, last->output.routed_experts);
       json.key("e2e_latency").number(now_seconds() - begun_at_);
     }
     json.end_object().end_object();
@@ -222,12 +222,12 @@ class SglangFormat final : public ReplyFormat {
   }
 
   // The engine may have run on past a stop string, and then has more rows than the reply.
-  void write_routes(JsonWriter& json, const Choice& choice, std::span<const ExpertId> routes) const {
+  void write_routed_experts(JsonWriter& json, const Choice& choice, std::span<const ExpertId> routes) const {
     if (!routes.empty()) {
       const std::size_t row = std::size_t{1} * model_.spec.layers * model_.spec.experts_per_token;
       routes = routes.first(std::min(routes.size(), (choice.prompt->tokens.size() + choice.tokens - 1) * row));
       write_base64_of_int32(json.key("routed_experts"),
-                            routes.subspan(std::min(routes.size(), choice.prompt->routes_from * row)));
+                            routes.subspan(std::min(routes.size(), choice.prompt->routed_experts_from * row)));
     }
   }
 

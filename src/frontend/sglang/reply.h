@@ -1,4 +1,4 @@
-// Words the replies of POST /generate. Each event of a stream is the whole reply so far.
+// Formats the replies of POST /generate. Each event of a stream is the whole reply so far.
 #pragma once
 
 #include <memory>
@@ -15,8 +15,8 @@ struct SglangPrompt {
   std::vector<TokenId> tokens;
   bool logprobs = false;
   bool top_logprobs = false;
-  int logprobs_from = 0;  // the position of input_token_logprobs' first entry
-  int routes_from = 0;    // and of routed_experts' first row
+  int logprobs_from = 0;        // the position of input_token_logprobs' first entry
+  int routed_experts_from = 0;  // and of routed_experts' first row
 };
 
 struct SglangReplyOptions {

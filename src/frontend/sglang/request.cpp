@@ -5,10 +5,10 @@
 #include <string>
 #include <utility>
 
-#include "frontend/json/json_writer.h"
-#include "frontend/generation/sampling_fields.h"
-#include "frontend/generation/request_builder.h"
 #include "frontend/generation/prompt_reader.h"
+#include "frontend/generation/request_builder.h"
+#include "frontend/generation/sampling_fields.h"
+#include "frontend/json/json_writer.h"
 #include "frontend/json/request_limits.h"
 #include "frontend/sglang/reply.h"
 
@@ -49,7 +49,7 @@ constexpr auto kNotInSamplingParams =
 // In a batch, each of these may be a list with an item for each prompt.
 constexpr auto kByPrompt =
     std::to_array<std::string_view>({"rid", "return_logprob", "logprob_start_len", "top_logprobs_num"});
-// So may sampling_params, but an order has only one of each of these.
+// So may sampling_params, but a GenerationRequest has only one of each of these.
 constexpr auto kSameInABatch = std::to_array<std::string_view>(
     {"n", "stop", "no_stop_trim", "skip_special_tokens", "min_new_tokens", "json_schema", "regex", "ebnf"});
 
@@ -124,7 +124,7 @@ void read_logprobs(const RequestFields& own, bool constrained, SglangPrompt& pro
   const int start = own.integer("logprob_start_len", -1, length).value_or(-1);
   prompt.logprobs_from = start == -1 ? length : start;
   request.prompt_logprobs = prompt.logprobs_from + 1 < length;
-  request.sampling.tempered_logprob = true;
+  request.sampling.processed_logprob = true;
   request.sampling.top_logprobs = own.integer("top_logprobs_num", 0, kMaxTopLogprobs).value_or(0);
   prompt.top_logprobs = request.sampling.top_logprobs > 0;
   // The engine tempers only the chosen token's logprob, and a trainer must not be given a mixture.
@@ -148,7 +148,7 @@ std::vector<TokenId> read_input(const RequestFields& fields, std::string_view fi
 
 }  // namespace
 
-GenerationOrder read_generate_request(std::string_view body, const ServedModel& model, int max_model_len) {
+GenerationRequest read_generate_request(std::string_view body, const ServedModel& model, int max_model_len) {
   const auto json = parse_object(body);
   const RequestFields fields(*json);
   refuse(fields, kNotInGenerate);
@@ -166,11 +166,11 @@ GenerationOrder read_generate_request(std::string_view body, const ServedModel& 
     require_one_each(fields, name, batch.size());
   }
 
-  OrderBuilder builder(model, max_model_len, kSglangNames);
-  GenerationOrder& order = builder.order;
+  RequestBuilder builder(model, max_model_len, kSglangNames);
+  GenerationRequest& parsed = builder.parsed;
   builder.holds_streams = true;
-  order.stream = fields.flag("stream");
-  order.text = read_text_options(first, model, kSglangNames.min_tokens);
+  parsed.stream = fields.flag("stream");
+  parsed.text = read_text_options(first, model, kSglangNames.min_tokens);
   builder.constrain(read_answer_form(first, model), first);
   const Request common = read_sampling_params(first, model, max_model_len);
 
@@ -179,34 +179,34 @@ GenerationOrder read_generate_request(std::string_view body, const ServedModel& 
     const RequestFields sampling = sampling_of(fields, index);
     require_same(sampling, first);
     Request request = &sampling.json() == &first.json() ? common : read_sampling_params(sampling, model, max_model_len);
-    request.wants_routes = fields.flag("return_routed_experts");
+    request.wants_routed_experts = fields.flag("return_routed_experts");
 
     const auto own_json = own_fields(fields, index);
     const RequestFields own(*own_json);
     SglangPrompt& prompt = prompts.emplace_back(read_input(fields, field, *batch[index], model, max_model_len));
-    read_logprobs(own, order.constraint.has_value(), prompt, request);
-    if (request.wants_routes) {
+    read_logprobs(own, parsed.constraint.has_value(), prompt, request);
+    if (request.wants_routed_experts) {
       const int length = static_cast<int>(prompt.tokens.size());
       const int start = fields.integer("routed_experts_start_len", -1, length).value_or(0);
-      prompt.routes_from = start == -1 ? length - 1 : start;
+      prompt.routed_experts_from = start == -1 ? length - 1 : start;
     }
     builder.add_choices(request, prompt.tokens, field, samples, sampling.bits("sampling_seed"));
 
     const std::string rid = read_name(own, "rid").value_or("");
     const std::string of_prompt = is_batch && !is_list(fields.find("rid")) ? "_" + std::to_string(index) : "";
     for (int sample = 0; sample < samples; ++sample) {
-      order.names.push_back({rid, samples == 1 ? of_prompt : of_prompt + "_" + std::to_string(sample)});
+      parsed.names.push_back({rid, samples == 1 ? of_prompt : of_prompt + "_" + std::to_string(sample)});
     }
   }
-  order.format = make_generate_format(model, std::move(prompts),
-                                      {.names = order.names,
-                                       .stops = order.text.stops,
-                                       .samples = samples,
-                                       .stream_interval = first.integer("stream_interval", 1).value_or(1),
-                                       .is_list = is_batch || samples > 1,
-                                       .text_in_logprobs = fields.flag("return_text_in_logprobs"),
-                                       .prompt_ids = fields.flag("return_prompt_token_ids")});
-  return std::move(order);
+  parsed.format = make_generate_format(model, std::move(prompts),
+                                       {.names = parsed.names,
+                                        .stops = parsed.text.stops,
+                                        .samples = samples,
+                                        .stream_interval = first.integer("stream_interval", 1).value_or(1),
+                                        .is_list = is_batch || samples > 1,
+                                        .text_in_logprobs = fields.flag("return_text_in_logprobs"),
+                                        .prompt_ids = fields.flag("return_prompt_token_ids")});
+  return std::move(parsed);
 }
 
 }  // namespace moebius

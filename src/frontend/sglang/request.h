@@ -8,7 +8,7 @@
 
 namespace moebius {
 
-// Throws an Error that says what is wrong with the request. `model` must outlive the order.
-GenerationOrder read_generate_request(std::string_view body, const ServedModel& model, int max_model_len);
+// Throws an Error that says what is wrong with the request. `model` must outlive the result.
+GenerationRequest read_generate_request(std::string_view body, const ServedModel& model, int max_model_len);
 
 }  // namespace moebius

@@ -48,7 +48,7 @@ std::string layout_json(const EngineStatus& status) {
   json.key("preemptions").number(status.preemptions).key("switches").number(status.switches);
   json.key("kv_pages_cached").number(status.kv_pages_cached).key("paused").boolean(status.paused);
   json.key("weight_version").string(*status.weight_version).key("hindrance");
-  status.hindrance ? json.string(*status.hindrance) : json.null();
+  status.unavailable_reason ? json.string(*status.unavailable_reason) : json.null();
   json.key("last_switch");
   if (status.last_switch) {
     write_switch(json, *status.last_switch);

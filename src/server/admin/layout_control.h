@@ -6,8 +6,8 @@
 #include <string_view>
 
 #include "engine/engine.h"
-#include "http/server.h"
 #include "frontend/json/json_writer.h"
+#include "http/server.h"
 
 namespace moebius {
 

@@ -4,9 +4,9 @@
 #include <string>
 #include <utility>
 
+#include "frontend/generation/request_builder.h"
 #include "frontend/json/api_error.h"
 #include "frontend/json/json_writer.h"
-#include "frontend/generation/request_builder.h"
 #include "frontend/json/request_fields.h"
 #include "frontend/model/update_checkpoint.h"
 
@@ -111,7 +111,7 @@ void pause_generation(const Call& call) {
   with_fields(call, [&](const RequestFields& fields) {
     const PauseMode mode = read_pause_mode(fields);
     if (mode == PauseMode::kAbort) {
-      call.service.roster.abort_unsubmitted();
+      call.service.registry.abort_unsubmitted();
     }
     call.service.engine->pause(mode, answering(call, "generation is paused"));
   });
@@ -124,7 +124,7 @@ void abort_request(const Call& call) {
     Service& service = call.service;
     if (fields.flag("abort_all")) {
       call.access.require_control(call.credential);
-      service.roster.abort_unsubmitted();
+      service.registry.abort_unsubmitted();
       service.engine->cancel_all(answering(call, "all requests are aborted"));
       return;
     }
@@ -132,7 +132,7 @@ void abort_request(const Call& call) {
     if (rid.empty()) {
       fields.reject("rid", "is required, unless `abort_all` is true");
     }
-    service.roster.abort(*service.engine, std::move(rid), call.credential);
+    service.registry.abort(*service.engine, std::move(rid), call.credential);
     call.responder->respond(HttpStatus::kOk, success_json("the request is aborted, if it was open"));
   });
 }
@@ -151,7 +151,7 @@ void update_weights_from_disk(const Call& call) {
                           .pause_afterwards = fields.flag("keep_pause")};
     std::shared_ptr<const Checkpoint> weights = read_model_path(fields, service.model);
     if (options.abort_requests) {
-      service.roster.abort_unsubmitted();
+      service.registry.abort_unsubmitted();
     }
     engine.update_weights(std::move(weights), std::move(options),
                           [&engine, responder = call.responder](const std::optional<std::string>& refusal) {
@@ -163,7 +163,7 @@ void update_weights_from_disk(const Call& call) {
 void release_memory_occupation(const Call& call) {
   with_fields(call, [&](const RequestFields& fields) {
     call.service.engine->release_memory(read_memory_tags(fields),
-                                        fields.flag("keep_weights", call.service.lending.keeps_weights),
+                                        fields.flag("keep_weights", call.service.sleep.keeps_weights),
                                         answering(call, "the memory is released"));
   });
 }

@@ -26,8 +26,8 @@ std::string server_info_json(const Service& service) {
   json.key("tp_size").number(capacity.ranks).key("ep_size").number(capacity.runs(Layout::kEp) ? capacity.ranks : 1);
   json.key("dp_size").number(1).key("pp_size").number(1).key("nnodes").number(1).key("node_rank").number(0);
   json.key("context_length").number(capacity.max_request_tokens).key("page_size").number(kPageTokens);
-  json.key("max_running_requests").number(capacity.seats).key("enable_memory_saver").boolean(service.lending.announced);
-  json.key("enable_return_routed_experts").boolean(capacity.routes_per_row > 0).end_object();
+  json.key("max_running_requests").number(capacity.slots).key("enable_memory_saver").boolean(service.sleep.announced);
+  json.key("enable_return_routed_experts").boolean(capacity.routed_experts_per_row > 0).end_object();
   return out;
 }
 
@@ -47,7 +47,7 @@ std::string weight_version_json(const Service& service) {
 
 std::string loads_json(const Service& service) {
   // Before the engine is asked, so that a request which reaches it meanwhile is not missed.
-  const int unsubmitted = service.roster.unsubmitted();
+  const int unsubmitted = service.registry.unsubmitted();
   const EngineStatus status = service.engine->status();
   const int waiting = status.waiting + unsubmitted;
   const std::int64_t tokens = status.kv_pages_used * kPageTokens;

@@ -61,7 +61,7 @@ std::vector<MetricFamily> read_engine(const Engine& engine) {
   counter("vllm:num_preemptions_total", "Requests that lost their KV pages to others.", status.preemptions);
   gauge("moebius:kv_pages_cached", "Pages that hold prefixes which no live request uses.", status.kv_pages_cached);
   gauge("moebius:paused", "1 while a trainer has paused generation.", status.paused);
-  gauge("moebius:hindered", "1 while memory is released or weights are lost.", status.hindrance.has_value());
+  gauge("moebius:hindered", "1 while memory is released or weights are lost.", status.unavailable_reason.has_value());
   counter("moebius:weight_updates_total", "Updates of the weights that succeeded.", status.weight_updates);
   counter("moebius:steps_total", "Forward passes.", status.steps);
   for (const std::string_view layout : {name(Layout::kTp), name(Layout::kEp), name(Layout::kTp, true)}) {

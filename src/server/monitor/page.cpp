@@ -36,7 +36,7 @@ std::string_view state_of(const Service& service, const EngineStatus& status) {
   if (status.failure || service.draining) {
     return status.failure ? "failed" : "draining";
   }
-  if (status.hindrance) {
+  if (status.unavailable_reason) {
     return status.damaged ? "damaged" : "asleep";
   }
   return status.paused ? "paused" : "serving";

@@ -10,7 +10,7 @@ __global__ __launch_bounds__(kMaxRowThreads, 2) void broadcast_kernel(const __gr
   release_next_kernel();
   prefetch_norm(step.norm, hidden);
   await_inputs();
-  Meetings meetings(peers);
+  RankBarriers rank_barriers(peers);
   for (int row = blockIdx.x; row < step.hidden.rows; row += gridDim.x) {
     const unsigned present = terms_present(step.branch, row);
     Bf16* slot = row_of(inbox, (row * peers.ranks) + peers.rank, hidden);
@@ -21,7 +21,7 @@ __global__ __launch_bounds__(kMaxRowThreads, 2) void broadcast_kernel(const __gr
       }
     }
   }
-  meetings.meet();
+  rank_barriers.barrier();
   for (int row = blockIdx.x; row < step.hidden.rows; row += gridDim.x) {
     add_norm_row(step, {.terms = inbox, .terms_per_row = peers.ranks}, row, hidden);
   }
@@ -34,7 +34,7 @@ __global__ __launch_bounds__(kMaxRowThreads, 2) void slice_kernel(const __grid_c
   release_next_kernel();
   prefetch_norm(step.norm, hidden);
   await_inputs();
-  Meetings meetings(peers);
+  RankBarriers rank_barriers(peers);
   const int slice_vectors = hidden / 8 / peers.ranks;
   for (int row = blockIdx.x; row < step.hidden.rows; row += gridDim.x) {
     const unsigned present = terms_present(step.branch, row);
@@ -44,7 +44,7 @@ __global__ __launch_bounds__(kMaxRowThreads, 2) void slice_kernel(const __grid_c
                    sum_terms(step.branch, present, row, hidden, vector).packed());
     }
   }
-  meetings.meet();
+  rank_barriers.barrier();
 
   const int own_rows = ceil_div(step.hidden.rows - static_cast<int>(blockIdx.x), gridDim.x);
   for (int i = threadIdx.x; i < own_rows * slice_vectors; i += blockDim.x) {
@@ -58,7 +58,7 @@ __global__ __launch_bounds__(kMaxRowThreads, 2) void slice_kernel(const __grid_c
                    sum);
     }
   }
-  meetings.meet();
+  rank_barriers.barrier();
 
   for (int row = blockIdx.x; row < step.hidden.rows; row += gridDim.x) {
     add_norm_row(step, {.terms = sums}, row, hidden);
@@ -69,8 +69,8 @@ __global__ __launch_bounds__(kMaxRowThreads, 2) void slice_kernel(const __grid_c
 
 void reduce_add_norm(Queue& queue, const Peers& peers, const AddNorm& step, int hidden, Bf16* inbox) {
   const int rows = step.hidden.rows;
-  const Launch shape = meeting_blocks(queue, rows, row_threads(hidden));
-  if (rows <= one_meeting_rows(peers.ranks, hidden)) {
+  const Launch shape = barrier_blocks(queue, rows, row_threads(hidden));
+  if (rows <= one_barrier_rows(peers.ranks, hidden)) {
     launch<broadcast_kernel>(queue, shape, peers, step, hidden, inbox);
   } else {
     launch<slice_kernel>(queue, shape, peers, step, hidden, inbox, inbox + (std::size_t{1} * rows * hidden));

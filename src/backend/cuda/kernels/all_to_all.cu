@@ -11,7 +11,7 @@ __global__ __launch_bounds__(kMaxRowThreads, 2) void dispatch_kernel(const __gri
                                                                      const Arrivals arrivals, std::int32_t* sent) {
   release_next_kernel();
   await_inputs();
-  Meetings meetings(peers);
+  RankBarriers rank_barriers(peers);
   const int lane = lane_index();
   for (int row = blockIdx.x; row < routed.rows; row += gridDim.x) {
     const bool has_choice = lane < experts_per_token;
@@ -37,7 +37,7 @@ __global__ __launch_bounds__(kMaxRowThreads, 2) void dispatch_kernel(const __gri
       sent[(row * peers.ranks) + threadIdx.x] = (owners >> threadIdx.x & 1U) != 0 ? 0 : -1;
     }
   }
-  meetings.meet();
+  rank_barriers.barrier();
 }
 
 constexpr int kLaneVectors = 4;
@@ -73,7 +73,7 @@ __global__ __launch_bounds__(kMaxRowThreads, 2) void combine_kernel(const __grid
   release_next_kernel();
   prefetch_norm(step.norm, hidden);
   await_inputs();
-  Meetings meetings(peers);
+  RankBarriers rank_barriers(peers);
   const int pieces = ceil_div(hidden / 8, kPieceVectors);
   for (int row = blockIdx.x; row < joined.most; row += gridDim.x) {
     for (int task = warp_index(); task < peers.ranks * pieces; task += blockDim.x / 32) {
@@ -83,7 +83,7 @@ __global__ __launch_bounds__(kMaxRowThreads, 2) void combine_kernel(const __grid
       }
     }
   }
-  meetings.meet();
+  rank_barriers.barrier();
   for (int row = blockIdx.x; row < step.hidden.rows; row += gridDim.x) {
     add_norm_row(step, {.terms = inbox, .present = sent, .terms_per_row = peers.ranks}, row, hidden);
   }
@@ -94,14 +94,14 @@ __global__ __launch_bounds__(kMaxRowThreads, 2) void combine_kernel(const __grid
 void dispatch(Queue& queue, const Peers& peers, const Routed& routed, const RowCounts& rows, int experts_per_token,
               int hidden, const Arrivals& arrivals, std::int32_t* sent) {
   const Joined joined(rows, peers.ranks);
-  launch<dispatch_kernel>(queue, meeting_blocks(queue, joined.most, row_threads(hidden)), peers, routed,
+  launch<dispatch_kernel>(queue, barrier_blocks(queue, joined.most, row_threads(hidden)), peers, routed,
                           joined.firsts[peers.rank], experts_per_token, hidden, arrivals, sent);
 }
 
 void combine_add_norm(Queue& queue, const Peers& peers, const AddNorm& step, const RowCounts& rows, int hidden,
                       Bf16* inbox, const std::int32_t* sent) {
   const Joined joined(rows, peers.ranks);
-  launch<combine_kernel>(queue, meeting_blocks(queue, joined.most, row_threads(hidden)), peers, step, joined, hidden,
+  launch<combine_kernel>(queue, barrier_blocks(queue, joined.most, row_threads(hidden)), peers, step, joined, hidden,
                          inbox, sent);
 }
 

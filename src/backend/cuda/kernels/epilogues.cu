@@ -59,10 +59,10 @@ __global__ __launch_bounds__(kMaxRowThreads) void finish_kernel(const __grid_con
 // A thread for each vector of the outputs.
 __global__ __launch_bounds__(kActivateThreads) void activate_kernel(const Activation activation) {
   release_next_kernel();
-  const int vectors = activation.neurons / 8;
+  const int vectors = activation.intermediate / 8;
   const int vector = (blockIdx.y * blockDim.x) + threadIdx.x;
-  const Bf16* products =
-      row_of(activation.products, blockIdx.x, (2 * activation.neurons) + (activation.scaled ? kMlpScaleColumns : 0));
+  const Bf16* products = row_of(activation.products, blockIdx.x,
+                                (2 * activation.intermediate) + (activation.scaled ? kMlpScaleColumns : 0));
   await_inputs();
   if (vector >= vectors) {
     return;
@@ -74,7 +74,7 @@ __global__ __launch_bounds__(kActivateThreads) void activate_kernel(const Activa
   for (int i = 0; i < 8; ++i) {
     x.at[i] = swiglu(x.at[i], up.at[i]) * scale;
   }
-  store_vector(row_of(activation.outputs, blockIdx.x, activation.neurons), vector, x.packed());
+  store_vector(row_of(activation.outputs, blockIdx.x, activation.intermediate), vector, x.packed());
 }
 
 __global__ __launch_bounds__(kMaxRowThreads) void sum_kernel(const Branch first, const Branch second, int hidden,
@@ -104,7 +104,7 @@ template void finish_rows(Queue&, const Finishing<Bf16>&);
 template void finish_rows(Queue&, const Finishing<float>&);
 
 void activate(Queue& queue, const Activation& activation) {
-  const int vectors = activation.neurons / 8;
+  const int vectors = activation.intermediate / 8;
   const int blocks = ceil_div(vectors, kActivateThreads);
   launch<activate_kernel>(queue, {dim3(activation.rows, blocks), round_up(ceil_div(vectors, blocks), 32)}, activation);
 }

@@ -36,9 +36,9 @@ void finish_rows(Queue& queue, const Finishing<Input>& finishing);
 // A row of `products` is gate, up and, if `scaled`, kMlpScaleColumns more.
 struct Activation {
   const Bf16* products = nullptr;
-  Bf16* outputs = nullptr;  // [rows][neurons]: silu(gate) * up * sigmoid(scale)
+  Bf16* outputs = nullptr;  // [rows][intermediate channels]: silu(gate) * up * sigmoid(scale)
   int rows = 0;
-  int neurons = 0;
+  int intermediate = 0;
   bool scaled = false;
 };
 

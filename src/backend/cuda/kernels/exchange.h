@@ -1,7 +1,7 @@
 // Kernels that load and store other ranks' memory; device/exchange.h says what each computes.
 //
-// A kernel that waits does so block by block: block b stores its share into the peers, and meets block b of each. So
-// grids are the same on all ranks, and small enough to be resident at once.
+// A kernel that waits does so block by block: block b stores its share into the peers, and synchronises block b of
+// each. So grids are the same on all ranks, and small enough to be resident at once.
 #pragma once
 
 #include <cstddef>
@@ -28,8 +28,8 @@ struct Peers {
   std::int64_t deadline_ns = 0;
 };
 
-void meet(Queue& queue, const Peers& peers);
-void share_tokens(Queue& queue, const Peers& peers, const Draws& draws, TokenId* last_tokens);
+void barrier(Queue& queue, const Peers& peers);
+void share_tokens(Queue& queue, const Peers& peers, const SampleBatch& samples, TokenId* last_tokens);
 void embed(Queue& queue, const Peers& peers, const Embedding& embedding, int shard_rows, const Norm& norm,
            const Hidden& state, int hidden);
 
@@ -51,7 +51,7 @@ void combine_add_norm(Queue& queue, const Peers& peers, const AddNorm& step, con
                       Bf16* inbox, const std::int32_t* sent);
 
 void gather_rows(Queue& queue, const Peers& peers, const Bf16* inputs, const RowCounts& rows, int hidden, Bf16* joined);
-void scatter_logits(Queue& queue, const Peers& peers, const float* shard, int shard_columns, const Home* homes,
+void scatter_logits(Queue& queue, const Peers& peers, const float* shard, int shard_columns, const Owner* owners,
                     int rows, float* logits);
 
 void transpose_blocks(Queue& queue, const Peers& peers, std::byte* blocks, int groups, std::size_t block_bytes);

@@ -48,10 +48,10 @@ __device__ inline Range steps_of_split(int depth, int splits, int split, int ste
 }
 
 template <GemmKind kKind>
-__device__ void keep_tally(const Gemm& gemm) {
+__device__ void keep_count(const Gemm& gemm) {
   if (kKind == GemmKind::kDown && blockIdx.x + blockIdx.y == 0 && threadIdx.x == blockDim.x - 1 &&
-      gemm.tally != nullptr) {
-    atomicAdd(gemm.tally, gemm.groups.totals->experts * gemm.depth);
+      gemm.expert_counter != nullptr) {
+    atomicAdd(gemm.expert_counter, gemm.groups.totals->experts * gemm.depth);
   }
 }
 

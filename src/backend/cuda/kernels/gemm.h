@@ -39,7 +39,7 @@ struct Gemm {
   int experts_per_token = 1;
   const float* routing_weights = nullptr;  // [pair]
   Groups groups;
-  std::uint32_t* tally = nullptr;  // ExpertWeights::tally, which kDown keeps
+  std::uint32_t* expert_counter = nullptr;  // ExpertWeights::counter, which kDown keeps
 };
 
 // Any card, tiles of kThinTokens. For experts, `likely_tiles` is a guess at the tiles in gemm.groups, at most the

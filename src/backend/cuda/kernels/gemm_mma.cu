@@ -239,7 +239,7 @@ __global__ __launch_bounds__(kThreads) void gemm_kernel(const __grid_constant__ 
     await_inputs();
     release_next_kernel();
   }
-  keep_tally<kKind>(gemm);
+  keep_count<kKind>(gemm);
   const TokenTile tile = token_tile<kKind>(gemm, tile_index, T::kTokens);
   if (!kLinear && tile_index >= gemm.groups.totals->tiles) {
     if (blockIdx.x + blockIdx.y == 0) {

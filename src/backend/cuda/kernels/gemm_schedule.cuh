@@ -4,11 +4,11 @@
 // blocks that drift further apart than that each go to memory, and stay apart. Experts' tiles are uneven, so a block
 // claims the next one in order as it starts on the last. A linear's are equal, so its blocks keep in step.
 //
-// Twins work on one tile: both need its weights, and each takes half of its tokens.
+// The two blocks of a cluster work on one tile: both need its weights, and each takes half of its tokens.
 #pragma once
 
-#include "backend/cuda/kernels/gemm.cuh"
 #include "backend/cuda/kernels/cluster.cuh"
+#include "backend/cuda/kernels/gemm.cuh"
 
 namespace moebius::cuda {
 
@@ -21,25 +21,25 @@ struct alignas(16) Work {
   Range steps;
 };
 
-// A ring of up to two tiles' Work, then one of the claims that the first twin passes to the second.
+// A ring of up to two tiles' Work, then one of the claims that the first block passes to the second.
 inline constexpr int kWorkRingBytes = 2 * (sizeof(Work) + 16);
 inline constexpr int kRelayedClaims = 4;
 inline constexpr int kScheduleBytes = kWorkRingBytes + (kRelayedClaims * (sizeof(int) + 16));
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-template <GemmKind kKind, int kFeatures, bool kTwins>
+template <GemmKind kKind, int kFeatures, bool kClusterBlocks>
 class Schedule {
   static constexpr bool kLinear = kKind == GemmKind::kLinear;
   static constexpr int kBand = kLinear ? 16 : 1;  // token tiles that go through the features together
   static constexpr int kAhead = kKind == GemmKind::kGateUp ? 1 : 2;  // down's tiles can be shorter than its ring
-  static constexpr int kBlocks = kTwins ? 2 : 1;                     // on one tile
+  static constexpr int kBlocks = kClusterBlocks ? 2 : 1;             // on one tile
   using Relay = Ring<kRelayedClaims>;
 
  public:
   __device__ static void init(SharedAddress memory, int reading_warps) {
     Ring<kAhead>{memory}.init(1, reading_warps);
-    if constexpr (kTwins) {
+    if constexpr (kClusterBlocks) {
       Relay{memory + kWorkRingBytes}.init(1, 1);
     }
   }
@@ -66,7 +66,7 @@ class Schedule {
       return;
     }
     for (Work work = work_at(blockIdx.x / kBlocks); work.tile.count > 0; ring_.advance()) {
-      visit(kTwins ? half_of(work) : work);
+      visit(kClusterBlocks ? half_of(work) : work);
       ring_.await_filled();
       work = *slot();
       if constexpr (kAlone) {
@@ -102,29 +102,29 @@ class Schedule {
 
   // Every block's last claim fails, so there are as many as tiles, and the counter is left at zero.
   //
-  // The first twin claims for both. It cannot finish a tile that the second has not begun, so it is never a lap of the
-  // relay ahead. Only these two threads meet: an arrival at the other block's barrier would not wait for a warp's
-  // reads.
+  // The first block claims for both. It cannot finish a tile that the second has not begun, so it is never a lap of the
+  // relay ahead. Only these two threads synchronise: an arrival at the other block's barrier would not wait for a
+  // warp's reads.
   __device__ int claim(int count, const Relay& relay) const {
     static_assert(kRelayedClaims > kAhead + 1);
     const SharedAddress place = relay.barriers + Relay::kBytes + (relay.stage * sizeof(int));
-    if (kTwins && twin_index() == 1) {
+    if (kClusterBlocks && cluster_rank() == 1) {
       relay.await_filled();
       return *shared_pointer<int>(place);
     }
     const int claimed = atomicInc(gemm_.counter, count - 1);
-    if constexpr (kTwins) {
-      send_to_twin(1, place, claimed, relay.filled(relay.stage));
+    if constexpr (kClusterBlocks) {
+      send_to_cluster_block(1, place, claimed, relay.filled(relay.stage));
     }
     return claimed;
   }
 
-  // A twin with no tokens left must still fetch and drain, so it repeats the last one, and writes the same bits.
+  // A block with no tokens left must still fetch and drain, so it repeats the last one, and writes the same bits.
   __device__ static Work half_of(Work work) {
     const int whole = work.tile.count;
     const int first_half = min(round_up(ceil_div(whole, 2), 16), whole);
-    work.tile.count = twin_index() == 0 ? first_half : max(whole - first_half, 1);
-    work.tile.first += twin_index() * (whole - work.tile.count);
+    work.tile.count = cluster_rank() == 0 ? first_half : max(whole - first_half, 1);
+    work.tile.first += cluster_rank() * (whole - work.tile.count);
     return work;
   }
 

@@ -1,7 +1,8 @@
 // The GEMM for a few tokens, on any card. It only streams weights, so what counts is how early they are asked for and
 // how little is left to do once the tokens exist. A block makes a few features, and its warps divide the depth: each
 // fetches a patch of weights of its own, if it can while the previous kernel still runs, and takes the tokens straight
-// into registers. Warps meet once, to add up. Past the depth's end, weights are zeros and tokens repeat themselves.
+// into registers. Warps synchronise once, to add up. Past the depth's end, weights are zeros and tokens repeat
+// themselves.
 #include <algorithm>
 
 #include "backend/cuda/kernels/gemm.cuh"
@@ -258,7 +259,7 @@ __global__ __launch_bounds__(kMaxWarps * 32, 2) void gemm_kernel(const __grid_co
   }
   TokenTile tile = token_tile<kKind>(gemm, blockIdx.y, kThinTokens);
   const int tiles = kKind == GemmKind::kLinear ? gridDim.y : gemm.groups.totals->tiles;
-  keep_tally<kKind>(gemm);
+  keep_count<kKind>(gemm);
   if (tiles == 0) {
     await_inputs();
   }

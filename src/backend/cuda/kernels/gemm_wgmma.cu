@@ -2,8 +2,8 @@
 // the copy engine fetch weights, and the last two warps bring tokens. Each other warpgroup multiplies two slabs of 64
 // weight rows by those tokens, with an instruction only as wide as the tile has tokens.
 //
-// With tiles too large for one block, L2 would set the pace. Twins then share each, and fetch half of its weights for
-// both.
+// With tiles too large for one block, L2 would set the pace. A cluster's blocks then share each, and fetch half of its
+// weights for both.
 #include <algorithm>
 
 #include "backend/cuda/api.h"
@@ -25,10 +25,10 @@ struct Problem {
   int tile_tokens;
 };
 
-template <GemmKind kKind, int kConsumers, bool kAsTwins>
+template <GemmKind kKind, int kConsumers, bool kClustered>
 struct Shape {
-  static constexpr bool kTwins = kAsTwins;
-  static constexpr int kBlocks = kTwins ? 2 : 1;  // on one tile
+  static constexpr bool kClusterBlocks = kClustered;
+  static constexpr int kBlocks = kClusterBlocks ? 2 : 1;  // on one tile
   static constexpr int kConsumerFeatures = kKind == GemmKind::kGateUp ? kSlab : 2 * kSlab;
   static constexpr int kFeatures = kConsumers * kConsumerFeatures;
   static constexpr int kStages = kConsumers == 2 ? 4 : 6;
@@ -51,7 +51,7 @@ constexpr int kLineStep = kGatherThreads / 8;  // a gathering thread copies one 
 constexpr int kLines = kMaxTokens / kLineStep;
 
 template <GemmKind kKind, typename S>
-__device__ Schedule<kKind, S::kFeatures, S::kTwins> schedule_of(const Problem& problem, SharedAddress base) {
+__device__ Schedule<kKind, S::kFeatures, S::kClusterBlocks> schedule_of(const Problem& problem, SharedAddress base) {
   return {problem.gemm, problem.tile_tokens, base + S::kSchedule};
 }
 
@@ -75,8 +75,8 @@ __device__ void fetch_weights(const Problem& problem, SharedAddress base, Ring<S
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
         constexpr bool kTransposed = kKind == GemmKind::kDown;
-        constexpr auto kCopy = S::kTwins ? copy_box_to_twins : copy_box;
-        if (!S::kTwins || slab % 2 == twin_index()) {
+        constexpr auto kCopy = S::kClusterBlocks ? multicast_box : copy_box;
+        if (!S::kClusterBlocks || slab % 2 == cluster_rank()) {
           kCopy(base + (ring.stage * S::kStageBytes) + (slab * kSlabBytes), &problem.maps[at[slab].matrix],
                 kTransposed ? at[slab].row : k, kTransposed ? k : at[slab].row, work.tile.expert, filled);
         }
@@ -259,12 +259,12 @@ class Consumer {
     drain(previous);
   }
 
-  // Both twins write to a stage, so both must hear that it is free.
+  // Both blocks of a cluster write to a stage, so both must hear that it is free.
   __device__ void drain(int stage) const {
-    if constexpr (!S::kTwins) {
+    if constexpr (!S::kClusterBlocks) {
       ring_.drain(stage);
     } else if (lane_index() < 2) {
-      arrive_in_twin(lane_index(), ring_.drained(stage));
+      arrive_in_cluster_block(lane_index(), ring_.drained(stage));
     }
   }
 
@@ -343,21 +343,21 @@ class Consumer {
 
 #endif
 
-template <GemmKind kKind, int kConsumers, bool kTwins>
+template <GemmKind kKind, int kConsumers, bool kClusterBlocks>
 __global__ __launch_bounds__(128 * (kConsumers + 1), 1) void gemm_kernel(const __grid_constant__ Problem problem) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  using S = Shape<kKind, kConsumers, kTwins>;
+  using S = Shape<kKind, kConsumers, kClusterBlocks>;
   const SharedAddress base = shared_base();
   const Ring<S::kStages> ring{base + S::kBarriers};
   if (threadIdx.x == 0) {
     ring.init(kKind == GemmKind::kLinear ? 2 : 1 + kGatherThreads, S::kBlocks * kConsumers * 4);
-    Schedule<kKind, S::kFeatures, kTwins>::init(base + S::kSchedule,
-                                                (kConsumers * 4) + (kKind == GemmKind::kLinear ? 2 : 3));
+    Schedule<kKind, S::kFeatures, kClusterBlocks>::init(base + S::kSchedule,
+                                                        (kConsumers * 4) + (kKind == GemmKind::kLinear ? 2 : 3));
     fence_async_proxy();
   }
-  kTwins ? sync_twins() : __syncthreads();
+  kClusterBlocks ? sync_cluster() : __syncthreads();
 
-  keep_tally<kKind>(problem.gemm);
+  keep_count<kKind>(problem.gemm);
 
   // Only gate-up must wait to learn which weights it needs: the groups are complete when it releases down.
   if (kKind == GemmKind::kGateUp || warp_index() > 0) {
@@ -391,8 +391,8 @@ __global__ __launch_bounds__(128 * (kConsumers + 1), 1) void gemm_kernel(const _
     Consumer<kKind, S> consumer(problem.gemm, base, ring, group - 1);
     schedule_of<kKind, S>(problem, base).for_each([&](const Work& work) { consumer.run(work); });
   }
-  if constexpr (kTwins) {
-    sync_twins();
+  if constexpr (kClusterBlocks) {
+    sync_cluster();
   }
 #else
   __trap();
@@ -414,28 +414,28 @@ CUtensorMap map_of(const Matrix& matrix, int experts, cuuint32_t box_rows = kSla
   return map;
 }
 
-template <GemmKind kKind, int kConsumers, bool kTwins>
+template <GemmKind kKind, int kConsumers, bool kClusterBlocks>
 void run(Queue& queue, const Problem& problem, int token_tiles) {
-  using S = Shape<kKind, kConsumers, kTwins>;
+  using S = Shape<kKind, kConsumers, kClusterBlocks>;
   const int tiles = token_tiles * ceil_div(problem.gemm.features, S::kFeatures) * problem.gemm.splits;
-  launch<gemm_kernel<kKind, kConsumers, kTwins>>(
+  launch<gemm_kernel<kKind, kConsumers, kClusterBlocks>>(
       queue,
       {.grid = std::min(tiles, queue.multiprocessors() / S::kBlocks) * S::kBlocks,
        .threads = 128 * (kConsumers + 1),
        .shared_bytes = S::kSharedBytes,
-       .twins = kTwins},
+       .clustered = kClusterBlocks},
       problem);
 }
 
-template <GemmKind kKind, bool kTwins = false>
+template <GemmKind kKind, bool kClusterBlocks = false>
 void run(Queue& queue, const Problem& problem, int consumers, int token_tiles) {
-  if constexpr (kKind != GemmKind::kLinear && !kTwins) {
+  if constexpr (kKind != GemmKind::kLinear && !kClusterBlocks) {
     if (problem.tile_tokens > kMaxTokens) {
       return run<kKind, true>(queue, problem, consumers, token_tiles);
     }
   }
-  return consumers == 2 ? run<kKind, 2, kTwins>(queue, problem, token_tiles)
-                        : run<kKind, 1, kTwins>(queue, problem, token_tiles);
+  return consumers == 2 ? run<kKind, 2, kClusterBlocks>(queue, problem, token_tiles)
+                        : run<kKind, 1, kClusterBlocks>(queue, problem, token_tiles);
 }
 
 }  // namespace

@@ -21,10 +21,10 @@ __global__ void table_kernel(std::int32_t* table, const TableWrite* writes, int 
   }
 }
 
-__global__ void fill_kernel(const SeededFill fill) {
+__global__ void fill_kernel(const DummyFill fill) {
   Bf16* row = row_of(fill.data, blockIdx.x, fill.columns.count);
   for (int column = threadIdx.x; column < fill.columns.count; column += kThreads) {
-    row[column] = seeded_value(fill, fill.rows.first + blockIdx.x, fill.columns.first + column);
+    row[column] = dummy_value(fill, fill.rows.first + blockIdx.x, fill.columns.first + column);
   }
 }
 
@@ -57,7 +57,7 @@ void write_table(Queue& queue, std::int32_t* table, const TableWrite* writes, in
   launch<table_kernel>(queue, alone(ceil_div(count, kThreads)), table, writes, count);
 }
 
-void fill_seeded(Queue& queue, const SeededFill& fill) { launch<fill_kernel>(queue, alone(fill.rows.count), fill); }
+void fill_dummy(Queue& queue, const DummyFill& fill) { launch<fill_kernel>(queue, alone(fill.rows.count), fill); }
 
 void read_through(Queue& queue, void* data, std::size_t bytes) {
   launch<read_kernel>(queue, alone(bytes / (kReadVectors * kThreads * sizeof(uint4))), static_cast<uint4*>(data));

@@ -68,27 +68,27 @@ __device__ void copy_columns(const float* source, float* target, int columns) {
 
 __global__ __launch_bounds__(kMaxRowThreads) void pack_logits_kernel(const LogitRound round, int columns,
                                                                      const float* shard, float* packed) {
-  const Home home = round.homes[blockIdx.x];
-  if (const int place = round.place_of(home); place >= 0) {
-    copy_columns(row_of(shard, blockIdx.x, columns), row_of(packed, (home.rank * round.indices.count) + place, columns),
-                 columns);
+  const Owner owner = round.owners[blockIdx.x];
+  if (const int place = round.place_of(owner); place >= 0) {
+    copy_columns(row_of(shard, blockIdx.x, columns),
+                 row_of(packed, (owner.rank * round.indices.count) + place, columns), columns);
   }
 }
 
 // The grid is [row][rank that sent the columns].
 __global__ __launch_bounds__(kMaxRowThreads) void unpack_logits_kernel(const LogitRound round, int columns, int rank,
                                                                        const float* packed, float* logits) {
-  const Home home = round.homes[blockIdx.x];
-  if (const int place = round.place_of(home); place >= 0 && home.rank == rank) {
+  const Owner owner = round.owners[blockIdx.x];
+  if (const int place = round.place_of(owner); place >= 0 && owner.rank == rank) {
     copy_columns(row_of(packed, (blockIdx.y * round.indices.count) + place, columns),
-                 row_of(logits, (home.index * gridDim.y) + blockIdx.y, columns), columns);
+                 row_of(logits, (owner.index * gridDim.y) + blockIdx.y, columns), columns);
   }
 }
 
-__global__ void pack_tokens_kernel(const Draws draws, int max_draws, TableWrite* writes) {
-  const int count = draws.max_count == 0 ? 0 : *draws.count;
-  if (const int i = flat_index(); i < max_draws) {
-    writes[i] = i < count ? TableWrite{draws.draws[i].seat, draws.chosen[i].token} : TableWrite{-1, 0};
+__global__ void pack_tokens_kernel(const SampleBatch samples, int max_samples, TableWrite* writes) {
+  const int count = samples.max_count == 0 ? 0 : *samples.count;
+  if (const int i = flat_index(); i < max_samples) {
+    writes[i] = i < count ? TableWrite{samples.samples[i].slot, samples.chosen[i].token} : TableWrite{-1, 0};
   }
 }
 
@@ -132,7 +132,7 @@ class CudaPacker final : public Packer {
   }
 
   void pack_logits(const LogitRound& round, const float* shard, float* packed) override {
-    memory_.check_own({round.homes, shard});
+    memory_.check_own({round.owners, shard});
     launch<pack_logits_kernel>(queue_, {.grid = dim3(round.rows), .threads = kMaxRowThreads, .alone = true}, round,
                                shard_, shard, packed);
   }
@@ -143,10 +143,10 @@ class CudaPacker final : public Packer {
                                  round, shard_, rank_, packed, logits);
   }
 
-  void pack_tokens(const Draws& draws, TableWrite* writes) override {
-    memory_.check_own({draws.draws, draws.count, draws.chosen});
-    const int max_draws = memory_.dimensions.max_draws;
-    launch<pack_tokens_kernel>(queue_, thread_each(max_draws), draws, max_draws, writes);
+  void pack_tokens(const SampleBatch& samples, TableWrite* writes) override {
+    memory_.check_own({samples.samples, samples.count, samples.chosen});
+    const int max_samples = memory_.dimensions.max_samples;
+    launch<pack_tokens_kernel>(queue_, thread_each(max_samples), samples, max_samples, writes);
   }
 
   void unpack_tokens(const TableWrite* writes, int count, TokenId* last_tokens) override {

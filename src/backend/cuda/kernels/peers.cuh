@@ -20,14 +20,14 @@ __device__ T* on_rank(const Peers& peers, int rank, T* own) {
 // The i-th rank to send to. Each rank starts with a different one, so that no link takes everybody's stores at once.
 __device__ inline int nth_peer(const Peers& peers, int i) { return (peers.rank + 1 + i) & (peers.ranks - 1); }
 
-// A block's meetings with the same block of every rank. Make it after await_inputs().
-class Meetings {
+// A block's barriers with the same block of every rank. Make it after await_inputs().
+class RankBarriers {
  public:
-  __device__ explicit Meetings(const Peers& peers)
-      : peers_(peers), own_(peers.signals[blockIdx.x].meetings.data()), count_(own_[peers.rank]) {}
+  __device__ explicit RankBarriers(const Peers& peers)
+      : peers_(peers), own_(peers.signals[blockIdx.x].rank_barriers.data()), count_(own_[peers.rank]) {}
 
   // Afterwards the block sees everything that those blocks stored before.
-  __device__ void meet() {
+  __device__ void barrier() {
     ++count_;
     __syncthreads();
     if (const int peer = threadIdx.x; peer < peers_.ranks) {
@@ -77,7 +77,7 @@ class Meetings {
 };
 
 // For kernels of __launch_bounds__(kMaxRowThreads, 2): as many blocks as `work`, if that many are sure to be resident.
-inline Launch meeting_blocks(const Queue& queue, int work, int threads) {
+inline Launch barrier_blocks(const Queue& queue, int work, int threads) {
   const int resident = std::min(2 * kMaxRowThreads / threads, kMaxExchangeBlocksPerMultiprocessor);
   return {std::clamp(work, 1, resident * queue.multiprocessors()), threads};
 }

@@ -13,7 +13,7 @@ __device__ Bf16* projected_head(const Attention& attention, int row, int head) {
 }
 
 __device__ inline const std::int32_t* pages_of_row(const Attention& attention, int row) {
-  return row_of(attention.kv.page_table, attention.batch.seats[row], attention.kv.pages_per_seat);
+  return row_of(attention.kv.page_table, attention.batch.slots[row], attention.kv.pages_per_slot);
 }
 
 // A page's keys for one head; its values follow.

@@ -1,8 +1,8 @@
-// Many blocks survey a row, which settles a greedy or plain draw. For the rest, one block a row makes a few more
+// Many blocks survey a row, which settles a greedy or plain sample. For the rest, one block a row makes a few more
 // passes, with no sort. Top-k finds its threshold by radix selection, among each thread's few likeliest. Top-p takes
-// the plain draw, and draws again from only the likelier tokens if that lies outside the nucleus; each token's noise
-// stays the same, so the result is exactly the nucleus's own winner. A row with edits is surveyed as the model gave it,
-// for its logprobs, and then edited in place.
+// the plain sample, and samples again from only the likelier tokens if that lies outside the nucleus; each token's
+// noise stays the same, so the result is exactly the nucleus's own winner. A row with logits processors is surveyed as
+// the model gave it, for its logprobs, and then edited in place.
 #include <cuda/std/utility>
 
 #include "backend/cuda/kernels/reduce.cuh"
@@ -72,8 +72,8 @@ struct Row {
   }
 };
 
-// Each thread's few likeliest tokens. Those that a draw with top-k can reach are nearly always among them, and then it
-// needs no further pass over the row.
+// Each thread's few likeliest tokens. Those that a sample with top-k can reach are nearly always among them, and then
+// it needs no further pass over the row.
 class Shortlist {
  public:
   static constexpr int kLength = 4;  // a thread's tokens come in fours, and neighbours are often alike
@@ -111,27 +111,29 @@ class Shortlist {
   float likeliest_left_out_ = -INFINITY;
 };
 
-__device__ bool has_top_k(const Draw& draw, int vocabulary) {
-  return draw.sampling.top_k > 0 && draw.sampling.top_k < vocabulary;
+__device__ bool has_top_k(const SampleRow& sample_row, int vocabulary) {
+  return sample_row.sampling.top_k > 0 && sample_row.sampling.top_k < vocabulary;
 }
-// Whether it is a random draw from the whole row as the model gave it, top-p aside.
-__device__ bool is_plain(const Draw& draw, int vocabulary) {
-  return draw.given == kSample && draw.sampling.temperature != 0.0F && !has_top_k(draw, vocabulary) &&
-         draw.sampling.min_p == 0.0F && !draw.edits.any();
+// Whether it is a random sample from the whole row as the model gave it, top-p aside.
+__device__ bool is_plain(const SampleRow& sample_row, int vocabulary) {
+  return sample_row.given == kSample && sample_row.sampling.temperature != 0.0F && !has_top_k(sample_row, vocabulary) &&
+         sample_row.sampling.min_p == 0.0F && !sample_row.processors.any();
 }
-__device__ float coldness_of(const Draw& draw) { return fminf(1.0F / draw.sampling.temperature, 1e30F); }
+__device__ float coldness_of(const SampleRow& sample_row) {
+  return fminf(1.0F / sample_row.sampling.temperature, 1e30F);
+}
 
 struct Outcome {
   Candidate winner = 0;
   float mass = 0.0F;
 };
 
-// A draw among the tokens from logit `lowest` up to `best`.
+// A sample among the tokens from logit `lowest` up to `best`.
 template <typename Tokens>
-__device__ Outcome race(const Tokens& tokens, const Draw& draw, Candidate best, float lowest) {
+__device__ Outcome race(const Tokens& tokens, const SampleRow& sample_row, Candidate best, float lowest) {
   const float highest = score_of(best);
-  const float coldness = coldness_of(draw);
-  const std::uint64_t seed = mix_seed(draw.sampling.seed, draw.position);
+  const float coldness = coldness_of(sample_row);
+  const std::uint64_t seed = mix_seed(sample_row.sampling.seed, sample_row.position);
   float mass = 0.0F;
   TokenId winner = token_of(best);
   float best_score = -__logf(-logf(random_unit(seed, winner)));
@@ -153,14 +155,14 @@ __device__ Outcome race(const Tokens& tokens, const Draw& draw, Candidate best, 
 }
 
 __global__ __launch_bounds__(kSurveyThreads) void survey_kernel(const float* logits, int stride, int vocabulary,
-                                                                const Draws draws, Survey* surveys) {
+                                                                const SampleBatch samples, Survey* surveys) {
   release_next_kernel();
   await_inputs();
   const int index = blockIdx.x / kSurveySlices;
-  if (index >= *draws.count) {
+  if (index >= *samples.count) {
     return;
   }
-  const Draw draw = draws.draws[index];
+  const SampleRow sample_row = samples.samples[index];
   const int length = round_up(ceil_div(vocabulary, kSurveySlices), 4);
   const int first = blockIdx.x % kSurveySlices * length;
   const Row slice{row_of(logits, index, stride), first, min(first + length, vocabulary)};
@@ -171,8 +173,8 @@ __global__ __launch_bounds__(kSurveyThreads) void survey_kernel(const float* log
     slice.for_each(
         [&](float logit, TokenId) { sum += fabsf(logit) < tamed(INFINITY) ? fast_exp(logit - score_of(best)) : NAN; });
     survey = {score_of(best), token_of(best), sum_of_block(sum)};
-    if (is_plain(draw, vocabulary)) {
-      const Outcome outcome = race(slice, draw, best, -INFINITY);
+    if (is_plain(sample_row, vocabulary)) {
+      const Outcome outcome = race(slice, sample_row, best, -INFINITY);
       survey.mass = outcome.mass;
       survey.score = score_of(outcome.winner);
       survey.winner = token_of(outcome.winner);
@@ -186,18 +188,18 @@ __global__ __launch_bounds__(kSurveyThreads) void survey_kernel(const float* log
 struct Summary {
   Candidate best;
   float log_sum;  // of exp(logit - the best's); NaN if any logit is not finite
-  Outcome plain;  // if the draw is
+  Outcome plain;  // if the sample is
 
   __device__ float logprob(float logit) const { return (logit - score_of(best)) - log_sum; }
 };
 
 // Each lane brings one slice.
-__device__ Summary summarize(const Survey& survey, const Draw& draw) {
+__device__ Summary summarize(const Survey& survey, const SampleRow& sample_row) {
   static_assert(kSurveySlices == 32);
   const bool empty = survey.likeliest < 0;
   const Candidate best = reduce_lanes(empty ? 0 : candidate(survey.highest, survey.likeliest), Max{});
   const float below = empty ? 0.0F : survey.highest - score_of(best);
-  const float scaled = below * coldness_of(draw);
+  const float scaled = below * coldness_of(sample_row);
   const float sum = reduce_lanes(survey.sum * __expf(below), Sum{});
   return {best,
           logf(sum),
@@ -239,47 +241,49 @@ __device__ float kth_largest(const Tokens& tokens, int k, float bound) {
 
 // The nucleus's winner, given the outcome of a race among all of `tokens` that top-k and min-p let through.
 template <typename Tokens>
-__device__ TokenId apply_top_p(const Row& row, const Tokens& tokens, const Draw& draw, Candidate best,
+__device__ TokenId apply_top_p(const Row& row, const Tokens& tokens, const SampleRow& sample_row, Candidate best,
                                Outcome outcome) {
   const float highest = score_of(best);
-  const float coldness = coldness_of(draw);
+  const float coldness = coldness_of(sample_row);
   for (TokenId winner = token_of(outcome.winner);;) {
     const float logit = row.at(winner);
-    if (draw.sampling.top_p >= 1.0F || logit == highest) {
+    if (sample_row.sampling.top_p >= 1.0F || logit == highest) {
       return winner;
     }
     float likelier = 0.0F;
     tokens.for_each(
         [&](float other, TokenId) { likelier += other > logit ? fast_exp((other - highest) * coldness) : 0.0F; });
-    if (sum_of_block(likelier) < draw.sampling.top_p * outcome.mass) {
+    if (sum_of_block(likelier) < sample_row.sampling.top_p * outcome.mass) {
       return winner;
     }
-    winner = token_of(race(tokens, draw, best, nextafterf(logit, INFINITY)).winner);
+    winner = token_of(race(tokens, sample_row, best, nextafterf(logit, INFINITY)).winner);
   }
 }
 
-__device__ TokenId draw_token(const Row& row, Candidate best, Outcome outcome, const Draw& draw) {
-  if (draw.sampling.temperature == 0.0F) {
+__device__ TokenId draw_token(const Row& row, Candidate best, Outcome outcome, const SampleRow& sample_row) {
+  if (sample_row.sampling.temperature == 0.0F) {
     return token_of(best);
   }
-  float lowest = score_of(best) + (draw.sampling.temperature * logf(draw.sampling.min_p));
-  if (has_top_k(draw, row.end)) {
-    const int k = draw.sampling.top_k;
+  float lowest = score_of(best) + (sample_row.sampling.temperature * logf(sample_row.sampling.min_p));
+  if (has_top_k(sample_row, row.end)) {
+    const int k = sample_row.sampling.top_k;
     const Shortlist shortlist(row);
     const float bound = k > Shortlist::kLength * kThreads ? -INFINITY : kth_largest(shortlist, k, -INFINITY);
     lowest = fmaxf(lowest, bound);
     const float left_out = shortlist.likeliest_left_out();
-    if (!__syncthreads_or(left_out >= lowest && fast_exp((left_out - score_of(best)) * coldness_of(draw)) > 0.0F)) {
-      return apply_top_p(row, shortlist, draw, best, race(shortlist, draw, best, lowest));
+    if (!__syncthreads_or(left_out >= lowest &&
+                          fast_exp((left_out - score_of(best)) * coldness_of(sample_row)) > 0.0F)) {
+      return apply_top_p(row, shortlist, sample_row, best, race(shortlist, sample_row, best, lowest));
     }
     lowest = fmaxf(lowest, kth_largest(row, k, bound));
   }
-  return apply_top_p(row, row, draw, best, is_plain(draw, row.end) ? outcome : race(row, draw, best, lowest));
+  return apply_top_p(row, row, sample_row, best,
+                     is_plain(sample_row, row.end) ? outcome : race(row, sample_row, best, lowest));
 }
 
-// In the row as it now is. A greedy draw counts as one at temperature 1.
-__device__ float tempered_logprob(const Row& row, Candidate best, const Draw& draw, TokenId token) {
-  const float coldness = draw.sampling.temperature == 0.0F ? 1.0F : coldness_of(draw);
+// In the row as it now is. A greedy sample counts as one at temperature 1.
+__device__ float processed_logprob(const Row& row, Candidate best, const SampleRow& sample_row, TokenId token) {
+  const float coldness = sample_row.sampling.temperature == 0.0F ? 1.0F : coldness_of(sample_row);
   float mass = 0.0F;
   row.for_each([&](float logit, TokenId) { mass += fast_exp((logit - score_of(best)) * coldness); });
   return ((row.at(token) - score_of(best)) * coldness) - logf(sum_of_block(mass));
@@ -300,31 +304,31 @@ __device__ void list_top(const Row& row, const Summary& summary, int count, TopT
   }
 }
 
-// Edits a row in place, and can still tell what the model gave for any token that is not masked.
-class EditedRow {
+// Logits processors a row in place, and can still tell what the model gave for any token that is not masked.
+class ProcessedRow {
  public:
-  __device__ EditedRow(float* logits, int vocabulary, const Draw& draw, const Draws& draws)
-      : logits_(logits), count_(draw.edits.tokens) {
-    const LogitEdits& edits = draw.edits;
-    std::uint32_t* mask = draws.edit_words + edits.first_word;
-    list_ = reinterpret_cast<TokenEdit*>(mask + edits.mask_words);
-    last_ = edits.counts_last_sampled ? draws.last_tokens[draw.seat] : -1;
+  __device__ ProcessedRow(float* logits, int vocabulary, const SampleRow& sample_row, const SampleBatch& samples)
+      : logits_(logits), count_(sample_row.processors.tokens) {
+    const LogitsProcessors& processors = sample_row.processors;
+    std::uint32_t* mask = samples.processor_words + processors.first_word;
+    list_ = reinterpret_cast<TokenAdjustment*>(mask + processors.mask_words);
+    last_ = processors.counts_last_sampled ? samples.last_tokens[sample_row.slot] : -1;
     last_logit_ = tamed(logits[max(last_, 0)]);
     __syncthreads();
 
     bool lists_last = false;
     for (int i = threadIdx.x; i < count_; i += blockDim.x) {
-      const TokenEdit edit = list_[i];
-      const float logit = tamed(logits[edit.token]);
-      logits[edit.token] = edits.apply(logit, edit, last_);
+      const TokenAdjustment adjustment = list_[i];
+      const float logit = tamed(logits[adjustment.token]);
+      logits[adjustment.token] = processors.apply(logit, adjustment, last_);
       list_[i].bias = logit;
-      lists_last |= edit.token == last_;
+      lists_last |= adjustment.token == last_;
     }
     if (!__syncthreads_or(lists_last) && last_ >= 0 && threadIdx.x == 0) {
-      logits[last_] = edits.apply(last_logit_, {.token = last_}, last_);
+      logits[last_] = processors.apply(last_logit_, {.token = last_}, last_);
     }
     __syncthreads();
-    for (TokenId token = threadIdx.x; edits.mask_words > 0 && token < vocabulary; token += blockDim.x) {
+    for (TokenId token = threadIdx.x; processors.mask_words > 0 && token < vocabulary; token += blockDim.x) {
       if (!allows(mask, token)) {
         logits[token] = -INFINITY;
       }
@@ -332,7 +336,7 @@ class EditedRow {
     __syncthreads();
   }
 
-  __device__ float unedited(TokenId token) const {
+  __device__ float unprocessed(TokenId token) const {
     Candidate listed = 0;
     for (int i = threadIdx.x; i < count_; i += blockDim.x) {
       listed = list_[i].token == token ? candidate(list_[i].bias, token) : listed;
@@ -343,47 +347,48 @@ class EditedRow {
 
  private:
   const float* logits_;
-  TokenEdit* list_;  // with each token's old logit in place of its bias
+  TokenAdjustment* list_;  // with each token's old logit in place of its bias
   int count_;
   TokenId last_;
   float last_logit_;
 };
 
-__global__ __launch_bounds__(kThreads) void sample_kernel(float* logits, int stride, int vocabulary, const Draws draws,
-                                                          const Survey* surveys) {
+__global__ __launch_bounds__(kThreads) void sample_kernel(float* logits, int stride, int vocabulary,
+                                                          const SampleBatch samples, const Survey* surveys) {
   release_next_kernel();
   await_inputs();
-  if (blockIdx.x >= *draws.count) {
+  if (blockIdx.x >= *samples.count) {
     return;
   }
-  const Draw draw = draws.draws[blockIdx.x];
+  const SampleRow sample_row = samples.samples[blockIdx.x];
   const Row row{row_of(logits, blockIdx.x, stride), 0, vocabulary};
-  const Summary summary = summarize(surveys[(blockIdx.x * kSurveySlices) + lane_index()], draw);
-  list_top(row, summary, draw.sampling.top_logprobs, draws.top[blockIdx.x]);
-  TokenId token = draw.given;
+  const Summary summary = summarize(surveys[(blockIdx.x * kSurveySlices) + lane_index()], sample_row);
+  list_top(row, summary, sample_row.sampling.top_logprobs, samples.top[blockIdx.x]);
+  TokenId token = sample_row.given;
   float logit = 0.0F;
   Candidate best = summary.best;
-  if (draw.edits.any()) {
-    const EditedRow edited(row_of(logits, blockIdx.x, stride), vocabulary, draw, draws);
+  if (sample_row.processors.any()) {
+    const ProcessedRow processed(row_of(logits, blockIdx.x, stride), vocabulary, sample_row, samples);
     best = best_of_block(row.own_best());
-    token = draw_token(row, best, {}, draw);
-    logit = edited.unedited(token);
+    token = draw_token(row, best, {}, sample_row);
+    logit = processed.unprocessed(token);
   } else {
-    token = token == kSample ? draw_token(row, best, summary.plain, draw) : token;
+    token = token == kSample ? draw_token(row, best, summary.plain, sample_row) : token;
     logit = row.at(token);
   }
-  const float logprob = draw.is_tempered() ? tempered_logprob(row, best, draw, token) : summary.logprob(logit);
+  const float logprob =
+      sample_row.is_processed() ? processed_logprob(row, best, sample_row, token) : summary.logprob(logit);
   if (threadIdx.x == 0) {
-    draws.chosen[blockIdx.x] = {token, isnan(summary.log_sum) ? NAN : logprob};
+    samples.chosen[blockIdx.x] = {token, isnan(summary.log_sum) ? NAN : logprob};
   }
 }
 
 }  // namespace
 
-void sample(Queue& queue, float* logits, int stride, int vocabulary, const Draws& draws, Survey* surveys) {
-  launch<survey_kernel>(queue, {kSurveySlices * draws.max_count, kSurveyThreads}, logits, stride, vocabulary, draws,
+void sample(Queue& queue, float* logits, int stride, int vocabulary, const SampleBatch& samples, Survey* surveys) {
+  launch<survey_kernel>(queue, {kSurveySlices * samples.max_count, kSurveyThreads}, logits, stride, vocabulary, samples,
                         surveys);
-  launch<sample_kernel>(queue, {draws.max_count, kThreads}, logits, stride, vocabulary, draws, surveys);
+  launch<sample_kernel>(queue, {samples.max_count, kThreads}, logits, stride, vocabulary, samples, surveys);
 }
 
 }  // namespace moebius::cuda

@@ -7,7 +7,7 @@
 
 namespace moebius::cuda {
 
-// `logits` is [draws][stride], and the first `vocabulary` of each row count. `surveys` is [draws][kSurveySlices].
-void sample(Queue& queue, float* logits, int stride, int vocabulary, const Draws& draws, Survey* surveys);
+// `logits` is [samples][stride], and the first `vocabulary` of each row count. `surveys` is [samples][kSurveySlices].
+void sample(Queue& queue, float* logits, int stride, int vocabulary, const SampleBatch& samples, Survey* surveys);
 
 }  // namespace moebius::cuda

@@ -24,7 +24,7 @@ __global__ __launch_bounds__(kMaxRowThreads, 2) void gather_kernel(const __grid_
                                                                    Bf16* slots) {
   release_next_kernel();
   await_inputs();
-  Meetings meetings(peers);
+  RankBarriers rank_barriers(peers);
   for (int row = blockIdx.x; row < rows; row += gridDim.x) {
     for (int vector = threadIdx.x; vector < hidden / 8; vector += blockDim.x) {
       const uint4 input = load_vector(row_of(inputs, row, hidden), vector);
@@ -33,26 +33,26 @@ __global__ __launch_bounds__(kMaxRowThreads, 2) void gather_kernel(const __grid_
       }
     }
   }
-  meetings.meet();
+  rank_barriers.barrier();
 }
 
 constexpr int kPieceVectors = 2 * kMaxRowThreads;
 
 __global__ __launch_bounds__(kMaxRowThreads, 2) void scatter_kernel(const __grid_constant__ Peers peers,
-                                                                    const float* shard, int columns, const Home* homes,
-                                                                    int rows, float* logits) {
+                                                                    const float* shard, int columns,
+                                                                    const Owner* owners, int rows, float* logits) {
   release_next_kernel();
   await_inputs();
-  Meetings meetings(peers);
+  RankBarriers rank_barriers(peers);
   const int vectors = columns / 8;
   const int pieces = ceil_div(vectors, kPieceVectors);
   for (int task = blockIdx.x; task < rows * pieces; task += gridDim.x) {
-    const int row = (task / pieces + (rows / peers.ranks * peers.rank)) % rows;  // ranks start at different homes
-    const Home home = homes[row];
-    if (home.rank < 0) {
+    const int row = (task / pieces + (rows / peers.ranks * peers.rank)) % rows;  // ranks start at different owners
+    const Owner owner = owners[row];
+    if (owner.rank < 0) {
       continue;
     }
-    float* target = on_rank(peers, home.rank, row_of(logits, (home.index * peers.ranks) + peers.rank, columns));
+    float* target = on_rank(peers, owner.rank, row_of(logits, (owner.index * peers.ranks) + peers.rank, columns));
     const int first = (task % pieces * kPieceVectors) + threadIdx.x;
     const int second = first + kMaxRowThreads;
     const Floats a = Floats::load(row_of(shard, row, columns), min(first, vectors - 1));
@@ -64,20 +64,20 @@ __global__ __launch_bounds__(kMaxRowThreads, 2) void scatter_kernel(const __grid
       b.store(target, second);
     }
   }
-  meetings.meet();
+  rank_barriers.barrier();
 }
 
-__global__ void share_kernel(const __grid_constant__ Peers peers, const Draws draws, TokenId* last_tokens) {
-  Meetings meetings(peers);
-  const int count = draws.max_count == 0 ? 0 : *draws.count;
+__global__ void share_kernel(const __grid_constant__ Peers peers, const SampleBatch samples, TokenId* last_tokens) {
+  RankBarriers rank_barriers(peers);
+  const int count = samples.max_count == 0 ? 0 : *samples.count;
   for (int i = threadIdx.x; i < count; i += blockDim.x) {
-    if (const int seat = draws.draws[i].seat; seat >= 0) {
+    if (const int slot = samples.samples[i].slot; slot >= 0) {
       for (int rank = 0; rank < peers.ranks; ++rank) {
-        on_rank(peers, rank, last_tokens)[seat] = draws.chosen[i].token;
+        on_rank(peers, rank, last_tokens)[slot] = samples.chosen[i].token;
       }
     }
   }
-  meetings.meet();
+  rank_barriers.barrier();
 }
 
 }  // namespace
@@ -90,21 +90,21 @@ void embed(Queue& queue, const Peers& peers, const Embedding& embedding, int sha
 void gather_rows(Queue& queue, const Peers& peers, const Bf16* inputs, const RowCounts& rows, int hidden,
                  Bf16* joined) {
   const Joined all(rows, peers.ranks);
-  launch<gather_kernel>(queue, meeting_blocks(queue, all.most, row_threads(hidden)), peers, inputs, rows[peers.rank],
+  launch<gather_kernel>(queue, barrier_blocks(queue, all.most, row_threads(hidden)), peers, inputs, rows[peers.rank],
                         hidden, joined + (std::size_t{1} * all.firsts[peers.rank] * hidden));
 }
 
-void scatter_logits(Queue& queue, const Peers& peers, const float* shard, int shard_columns, const Home* homes,
+void scatter_logits(Queue& queue, const Peers& peers, const float* shard, int shard_columns, const Owner* owners,
                     int rows, float* logits) {
   const int tasks = rows * ceil_div(shard_columns / 8, kPieceVectors);
-  launch<scatter_kernel>(queue, meeting_blocks(queue, tasks, kMaxRowThreads), peers, shard, shard_columns, homes, rows,
+  launch<scatter_kernel>(queue, barrier_blocks(queue, tasks, kMaxRowThreads), peers, shard, shard_columns, owners, rows,
                          logits);
 }
 
-void share_tokens(Queue& queue, const Peers& peers, const Draws& draws, TokenId* last_tokens) {
-  launch<share_kernel>(queue, {.grid = 1, .threads = kMaxRowThreads, .alone = true}, peers, draws, last_tokens);
+void share_tokens(Queue& queue, const Peers& peers, const SampleBatch& samples, TokenId* last_tokens) {
+  launch<share_kernel>(queue, {.grid = 1, .threads = kMaxRowThreads, .alone = true}, peers, samples, last_tokens);
 }
 
-void meet(Queue& queue, const Peers& peers) { share_tokens(queue, peers, {}, nullptr); }
+void barrier(Queue& queue, const Peers& peers) { share_tokens(queue, peers, {}, nullptr); }
 
 }  // namespace moebius::cuda
