@@ -86,14 +86,14 @@ def test_without_a_key_other_origins_and_names_are_refused(dummy_model):
         assert "beyond loopback" not in server.log
 
 
-def test_a_browser_that_names_no_origin_may_read_but_not_control(seeded):
+def test_a_browser_that_names_no_origin_may_read_but_not_control(dummy_server):
     # That is how it fetches an image over plain HTTP, from any address but localhost's.
     browser = {"User-Agent": "Mozilla/5.0 (X11; Linux x86_64) AppleWebKit/537.36 (KHTML, like Gecko) Chrome/140.0"}
-    status, reply = ask(seeded, None, "GET", "/flush_cache", None, browser)
+    status, reply = ask(dummy_server, None, "GET", "/flush_cache", None, browser)
     assert (status, reply["error"]["code"]) == (403, "origin_not_allowed")
-    assert ask(seeded, None, "GET", "/stats", None, browser)[0] == 200
+    assert ask(dummy_server, None, "GET", "/stats", None, browser)[0] == 200
     for allowed in [browser | {"Sec-Fetch-Site": "none"}, {"User-Agent": "Mozilla/5.0 (Linux) PowerShell/7.4"}]:
-        assert ask(seeded, None, "GET", "/flush_cache", None, allowed)[0] == 200
+        assert ask(dummy_server, None, "GET", "/flush_cache", None, allowed)[0] == 200
 
 
 @pytest.mark.parametrize("key", [[], ["--api-key", "k"]])

@@ -189,10 +189,10 @@ def test_too_much_in_all(scripted):
     assert refusal(scripted, COMPLETIONS, scored)["param"] == "logprobs"
 
 
-def test_one_bad_prompt_starts_none_of_its_batch(seeded):
-    before = seeded.wait_until_idle()["generated_tokens"]
-    assert seeded.request("POST", COMPLETIONS, {"prompt": [[1], [1] * 250], "stream": True})[0] == 400
-    assert seeded.wait_until_idle()["generated_tokens"] == before
+def test_one_bad_prompt_starts_none_of_its_batch(dummy_server):
+    before = dummy_server.wait_until_idle()["generated_tokens"]
+    assert dummy_server.request("POST", COMPLETIONS, {"prompt": [[1], [1] * 250], "stream": True})[0] == 400
+    assert dummy_server.wait_until_idle()["generated_tokens"] == before
 
 
 DOUBLING = "".join(f'A{level}: A{level + 1} "b"?\n | A{level + 1}\n' for level in range(20))
@@ -309,9 +309,11 @@ def test_grammar_that_proves_costly_in_mid_reply(scripted):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_request_that_cannot_fit(seeded, stream):
-    assert "256" in refusal(seeded, COMPLETIONS, {"prompt": [1] * 250, "max_tokens": 7, "stream": stream})["message"]
-    assert "empty" in refusal(seeded, COMPLETIONS, {"prompt": [], "stream": stream})["message"]
+def test_request_that_cannot_fit(dummy_server, stream):
+    assert (
+        "256" in refusal(dummy_server, COMPLETIONS, {"prompt": [1] * 250, "max_tokens": 7, "stream": stream})["message"]
+    )
+    assert "empty" in refusal(dummy_server, COMPLETIONS, {"prompt": [], "stream": stream})["message"]
 
 
 @pytest.mark.parametrize(
@@ -323,8 +325,8 @@ def test_request_that_cannot_fit(seeded, stream):
         (CHAT, {"messages": [HELLO]}),
     ],
 )
-def test_text_needs_a_tokenizer(seeded, path, body):
-    assert "tokenizer" in refusal(seeded, path, body)["message"]
+def test_text_needs_a_tokenizer(dummy_server, path, body):
+    assert "tokenizer" in refusal(dummy_server, path, body)["message"]
 
 
 def test_unknown_model_route_and_method(scripted):

@@ -117,8 +117,8 @@ def test_cuda_never_falls_back_to_the_cpu(dummy_model):
     assert "--device cpu" in failure("serve", *dummy_model, "--device", "cuda", "--port", 0, env=NO_GPU)
 
 
-def test_busy_port_fails_before_the_model_is_looked_for(seeded):
-    assert "already in use" in failure("serve", "no/such-model", "--port", seeded.port)
+def test_busy_port_fails_before_the_model_is_looked_for(dummy_server):
+    assert "already in use" in failure("serve", "no/such-model", "--port", dummy_server.port)
 
 
 def test_overrides_and_a_length_that_shrinks_to_fit(dummy_model):

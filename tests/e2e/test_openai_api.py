@@ -172,19 +172,19 @@ def test_nulls_unknown_fields_and_neutral_values_change_nothing(scripted):
     assert complete(scripted, "1", top_k=-1, nonesuch="x", **neutral, **nulls)["text"] == "abcd"
 
 
-def test_seed_repeats_a_sample_and_its_absence_does_not(seeded):
-    assert sample(seeded, seed=-7) == sample(seeded, seed=-7) != sample(seeded, seed=2**64 - 1)
-    assert sample(seeded) != sample(seeded)
+def test_seed_repeats_a_sample_and_its_absence_does_not(dummy_server):
+    assert sample(dummy_server, seed=-7) == sample(dummy_server, seed=-7) != sample(dummy_server, seed=2**64 - 1)
+    assert sample(dummy_server) != sample(dummy_server)
 
 
 @pytest.mark.parametrize("narrow", [{"top_k": 1}, {"top_p": 1e-6}, {"top_p": 0}, {"min_p": 1}])
-def test_top_k_top_p_and_min_p_narrow_the_choice(seeded, narrow):
-    scores = complete(seeded, [1, 2, 3], temperature=2, logprobs=1, **narrow)["logprobs"]
+def test_top_k_top_p_and_min_p_narrow_the_choice(dummy_server, narrow):
+    scores = complete(dummy_server, [1, 2, 3], temperature=2, logprobs=1, **narrow)["logprobs"]
     assert scores["token_logprobs"] == [max(top.values()) for top in scores["top_logprobs"]]
 
 
-def test_model_without_a_tokenizer_streams_ids(seeded):
-    chunks = streamed(seeded, [1, 2, 3], max_tokens=5, logprobs=0, return_token_ids=True)
+def test_model_without_a_tokenizer_streams_ids(dummy_server):
+    chunks = streamed(dummy_server, [1, 2, 3], max_tokens=5, logprobs=0, return_token_ids=True)
     assert [chunk["text"] for chunk in chunks] == [""] * 5
     assert chunks[0]["prompt_token_ids"] == [1, 2, 3]
     assert all(chunk["logprobs"]["tokens"] == [f"token_id:{chunk['token_ids'][0]}"] for chunk in chunks)

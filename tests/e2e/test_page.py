@@ -176,7 +176,7 @@ def test_the_cause_of_a_failure_outlasts_the_server(page, tmp_path):
         assert "fell off the bus" in page["#notice"].text
 
 
-def test_follows_a_server_that_drains_goes_and_loads_again(page, dummy_model, seeded, tmp_path):
+def test_follows_a_server_that_drains_goes_and_loads_again(page, dummy_model, dummy_server, tmp_path):
     with contextlib.ExitStack() as stack:
         server = stack.enter_context(Server(*dummy_model, *SMALL, "--shutdown-timeout", 300))
         proxy = stack.enter_context(Proxy(server))
@@ -205,13 +205,13 @@ def test_follows_a_server_that_drains_goes_and_loads_again(page, dummy_model, se
         assert (is_dimmed(page), enabled_controls(page), page.alerts()) == (False, CONTROLS, [])
 
 
-def test_page_of_another_origin_cannot_drive_the_server(page, seeded):
+def test_page_of_another_origin_cannot_drive_the_server(page, dummy_server):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), http.server.BaseHTTPRequestHandler) as other:
         threading.Thread(target=other.serve_forever, daemon=True).start()
         page.driver.get(f"http://127.0.0.1:{other.server_port}")
         other.shutdown()
-    before = seeded.get("/layout")["switches"]
+    before = dummy_server.get("/layout")["switches"]
     script = "return fetch(arguments[0], {method: 'POST', mode: 'no-cors', body: arguments[1]}).then(() => 0, () => 0)"
-    page.run(script, f"{seeded.url}/layout", '{"layout": "ep"}')
-    seeded.wait_for_log('"POST /layout": 403')
-    assert seeded.get("/layout")["switches"] == before
+    page.run(script, f"{dummy_server.url}/layout", '{"layout": "ep"}')
+    dummy_server.wait_for_log('"POST /layout": 403')
+    assert dummy_server.get("/layout")["switches"] == before
