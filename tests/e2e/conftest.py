@@ -45,7 +45,7 @@ def dummy_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def seeded(dummy_model):
+def dummy_server(dummy_model):
     with Server(*dummy_model, "--max-model-len", 256, "--kv-cache-tokens", 16384) as server:
         yield server
 

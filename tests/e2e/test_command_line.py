@@ -194,7 +194,7 @@ def test_while_loading_health_is_503_and_a_signal_stops_at_once(tmp_path):
 def test_demo_falls_back_to_seeded_weights_offline(tmp_path):
     result = run("demo", "--device", "cpu", env={"HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)})
     assert result.returncode == 0, result.stderr
-    for words in ["Could not download", "seeded", "laptop", "12 replies, 483 tokens", "lived through 2 switches"]:
+    for words in ["Could not download", "dummy", "laptop", "12 replies, 483 tokens", "lived through 2 switches"]:
         assert words in result.stdout
     assert re.findall(r"switch +(\w+ → \w+)", result.stdout) == ["TP → EP", "EP → TP"]
     assert re.search(r"\d\s+\[TP→EP\][\d\s]+\[EP→TP\]\s+\d", result.stdout)

@@ -200,7 +200,7 @@ def test_follows_a_server_that_drains_goes_and_loads_again(page, dummy_model, du
         page.wait_for("#state", "loading")
         assert (is_dimmed(page), enabled_controls(page)) == (True, [])
 
-        proxy.mounts[""] = seeded
+        proxy.mounts[""] = dummy_server
         page.wait_for("#state", "serving")
         assert (is_dimmed(page), enabled_controls(page), page.alerts()) == (False, CONTROLS, [])
 
