@@ -122,5 +122,5 @@ install_package() {
 
 # Prints the folders of tests/ that make a GoogleTest binary, BUILD/tests/test_<folder>.
 gtest_suites() {
-  grep --files-with-matches '^moebius_test(' "$root"/tests/*/CMakeLists.txt | awk -F/ '{ print $(NF - 1) }'
+  grep --files-with-matches '^moebius_test(' --recursive --include CMakeLists.txt "$root/tests" | awk -F/ '{ print $(NF - 1) }'
 }

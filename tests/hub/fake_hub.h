@@ -1,5 +1,5 @@
 // A hub on a loopback port that serves one model, as much of the protocol as a download needs. Like some mirrors, it
-// lists no hashes. tests/e2e/stand_in_hub.py has them, and fails on demand.
+// lists no hashes. tests/support/stand_in_hub.py has them, and fails on demand.
 #pragma once
 
 #include <map>

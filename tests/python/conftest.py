@@ -1,4 +1,4 @@
-"""These tests import the package that PYTHONPATH names, or the one that is installed. Models come from tests/e2e."""
+"""These tests import the package that PYTHONPATH names, or the installed one. Models come from tests/support."""
 
 import re
 

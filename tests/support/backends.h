@@ -40,7 +40,7 @@ void on_every_rank(Backend& backend, const std::function<void(int rank)>& body);
                            testing::PrintToStringParamName())
 
 // Adds Suite.Case/cpu_collective and Suite.Case/cuda_collective. The latter has neither graphs nor NCCL, which needs a
-// process or a card for each rank: tests/e2e/test_nodes.py has those.
+// process or a card for each rank: tests/e2e/operation/test_nodes.py has those.
 #define MOEBIUS_ON_EVERY_TRANSPORT(Suite)                                                                        \
   INSTANTIATE_TEST_SUITE_P(, Suite,                                                                              \
                            testing::Values(::moebius::BackendKind::kCpu, ::moebius::BackendKind::kCpuCollective, \

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NoReturn, Self
 
 BINARY = Path(os.environ.get("MOEBIUS_BINARY", Path(__file__).parents[2] / "build" / "moebius"))
-FAULTY = BINARY.parent / "tests" / "faulty_moebius"  # of tests/faults
+FAULTY = BINARY.parent / "tests" / "faulty_moebius"  # of tests/support/faulty_moebius
 DEADLINE_SECONDS = 300  # turns a hang into a failure; nothing should come near it
 SWITCH_HIGH = 256
 

@@ -82,7 +82,7 @@ def test_switch_moves_the_same_bytes_by_every_transfer(reports):
 
 
 def test_every_report_is_drawn(reports, tmp_path):
-    script = Path(__file__).parents[2] / "benchmarks" / "reports" / "figures.py"
+    script = Path(__file__).parents[3] / "benchmarks" / "reports" / "figures.py"
     subprocess.run([sys.executable, script, *reports.iterdir(), "--out", tmp_path], check=True)
     for name in CASES:
         assert read(reports, name)["hardware"] in (tmp_path / f"{name}.svg").read_text()

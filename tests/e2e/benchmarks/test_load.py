@@ -9,7 +9,7 @@ from serving import BINARY, DEADLINE_SECONDS, environment
 
 
 def run_script(name, *arguments):
-    command = [sys.executable, Path(__file__).parents[2] / "benchmarks" / "load" / name, BINARY, *map(str, arguments)]
+    command = [sys.executable, Path(__file__).parents[3] / "benchmarks" / "load" / name, BINARY, *map(str, arguments)]
     result = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=DEADLINE_SECONDS)
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)
