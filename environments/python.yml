@@ -5,6 +5,7 @@ dependencies:
   - pytorch-cpu=2.13
   - transformers=5.17
   - pytest=9.1
+  - pytest-xdist=3.8
   - openai=2.29
   - prometheus_client=0.26
   - selenium=4.51
