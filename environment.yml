@@ -10,6 +10,7 @@ dependencies:
   - libhwy=1.4
   - libboost-headers=1.91
   - nlohmann_json=3.12
+  - simdutf=8.2
   - cli11=2.7
   - spdlog=1.17
   - indicators=2.3

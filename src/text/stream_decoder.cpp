@@ -1,6 +1,9 @@
 #include "text/stream_decoder.h"
 
+#include <simdutf.h>
+
 #include <algorithm>
+#include <array>
 #include <cstddef>
 
 namespace moebius {
@@ -8,46 +11,38 @@ namespace {
 
 constexpr std::string_view kReplacement = "\xEF\xBF\xBD";
 
-struct Character {
-  std::size_t needed_bytes;  // 0 if the first byte starts none
-  std::size_t valid_bytes;   // at least 1
-};
-
-// Measures the character that starts `bytes`, by the Unicode standard's table of well-formed UTF-8.
-Character measure(std::string_view bytes) {
-  const auto lead = static_cast<unsigned char>(bytes[0]);
-  if (lead < 0x80) {
-    return {1, 1};
-  }
-  if (lead < 0xC2 || lead > 0xF4) {
-    return {0, 1};
-  }
-  Character character{lead < 0xE0 ? 2U : (lead < 0xF0 ? 3U : 4U), 1};
-  // The second byte's range rules out overlong forms, surrogates and anything above U+10FFFF.
-  int lowest = lead == 0xE0 ? 0xA0 : (lead == 0xF0 ? 0x90 : 0x80);
-  int highest = lead == 0xED ? 0x9F : (lead == 0xF4 ? 0x8F : 0xBF);
-  for (const char next : bytes.substr(1, character.needed_bytes - 1)) {
-    if (static_cast<unsigned char>(next) < lowest || static_cast<unsigned char>(next) > highest) {
-      break;
-    }
-    ++character.valid_bytes;
-    lowest = 0x80;
-    highest = 0xBF;
-  }
-  return character;
+std::size_t valid_bytes(std::string_view bytes) {
+  return simdutf::validate_utf8_with_errors(bytes.data(), bytes.size()).count;
 }
 
-// Returns `bytes` as text, and leaves in it only a last character that more bytes could complete.
+// Whether more bytes could make a character of `start`, which is none yet. The range of every byte that may follow
+// has 0x80 or 0xBF at one end.
+bool can_be_completed(std::string_view start) {
+  return std::ranges::any_of(std::array{'\x80', '\xBF'}, [&](char filler) {
+    std::array character{filler, filler, filler, filler};
+    start.copy(character.data(), character.size());
+    return valid_bytes({character.data(), character.size()}) > 0;
+  });
+}
+
+// Returns `bytes` as text, and leaves in it only a last character that more bytes could complete. As in Python and
+// Rust, one U+FFFD stands for all the bytes of a character that breaks off.
 std::string take_text(std::string& bytes) {
   std::string text;
   std::string_view rest = bytes;
-  while (!rest.empty()) {
-    const Character character = measure(rest);
-    if (character.valid_bytes < character.needed_bytes && character.valid_bytes == rest.size()) {
+  while (true) {
+    const std::size_t valid = valid_bytes(rest);
+    text += rest.substr(0, valid);
+    rest.remove_prefix(valid);
+    std::size_t begun = 0;
+    while (begun < rest.size() && can_be_completed(rest.substr(0, begun + 1))) {
+      ++begun;
+    }
+    if (begun == rest.size()) {
       break;
     }
-    text += character.valid_bytes == character.needed_bytes ? rest.substr(0, character.valid_bytes) : kReplacement;
-    rest.remove_prefix(character.valid_bytes);
+    text += kReplacement;
+    rest.remove_prefix(std::max<std::size_t>(begun, 1));
   }
   bytes.erase(0, bytes.size() - rest.size());
   return text;

@@ -1,8 +1,9 @@
 #include "frontend/sglang/reply.h"
 
+#include <simdutf.h>
+
 #include <algorithm>
 #include <bit>
-#include <boost/beast/core/detail/base64.hpp>
 #include <cstdint>
 #include <optional>
 #include <utility>
@@ -25,12 +26,11 @@ class WordedList {
 };
 
 void write_base64_of_int32(JsonWriter& json, std::span<const ExpertId> routes) {
-  namespace base64 = boost::beast::detail::base64;
   static_assert(std::endian::native == std::endian::little);
   const std::vector<std::int32_t> wide(routes.begin(), routes.end());
   const std::span bytes = std::as_bytes(std::span(wide));
-  std::string quoted(base64::encoded_size(bytes.size()) + 2, '"');
-  base64::encode(quoted.data() + 1, bytes.data(), bytes.size());
+  std::string quoted(simdutf::base64_length_from_binary(bytes.size()) + 2, '"');
+  simdutf::binary_to_base64(reinterpret_cast<const char*>(bytes.data()), bytes.size(), quoted.data() + 1);
   json.raw(quoted);
 }
 
