@@ -1,37 +1,30 @@
-// What all of the Rust library's C interface uses; it is private to this layer. Handles other than a matcher's may be
-// shared by threads. No callback may throw.
+// How C++ calls the Rust library, whose functions are in exports.h. Handles other than a matcher's may be shared by
+// threads. No callback may throw.
 #pragma once
 
-#include <cstddef>
+#include <cstdint>
+#include <span>
 #include <string>
 #include <string_view>
 
 #include "base/error.h"
 #include "base/numbers.h"
+#include "bridge/exports.h"
 
 namespace moebius::bridge {
 
-struct Bytes {
-  const char* data;
-  std::size_t size;
-};
+using Bytes = View<std::uint8_t>;
 
-struct Tokens {
-  const TokenId* data;
-  std::size_t size;
-};
+inline Bytes bytes(std::string_view text) { return {reinterpret_cast<const std::uint8_t*>(text.data()), text.size()}; }
 
-// A function that takes one calls `write` once: with its answer if it returns true, else with the reason.
-struct Reply {
-  void* context;
-  void (*write)(void* context, Bytes bytes);
-};
+inline std::string_view text(Bytes bytes) { return {reinterpret_cast<const char*>(bytes.data), bytes.size}; }
 
-inline Bytes bytes(std::string_view text) { return {text.data(), text.size()}; }
+inline View<std::uint32_t> tokens(std::span<const TokenId> ids) {
+  return {reinterpret_cast<const std::uint32_t*>(ids.data()), ids.size()};
+}
 
 inline Reply reply_into(std::string& answer) {
-  return {&answer,
-          [](void* context, Bytes bytes) { static_cast<std::string*>(context)->assign(bytes.data, bytes.size); }};
+  return {&answer, [](void* context, Bytes bytes) { static_cast<std::string*>(context)->assign(text(bytes)); }};
 }
 
 // Returns a function's answer, or throws Error with its reason after `failure`.

@@ -15,7 +15,7 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "base/json_file.h"
-#include "bridge/hub.h"
+#include "bridge/bridge.h"
 
 namespace moebius {
 namespace {

@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "base/numbers.h"
-#include "bridge/hub.h"
+#include "bridge/bridge.h"
 
 namespace moebius {
 namespace {
@@ -25,7 +25,7 @@ bridge::Hub connect(const HubClient& client, const char* timeout_variable, bool 
           .model = bridge::bytes(client.model),
           .timeout_seconds = hub_timeout_seconds(timeout_variable),
           .retries = retries,
-          .warn = [](bridge::Bytes message) { spdlog::warn("{}", std::string_view(message.data, message.size)); }};
+          .warn = [](bridge::Bytes message) { spdlog::warn("{}", bridge::text(message)); }};
 }
 
 [[noreturn]] void throw_failure(const HubClient& client, const std::string& what, const std::string& reason) {

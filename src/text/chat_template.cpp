@@ -6,7 +6,7 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "base/json_file.h"
-#include "bridge/template.h"
+#include "bridge/bridge.h"
 #include "text/tokenizer_config.h"
 
 namespace moebius {

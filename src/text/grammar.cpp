@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "base/error.h"
-#include "bridge/grammar.h"
+#include "bridge/bridge.h"
 
 namespace moebius {
 namespace {
@@ -137,8 +137,7 @@ GrammarCompiler::GrammarCompiler(Tokenizer tokenizer, int vocabulary, std::vecto
   std::ranges::transform(state->spellings, views.begin(), bridge::bytes);
   bridge::GrammarsHandle* handle = nullptr;
   bridge::call("cannot index the vocabulary for grammars", bridge::moebius_grammars_open, state->tokenizer.handle(),
-               bridge::Spellings{views.data(), views.size()}, bridge::Tokens{end_tokens.data(), end_tokens.size()},
-               &handle);
+               bridge::View<bridge::Bytes>{views.data(), views.size()}, bridge::tokens(end_tokens), &handle);
   state->handle.reset(handle);
   state_ = std::move(state);
 }

@@ -5,7 +5,7 @@
 
 #include "base/error.h"
 #include "base/files.h"
-#include "bridge/tokenizer.h"
+#include "bridge/bridge.h"
 #include "text/tokenizer_recipe.h"
 
 namespace moebius {
@@ -50,7 +50,7 @@ struct Tokenizer::State {
     auto& tokens = static_cast<State*>(state)->tokens;
     if (token < kMaxVocabulary) {
       tokens.resize(std::max<std::size_t>(tokens.size(), token + 1));
-      tokens[token] = {std::string(bytes.data, bytes.size), special};
+      tokens[token] = {std::string(bridge::text(bytes)), special};
     }
   }
 
@@ -116,7 +116,7 @@ std::optional<std::vector<TokenId>> Tokenizer::encode_within(std::size_t most_to
 
 std::string Tokenizer::decode(std::span<const TokenId> tokens, SpecialTokens special) const {
   return bridge::call("cannot decode the tokens", bridge::moebius_tokenizer_decode, state_->handle.get(),
-                      bridge::Tokens{tokens.data(), tokens.size()}, special == SpecialTokens::kWith);
+                      bridge::tokens(tokens), special == SpecialTokens::kWith);
 }
 
 std::string_view Tokenizer::token_bytes(TokenId token) const {

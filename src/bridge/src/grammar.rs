@@ -10,6 +10,7 @@ use llguidance::toktrie::{SimpleVob, TokEnv, TokRxInfo, TokTrie, TokenId, Tokeni
 use llguidance::{Logger, ParserFactory, TokenParser};
 use tokenizers::Tokenizer;
 
+use crate::tokenizer::TokenizerHandle;
 use crate::{Reply, Result, View};
 
 struct Vocabulary {
@@ -30,9 +31,11 @@ impl TokenizerEnv for Vocabulary {
     }
 }
 
-/// The crate's own `Matcher` does not tell how much memory it holds.
+pub struct GrammarsHandle(ParserFactory);
+
+// The crate's own `Matcher` does not tell how much memory it holds.
 #[derive(Clone)]
-pub struct Matcher {
+pub struct MatcherHandle {
     parser: TokenParser,
     complete: bool,
     own_bytes: usize,
@@ -43,7 +46,7 @@ const ITEM_BYTES: usize = 16;
 const BYTES_PER_TEXT_BYTE: usize = 64;
 const LEXER_SLACK: usize = 2;
 
-impl Matcher {
+impl MatcherHandle {
     fn mask(&mut self) -> Result<SimpleVob> {
         if self.complete {
             return Ok(self.parser.token_env.tok_trie().eos_token_set());
@@ -77,38 +80,41 @@ impl Matcher {
     }
 }
 
+/// `spellings` has every token's bytes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn moebius_grammars_open(
-    tokenizer: &Arc<Tokenizer>,
+    tokenizer: &TokenizerHandle,
     spellings: View<View<u8>>,
     end_tokens: View<u32>,
-    opened: *mut *mut ParserFactory,
+    opened: *mut *mut GrammarsHandle,
     reply: Reply,
 ) -> bool {
     reply.with(|| {
         let words: Vec<_> = spellings.items().iter().map(|word| word.items().to_vec()).collect();
         let info = TokRxInfo::new(words.len().try_into()?, end_tokens.items()[0]);
         let trie = TokTrie::from(&info, &words).with_eos_tokens(end_tokens.items());
-        let vocabulary: TokEnv = Arc::new(Vocabulary { tokenizer: tokenizer.clone(), trie });
+        let vocabulary: TokEnv = Arc::new(Vocabulary { tokenizer: tokenizer.0.clone(), trie });
         let factory = ParserFactory::new_simple(&vocabulary)?;
-        unsafe { *opened = Box::into_raw(Box::new(factory)) };
+        unsafe { *opened = Box::into_raw(Box::new(GrammarsHandle(factory))) };
         Ok("")
     })
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn moebius_grammars_close(factory: *mut ParserFactory) {
-    drop(unsafe { Box::from_raw(factory) });
+pub unsafe extern "C" fn moebius_grammars_close(grammars: *mut GrammarsHandle) {
+    drop(unsafe { Box::from_raw(grammars) });
 }
 
+/// `notation` is "lark" or "regex", and `limits_json` llguidance's `ParserLimits`. Compiles on a thread of its own,
+/// which has a stack of `stack_bytes`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn moebius_matcher_open(
-    factory: &ParserFactory,
+    grammars: &GrammarsHandle,
     notation: View<u8>,
     source: View<u8>,
     limits_json: View<u8>,
     stack_bytes: usize,
-    opened: *mut *mut Matcher,
+    opened: *mut *mut MatcherHandle,
     reply: Reply,
 ) -> bool {
     reply.with(|| {
@@ -116,36 +122,37 @@ pub unsafe extern "C" fn moebius_matcher_open(
         let limits = serde_json::from_slice(limits_json.items())?;
         let compile = || {
             let grammar = GrammarInit::Serialized(TopLevelGrammar::from_tagged_str(notation, source)?);
-            factory.create_parser_from_init_ext(grammar, Logger::new(0, 0), Default::default(), limits)
+            grammars.0.create_parser_from_init_ext(grammar, Logger::new(0, 0), Default::default(), limits)
         };
         let mut parser = thread::scope(|scope| -> Result<_> {
             let compiling = thread::Builder::new().stack_size(stack_bytes).spawn_scoped(scope, compile)?;
             Ok(compiling.join().unwrap_or_else(|panic| resume_unwind(panic))?)
         })?;
         parser.start_without_prompt();
-        unsafe { *opened = Box::into_raw(Box::new(Matcher { parser, complete: false, own_bytes: 0 })) };
+        unsafe { *opened = Box::into_raw(Box::new(MatcherHandle { parser, complete: false, own_bytes: 0 })) };
         Ok("")
     })
 }
 
+/// The copy shares the lexer, under a lock.
 #[unsafe(no_mangle)]
-pub extern "C" fn moebius_matcher_copy(matcher: &Matcher) -> *mut Matcher {
+pub extern "C" fn moebius_matcher_copy(matcher: &MatcherHandle) -> *mut MatcherHandle {
     Box::into_raw(Box::new(matcher.clone()))
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn moebius_matcher_own_lexer(matcher: &mut Matcher) {
+pub extern "C" fn moebius_matcher_own_lexer(matcher: &mut MatcherHandle) {
     matcher.parser = matcher.parser.deep_clone();
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn moebius_matcher_close(matcher: *mut Matcher) {
+pub unsafe extern "C" fn moebius_matcher_close(matcher: *mut MatcherHandle) {
     drop(unsafe { Box::from_raw(matcher) });
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn moebius_matcher_mask(
-    matcher: &mut Matcher,
+    matcher: &mut MatcherHandle,
     mask: *mut u32,
     words: usize,
     reply: Reply,
@@ -158,13 +165,13 @@ pub unsafe extern "C" fn moebius_matcher_mask(
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn moebius_matcher_accept(matcher: &mut Matcher, token: u32, reply: Reply) -> bool {
+pub extern "C" fn moebius_matcher_accept(matcher: &mut MatcherHandle, token: u32, reply: Reply) -> bool {
     reply.with(|| matcher.accept(token).map(|()| ""))
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn moebius_matcher_try_text(
-    matcher: &mut Matcher,
+    matcher: &mut MatcherHandle,
     text: View<u8>,
     accepted: &mut bool,
     reply: Reply,
@@ -177,7 +184,7 @@ pub extern "C" fn moebius_matcher_try_text(
 
 #[unsafe(no_mangle)]
 pub extern "C" fn moebius_matcher_measure(
-    matcher: &Matcher,
+    matcher: &MatcherHandle,
     lexer_bytes: &mut usize,
     own_bytes: &mut usize,
     reply: Reply,

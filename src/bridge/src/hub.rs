@@ -24,28 +24,34 @@ const MAX_PAGES: usize = 1000;
 const ESCAPED_IN_REVISION: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 const ESCAPED_IN_NAME: &AsciiSet = &ESCAPED_IN_REVISION.remove(b'/');
 
+/// A call that takes one blocks, and makes its callbacks on the calling thread.
 #[repr(C)]
 pub struct Hub {
     endpoint: View<u8>,
     token: View<u8>,
+    /// For the user agent; may be empty.
     origin: View<u8>,
     model: View<u8>,
+    /// For an answer, and for each further piece of it.
     timeout_seconds: u32,
     retries: bool,
-    warn: extern "C" fn(View<u8>),
+    warn: extern "C" fn(message: View<u8>),
 }
 
 #[repr(C)]
-pub struct Download {
+pub struct HubDownload {
     commit: View<u8>,
     name: View<u8>,
     size: u64,
+    /// As for `moebius_hub_has_hash`. If it is empty, only the size is checked.
     hash: View<u8>,
     lock: View<u8>,
+    /// Where the bytes collect, and stay for the next try.
     partial: View<u8>,
     destination: View<u8>,
     context: *mut c_void,
-    go_on: extern "C" fn(*mut c_void, u64) -> bool,
+    /// Also asked while waiting.
+    go_on: extern "C" fn(context: *mut c_void, done_bytes: u64) -> bool,
 }
 
 impl Hub {
@@ -65,6 +71,7 @@ impl View<u8> {
     }
 }
 
+/// Answers with the hub's `sha` for the revision. A refusal's reason begins "HTTP 404 RevisionNotFound", or the like.
 #[unsafe(no_mangle)]
 pub extern "C" fn moebius_hub_commit(hub: &Hub, revision: View<u8>, reply: Reply) -> bool {
     reply.with(|| {
@@ -75,6 +82,7 @@ pub extern "C" fn moebius_hub_commit(hub: &Hub, revision: View<u8>, reply: Reply
     })
 }
 
+/// Answers with all the commit's files, in the format of huggingface_hub's `trees/COMMIT.json`.
 #[unsafe(no_mangle)]
 pub extern "C" fn moebius_hub_listing(hub: &Hub, commit: View<u8>, reply: Reply) -> bool {
     reply.with(|| {
@@ -97,8 +105,9 @@ pub extern "C" fn moebius_hub_listing(hub: &Hub, commit: View<u8>, reply: Reply)
     })
 }
 
+/// Leaves the true file at the destination. On failure nothing else is there.
 #[unsafe(no_mangle)]
-pub extern "C" fn moebius_hub_download(hub: &Hub, download: &Download, reply: Reply) -> bool {
+pub extern "C" fn moebius_hub_download(hub: &Hub, download: &HubDownload, reply: Reply) -> bool {
     reply.with(|| {
         let name = utf8_percent_encode(download.name.text()?, ESCAPED_IN_NAME);
         let url = hub.url(&format!("{}/resolve/{}/{name}", hub.model.text()?, download.commit.text()?))?;
@@ -106,6 +115,7 @@ pub extern "C" fn moebius_hub_download(hub: &Hub, download: &Download, reply: Re
     })
 }
 
+/// `hash` is a SHA-256, or the SHA-1 that git gives a blob, in hexadecimal.
 #[unsafe(no_mangle)]
 pub extern "C" fn moebius_hub_has_hash(path: View<u8>, hash: View<u8>, matches: &mut bool, reply: Reply) -> bool {
     reply.with(|| {

@@ -1,7 +1,7 @@
-//! The C interface, declared in a header for each module, to the crates that tokenize, render templates, match grammars
-//! and download models.
+//! The C interface to the crates that tokenize, render templates, match grammars and download models. cbindgen makes
+//! exports.h from it.
 //!
-//! Every entry point is unsafe for the same reason: its pointers must be as its header describes.
+//! Every entry point is unsafe for the same reason: its pointers must be valid.
 #![allow(clippy::missing_safety_doc)]
 
 mod grammar;
@@ -39,11 +39,12 @@ impl View<u8> {
     }
 }
 
-/// Where a call's answer goes. The caller copies it, so no memory changes hands.
+/// Where a call's answer goes. A function that takes one calls `write` once: with its answer if it returns true, else
+/// with the reason. The caller copies it, so no memory changes hands.
 #[repr(C)]
 pub struct Reply {
     context: *mut c_void,
-    write: extern "C" fn(*mut c_void, View<u8>),
+    write: extern "C" fn(context: *mut c_void, bytes: View<u8>),
 }
 
 impl Reply {

@@ -13,16 +13,17 @@ use crate::{Reply, View, python_json};
 use compiled::Compiled;
 use values::{BigInteger, invalid};
 
-pub struct Templates {
+pub struct TemplatesHandle {
     environment: Environment<'static>,
     by_name: HashMap<String, Compiled>,
 }
 
+/// Takes JSON objects: templates by name, and the values of variables that a render leaves out.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn moebius_templates_open(
     sources_json: View<u8>,
     defaults_json: View<u8>,
-    opened: *mut *mut Templates,
+    opened: *mut *mut TemplatesHandle,
     reply: Reply,
 ) -> bool {
     reply.with(|| {
@@ -35,18 +36,23 @@ pub unsafe extern "C" fn moebius_templates_open(
         for (name, source) in serde_json::from_slice::<HashMap<String, String>>(sources_json.items())? {
             by_name.insert(name, Compiled::new(&source)?);
         }
-        unsafe { *opened = Box::into_raw(Box::new(Templates { environment, by_name })) };
+        unsafe { *opened = Box::into_raw(Box::new(TemplatesHandle { environment, by_name })) };
         Ok("")
     })
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn moebius_templates_close(templates: *mut Templates) {
+pub unsafe extern "C" fn moebius_templates_close(templates: *mut TemplatesHandle) {
     drop(unsafe { Box::from_raw(templates) });
 }
 
+/// Renders "tool_use" if there is one and the variables have tools, else "default".
 #[unsafe(no_mangle)]
-pub extern "C" fn moebius_templates_render(templates: &Templates, variables_json: View<u8>, reply: Reply) -> bool {
+pub extern "C" fn moebius_templates_render(
+    templates: &TemplatesHandle,
+    variables_json: View<u8>,
+    reply: Reply,
+) -> bool {
     reply.with(|| {
         let variables = python_json::loads(variables_json.text()?)?;
         let tools = variables.get_attr("tools")?;

@@ -7,41 +7,53 @@ use tokenizers::{Decoder, Model, OffsetType, PreTokenizer, Tokenizer};
 
 use crate::{Reply, Result, View};
 
-type Handle = Arc<Tokenizer>;
+pub struct TokenizerHandle(pub Arc<Tokenizer>);
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn moebius_tokenizer_open(
     json: View<u8>,
     split_special_tokens: bool,
-    opened: *mut *mut Handle,
+    opened: *mut *mut TokenizerHandle,
     reply: Reply,
 ) -> bool {
     reply.with(|| {
         let mut tokenizer = Tokenizer::from_bytes(json.items())?;
         tokenizer.set_encode_special_tokens(split_special_tokens);
-        unsafe { *opened = Box::into_raw(Box::new(Arc::new(tokenizer))) };
+        unsafe { *opened = Box::into_raw(Box::new(TokenizerHandle(Arc::new(tokenizer)))) };
         Ok("")
     })
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn moebius_tokenizer_close(tokenizer: *mut Handle) {
+pub unsafe extern "C" fn moebius_tokenizer_close(tokenizer: *mut TokenizerHandle) {
     drop(unsafe { Box::from_raw(tokenizer) });
 }
 
+/// Answers with an array of token ids.
 #[unsafe(no_mangle)]
-pub extern "C" fn moebius_tokenizer_encode(tokenizer: &Handle, text: View<u8>, special: bool, reply: Reply) -> bool {
+pub extern "C" fn moebius_tokenizer_encode(
+    handle: &TokenizerHandle,
+    text: View<u8>,
+    special: bool,
+    reply: Reply,
+) -> bool {
     reply.with(|| {
-        let encoding = tokenizer.encode_fast(text.text()?, special)?;
+        let encoding = handle.0.encode_fast(text.text()?, special)?;
         Ok(encoding.get_ids().iter().flat_map(|id| id.to_ne_bytes()).collect::<Vec<_>>())
     })
 }
 
-/// Takes the steps of `encode` one by one, because its last may move a token's start past its spaces.
+/// Answers with an array of `size_t`: the character at which each token of the encoded text starts.
 #[unsafe(no_mangle)]
-pub extern "C" fn moebius_tokenizer_locate(tokenizer: &Handle, text: View<u8>, special: bool, reply: Reply) -> bool {
+pub extern "C" fn moebius_tokenizer_locate(
+    handle: &TokenizerHandle,
+    text: View<u8>,
+    special: bool,
+    reply: Reply,
+) -> bool {
     reply.with(|| {
-        let text = text.text()?;
+        let (tokenizer, text) = (&handle.0, text.text()?);
+        // Takes the steps of `encode` one by one, because its last may move a token's start past its spaces.
         let mut words = tokenizer.get_added_vocabulary().extract_and_normalize(tokenizer.get_normalizer(), text);
         if let Some(pre_tokenizer) = tokenizer.get_pre_tokenizer() {
             pre_tokenizer.pre_tokenize(&mut words)?;
@@ -59,28 +71,36 @@ pub extern "C" fn moebius_tokenizer_locate(tokenizer: &Handle, text: View<u8>, s
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn moebius_tokenizer_decode(tokenizer: &Handle, ids: View<u32>, special: bool, reply: Reply) -> bool {
-    reply.with(|| tokenizer.decode(ids.items(), !special))
+pub extern "C" fn moebius_tokenizer_decode(
+    handle: &TokenizerHandle,
+    ids: View<u32>,
+    special: bool,
+    reply: Reply,
+) -> bool {
+    reply.with(|| handle.0.decode(ids.items(), !special))
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn moebius_tokenizer_piece(tokenizer: &Handle, id: u32, reply: Reply) -> bool {
-    reply.with(|| Ok(tokenizer.id_to_token(id).unwrap_or_default()))
+pub extern "C" fn moebius_tokenizer_piece(handle: &TokenizerHandle, id: u32, reply: Reply) -> bool {
+    reply.with(|| Ok(handle.0.id_to_token(id).unwrap_or_default()))
 }
 
+/// Answers with an array of token ids, which is empty if the vocabulary lacks the piece.
 #[unsafe(no_mangle)]
-pub extern "C" fn moebius_tokenizer_find(tokenizer: &Handle, piece: View<u8>, reply: Reply) -> bool {
-    reply.with(|| Ok(tokenizer.token_to_id(piece.text()?).into_iter().flat_map(u32::to_ne_bytes).collect::<Vec<_>>()))
+pub extern "C" fn moebius_tokenizer_find(handle: &TokenizerHandle, piece: View<u8>, reply: Reply) -> bool {
+    reply.with(|| Ok(handle.0.token_to_id(piece.text()?).into_iter().flat_map(u32::to_ne_bytes).collect::<Vec<_>>()))
 }
 
+/// Visits the whole vocabulary, in no order.
 #[unsafe(no_mangle)]
 pub extern "C" fn moebius_tokenizer_visit(
-    tokenizer: &Handle,
+    handle: &TokenizerHandle,
     context: *mut c_void,
-    visit: extern "C" fn(*mut c_void, u32, View<u8>, bool),
+    visit: extern "C" fn(context: *mut c_void, token: u32, bytes: View<u8>, special: bool),
     reply: Reply,
 ) -> bool {
     reply.with(|| {
+        let tokenizer = &handle.0;
         let byte_level = decode_mid_text(tokenizer, "\u{120}")? == " ";
         for (piece, id) in tokenizer.get_vocab(true) {
             // An added token may be decoded as the normalizer spells it.

@@ -10,14 +10,14 @@ use aws_lc_rs::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 use reqwest::{StatusCode, Url};
 
 use super::http::{Attempt, Failure, POLL, Session, header};
-use super::{Download, Hub};
+use super::{Hub, HubDownload};
 use crate::Result;
 
 /// The hub's network refuses to send more than 50 GB in one response.
 const MAX_RANGE_BYTES: u64 = 1 << 30;
 const BUFFER_BYTES: usize = 1 << 20;
 
-impl Download {
+impl HubDownload {
     fn report(&self, done_bytes: u64) -> Result<u64> {
         if (self.go_on)(self.context, done_bytes) { Ok(done_bytes) } else { Err("called off".into()) }
     }
@@ -32,7 +32,7 @@ impl Download {
     }
 }
 
-pub fn fetch(hub: &Hub, url: &Url, download: &Download) -> Result<()> {
+pub fn fetch(hub: &Hub, url: &Url, download: &HubDownload) -> Result<()> {
     let (partial, destination) = (download.partial.path(), download.destination.path());
     let _lock = lock(hub, download)?;
     if download.is_at(destination)? {
@@ -62,7 +62,7 @@ pub fn fetch(hub: &Hub, url: &Url, download: &Download) -> Result<()> {
 }
 
 /// Writes one response into `file`, and says whether it was only a range.
-fn extend(session: &Session, url: &Url, download: &Download, file: &mut File) -> Attempt<bool> {
+fn extend(session: &Session, url: &Url, download: &HubDownload, file: &mut File) -> Attempt<bool> {
     let start = file.stream_position()?;
     let end = download.size.min(start + MAX_RANGE_BYTES);
     let range = (end - start < download.size).then(|| format!("bytes={start}-{}", end - 1));
@@ -94,7 +94,7 @@ fn extend(session: &Session, url: &Url, download: &Download, file: &mut File) ->
 }
 
 /// Waits for as long as another process holds the lock, which ends with that process at the latest.
-fn lock(hub: &Hub, download: &Download) -> Result<File> {
+fn lock(hub: &Hub, download: &HubDownload) -> Result<File> {
     let path = download.lock.path();
     // Users who share a cache must be able to wait on each other's locks.
     let file = File::options().append(true).create(true).open(path).or_else(|error| File::open(path).or(Err(error)))?;
