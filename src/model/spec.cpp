@@ -108,11 +108,11 @@ int count_stored_layers(const json& original) {
   return layers;
 }
 
-std::vector<TokenId> read_end_tokens(const json& ids, std::string_view file) {
+std::vector<TokenId> read_end_tokens(const json& ids) {
   std::vector<TokenId> tokens;
   for (const json& id : ids) {  // a lone number iterates as a list of one
     if (!id.is_number_unsigned() || id.get<std::uint64_t>() > std::numeric_limits<TokenId>::max()) {
-      throw Error(std::format("{}: eos_token_id is {}, but must be a token id or a list of them", file, ids.dump()));
+      throw Error(std::format("config.json: eos_token_id is {}, but must be a token id or a list of them", ids.dump()));
     }
     tokens.push_back(id.get<TokenId>());
   }
@@ -180,7 +180,7 @@ ModelSpec parse_model_spec(std::string_view config_text, std::string_view overri
   refuse_windows(config, family, model.max_positions);
   refuse_quantization(config);  // last, so that the checkpoint it advises will load
   if (config.has("eos_token_id")) {
-    model.end_tokens = read_end_tokens(config.at("eos_token_id"), "config.json");
+    model.end_tokens = read_end_tokens(config.at("eos_token_id"));
   }
   refuse_unknown(patch, original, config);
   return model;
@@ -190,15 +190,7 @@ ModelSpec read_model_spec(const std::filesystem::path& folder, std::string_view 
   if (!is_present(folder / "config.json")) {
     refuse_adapter(folder);
   }
-  ModelSpec model = parse_model_spec(read_text_file(folder / "config.json"), overrides);
-  constexpr std::string_view kGeneration = "generation_config.json";
-  json generation = read_optional_json(folder / kGeneration);
-  for (const TokenId token : read_end_tokens(generation["eos_token_id"], kGeneration)) {
-    if (std::ranges::find(model.end_tokens, token) == model.end_tokens.end()) {
-      model.end_tokens.push_back(token);
-    }
-  }
-  return model;
+  return parse_model_spec(read_text_file(folder / "config.json"), overrides);
 }
 
 }  // namespace moebius

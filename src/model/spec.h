@@ -58,7 +58,7 @@ struct ModelSpec {
   float branch_scale = 1.0F;     // multiplies what attention and experts add to the residual
   float logit_scale = 1.0F;
 
-  std::vector<TokenId> end_tokens;
+  std::vector<TokenId> end_tokens;  // of config.json; a ServedModel adds those of the model's other files
 
   [[nodiscard]] bool has_experts(int layer) const;
   [[nodiscard]] int expert_layers(Range among) const;
@@ -69,7 +69,7 @@ struct ModelSpec {
 // From the text of a config.json. `overrides` is a JSON object merged over it, or empty.
 ModelSpec parse_model_spec(std::string_view config, std::string_view overrides = {});
 
-// From a folder's config.json, with the end tokens of its generation_config.json if it has one.
+// From a folder's config.json.
 ModelSpec read_model_spec(const std::filesystem::path& folder, std::string_view overrides = {});
 
 // The angle that each pair of a head's dimensions turns by from one position to the next: head_size / 2 values.

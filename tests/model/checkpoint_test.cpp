@@ -321,16 +321,10 @@ TEST_F(CheckpointTest, ReadsOnlyShardsInsideTheFolder) {
   expect_refusal("is also in");
 }
 
-TEST_F(CheckpointTest, EndTokensComeFromBothConfigs) {
+TEST_F(CheckpointTest, TheSpecComesFromTheFoldersConfig) {
   EXPECT_THAT([&] { read_model_spec(folder_); }, ThrowsMessage<Error>(HasSubstr("config.json is missing")));
   write("config.json", kConfig);
-  write("generation_config.json", "{}");
   EXPECT_THAT(read_model_spec(folder_).end_tokens, ElementsAre(4));
-  write("generation_config.json", R"({"eos_token_id": [9, 4]})");
-  EXPECT_THAT(read_model_spec(folder_).end_tokens, ElementsAre(4, 9));
-  std::filesystem::remove(folder_ / "generation_config.json");
-  std::filesystem::create_symlink("gone", folder_ / "generation_config.json");
-  EXPECT_THAT([&] { read_model_spec(folder_); }, ThrowsMessage<Error>(HasSubstr("generation_config.json is a link")));
 }
 
 TEST(RequireFinite, AgreesWithTheStandardLibraryOnEveryValue) {

@@ -3,8 +3,10 @@
 #include <array>
 #include <filesystem>
 #include <format>
+#include <limits>
 #include <optional>
 #include <string_view>
+#include <vector>
 
 #include "base/error.h"
 #include "base/files.h"
@@ -75,6 +77,16 @@ void refuse_lacked_settings(const RequestFields& fields, const Json& overrides) 
   }
 }
 
+void read_end_tokens(const RequestFields& fields, std::vector<TokenId>& tokens) {
+  constexpr std::string_view kName = "eos_token_id";
+  if (const Json* ids = fields.find(kName); ids != nullptr && kind_of(*ids) == JsonKind::kList) {
+    const std::vector<TokenId> listed = fields.token_ids(kName, *ids, std::numeric_limits<TokenId>::max());
+    tokens.insert(tokens.end(), listed.begin(), listed.end());
+  } else if (const std::optional<int> id = fields.integer(kName, 0)) {
+    tokens.push_back(*id);
+  }
+}
+
 }  // namespace
 
 void read_generation_config(ServedModel& model) {
@@ -91,6 +103,9 @@ void read_generation_config(ServedModel& model) {
       model.defaults.temperature = 0.0F;
     }
     model.default_max_tokens = fields.integer("max_new_tokens", 1);
+    if (file == own_file) {  // the spec has those of config.json, after the overrides
+      read_end_tokens(fields, model.spec.end_tokens);
+    }
   } catch (const Error& error) {
     throw Error("in " + file.string() + ", " + error.what());
   }

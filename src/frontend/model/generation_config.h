@@ -5,8 +5,8 @@
 
 namespace moebius {
 
-// Sets the model's defaults from the files in its folder. Throws an Error that names any setting that would change
-// what transformers generates, and that Moebius lacks, unless the model's overrides set it to null.
+// Sets the model's defaults, and adds to its end tokens, from the files in its folder. Throws an Error that names any
+// setting that would change what transformers generates, and that Moebius lacks, unless the overrides set it to null.
 void read_generation_config(ServedModel& model);
 
 }  // namespace moebius

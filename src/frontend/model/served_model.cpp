@@ -1,6 +1,6 @@
 #include "frontend/model/served_model.h"
 
-#include <algorithm>
+#include <set>
 #include <system_error>
 #include <utility>
 
@@ -25,22 +25,14 @@ std::optional<std::string> read_template_source(const std::optional<std::string>
   return given;
 }
 
-// A chat model that was tuned from a base model often names the end of its turn nowhere else.
-void add_tokenizers_end_token(const Tokenizer& tokenizer, ModelSpec& spec) {
-  const std::optional<TokenId> token = tokenizer.end_token();
-  if (token && *token < spec.vocabulary && std::ranges::find(spec.end_tokens, *token) == spec.end_tokens.end()) {
-    spec.end_tokens.push_back(*token);
+// Leaves each once, in order. A configuration whose vocabulary was cut down still names its old ones, which go.
+void prune_end_tokens(ModelSpec& spec) {
+  std::set<TokenId> seen;
+  for (const TokenId token : std::exchange(spec.end_tokens, {})) {
+    if (token < spec.vocabulary && seen.insert(token).second) {
+      spec.end_tokens.push_back(token);
+    }
   }
-}
-
-std::optional<GrammarCompiler> index_vocabulary(const ServedModel& model) {
-  std::vector<TokenId> end_tokens = model.spec.end_tokens;
-  // A configuration whose vocabulary was cut down still names its old ones.
-  std::erase_if(end_tokens, [&](TokenId token) { return token < 0 || token >= model.spec.vocabulary; });
-  if (end_tokens.empty()) {
-    return std::nullopt;
-  }
-  return GrammarCompiler(*model.tokenizer, model.spec.vocabulary, std::move(end_tokens), model.syntax.markers());
 }
 
 }  // namespace
@@ -63,10 +55,16 @@ ServedModel read_served_model(std::string name, const std::filesystem::path& fol
                     .folder = std::filesystem::absolute(folder),
                     .hf_overrides = std::string(hf_overrides)};
   read_generation_config(model);
-  if (!Tokenizer::exists_in(folder)) {
+  if (Tokenizer::exists_in(folder)) {
+    // A chat model that was tuned from a base model often names the end of its turn nowhere else.
+    if (const std::optional<TokenId> token = model.tokenizer.emplace(folder).end_token()) {
+      model.spec.end_tokens.push_back(*token);
+    }
+  }
+  prune_end_tokens(model.spec);
+  if (!model.tokenizer) {
     return model;
   }
-  add_tokenizers_end_token(model.tokenizer.emplace(folder), model.spec);
   model.chat_template = ChatTemplate::load(folder, read_template_source(options.chat_template));
   if (model.chat_template) {
     model.syntax = recognise_syntax(*model.chat_template);
@@ -75,7 +73,9 @@ ServedModel read_served_model(std::string name, const std::filesystem::path& fol
   if (options.tool_call_parser) {
     model.syntax.tools = &tool_format_named(*options.tool_call_parser);
   }
-  model.grammars = index_vocabulary(model);
+  if (!model.spec.end_tokens.empty()) {
+    model.grammars.emplace(*model.tokenizer, model.spec.vocabulary, model.spec.end_tokens, model.syntax.markers());
+  }
   return model;
 }
 

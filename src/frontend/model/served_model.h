@@ -24,7 +24,7 @@ struct SamplingSettings {
 
 struct ServedModel {
   std::string name;
-  ModelSpec spec;                      // with the tokenizer's end token among its own
+  ModelSpec spec;                      // with the end tokens of all the model's files
   std::optional<Tokenizer> tokenizer;  // without one, prompts are token ids and replies have no text
   std::optional<ChatTemplate> chat_template;
   ReplySyntax syntax;

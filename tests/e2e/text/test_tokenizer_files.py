@@ -1,6 +1,7 @@
 """A folder's tokenizer is the one that transformers builds from the same files, or is refused by name."""
 
 import json
+import re
 import random
 
 import pytest
@@ -201,7 +202,7 @@ def test_a_link_to_nothing_is_an_error(name, tmp_path):
 @pytest.mark.parametrize("name", OPTIONAL_JSON)
 def test_deep_nesting_is_an_error(name, tmp_path):
     write_folder(tmp_path, byte_level()).joinpath(name).write_text('{"a": ' + "[" * 200_000 + "]" * 200_000 + "}")
-    assert f"{name} is nested more than" in refusal(tmp_path)
+    assert re.search(f"{name} (is nested|nests) more than", refusal(tmp_path))
 
 
 @pytest.mark.parametrize(
