@@ -1,3 +1,6 @@
+// Why not a library: a chat chunk took 0.23 us of CPU time here, 0.69 with Boost.JSON 1.91 in a stack arena (0.33 with
+// the chunk's head spliced in by hand), and 2.8 with nlohmann 3.12. Boost wrote long lists of ids in 0.6 of our time,
+// but it widens floats, so logprobs took 1.6 times as long and 1.5 times the bytes.
 #include "frontend/json/json_writer.h"
 
 namespace moebius {

@@ -11,6 +11,9 @@ namespace moebius {
 namespace {
 
 // The library's own builder searches an ordered object for each key that it adds, and copies the object as it grows.
+// In CPU time, an object of 50,000 keys took it 2.6 s and this one 54 ms; 131,072 token ids took both about 15 ms.
+// Boost.JSON 1.91 took 7 and 4 ms, but it rounds integers beyond 64 bits, which chat templates must print in full, and
+// cannot limit the number of values, so it would need a builder of ours too.
 class Builder {
  public:
   Json root;
