@@ -22,7 +22,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from server_process import HOST, PATIENCE_SECONDS, LoadError, ServerProcess, encode_post, serving
+from server_process import DEADLINE_SECONDS, HOST, ServerError, ServerProcess, encode_post
 
 PATH = "/v1/completions"
 VOCABULARY = 256
@@ -30,7 +30,7 @@ MODEL = {"model_type": "qwen3_moe", "vocab_size": VOCABULARY, "num_hidden_layers
 MODEL |= {"hidden_size": 64, "head_dim": 64, "num_attention_heads": 2, "num_key_value_heads": 1, "rope_theta": 1e6}
 MODEL |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 FLAGS = ["--load-format", "dummy", "--device", "cpu", "--layout", "tp", "--switch-high", "256"]
-# Fewer seats than clients, so that some requests are always in the queue.
+# Fewer request slots than clients, so that some requests are always in the queue.
 FLAGS += ["--max-num-seqs", "16", "--kv-cache-tokens", "8192", "--disable-log-requests"]
 CLIENTS = 24
 KINDS = {"whole": 35, "streamed": 35, "bad": 10, "hang-up": 20}
@@ -41,7 +41,7 @@ BAD_BODIES = [b"", b'{"prompt": [1', b"\xff\xfe", b"[" * 100]
 
 def require(holds: bool, complaint: str) -> None:
     if not holds:
-        raise LoadError(complaint)
+        raise ServerError(complaint)
 
 
 def make_request(generator: random.Random) -> tuple[dict[str, Any], list[int]]:
@@ -83,7 +83,7 @@ def hang_up(port: int, generator: random.Random) -> None:
     request = encode_post(PATH, json.dumps(body).encode())
     sent = {"connected": 0, "in the head": 30, "in the body": len(request) - 5}.get(phase, len(request))
     awaited = {"accepted": b" 200 OK", "decoding": b"data: "}.get(phase, b"")
-    with socket.create_connection((HOST, port), PATIENCE_SECONDS) as peer:
+    with socket.create_connection((HOST, port), DEADLINE_SECONDS) as peer:
         peer.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", generator.getrandbits(1), 0))  # a reset
         peer.sendall(request[:sent])
         if phase == "unstreamed":
@@ -104,12 +104,12 @@ class Soak:
 
     def switch(self) -> None:
         with self.switching:
-            layout = "ep" if self.server.ask("/layout")["layout"] == "tp" else "tp"
-            self.switches_under_load += self.server.ask("/layout", {"layout": layout})["last_switch"]["requests"] > 0
+            layout = "ep" if self.server.get("/layout")["layout"] == "tp" else "tp"
+            self.switches_under_load += self.server.post("/layout", {"layout": layout})["last_switch"]["requests"] > 0
 
     def run_client(self, first: int) -> list[str]:
         requests, kinds = self.options.requests, []
-        connection = http.client.HTTPConnection(HOST, self.server.port, timeout=PATIENCE_SECONDS)
+        connection = self.server.connect()
         with contextlib.closing(connection):
             for index in range(first, requests, CLIENTS):
                 if self.failed:
@@ -136,9 +136,9 @@ class Soak:
                 client.add_done_callback(lambda done: setattr(self, "failed", self.failed or bool(done.exception())))
             kinds = collections.Counter(kind for client in clients for kind in client.result())
 
-        deadline = time.monotonic() + PATIENCE_SECONDS
+        deadline = time.monotonic() + DEADLINE_SECONDS
         while True:
-            files, status = self.server.open_files(), self.server.ask("/layout")
+            files, status = self.server.open_files(), self.server.get("/layout")
             if files <= idle_files and not (status["running"] or status["waiting"] or status["kv_pages_used"]):
                 break
             require(time.monotonic() < deadline, f"{files - idle_files} files are left open, and /layout has {status}")
@@ -167,9 +167,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(MODEL))
         try:
-            with serving(options.binary, [folder, *FLAGS]) as server:
+            with ServerProcess(options.binary, [folder, *FLAGS, "--host", HOST]) as server:
                 report = Soak(server, options).run()
-        except (LoadError, OSError, http.client.HTTPException) as error:
+        except (ServerError, OSError, http.client.HTTPException) as error:
             sys.exit(f"error: {error}")
     print(json.dumps(report))
 

@@ -23,7 +23,7 @@ from collections.abc import Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from server_process import HOST, PATIENCE_SECONDS, LoadError, ServerProcess, encode_post, serving
+from server_process import DEADLINE_SECONDS, HOST, ServerError, ServerProcess, encode_post
 
 WARM_UP_STEPS = 4  # as in `moebius bench step`
 # A model's generation_config.json may turn these on, and `moebius bench step` does not read it.
@@ -41,7 +41,7 @@ class Stream:
     def read(self) -> None:
         data = self.socket.recv(1 << 16)
         if not data:
-            raise LoadError(f"a stream ended early, with: {self.last_read[-400:].decode(errors='replace')}")
+            raise ServerError(f"a stream ended early, with: {self.last_read[-400:].decode(errors='replace')}")
         self.arrivals.extend([time.monotonic()] * (self.last_read[-1:] + data).count(b"\n\n"))
         self.last_read = data
 
@@ -70,16 +70,16 @@ def hold_streams(parent: Connection, port: int, requests: list[bytes], tokens: i
                     short.remove(key.data)
                     if not short:
                         parent.send(None)
-    except (LoadError, OSError) as error:
+    except (ServerError, OSError) as error:
         parent.send(error)
 
 
 def hear_from(clients: list[Connection]) -> list[Any]:
     reports: dict[object, Any] = {}
     while pending := [client for client in clients if client not in reports]:
-        ready = wait(pending, PATIENCE_SECONDS)
+        ready = wait(pending, DEADLINE_SECONDS)
         if not ready:
-            raise LoadError("the streams stalled: is the KV cache large enough for all of them?")
+            raise ServerError("the streams stalled: is the KV cache large enough for all of them?")
         for client in (client for client in pending if client in ready):
             reports[client] = client.recv()
             if isinstance(reports[client], Exception):
@@ -88,9 +88,9 @@ def hear_from(clients: list[Connection]) -> list[Any]:
 
 
 def make_requests(server: ServerProcess, options: argparse.Namespace) -> list[bytes]:
-    room = server.ask("/v1/models")["data"][0]["max_model_len"] - options.context
+    room = server.get("/v1/models")["data"][0]["max_model_len"] - options.context
     if room <= WARM_UP_STEPS + options.steps:
-        raise LoadError(f"--context and --steps do not fit the model's length of {room + options.context} tokens")
+        raise ServerError(f"--context and --steps do not fit the model's length of {room + options.context} tokens")
     fields = {"stream": True, "ignore_eos": True, "max_tokens": room, "temperature": options.temperature}
     generator = random.Random(0)
     prompts = (generator.choices(range(options.vocabulary), k=options.context) for _ in range(options.streams))
@@ -131,13 +131,15 @@ def time_server(server: ServerProcess, options: argparse.Namespace) -> dict[str,
 
         hear_from(clients)
         next_phase()
-        status, loaded_bytes = server.ask("/layout"), server.resident_bytes()
+        status, loaded_bytes = server.get("/layout"), server.resident_bytes()
         arrivals = [times for report in next_phase() for times in report]
     finally:
         for process in processes:
             process.kill()
     if status["running"] != options.streams or status["preemptions"]:
-        raise LoadError(f"the streams did not all decode together: is the KV cache large enough? /layout has {status}")
+        raise ServerError(
+            f"the streams did not all decode together: is the KV cache large enough? /layout has {status}"
+        )
     rate, generated = rate_in_window(arrivals, options.steps)
     return {
         "mean_context_tokens": options.context + generated,
@@ -152,7 +154,7 @@ def time_engine(arguments: list[str], options: argparse.Namespace) -> dict[str, 
     command = [options.binary, "bench", "step", *arguments, *case, "--temperature", str(options.temperature), "--json"]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode != 0:
-        raise LoadError(f"`moebius bench step` exited with {result.returncode}:\n{result.stderr[-1000:]}")
+        raise ServerError(f"`moebius bench step` exited with {result.returncode}:\n{result.stderr[-1000:]}")
     report = json.loads(result.stdout)
     return {"hardware": report["hardware"], "engine_tokens_per_second": options.streams / report["cases"][0]["seconds"]}
 
@@ -180,9 +182,9 @@ def main() -> None:
     report = {name: getattr(options, name) for name in ["streams", "context", "steps", "layout", "clients"]}
     try:
         report |= time_engine(arguments, options)
-        with serving(options.binary, [*arguments, "--no-switching"]) as server:
+        with ServerProcess(options.binary, [*arguments, "--no-switching", "--host", HOST]) as server:
             report |= time_server(server, options)
-    except (LoadError, OSError) as error:
+    except (ServerError, OSError) as error:
         sys.exit(f"error: {error}")
     report["ratio"] = report["http_tokens_per_second"] / report["engine_tokens_per_second"]
     print(json.dumps(report, indent=2))
