@@ -75,7 +75,7 @@ class ServerProcess:
             raise
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, *_: object) -> None:
         # Also after an exception, since a crash explains whatever the clients saw.
         was_running = self.process.returncode is None
         if self.stop() != 0 and was_running:

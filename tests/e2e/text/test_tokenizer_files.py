@@ -1,8 +1,8 @@
 """A folder's tokenizer is the one that transformers builds from the same files, or is refused by name."""
 
 import json
-import re
 import random
+import re
 
 import pytest
 from serving import Server, run
