@@ -20,12 +20,27 @@ def test_every_case_runs_in_both_layouts(dummy_model):
     loads = [("decode", 1, 20), ("decode", 40, 33), ("prefill", 3, 100)]
     assert cases == [(layout, *load) for layout in ["tp", "ep"] for load in loads]
     for case in report["cases"]:
-        assert case["ratio"] == pytest.approx(case["seconds"] / case["floor_seconds"])
         assert 0 <= case["idle_share"] < 1
         if case["requests"] == 1:
             assert case["experts_per_layer"] == config["num_experts_per_tok"]
         else:
             assert config["num_experts_per_tok"] < case["experts_per_layer"] <= config["num_experts"]
+
+
+def test_the_ratio_is_to_the_time_that_the_models_arithmetic_needs(dummy_model):
+    # At a million operations a second the arithmetic is the whole roofline, whatever this machine's memory does.
+    report = json.loads(bench(dummy_model, "--prefill", "3x100", "--tflops", 1e-6, "--json").stdout)
+    # A token meets these weights in each of TINY_CONFIG's two layers: Q, K and V; the output; the router; two experts.
+    weights = 64 * (128 + 64 + 64) + 128 * 64 + 64 * 4 + 2 * 3 * 64 * 64
+    attention = 2 * 128 * 50  # scores and values, over half of the prompt on average
+    products = 2 * 300 * (weights + attention) + 3 * 64 * 320  # only a prompt's last token gets logits
+    expected_seconds = 2 * products / 1e6
+    prefills = [case for case in report["cases"] if case["phase"] == "prefill"]
+    assert [case["layout"] for case in prefills] == ["tp", "ep"]
+    for case in prefills:
+        assert case["floor_seconds"] == pytest.approx(expected_seconds)
+        assert case["seconds"] > 0
+        assert case["ratio"] == pytest.approx(case["seconds"] / expected_seconds)
 
 
 def test_the_table_has_a_row_for_a_case(dummy_model):

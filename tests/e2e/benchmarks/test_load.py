@@ -16,9 +16,9 @@ def run_script(name, *arguments):
 
 
 def test_a_short_soak_loses_and_leaks_nothing():
-    # So short a run is all warm-up, and a sanitizer holds on to what is freed.
-    report = run_script("soak.py", "--requests", 1000, "--switches", 20, "--max-growth-mib", "inf")
+    # The soak fails if files or KV pages stay in use, or if memory grows by about 500 bytes a request.
+    report = run_script("soak.py", "--requests", 2500, "--switches", 20, "--max-growth-mib", 1)
     assert report["requests"].keys() == {"whole", "streamed", "bad", "hang-up"}
-    assert sum(report["requests"].values()) == 1000
+    assert sum(report["requests"].values()) == 2500
     assert report["switches"] == 20
     assert report["switches_under_load"] > 0
