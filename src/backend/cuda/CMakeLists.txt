@@ -1,13 +1,19 @@
 find_package(CUDAToolkit 13.0 REQUIRED)
 # Hopper gets its own instructions, Ampere and Ada the portable kernels, and later cards those same kernels from PTX.
 set(MOEBIUS_CUDA_ARCHITECTURES "80;90a-real" CACHE STRING "GPU architectures to build for")
+option(MOEBIUS_KERNEL_REPORT "Print each kernel's registers and memory, and all of ptxas's notes" OFF)
 
 function(moebius_kernels target)
   set_target_properties(${target} PROPERTIES CUDA_ARCHITECTURES "${MOEBIUS_CUDA_ARCHITECTURES}" CUDA_STANDARD 20
                                              CUDA_RUNTIME_LIBRARY None)
-  # ccache preprocesses for one architecture, and so would miss changes to code that only another one gets.
-  set_target_properties(${target} PROPERTIES CUDA_COMPILER_LAUNCHER "")
   set(options --expt-relaxed-constexpr -Xcompiler=-Wno-narrowing -diag-suppress=2361 -Xptxas=-warn-spills)
+  set(output quiet)
+  if(MOEBIUS_KERNEL_REPORT)
+    set(output verbose)
+    list(APPEND options -Xptxas=-v)
+  endif()
+  set_property(TARGET ${target} PROPERTY CUDA_COMPILER_LAUNCHER
+               "${PROJECT_SOURCE_DIR}/scripts/lib/run_nvcc" ${output} ${CMAKE_CXX_COMPILER_LAUNCHER})
   target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${options}>")
 endfunction()
 
