@@ -5,6 +5,7 @@ option(MOEBIUS_CUDA "Build the CUDA back end" OFF)
 option(MOEBIUS_TESTS "Build the tests" OFF)
 option(MOEBIUS_PYTHON "Build the Python module" OFF)
 set(MOEBIUS_SANITIZERS "" CACHE STRING "What to pass to -fsanitize, such as address,undefined")
+set(MOEBIUS_EDITED_FOLDER "" CACHE STRING "A folder of src/ to optimise less, so that it compiles in half the time")
 
 # Most of a file's compile time goes to the library templates that it shares with its neighbours. So each folder is
 # compiled as one unit, and private names must differ within a folder.

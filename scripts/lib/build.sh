@@ -6,6 +6,8 @@ source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
 
 build_dir=$(realpath --canonicalize-missing "${MOEBIUS_BUILD_DIR:-$root/build}")
 
+edited_folder= # of src/, if only that folder's tests are to be built
+
 # What CUDA 13 and our kernels need.
 min_driver=580
 min_compute_capability=8
@@ -91,7 +93,7 @@ set_up() {
   local needed=(toolchain "${@:2}")
   [[ $1 == OFF ]] || needed+=(cuda)
   announce_parts "${needed[@]}"
-  announce_build "$1"
+  [[ -n $edited_folder ]] || announce_build "$1"
   install_parts "${needed[@]}"
   use_toolchain
 }
@@ -100,10 +102,11 @@ set_up() {
 prepare() {
   local cuda options=()
   cuda=$(choose_cuda) || exit
+  [[ $cuda == OFF ]] || options+=("MOEBIUS_KERNEL_REPORT=${MOEBIUS_KERNEL_REPORT:-OFF}")
   [[ " $* " != *" gtest "* ]] || options+=(MOEBIUS_TESTS=ON)
   [[ " $* " != *" bindings "* ]] || options+=(MOEBIUS_PYTHON=ON "Python_EXECUTABLE=$env_dir/python/bin/python")
   set_up "$cuda" "$@"
-  configure "$build_dir" "MOEBIUS_CUDA=$cuda" "${options[@]}"
+  configure "$build_dir" "MOEBIUS_CUDA=$cuda" "MOEBIUS_EDITED_FOLDER=$edited_folder" "${options[@]}"
 }
 
 # For pip, whose back end runs CMake itself in the environment that this leaves.
@@ -120,7 +123,8 @@ install_package() {
   cmake --install "$build_dir" --component python --prefix "$1" >/dev/null
 }
 
-# Prints the folders of tests/ that make a GoogleTest binary, BUILD/tests/test_<folder>.
+# Prints the folders of tests/ that make a GoogleTest binary. That of backend/cpu is BUILD/tests/test_cpu.
 gtest_suites() {
-  grep --files-with-matches '^moebius_test(' --recursive --include CMakeLists.txt "$root/tests" | awk -F/ '{ print $(NF - 1) }'
+  (cd "$root/tests" && grep --recursive --files-with-matches --include CMakeLists.txt '^moebius_test(') |
+    xargs dirname | sort
 }
