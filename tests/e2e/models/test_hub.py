@@ -72,9 +72,11 @@ class User:
         return self.finish(self.start(*flags, **variables), reply="")
 
     def python(self, **options):
-        return huggingface_hub.snapshot_download(
+        folder = huggingface_hub.snapshot_download(
             MODEL, cache_dir=self.cache, endpoint=self.hub.url, token=False, **options
         )
+        time.sleep(0.02)  # files' times advance in ticks of up to 10 ms, and a later write must look later
+        return folder
 
     def path(self, name):
         return self.repository / "snapshots" / self.hub.refs["main"] / name
