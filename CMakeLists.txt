@@ -38,7 +38,7 @@ target_compile_definitions(boost_headers INTERFACE BOOST_ASIO_NO_DEPRECATED)
 include(cmake/Layers.cmake)
 
 set(layers base model bridge text hub device network collective layout schedule backend/cpu backend/cuda_memory runtime
-           engine bench check launch frontend http server cli)
+           engine bench check frontend launch http server cli)
 if(MOEBIUS_CUDA)
   enable_language(CUDA)
   list(INSERT layers 0 backend/cuda)

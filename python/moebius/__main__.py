@@ -1,19 +1,19 @@
-"""The `moebius` command."""
+"""Starts the `moebius` command, which is a binary in this package."""
 
 import os
 import signal
 import sys
+from importlib.resources import files
+from typing import NoReturn
 
-from moebius import _core
 
-
-def main() -> int:
-    # Python's own handlers would wait for the command to return.
-    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
+def main() -> NoReturn:
+    # Python ignores these, and the binary would inherit that.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    return _core.run_command_line([b"moebius", *map(os.fsencode, sys.argv[1:])])
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    binary = str(files("moebius") / "bin" / "moebius")
+    os.execv(binary, [binary, *sys.argv[1:]])
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

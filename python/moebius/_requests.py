@@ -1,50 +1,53 @@
-"""Words a call as requests of the HTTP API, whose reader checks them and applies the template."""
+"""Brings a call's prompts and parameters into plain types. The front end checks them, as it does the server's."""
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from moebius import _core
 from moebius.sampling import SamplingParams
 
-MAX_LOGPROBS = 20
+
+class Request(NamedTuple):
+    prompt: str | list[int] | None
+    """None for a chat."""
+    chat: Mapping[str, Any]
+    """What the chat template gets."""
 
 
 def plain(value: Any) -> Any:
-    """Arrays and their scalars become lists and numbers."""
-    return value.tolist() if hasattr(value, "tolist") else value
+    """Arrays, their scalars and other sequences become lists and numbers."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return list(value) if isinstance(value, Sequence) and not isinstance(value, str | bytes | list) else value
 
 
 def for_json(value: Any) -> Any:
-    if hasattr(value, "tolist"):
-        return value.tolist()
     if isinstance(value, Mapping):
         return dict(value)
-    if isinstance(value, Sequence) and not isinstance(value, bytes):
-        return list(value)
+    if (converted := plain(value)) is not value:
+        return converted
     raise TypeError(f"a request cannot hold a {type(value).__name__}")
 
 
-def list_prompts(prompts: Any) -> list[Any]:
+def list_prompts(prompts: Any) -> list[str | list[int]]:
     prompts = plain(prompts)
-    batch = [prompts] if isinstance(prompts, str | bytes | Mapping) else [plain(prompt) for prompt in prompts]
+    batch: list[Any] = (
+        [prompts] if isinstance(prompts, str | bytes | Mapping) else [plain(prompt) for prompt in prompts]
+    )
     if batch and isinstance(batch[0], int):
         return [batch]
     return [bare_prompt(prompt) for prompt in batch]
 
 
-def bare_prompt(prompt: Any) -> Any:
+def bare_prompt(prompt: Any) -> str | list[int]:
     if isinstance(prompt, Mapping):
         if set(prompt) not in ({"prompt"}, {"prompt_token_ids"}):
             raise ValueError(f"a prompt's one key must be 'prompt' or 'prompt_token_ids', and it has {list(prompt)}")
         (prompt,) = map(plain, prompt.values())
-    # The API would take such a list for a batch.
-    if (
-        isinstance(prompt, Sequence)
-        and not isinstance(prompt, str)
-        and prompt
-        and not isinstance(plain(prompt[0]), int)
-    ):
+    if not isinstance(prompt, str | list):
+        raise TypeError(f"a prompt must be text or token ids, not {type(prompt).__name__}")
+    if isinstance(prompt, list) and prompt and not isinstance(plain(prompt[0]), int):
         raise TypeError(f"a prompt must be text or token ids, not a list of {type(prompt[0]).__name__}")
     return prompt
 
@@ -61,24 +64,19 @@ def params_for_each(
     return list(params)
 
 
-def word_request(fields: Mapping[str, Any], params: SamplingParams | None) -> tuple[str, _core.Extras]:
+def plain_params(params: SamplingParams) -> dict[str, Any]:
+    values = {name: plain(value) for name, value in vars(params).items()}
+    if isinstance(params.logit_bias, Mapping):
+        # OpenAI's API has its keys as text.
+        values["logit_bias"] = {
+            int(token) if isinstance(token, str) and token.isdecimal() else token: bias
+            for token, bias in params.logit_bias.items()
+        }
+    return values | {name: bool(values[name]) for name in ("tempered_logprobs", "return_routed_experts")}
+
+
+def add_to_batch(batch: _core.Batch, request: Request, params: SamplingParams | None) -> None:
     """Without `params`, the model's generation_config.json has its say."""
-    body = {**fields, "stream": True}
-    extras = _core.Extras(until_full=False, tempered_logprobs=False, prompt_logprobs=-1, routed_experts=False)
-    if params is not None:
-        body |= vars(params)
-        for name in ("logprobs", "prompt_logprobs"):
-            if body[name] is not None and (type(body[name]) is not int or not 0 <= body[name] <= MAX_LOGPROBS):
-                raise ValueError(f"`{name}` must be None or an integer from 0 to {MAX_LOGPROBS}")
-        prompt_logprobs = body.pop("prompt_logprobs")
-        extras = _core.Extras(
-            until_full=params.max_tokens is None,
-            tempered_logprobs=bool(body.pop("tempered_logprobs")),
-            prompt_logprobs=-1 if prompt_logprobs is None else prompt_logprobs,
-            routed_experts=bool(body.pop("return_routed_experts")),
-        )
-        if params.logit_bias:
-            body["logit_bias"] = {plain(token): bias for token, bias in params.logit_bias.items()}
-        if "messages" in body:
-            body |= {"logprobs": True, "top_logprobs": params.logprobs}
-    return json.dumps(body, default=for_json, allow_nan=False), extras
+    values = {} if params is None else plain_params(params)
+    documents = {**request.chat, "structured_outputs": values.pop("structured_outputs", None)}
+    batch.add(request.prompt, json.dumps(documents, default=for_json, allow_nan=False), values)

@@ -18,10 +18,10 @@ def gather(named: Named, update: _core.Update) -> Iterator[None]:
     pairs = named.items() if isinstance(named, Mapping) else named
     if exist_at_once(pairs):
         for pair in pairs:
-            update.lend(*lend(pair))
+            update.borrow(*export(pair))
         return
     # A loop over `pairs` itself would keep each tensor alive while the next is made.
-    for has_room in map(lambda pair: update.stage(*lend(pair)), pairs):  # noqa: C417
+    for has_room in map(lambda pair: update.stage(*export(pair)), pairs):  # noqa: C417
         if not has_room:
             yield
 
@@ -34,14 +34,14 @@ def exist_at_once(pairs: Iterable[object]) -> bool:
     return isinstance(pairs, Collection)
 
 
-def lend(pair: object) -> tuple[str, object]:
+def export(pair: object) -> tuple[str, object]:
     """Copies only a tensor that is not contiguous."""
     if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
         raise TypeError("weights must be a folder, or tensors with their names, as from model.named_parameters()")
     name, tensor = pair
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(tensor, torch.Tensor):
-        return name, lend_array(tensor)
+        return name, export_array(tensor)
     if hasattr(tensor, "full_tensor"):
         raise TypeError(f"tensor {name} is sharded: pass its full_tensor()")
     if tensor.is_meta or tensor.layout != torch.strided:
@@ -52,7 +52,7 @@ def lend(pair: object) -> tuple[str, object]:
     return name, torch.utils.dlpack.to_dlpack(dense)
 
 
-def lend_array(array: Any) -> object:
+def export_array(array: Any) -> object:
     if hasattr(array, "flags") and not array.flags.c_contiguous:
         array = array.copy(order="C")
     if hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] in DLPACK_CUDA:

@@ -62,14 +62,8 @@ class LLM:
             "enable_return_routed_experts": enable_return_routed_experts,
             "log_level": log_level,
         }
-        try:
-            self._load(_options.as_words(os.fspath(model), named | options))
-        except ValueError as error:
-            raise ValueError(_options.with_keywords(str(error))) from None
-
-    def _load(self, words: list[str]) -> None:
         self._thread = threading.local()
-        self._session = _core.Session(words)
+        self._session = _core.Session(os.fspath(model), _options.as_keywords(named | options))
         weakref.finalize(self, self._session.close)  # which also runs at exit
         try:
             _finish(self._session.loading())
@@ -85,7 +79,7 @@ class LLM:
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """Continues each prompt, which is text or token ids. The results are in the prompts' order."""
-        requests = [{"prompt": prompt} for prompt in _requests.list_prompts(prompts)]
+        requests = [_requests.Request(prompt, {}) for prompt in _requests.list_prompts(prompts)]
         return self._run(requests, sampling_params, use_tqdm)
 
     def chat(
@@ -109,21 +103,22 @@ class LLM:
             "continue_final_message": continue_final_message,
             "chat_template_kwargs": chat_template_kwargs,
         }
-        return self._run([{"messages": each, **fields} for each in conversations], sampling_params, use_tqdm)
+        requests = [_requests.Request(None, {"messages": each, **fields}) for each in conversations]
+        return self._run(requests, sampling_params, use_tqdm)
 
     def _run(
         self,
-        requests: Sequence[Mapping[str, Any]],
+        requests: Sequence[_requests.Request],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None,
         show_progress: bool,
     ) -> list[RequestOutput]:
         self._require_ready()
-        route_shape = self._session.route_shape()
+        shape = self._session.routed_experts_shape()
         jobs = list(enumerate(zip(requests, _requests.params_for_each(sampling_params, len(requests)), strict=True)))
         batch = _core.Batch(self._session)
         for index, (request, params) in jobs:
             try:
-                batch.add("messages" in request, *_requests.word_request(request, params))
+                _requests.add_to_batch(batch, request, params)
             except ValueError as error:
                 raise ValueError(f"prompt {index}: {error}" if len(jobs) > 1 else str(error)) from None
         try:
@@ -133,7 +128,7 @@ class LLM:
             batch.cancel()
             raise
         return [
-            _request_output(batch.take(index), request.get("prompt"), params or SamplingParams(), route_shape)
+            _request_output(batch.take(index), request.prompt, params or SamplingParams(), shape)
             for index, (request, params) in jobs
         ]
 

@@ -74,7 +74,7 @@ class Status:
     """Why the engine cannot generate, if it cannot."""
 
 
-def _logprobs(tokens: _core.ScoredTokens, count: int) -> list[dict[int, Logprob]]:
+def _logprobs(tokens: _core.TokenLogprobs, count: int) -> list[dict[int, Logprob]]:
     rows = []
     ids = tokens.ids
     for token, logprob, top in zip(ids, tokens.logprobs, tokens.top or [[]] * len(ids), strict=True):
@@ -84,13 +84,14 @@ def _logprobs(tokens: _core.ScoredTokens, count: int) -> list[dict[int, Logprob]
     return rows
 
 
-def _routes(sample: _core.Sample, prompt_length: int, shape: tuple[int, int]) -> NDArray[np.int16]:
+def _routed_experts(sample: _core.Sample, prompt_length: int, shape: tuple[int, int]) -> NDArray[np.int16]:
     """The engine may have run a few tokens past a stop string."""
-    return np.frombuffer(sample.routes, np.int16).reshape(-1, *shape)[: prompt_length + len(sample.tokens.ids) - 1]
+    rows = np.frombuffer(sample.routed_experts, np.int16).reshape(-1, *shape)
+    return rows[: prompt_length + len(sample.tokens.ids) - 1]
 
 
 def _request_output(
-    reply: _core.Reply, prompt: object, params: SamplingParams, route_shape: tuple[int, int]
+    reply: _core.Reply, prompt: object, params: SamplingParams, shape: tuple[int, int]
 ) -> RequestOutput:
     outputs = [
         CompletionOutput(
@@ -102,9 +103,10 @@ def _request_output(
             finish_reason="stop" if sample.stopped else "length",
             num_cached_tokens=sample.cached_tokens,
             weight_version=sample.weight_version,
-            routed_experts=_routes(sample, len(reply.prompt), route_shape) if params.return_routed_experts else None,
+            routed_experts=_routed_experts(sample, len(reply.prompt), shape) if params.return_routed_experts else None,
         )
         for index, sample in enumerate(reply.samples)
     ]
-    scored = None if params.prompt_logprobs is None else [None, *_logprobs(reply.scored_prompt, params.prompt_logprobs)]
-    return RequestOutput(prompt if isinstance(prompt, str) else None, reply.prompt, scored, outputs)
+    count = params.prompt_logprobs
+    prompt_logprobs = None if count is None else [None, *_logprobs(reply.prompt_logprobs, count)]
+    return RequestOutput(prompt if isinstance(prompt, str) else None, reply.prompt, prompt_logprobs, outputs)

@@ -9,11 +9,40 @@
 #include <stdexcept>
 
 #include "base/error.h"
-#include "cli/generate/local_client.h"
-#include "frontend/openai/request.h"
+#include "frontend/generation/request_builder.h"
 #include "launch/progress_display.h"
+#include "text/stream_decoder.h"
 
 namespace moebius::python {
+namespace {
+
+Prompt typed_prompt(const PlainPrompt& prompt, const RequestFields& fields) {
+  if (const auto* text = std::get_if<std::string>(&prompt)) {
+    return TextPrompt{*text};
+  }
+  if (const auto* ids = std::get_if<std::vector<TokenId>>(&prompt)) {
+    return *ids;
+  }
+  return ChatPrompt{fields};
+}
+
+GenerationRequest build_request(const PromptRequest& given, const ServedModel& model, int max_model_len) {
+  const auto json = parse_object(given.json, "the request");
+  const RequestFields fields(*json);
+  RequestBuilder builder(model, max_model_len, {.delivery = Delivery::kInProcess});
+  builder.constrain(read_answer_form(fields, model));
+  builder.add(builder.tokenize(typed_prompt(given.prompt, fields)), given.params);
+
+  GenerationRequest request = std::move(builder).build();
+  request.text.reasoning = ReasoningPhase::kAnswer;  // the text is all that the model wrote
+  // The samples share their prompt, so one scores it for all.
+  Request& first = request.requests.front();
+  first.prompt_logprobs = given.prompt_logprobs.has_value();
+  first.sampling.top_logprobs = std::max(first.sampling.top_logprobs, given.prompt_logprobs.value_or(0));
+  return request;
+}
+
+}  // namespace
 
 void TokenLogprobs::add(const OutputToken& token) {
   ids.push_back(token.token);
@@ -26,7 +55,7 @@ void TokenLogprobs::add(const OutputToken& token) {
   }
 }
 
-struct Batch::Tally {
+struct Batch::Counters {
   void end_reply(std::optional<std::string> error) {
     const std::scoped_lock lock(mutex);
     ++ended_replies;
@@ -45,22 +74,21 @@ struct Batch::Tally {
   std::optional<std::string> first_error;
 };
 
-// It takes a stream, since a reply that is held until it is whole costs many times more for each token.
-class Batch::Collector final : public ReplyFormat {
+class Batch::Collector final : public ReplySink {
  public:
-  Collector(std::shared_ptr<Reply> reply, std::shared_ptr<Tally> tally)
-      : reply_(std::move(reply)), tally_(std::move(tally)) {}
+  Collector(Workers& workers, std::shared_ptr<Reply> reply, std::shared_ptr<Counters> counters)
+      : workers_(workers), reply_(std::move(reply)), counters_(std::move(counters)) {}
+  ~Collector() override {
+    if (!ended_) {
+      counters_->end_reply("the LLM was closed");
+    }
+  }
 
-  void identify(std::string_view /*request_id*/) override {}
-  [[nodiscard]] bool repeats_prompt() const override { return false; }
-  [[nodiscard]] std::string whole(std::span<const std::vector<Piece>> /*choices*/) override { return {}; }
-  void append_last_events(std::string& /*events*/) override {}
-
-  void append_events(int choice, const Piece& piece, std::string& /*events*/) override {
-    const Output& output = piece.output;
+  void add(int choice, Piece piece) override {
+    Output& output = piece.output;
     Sample& sample = reply_->samples[choice];
     for (const OutputToken& token : output.prompt) {
-      reply_->scored_prompt.add(token);
+      reply_->prompt_logprobs.add(token);
     }
     if (output.token) {
       sample.tokens.add(*output.token);
@@ -70,72 +98,44 @@ class Batch::Collector final : public ReplyFormat {
     if (output.finish) {
       sample.finish = *output.finish;
       sample.weight_version = *output.weight_version;
-      sample.routed_experts = output.routed_experts;
-      ++tally_->ended_samples;
+      sample.routed_experts = std::move(output.routed_experts);
+      ++counters_->ended_samples;
     }
   }
 
- private:
-  const std::shared_ptr<Reply> reply_;
-  const std::shared_ptr<Tally> tally_;
-};
+  void finish() override { end(std::nullopt); }
+  void fail(const ApiError& error) override { end(to_valid_utf8(error.what())); }
 
-// Stands in for a connection. The collector words nothing, so any JSON that comes is an error.
-class Batch::Listener final : public Responder {
- public:
-  Listener(Workers& workers, std::shared_ptr<Tally> tally) : workers_(workers), tally_(std::move(tally)) {}
-  ~Listener() override {
-    if (!ended_) {
-      tally_->end_reply("the LLM was closed");
-    }
-  }
-
-  void respond(HttpStatus /*status*/, std::string json) override { send_events(std::move(json), true); }
-  void begin_events() override {}
-  void send_events(std::string events, bool /*last*/) override {
-    ended_ = true;
-    const std::size_t first = events.find('{');
-    tally_->end_reply(first == std::string::npos
-                          ? std::nullopt
-                          : std::optional(error_message_in(events.substr(first, events.rfind('}') + 1 - first))));
-  }
-  void on_abandon(std::function<void()> callback) override { tally_->cancellers.push_back(std::move(callback)); }
+  void on_abandon(std::function<void()> cancel) override { counters_->cancellers.push_back(std::move(cancel)); }
   void run_quick(std::function<void()> work) override {
     workers_.post(TaskKind::kWrite, WorkSize::kSmall, std::move(work));
   }
 
  private:
+  void end(std::optional<std::string> error) {
+    ended_ = true;
+    counters_->end_reply(std::move(error));
+  }
+
   Workers& workers_;
-  const std::shared_ptr<Tally> tally_;
+  const std::shared_ptr<Reply> reply_;
+  const std::shared_ptr<Counters> counters_;
   bool ended_ = false;
 };
 
-Batch::Batch(const Session& session) : session_(session), tally_(std::make_shared<Tally>()) {}
+Batch::Batch(const Session& session) : session_(session), counters_(std::make_shared<Counters>()) {}
 
-void Batch::add(bool is_chat, const std::string& body, const Extras& extras) {
+void Batch::add(const PromptRequest& given) {
   session_.use([&](const Loaded& loaded) {
-    const auto read = is_chat ? read_chat_request : read_completion_request;
-    GenerationRequest parsed = read(body, loaded.model, loaded.engine->capacity().max_request_tokens);
-    parsed.text.calls = nullptr;  // the text is all that the model wrote
-    parsed.text.reasoning = ReasoningPhase::kAnswer;
-
-    Request& first = parsed.requests.front();
-    first.prompt_logprobs = extras.prompt_logprobs >= 0;
-    first.sampling.top_logprobs = std::max(first.sampling.top_logprobs, extras.prompt_logprobs);
-    for (Request& request : parsed.requests) {
-      request.sampling.processed_logprob = extras.processed_logprobs;
-      request.wants_routed_experts = extras.routed_experts;
-      if (extras.until_full) {
-        request.max_tokens.reset();
-      }
-      loaded.engine->validate(request);
+    GenerationRequest request = build_request(given, loaded.model, loaded.engine->capacity().max_request_tokens);
+    for (const Request& choice : request.requests) {
+      loaded.engine->validate(choice);
     }
-
+    const std::size_t samples = request.requests.size();
     replies_.push_back(
-        std::make_shared<Reply>(first.prompt, TokenLogprobs(), std::vector<Sample>(parsed.requests.size())));
-    parsed.format = std::make_unique<Collector>(replies_.back(), tally_);
-    samples_ += parsed.requests.size();
-    orders_.push_back(std::move(parsed));
+        std::make_shared<Reply>(request.requests.front().prompt, TokenLogprobs(), std::vector<Sample>(samples)));
+    samples_ += samples;
+    requests_.push_back(std::move(request));
   });
 }
 
@@ -145,37 +145,37 @@ void Batch::start(bool show_progress) {
   }
   session_.use([&](Loaded& loaded) {
     loaded.engine->submit_together([&] {
-      for (GenerationRequest& parsed : std::exchange(orders_, {})) {
-        start_generation(*loaded.engine, loaded.model, loaded.workers, std::move(parsed),
-                         std::make_shared<Listener>(loaded.workers, tally_));
+      for (std::size_t index = 0; GenerationRequest& request : std::exchange(requests_, {})) {
+        start_generation(*loaded.engine, loaded.model, loaded.workers, std::move(request),
+                         std::make_shared<Collector>(loaded.workers, replies_[index++], counters_));
       }
     });
   });
 }
 
 bool Batch::wait(double seconds) {
-  std::unique_lock lock(tally_->mutex);
-  const bool ended = tally_->changed.wait_for(lock, std::chrono::duration<double>(seconds), [this] {
-    return tally_->first_error || tally_->ended_replies == replies_.size();
+  std::unique_lock lock(counters_->mutex);
+  const bool ended = counters_->changed.wait_for(lock, std::chrono::duration<double>(seconds), [this] {
+    return counters_->first_error || counters_->ended_replies == replies_.size();
   });
-  if (tally_->first_error) {
-    throw std::runtime_error(*tally_->first_error);
+  if (counters_->first_error) {
+    throw std::runtime_error(*counters_->first_error);
   }
   lock.unlock();
   if (progress_) {
-    progress_("Generating", ended ? samples_ : std::min(tally_->ended_samples.load(), samples_ - 1), samples_);
+    progress_("Generating", ended ? samples_ : std::min(counters_->ended_samples.load(), samples_ - 1), samples_);
   }
   return ended;
 }
 
 void Batch::cancel() {
   session_.use_if_open([this](Loaded& /*loaded*/) {
-    for (const auto& cancel_reply : tally_->cancellers) {
+    for (const auto& cancel_reply : counters_->cancellers) {
       cancel_reply();
     }
   });
-  std::unique_lock lock(tally_->mutex);
-  tally_->changed.wait(lock, [this] { return tally_->ended_replies >= tally_->cancellers.size(); });
+  std::unique_lock lock(counters_->mutex);
+  counters_->changed.wait(lock, [this] { return counters_->ended_replies >= counters_->cancellers.size(); });
 }
 
 }  // namespace moebius::python

@@ -1,4 +1,4 @@
-// The requests of one call. They are read and run as the server's are, but their replies are kept as data.
+// The requests of one call. They are checked and run as the server's are, but their replies are kept as data.
 #pragma once
 
 #include <cstddef>
@@ -8,17 +8,10 @@
 #include <vector>
 
 #include "frontend/generation/generation.h"
+#include "request.h"
 #include "session.h"
 
 namespace moebius::python {
-
-// What the HTTP API has no words for.
-struct Extras {
-  bool until_full = false;  // in place of max_tokens
-  bool processed_logprobs = false;
-  int prompt_logprobs = -1;  // how many alternatives, if any are wanted
-  bool routed_experts = false;
-};
 
 struct TokenLogprobs {
   void add(const OutputToken& token);
@@ -39,7 +32,7 @@ struct Sample {
 
 struct Reply {
   std::vector<TokenId> prompt;
-  TokenLogprobs scored_prompt;
+  TokenLogprobs prompt_logprobs;
   std::vector<Sample> samples;
 };
 
@@ -51,8 +44,8 @@ class Batch {
   Batch(const Batch&) = delete;
   Batch& operator=(const Batch&) = delete;
 
-  // `body` is a request of OpenAI's dialect for one prompt. Throws an Error if it is invalid. Nothing runs yet.
-  void add(bool is_chat, const std::string& body, const Extras& extras);
+  // Throws an Error if it is invalid. Nothing runs yet.
+  void add(const PromptRequest& given);
   void start(bool show_progress);
   // Whether all replies are whole within that time. Throws if one of them has failed.
   bool wait(double seconds);
@@ -63,14 +56,13 @@ class Batch {
   [[nodiscard]] Reply take(std::size_t index) { return std::move(*replies_.at(index)); }
 
  private:
-  struct Tally;
+  struct Counters;
   class Collector;
-  class Listener;
 
   const Session& session_;
-  std::vector<GenerationRequest> orders_;
+  std::vector<GenerationRequest> requests_;
   std::vector<std::shared_ptr<Reply>> replies_;
-  std::shared_ptr<Tally> tally_;
+  std::shared_ptr<Counters> counters_;
   std::size_t samples_ = 0;
   Progress progress_;
 };

@@ -84,7 +84,7 @@ void BorrowedTensors::move_last_to(std::span<std::byte> copy) {
 
 void BorrowedTensors::read(std::uint64_t offset, std::span<std::byte> target) const {
   const auto entry = std::ranges::upper_bound(entries_, offset, {}, &Entry::offset) - 1;
-  check(offset + target.size() <= entry->offset + entry->bytes, "a read lies within one lent tensor");
+  check(offset + target.size() <= entry->offset + entry->bytes, "a read lies within one borrowed tensor");
   const Place& place = places_[entry - entries_.begin()];
   const std::byte* source = place.data + (offset - entry->offset);
   if (place.card) {

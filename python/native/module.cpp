@@ -6,14 +6,15 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
-#include <algorithm>
 #include <chrono>
 
 #include "base/error.h"
 #include "batch.h"
-#include "cli/command_line.h"
+#include "launch/keywords.h"
+#include "request.h"
 #include "session.h"
 #include "text/stream_decoder.h"
 #include "unlocked.h"
@@ -89,11 +90,14 @@ void bind_session(nb::module_& core) {
   nb::class_<Pending>(core, "Pending").def("wait", &Pending::wait, WithoutGil());
 
   nb::class_<Session>(core, "Session")
-      .def(nb::init<const std::vector<std::string>&>())
+      .def("__init__",
+           [](Session* self, std::string model, const std::vector<Keyword>& keywords) {
+             new (self) Session(read_keywords(std::move(model), keywords));
+           })
       .def("loading", [](const Session& self) { return Pending(self.loading()); })
       .def("close", &Session::close, WithoutGil())
       .def("status", status_of)
-      .def("route_shape",
+      .def("routed_experts_shape",
            [](const Session& self) {
              return self.use([](const Loaded& loaded) {
                return std::pair(loaded.model.spec.layers, loaded.model.spec.experts_per_token);
@@ -109,7 +113,7 @@ void bind_update(nb::module_& core) {
   nb::class_<Update>(core, "Update")
       .def(nb::init<const Session&, std::optional<std::string>, std::size_t>(), nb::arg("session"),
            nb::arg("version").none(), nb::arg("staging_bytes"), nb::keep_alive<1, 2>())
-      .def("lend", &Update::lend, nb::arg("name"), nb::arg("tensor").none())
+      .def("borrow", &Update::borrow, nb::arg("name"), nb::arg("tensor").none())
       .def("stage", &Update::stage, nb::arg("name"), nb::arg("tensor").none())
       .def("open_folder", &Update::open_folder)
       .def("seal", &Update::seal)
@@ -120,8 +124,14 @@ void bind_update(nb::module_& core) {
       .def("close", &Update::close);
 }
 
+void add_to_batch(Batch& batch, nb::handle prompt, std::string json, const nb::dict& params) {
+  const PromptRequest request = read_request(prompt, std::move(json), params);
+  const Unlocked unlocked;
+  batch.add(request);
+}
+
 void bind_batch(nb::module_& core) {
-  nb::class_<TokenLogprobs>(core, "ScoredTokens")
+  nb::class_<TokenLogprobs>(core, "TokenLogprobs")
       .def_ro("ids", &TokenLogprobs::ids)
       .def_ro("logprobs", &TokenLogprobs::logprobs)
       .def_ro("top", &TokenLogprobs::top);
@@ -132,22 +142,18 @@ void bind_batch(nb::module_& core) {
       .def_ro("weight_version", &Sample::weight_version)
       .def_ro("cached_tokens", &Sample::cached_tokens)
       .def_prop_ro("stopped", [](const Sample& self) { return self.finish == Finish::kStop; })
-      .def_prop_ro("routes", [](const Sample& self) {
+      .def_prop_ro("routed_experts", [](const Sample& self) {
         return nb::bytearray(self.routed_experts.data(), self.routed_experts.size() * sizeof(ExpertId));
       });
 
   nb::class_<Reply>(core, "Reply")
       .def_ro("prompt", &Reply::prompt)
-      .def_ro("scored_prompt", &Reply::scored_prompt)
+      .def_ro("prompt_logprobs", &Reply::prompt_logprobs)
       .def_ro("samples", &Reply::samples);
-
-  nb::class_<Extras>(core, "Extras")
-      .def(nb::init<bool, bool, int, bool>(), nb::arg("until_full"), nb::arg("tempered_logprobs"),
-           nb::arg("prompt_logprobs"), nb::arg("routed_experts"));
 
   nb::class_<Batch>(core, "Batch")
       .def(nb::init<const Session&>(), nb::keep_alive<1, 2>())
-      .def("add", &Batch::add, WithoutGil())
+      .def("add", add_to_batch, nb::arg("prompt").none(), nb::arg("json"), nb::arg("params"))
       .def("start", &Batch::start, WithoutGil())
       .def("wait", &Batch::wait, WithoutGil())
       .def("cancel", &Batch::cancel, WithoutGil())
@@ -158,7 +164,7 @@ void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
-    PyErr_SetString(PyExc_ValueError, to_valid_utf8(error.what()).c_str());
+    PyErr_SetString(PyExc_ValueError, to_valid_utf8(with_keywords(error.what())).c_str());
   }
 }
 
@@ -169,12 +175,6 @@ NB_MODULE(_core, core) {
   nb::register_exception_translator(translate_error);
   core.attr("version") = MOEBIUS_VERSION;
   core.def("describe_build", describe_build);
-  core.def("check_flags", [](const std::vector<std::string>& words) { read_engine_flags(c_strings(words)); });
-  core.def("run_command_line", [](const std::vector<nb::bytes>& words) {
-    std::vector<const char*> arguments(words.size());
-    std::ranges::transform(words, arguments.begin(), &nb::bytes::c_str);
-    return run_command_line(static_cast<int>(arguments.size()), arguments.data());
-  });
   bind_session(core);
   bind_update(core);
   bind_batch(core);

@@ -1,34 +1,27 @@
 #include "session.h"
 
-#include <spdlog/spdlog.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <mutex>
 #include <stdexcept>
 #include <thread>
 #include <tuple>
 #include <utility>
 
-#include "cli/command_line.h"
+#include "launch/logging.h"
 
 namespace moebius::python {
 
 // Starting and stopping an engine change a thread's current GPU, so both are kept off the caller's.
 
-Session::Session(const std::vector<std::string>& words) : process_(getpid()) {
-  const ServeOptions options = read_engine_flags(c_strings(words));
-  validate(options.model);
-  static std::once_flag logging;
-  std::call_once(logging, log_to_standard_error);
-  spdlog::set_level(spdlog::level::from_str(options.log_level));
-
-  std::packaged_task load([state = state_, options] { state->load(options.launch, options.model); });
+Session::Session(const LaunchOptions& options) : process_(getpid()) {
+  log_to_standard_error(options.log_level);
+  std::packaged_task load([state = state_, options] { state->load(options); });
   loading_ = load.get_future();
   std::thread(std::move(load)).detach();
 }
 
-void Session::State::load(LaunchOptions launch, const ServedModelOptions& options) {
+void Session::State::load(LaunchOptions launch) {
   const auto give_up_if_closing = [this] {
     if (closing) {
       throw std::runtime_error("the LLM was closed while it loaded");
@@ -44,7 +37,7 @@ void Session::State::load(LaunchOptions launch, const ServedModelOptions& option
   const std::unique_lock lock(mutex);
   give_up_if_closing();
   auto fresh = std::make_unique<Loaded>();
-  fresh->model = read_served_model(launch.model, folder, launch.hf_overrides, options);
+  fresh->model = read_served_model(launch.model, folder, launch.hf_overrides, launch.chat);
   fresh->engine = std::make_unique<Engine>(std::move(backend), fresh->model.spec, std::move(launch.engine));
   loaded = std::move(fresh);
 }
@@ -62,11 +55,11 @@ void Session::require_own_process() const {
   }
 }
 
-Outcome Session::ask(const std::function<void(Engine&, DoneCallback)>& parsed) const {
+Outcome Session::ask(const std::function<void(Engine&, DoneCallback)>& command) const {
   const auto promise = std::make_shared<std::promise<void>>();
   Outcome outcome = promise->get_future();
   use([&](Loaded& loaded) {
-    parsed(*loaded.engine, [promise](const std::optional<std::string>& refusal) {
+    command(*loaded.engine, [promise](const std::optional<std::string>& refusal) {
       refusal ? promise->set_exception(std::make_exception_ptr(std::runtime_error(*refusal))) : promise->set_value();
     });
   });
@@ -84,12 +77,6 @@ void Session::close() {
     state_->loaded->workers.stop();
     std::thread([this] { state_->loaded.reset(); }).join();
   }
-}
-
-std::vector<const char*> c_strings(const std::vector<std::string>& words) {
-  std::vector<const char*> pointers(words.size());
-  std::ranges::transform(words, pointers.begin(), &std::string::c_str);
-  return pointers;
 }
 
 }  // namespace moebius::python

@@ -5,11 +5,10 @@
 #include <sys/types.h>
 
 #include <atomic>
+#include <functional>
 #include <future>
 #include <memory>
 #include <shared_mutex>
-#include <string>
-#include <vector>
 
 #include "engine/engine.h"
 #include "frontend/generation/workers.h"
@@ -29,8 +28,8 @@ struct Loaded {
 
 class Session {
  public:
-  // `words` are MODEL and the flags of `moebius serve`. Loading goes on in the background.
-  explicit Session(const std::vector<std::string>& words);
+  // Loading goes on in the background.
+  explicit Session(const LaunchOptions& options);
   ~Session() { close(); }
 
   [[nodiscard]] const Outcome& loading() const { return loading_; }
@@ -51,8 +50,8 @@ class Session {
     }
   }
 
-  // Calls `order` with the engine and the callback to give it.
-  [[nodiscard]] Outcome ask(const std::function<void(Engine&, DoneCallback)>& parsed) const;
+  // Calls `command` with the engine and the callback to give it.
+  [[nodiscard]] Outcome ask(const std::function<void(Engine&, DoneCallback)>& command) const;
 
   // Ends open requests, and returns once the memory is free. A download cannot be stopped, and is left to finish.
   void close();
@@ -60,7 +59,7 @@ class Session {
  private:
   struct State {
     Loaded& loaded_or_throw();
-    void load(LaunchOptions launch, const ServedModelOptions& options);
+    void load(LaunchOptions launch);
 
     std::atomic<bool> closing = false;
     std::shared_mutex mutex;
@@ -73,7 +72,5 @@ class Session {
   std::shared_ptr<State> state_ = std::make_shared<State>();
   Outcome loading_;
 };
-
-std::vector<const char*> c_strings(const std::vector<std::string>& words);
 
 }  // namespace moebius::python

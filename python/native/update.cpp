@@ -27,10 +27,10 @@ class LiveEmbedding final : public TensorSource {
   [[noreturn]] void throw_damaged(std::string_view how) const override { throw Error("tensor " + std::string(how)); }
 
   void read(std::uint64_t offset, std::span<std::byte> target) const override {
-    const auto parsed = [&](Engine& engine, DoneCallback done) {
+    const auto command = [&](Engine& engine, DoneCallback done) {
       engine.read_embedding(update_, offset, target, std::move(done));
     };
-    session_.ask(parsed).get();
+    session_.ask(command).get();
   }
 
  private:
@@ -64,12 +64,12 @@ ModelSpec spec_of(const Session& session) {
 Update::Update(const Session& session, std::optional<std::string> version, std::size_t staging_bytes)
     : session_(session), version_(std::move(version)), staging_bytes_(staging_bytes) {}
 
-void Update::lend(const std::string& name, nanobind::handle tensor) {
+void Update::borrow(const std::string& name, nanobind::handle tensor) {
   gathered_->add(name, borrowed_.emplace_back(as_array(name, tensor)));
 }
 
 bool Update::stage(const std::string& name, nanobind::handle tensor) {
-  lend(name, tensor);
+  borrow(name, tensor);
   const std::size_t bytes = borrowed_.back().nbytes();
   if (bytes > staging_bytes_ - staged_bytes_) {
     return false;
@@ -130,8 +130,8 @@ void Update::write(bool commit) {
   }
   has_written_ = true;
   outcome_ = session_.ask([&](Engine& engine, DoneCallback done) {
-    const auto parsed = commit ? &Engine::commit_update : &Engine::write_weights;
-    (engine.*parsed)(id_.value(), std::exchange(sealed_, nullptr), std::move(done));
+    const auto command = commit ? &Engine::commit_update : &Engine::write_weights;
+    (engine.*command)(id_.value(), std::exchange(sealed_, nullptr), std::move(done));
   });
 }
 

@@ -26,8 +26,8 @@ class Update {
   ~Update() { close(); }
 
   // The tensor must keep its values until the bucket has been written.
-  void lend(const std::string& name, nanobind::handle tensor);
-  // Copies the tensor if there is room, and otherwise lends it and returns false.
+  void borrow(const std::string& name, nanobind::handle tensor);
+  // Copies the tensor if there is room, and otherwise borrows it and returns false.
   bool stage(const std::string& name, nanobind::handle tensor);
   // In place of tensors and seal(). Throws an Error if the folder does not suit the model.
   void open_folder(const std::filesystem::path& folder);

@@ -12,9 +12,9 @@ namespace moebius {
 void run_check(const CheckOptions& options) {
   spdlog::set_level(spdlog::level::warn);
   const auto make = [&options](int ranks) {
-    BackendOptions backend = options.backend;
+    BackendOptions backend = options.launch.backend;
     backend.ranks = ranks == 0 ? backend.ranks : ranks;
-    return make_backend(options.device, backend);
+    return make_backend(options.launch.device, backend);
   };
   const auto print = [](const Finding& finding) {
     std::cout << (finding.good ? "ok      " : "FAILED  ") << finding.subject << ": " << finding.detail << '\n'

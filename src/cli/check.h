@@ -1,13 +1,12 @@
 // `moebius check`: tests this machine, with no model to download.
 #pragma once
 
-#include "launch/devices.h"
+#include "launch/launch.h"
 
 namespace moebius {
 
 struct CheckOptions {
-  DeviceChoice device = DeviceChoice::kAuto;
-  BackendOptions backend;
+  LaunchOptions launch;   // for its device and its back end
   double seconds = 30.0;  // of repeated runs
 };
 

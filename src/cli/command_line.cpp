@@ -1,8 +1,5 @@
 #include "cli/command_line.h"
 
-#include <spdlog/sinks/stdout_color_sinks.h>
-#include <spdlog/spdlog.h>
-
 #include <iostream>
 #include <regex>
 
@@ -15,6 +12,8 @@
 #include "cli/generate/generate.h"
 #include "cli/plan.h"
 #include "cli/serve/serve.h"
+#include "launch/foreign_options.h"
+#include "launch/logging.h"
 
 namespace moebius {
 namespace {
@@ -46,25 +45,11 @@ void add_http_flags(CLI::App& command, ServeOptions& options) {
       ->capture_default_str();
 }
 
-void add_chat_flags(CLI::App& command, ServedModelOptions& options) {
-  command.option_defaults()->group("Chats");
-  command.add_option("--chat-template", options.chat_template, "A Jinja file, or the template itself");
-  command.add_option("--reasoning-parser", options.reasoning_parser, "Default: recognised from the template");
-  command.add_option("--tool-call-parser", options.tool_call_parser, "Default: recognised from the template");
-}
-
 void add_operation_flags(CLI::App& command, ServeOptions& options) {
   command.option_defaults()->group("Operation");
   command.add_option("--shutdown-timeout", options.shutdown_seconds, "Seconds that open requests get after SIGTERM")
       ->check(within(0, kDaySeconds, "from 0 to 86400 seconds"))
       ->capture_default_str();
-  command
-      .add_option("--watchdog-timeout", options.launch.engine.stall_seconds,
-                  "Seconds that a step may take (default: 20; 300 on the CPU)")
-      ->check(within(0.001, kDaySeconds, "from 0.001 to 86400 seconds"));
-  add_choice(
-      command, "--log-level", {"info", "debug", "warning", "error"},
-      [&options](const std::string& word) { options.log_level = word; }, "The least that is logged");
   command.add_flag_callback(
       "--disable-log-requests", [&options] { options.server.log_requests = false; }, "Log no line for each request");
   command.add_option("--log-stats-interval", options.server.log_interval_seconds, "Seconds between throughput lines")
@@ -74,34 +59,10 @@ void add_operation_flags(CLI::App& command, ServeOptions& options) {
       "--disable-log-stats", [&options] { options.server.log_interval_seconds = 0.0; }, "Log no throughput lines");
 }
 
-void add_layout_flags(CLI::App& command, EngineOptions& engine) {
-  command.option_defaults()->group("Layout");
-  const auto choose = [&engine](const std::string& word) {
-    engine.runtime.deployment.first_layout = word == "ep" ? Layout::kEp : Layout::kTp;
-    engine.pinned = word != "auto";
-  };
-  add_choice(command, "--layout", {"auto", "tp", "ep"}, choose, "auto starts in TP and follows the load");
-  command.add_flag_callback(
-      "--no-switching", [&engine] { engine.runtime.deployment.switching = false; },
-      "Fix the layout for life, and spend the spare memory on KV");
-}
-
 void add_sleep_flags(CLI::App& command, SleepOptions& options) {
   command.option_defaults()->group("Training");
   command.add_flag("--enable-memory-saver", options.announced, "Say so in /server_info; memory can always be released");
   command.add_flag("--enable-weights-cpu-backup", options.keeps_weights, "Keep released weights on the host");
-}
-
-void add_engine_flags(CLI::App& command, ServeOptions& options) {
-  add_chat_flags(command, options.model);
-  add_hardware_flags(command, options.launch);
-  add_capacity_flags(command, options.launch.engine.runtime.deployment);
-  add_cache_flag(command, options.launch.engine);
-  add_layout_flags(command, options.launch.engine);
-  add_switch_flags(command, options.launch.engine);
-  add_training_flags(command, options.launch.engine);
-  add_sleep_flags(command, options.server.sleep);
-  add_operation_flags(command, options);
 }
 
 // Paths may differ between machines, and only the leader has clients. A difference is logged, so no key may be here.
@@ -126,34 +87,33 @@ void add_node_flags(CLI::App& command, NodeOptions& options) {
 }
 
 void add_serve_flags(CLI::App& command, ServeOptions& options) {
-  add_model_flags(command, options.launch);
+  using enum OptionGroup;
+  add_launch_flags(command, {kModel}, options.launch);
   add_http_flags(command, options);
-  add_engine_flags(command, options);
+  add_launch_flags(command, {kChats, kHardware, kCapacity, kLayout, kSwitching, kTraining, kOperation}, options.launch);
+  add_sleep_flags(command, options.server.sleep);
+  add_operation_flags(command, options);
   add_node_flags(command, options.nodes);
   command.get_option("MODEL")->each([&](const std::string&) { options.nodes.flags = flags_to_agree_on(command); });
   command.footer("The usual flags of vLLM and SGLang work too, such as -tp and --model-path: see docs/flags.md.");
 }
 
 void add_generate_flags(CLI::App& command, GenerateOptions& options) {
-  add_model_flags(command, options.launch);
+  using enum OptionGroup;
+  add_launch_flags(command, {kModel}, options.launch);
   add_request_flags(command, options);
-  add_chat_flags(command, options.model);
-  add_hardware_flags(command, options.launch);
-  add_capacity_flags(command, options.launch.engine.runtime.deployment);
-  add_cache_flag(command, options.launch.engine);
-  add_layout_flags(command, options.launch.engine);
-  add_switch_flags(command, options.launch.engine);
+  add_launch_flags(command, {kChats, kHardware, kCapacity, kLayout, kSwitching}, options.launch);
 }
 
 void add_demo_flags(CLI::App& command, DemoOptions& options) {
   command.add_option("MODEL", options.model, "A Hugging Face id or a folder")->default_str(std::string(kDemoModel));
-  add_device_flag(command, options.device);
+  add_launch_flag(command, "--device", options.launch);
 }
 
 void add_check_flags(CLI::App& command, CheckOptions& options) {
-  add_device_flag(command, options.device);
-  add_ranks_flag(command, options.backend, "Default: every visible GPU, or two on the CPU");
-  add_transport_flag(command, options.backend);
+  add_launch_flag(command, "--device", options.launch);
+  add_launch_flag(command, "--ranks", options.launch)->description("Default: every visible GPU, or two on the CPU");
+  add_launch_flag(command, "--transport", options.launch);
   command.add_option("--seconds", options.seconds, "How long to repeat runs, looking for a rare fault")
       ->check(within(0, 86'400, "from 0 to 86400 seconds"))
       ->capture_default_str();
@@ -173,9 +133,10 @@ double parse_gpu_memory(const std::string& text) {
 }
 
 void add_plan_flags(CLI::App& command, PlanOptions& options) {
-  add_model_flags(command, options.launch);
+  using enum OptionGroup;
+  add_launch_flags(command, {kModel}, options.launch);
   command.option_defaults()->group("Hardware");
-  add_ranks_flag(command, options.launch.backend, "How many ranks")->required();
+  add_launch_flag(command, "--ranks", options.launch)->description("How many ranks")->required();
   command
       .add_option_function<std::string>(
           "--gpu-memory", [&options](const std::string& text) { options.gpu_bytes = parse_gpu_memory(text); },
@@ -183,36 +144,15 @@ void add_plan_flags(CLI::App& command, PlanOptions& options) {
       ->type_name("SIZE")
       ->required();
   command.add_option("--gpus", options.gpus, "If ranks are to share cards (default: one for each)")->check(at_least(1));
-  add_transport_flag(command, options.launch.backend);
-  add_utilization_flag(command, options.launch.backend);
-  add_capacity_flags(command, options.launch.engine.runtime.deployment);
+  add_launch_flag(command, "--transport", options.launch);
+  add_launch_flag(command, "--gpu-memory-utilization", options.launch);
+  add_launch_flags(command, {kCapacity}, options.launch);
+  command.remove_option(command.get_option("--enable-prefix-caching"));  // it takes no memory of its own
   command.option_defaults()->group("Output");
   add_json_flag(command, options.json);
 }
 
 }  // namespace
-
-void log_to_standard_error() {
-  spdlog::set_default_logger(spdlog::stderr_color_mt("moebius"));
-  spdlog::set_pattern("%Y-%m-%d %T.%e %^%l%$: %v");
-}
-
-ServeOptions read_engine_flags(std::span<const char* const> words) {
-  ServeOptions options;
-  CLI::App command;
-  command.set_help_flag();
-  add_model_flags(command, options.launch);
-  add_engine_flags(command, options);
-  std::vector given{"serve"};
-  given.insert(given.end(), words.begin(), words.end());
-  const TranslatedLine line(given);
-  try {
-    command.parse(std::vector(line.words().rbegin(), line.words().rend() - 1));
-  } catch (const CLI::ParseError& error) {
-    throw Error(line.explain(error.what()));
-  }
-  return options;
-}
 
 int run_command_line(int argc, const char* const* argv) {
   CLI::App app("Serves mixture-of-experts models, switching live between tensor and expert parallelism.", "moebius");

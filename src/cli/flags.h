@@ -3,10 +3,12 @@
 
 #include <CLI/CLI.hpp>
 #include <functional>
+#include <initializer_list>
 #include <string>
+#include <string_view>
 #include <vector>
 
-#include "launch/launch.h"
+#include "launch/option.h"
 
 namespace moebius {
 
@@ -18,20 +20,12 @@ CLI::Validator at_least(int lowest);
 void add_choice(CLI::App& command, const std::string& flag, const std::vector<std::string>& words,
                 const std::function<void(const std::string&)>& choose, const std::string& help);
 
-void add_device_flag(CLI::App& command, DeviceChoice& device);
-CLI::Option* add_ranks_flag(CLI::App& command, BackendOptions& options, const std::string& help);
-void add_transport_flag(CLI::App& command, BackendOptions& options);
-void add_utilization_flag(CLI::App& command, BackendOptions& options);
 void add_json_flag(CLI::App& command, bool& json);
 
-// Each of these is a group in the help.
-void add_model_flags(CLI::App& command, LaunchOptions& options);
-void add_hardware_flags(CLI::App& command, LaunchOptions& options);
-void add_capacity_flags(CLI::App& command, DeploymentOptions& deployment);
-void add_switch_flags(CLI::App& command, EngineOptions& engine);
-void add_training_flags(CLI::App& command, EngineOptions& engine);
-
-void add_cache_flag(CLI::App& command, EngineOptions& engine);
+// One of the launch options, under the command's present heading.
+CLI::Option* add_launch_flag(CLI::App& command, std::string_view flag, LaunchOptions& options);
+// All those of each group, under its heading. The model's group brings the argument MODEL too.
+void add_launch_flags(CLI::App& command, std::initializer_list<OptionGroup> groups, LaunchOptions& options);
 
 // What a subcommand does once the whole command line has been accepted.
 using Action = std::function<void()>;

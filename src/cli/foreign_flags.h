@@ -5,14 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "base/error.h"
-
 namespace moebius {
-
-class UnsupportedFlag : public Error {
- public:
-  using Error::Error;
-};
 
 class TranslatedLine {
  public:

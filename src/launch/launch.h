@@ -7,6 +7,7 @@
 #include <string>
 
 #include "engine/engine.h"
+#include "frontend/model/served_model.h"
 #include "hub/hub.h"
 #include "launch/devices.h"
 
@@ -17,9 +18,11 @@ struct LaunchOptions {
   HubSettings hub = HubSettings::from_environment();
   std::string hf_overrides;
   bool dummy_weights = false;
+  ServedModelOptions chat;
   DeviceChoice device = DeviceChoice::kAuto;
   BackendOptions backend;
   EngineOptions engine;
+  std::string log_level = "info";
   std::function<std::unique_ptr<Backend>(DeviceChoice, const BackendOptions&)> backend_maker = make_backend;
 };
 

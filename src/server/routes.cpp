@@ -3,6 +3,7 @@
 #include <array>
 #include <utility>
 
+#include "frontend/generation/formatted_reply.h"
 #include "frontend/json/api_error.h"
 #include "frontend/openai/reply.h"
 #include "frontend/openai/request.h"
@@ -67,7 +68,8 @@ void post_generation(const Call& call) {
   call.record->enter_queue(parsed, service.engine->status().running);
   parsed.request_id = call.record->id();
   parsed.observer = call.record;
-  start_generation(*service.engine, service.model, service.workers, std::move(parsed), call.responder);
+  std::shared_ptr<ReplySink> sink = make_formatted_reply(parsed, call.responder);
+  start_generation(*service.engine, service.model, service.workers, std::move(parsed), std::move(sink));
 }
 
 // Spares the tokenizer a request whose client gave up while it waited for a thread.

@@ -7,6 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "launch/foreign_options.h"
+
 namespace moebius {
 namespace {
 
@@ -26,9 +28,9 @@ TEST(ForeignFlags, AnyMixOfFlagsIsTranslatedFlagByFlag) {
       {{"--context_length=4096"}, {"--max-model-len=4096"}},
       {{"--served-model-name", "my_name"}, {"--served-model-name", "my_name"}},
       {{"--disable-cuda-graph"}, {"--enforce-eager"}},
-      {{"--log-level", "INFO"}, {"--log-level", "info"}},
+      {{"--log_level", "INFO"}, {"--log-level", "INFO"}},
       {{"--api-key", "-tp"}, {"--api-key=-tp"}},
-      {{"--max-model-len", "auto"}, {}},
+      {{"--context-length", "auto"}, {"--max-model-len", "auto"}},
       {{"--trust-remote-code"}, {}},
       {{"--dtype", "bfloat16"}, {}},
       {{"--swap-space=16"}, {}},

@@ -53,6 +53,16 @@ def test_each_prompt_may_have_its_own_params(scripted):
     assert [result.outputs[0].finish_reason for result in results] == ["stop", "length", "length", "stop"]
 
 
+def test_params_may_be_numpys_or_any_sequence(scripted):
+    params = [
+        SamplingParams(temperature=np.float32(0), max_tokens=np.int64(1), seed=np.uint64(2**64 - 1)),
+        SamplingParams(temperature=0, stop=("x", "bc"), seed=-1, ignore_eos=np.False_),
+        SamplingParams(temperature=0, stop_token_ids=np.array([CD])),
+        SamplingParams(temperature=0, max_tokens=1, logit_bias={str(ord("z")): np.float32(100)}),
+    ]
+    assert texts(scripted.generate([range(ord("1"), ord("2"))] * 4, params)) == ["ab", "a", "ab", "z"]
+
+
 def test_no_max_tokens_fills_the_context(scripted):
     (result,) = scripted.generate("x", SamplingParams(temperature=0, max_tokens=None))
     assert len(result.prompt_token_ids) + len(result.outputs[0].token_ids) == 256
@@ -119,7 +129,7 @@ def test_a_repeated_prompt_is_cached(scripted):
     assert scripted.generate(prompt, GREEDY)[0].num_cached_tokens == 0
 
 
-def test_routes_come_with_a_reply_that_a_stop_string_ends(start, scripted_model):
+def test_routed_experts_come_with_a_reply_that_a_stop_string_ends(start, scripted_model):
     with start(scripted_model, enable_return_routed_experts=True) as llm:
         (result,) = llm.generate("1", SamplingParams(temperature=0, stop="bc", return_routed_experts=True))
     assert result.outputs[0].routed_experts.shape == (2 + 2 - 1, 1, 2)
@@ -141,8 +151,22 @@ def test_threads_share_an_llm(scripted):
         (b"1", None, TypeError, "bytes"),
         ({"text": "1"}, None, ValueError, "prompt_token_ids"),
         ("1", SamplingParams(temperature=-1), ValueError, "temperature"),
+        ("1", SamplingParams(temperature="hot"), ValueError, "`temperature` must be a number from 0 to 100"),
+        ("1", SamplingParams(top_p=math.nan), ValueError, "`top_p` must be a number from 0 to 1"),
+        ("1", SamplingParams(n=True), ValueError, "`n` must be an integer from 1 to 1024"),
+        ("1", SamplingParams(max_tokens=1.5), ValueError, "`max_tokens` must be an integer"),
+        ("1", SamplingParams(seed=2**64), ValueError, "`seed` must be an integer of at most 64 bits"),
+        ("1", SamplingParams(ignore_eos="yes"), ValueError, "`ignore_eos` must be True or False"),
+        ("1", SamplingParams(stop=[1]), ValueError, "`stop` must be a string"),
+        ("1", SamplingParams(stop_token_ids=[320]), ValueError, "`stop_token_ids` .* 0 to 319"),
+        ("1", SamplingParams(logit_bias={"z": 1}), ValueError, "`logit_bias` .* no token id"),
+        ("1", SamplingParams(logit_bias=[1]), ValueError, "`logit_bias` must map"),
+        ([1, 2**32 + 1], None, ValueError, "`prompt` .* 0 to 319"),
+        ([1, 1.5], None, ValueError, "`prompt` .* 0 to 319"),
+        ("\ud800", None, ValueError, "surrogate"),
+        (["1", None], None, TypeError, "NoneType"),
         ("1", SamplingParams(logprobs=21), ValueError, "logprobs"),
-        ("1", SamplingParams(return_routed_experts=True), ValueError, "routed.experts"),
+        ("1", SamplingParams(return_routed_experts=True), ValueError, "with enable_return_routed_experts"),
         ("1", [GREEDY, GREEDY], ValueError, "1 prompts and 2 SamplingParams"),
         ("1", {"temperature": 0}, TypeError, "SamplingParams"),
     ],

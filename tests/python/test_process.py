@@ -162,6 +162,15 @@ def test_the_command(scripted_model):
     assert done.stdout.strip() == "abcd", done.stderr
 
 
+def test_the_command_is_a_binary_that_needs_only_the_package():
+    binary = PACKAGE / "bin/moebius"
+    version = subprocess.run([binary, "--version"], env={}, capture_output=True, text=True, check=True).stdout
+    assert version.startswith(f"moebius {moebius.__version__} (")
+    listing = subprocess.run(["ldd", binary], capture_output=True, text=True, check=True).stdout
+    libraries = [Path(line.split()[2]).resolve() for line in listing.splitlines() if "libstdc++" in line]
+    assert libraries == [PACKAGE.resolve() / "lib/moebius_libstdc++.so.6"]
+
+
 def test_the_stub_has_the_modules_names():
     def public(thing):
         return {name for name in dir(thing) if not name.startswith("_")}

@@ -42,15 +42,12 @@ void add_loads_flag(CLI::App& command, const std::string& flag, std::vector<Load
   with_commas(command.add_option_function<std::vector<std::string>>(flag, parse, help))->type_name("NxTOKENS,...");
 }
 
-void add_launch_flags(CLI::App& command, LaunchOptions& options) {
-  add_model_flags(command, options);
-  add_hardware_flags(command, options);
-  add_capacity_flags(command, options.engine.runtime.deployment);
-  add_cache_flag(command, options.engine);
+void add_engine_flags(CLI::App& command, LaunchOptions& options) {
+  add_launch_flags(command, {OptionGroup::kModel, OptionGroup::kHardware, OptionGroup::kCapacity}, options);
 }
 
 void add_step_flags(CLI::App& command, BenchStepOptions& options) {
-  add_launch_flags(command, options.launch);
+  add_engine_flags(command, options.launch);
   command.option_defaults()->group("Cases");
   add_loads_flag(command, "--decode", options.decodes,
                  "Batches to decode, and their contexts (default: 1x1024,32x1024)");
@@ -83,8 +80,8 @@ void add_step_flags(CLI::App& command, BenchStepOptions& options) {
 }
 
 void add_comparison_flags(CLI::App& command, ComparisonOptions& options) {
-  add_launch_flags(command, options.launch);
-  add_switch_flags(command, options.launch.engine);
+  add_engine_flags(command, options.launch);
+  add_launch_flags(command, {OptionGroup::kSwitching}, options.launch);
   command.option_defaults()->group("Cases");
   const std::vector<std::string> systems{"tp", "ep", "switching", "interactive", "rollout", "adaptive"};
   with_commas(add_value(command, "--systems", options.systems, CLI::IsMember(systems),
@@ -144,7 +141,7 @@ void add_prefix_flags(CLI::App& command, PrefixOptions& options) {
 }
 
 void add_bench_switch_flags(CLI::App& command, BenchSwitchOptions& options) {
-  add_launch_flags(command, options.launch);
+  add_engine_flags(command, options.launch);
   command.option_defaults()->group("Cases");
   add_value(command, "--requests", options.requests, at_least(1), "That share the cache while phases are timed");
   with_commas(add_value(command, "--occupancies", options.occupancies, within(0, 100, "a percentage"),

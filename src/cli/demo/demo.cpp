@@ -54,7 +54,7 @@ void run_demo(const DemoOptions& options) {
   DemoView view(kPolicy);
   view.show_title();
   Server server("127.0.0.1", 0);
-  std::unique_ptr<Backend> backend = make_backend(options.device, {.ranks = 2});
+  std::unique_ptr<Backend> backend = make_backend(options.launch.device, {.ranks = 2});
 
   RuntimeOptions runtime{.deployment = kDeployment, .progress = make_progress_display()};
   runtime.checkpoint = fetch_model(options, runtime.progress, view);
@@ -65,7 +65,7 @@ void run_demo(const DemoOptions& options) {
   if (most_tp_ranks(model.spec) == 1) {
     view.show_notice("TP cannot split this model's heads between two ranks, so it runs on one, and never switches.");
     backend.reset();
-    backend = make_backend(options.device, {.ranks = 1});
+    backend = make_backend(options.launch.device, {.ranks = 1});
   }
   const std::string hardware = backend->description();
   const PromptForm form = model.chat_template ? PromptForm::kChat

@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "launch/devices.h"
+#include "launch/launch.h"
 
 namespace moebius {
 
@@ -13,7 +13,7 @@ inline constexpr std::string_view kDemoModel = "ibm-granite/granite-3.1-1b-a400m
 
 struct DemoOptions {
   std::optional<std::string> model;  // unset: kDemoModel, or a built-in one if that cannot be had
-  DeviceChoice device = DeviceChoice::kAuto;
+  LaunchOptions launch;              // for its device
 };
 
 void run_demo(const DemoOptions& options);

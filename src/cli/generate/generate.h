@@ -6,7 +6,6 @@
 #include <optional>
 #include <string>
 
-#include "frontend/model/served_model.h"
 #include "launch/launch.h"
 
 namespace CLI {  // NOLINT(readability-identifier-naming)
@@ -17,7 +16,6 @@ namespace moebius {
 
 struct GenerateOptions {
   LaunchOptions launch;
-  ServedModelOptions model;
   std::optional<std::string> served_model_name;
   std::optional<std::string> prompt;  // with neither this nor `input`, it is standard input
   std::optional<std::filesystem::path> input;

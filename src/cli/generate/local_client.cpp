@@ -8,6 +8,7 @@
 #include <mutex>
 #include <utility>
 
+#include "frontend/generation/formatted_reply.h"
 #include "frontend/json/api_error.h"
 #include "frontend/json/request_fields.h"
 #include "frontend/openai/request.h"
@@ -85,7 +86,8 @@ void LocalClient::send(Endpoint endpoint, std::string body, LocalHandlers handle
       GenerationRequest parsed = read(body, model_, engine_->capacity().max_request_tokens);
       exchange->report_read(parsed.requests.size());
       was_read = true;
-      start_generation(*engine_, model_, workers_, std::move(parsed), exchange);
+      std::shared_ptr<ReplySink> sink = make_formatted_reply(parsed, exchange);
+      start_generation(*engine_, model_, workers_, std::move(parsed), std::move(sink));
     } catch (const ApiError& error) {
       refuse(error);
     } catch (const std::exception& error) {

@@ -11,6 +11,7 @@
 
 #include "base/clock.h"
 #include "cli/serve/stopping.h"
+#include "launch/logging.h"
 #include "text/stream_decoder.h"
 
 namespace moebius {
@@ -78,7 +79,7 @@ PreparedLaunch prepare_together(Network& network, LaunchOptions& launch) {
 
 // The only process, or the first of several.
 void lead(const ServeOptions& options, LaunchOptions launch) {
-  validate(options.model);
+  validate(launch.chat);
   Network* network = launch.backend.network;
   Server server(options.host, options.port, with_keys_from_environment(options.server));
   const std::string url = url_of(options.host, server.port());
@@ -94,7 +95,7 @@ void lead(const ServeOptions& options, LaunchOptions launch) {
   };
   auto [backend, folder] = network == nullptr ? prepare_launch(launch) : prepare_together(*network, launch);
   ServedModel model = read_served_model(to_valid_utf8(options.served_model_name.value_or(launch.model)), folder,
-                                        launch.hf_overrides, options.model);
+                                        launch.hf_overrides, launch.chat);
   if (!model.tokenizer) {
     spdlog::warn("the model has no tokenizer.json: prompts must be token ids, and replies have no text");
   }
@@ -150,7 +151,7 @@ void follow(Network& network, LaunchOptions launch) {
 }  // namespace
 
 void serve(const ServeOptions& options) {
-  spdlog::set_level(spdlog::level::from_str(options.log_level));
+  log_to_standard_error(options.launch.log_level);
   const std::unique_ptr<Network> network = join_processes(options.nodes);
   handle_stop_signals();  // after MPI, which may set handlers of its own
   if (!network) {

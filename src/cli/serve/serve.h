@@ -5,7 +5,6 @@
 #include <string>
 
 #include "cli/serve/nodes.h"
-#include "frontend/model/served_model.h"
 #include "launch/launch.h"
 #include "server/server.h"
 
@@ -14,12 +13,10 @@ namespace moebius {
 struct ServeOptions {
   LaunchOptions launch;
   std::optional<std::string> served_model_name;
-  ServedModelOptions model;
   std::string host = "127.0.0.1";
   int port = 8000;
   ServerOptions server;            // the environment gives the keys that it lacks
   double shutdown_seconds = 25.0;  // within the 30 that Kubernetes allows by default
-  std::string log_level = "info";
   NodeOptions nodes;
 };
 

@@ -15,16 +15,14 @@
 namespace moebius {
 namespace {
 
-constexpr std::string_view kEndOfStream = "data: [DONE]\n\n";
-
 // Roughly what a token, or one of its alternatives, adds to a reply.
-constexpr std::size_t kWordedTokenBytes = 64;
+constexpr std::size_t kFormattedTokenBytes = 64;
 constexpr std::size_t kFormattedExpertBytes = 6;
-// A connection's thread words no more than this at once.
+// A connection's thread formats no more than this at once.
 constexpr std::size_t kQuickBytes = 16U << 10U;
 
-std::size_t worded_bytes(const Output& output) {
-  const auto of = [](const OutputToken& token) { return kWordedTokenBytes * (1 + token.top.size()); };
+std::size_t formatted_bytes(const Output& output) {
+  const auto of = [](const OutputToken& token) { return kFormattedTokenBytes * (1 + token.top.size()); };
   return (output.token ? of(*output.token) : 0) +
          (output.prompt.empty() ? 0 : output.prompt.size() * of(output.prompt.front())) +
          (output.routed_experts.size() * kFormattedExpertBytes);
@@ -34,26 +32,23 @@ std::size_t worded_bytes(const Output& output) {
 // time, and each delivery takes all that has gathered: the busier the server, the fewer its writes.
 class Generation : public std::enable_shared_from_this<Generation> {
  public:
-  Generation(Engine& engine, const ServedModel& model, Workers& workers, GenerationRequest parsed,
-             std::shared_ptr<Responder> responder)
+  Generation(Engine& engine, const ServedModel& model, Workers& workers, GenerationRequest request,
+             std::shared_ptr<ReplySink> sink)
       : engine_(engine),
         model_(model),
         workers_(workers),
-        responder_(std::move(responder)),
-        observer_(std::move(parsed.observer)),
-        stream_(parsed.stream),
-        needs_every_token_(parsed.stream || parsed.text.may_end_reply()),
-        constraint_(std::move(parsed.constraint)),
-        calls_(parsed.text.calls),
-        requests_(std::move(parsed.requests)),
-        format_(std::move(parsed.format)),
-        open_choices_(requests_.size()),
-        pieces_(stream_ ? 0 : requests_.size()) {
-    format_->identify(parsed.request_id);
-    const ReplyDecoder decoder(model, parsed.text, constraint_.has_value());
-    for (const Request& request : requests_) {
-      choices_.push_back({.decoder = decoder, .wants_routed_experts = request.wants_routed_experts});
-      unworded_bytes_ += format_->repeats_prompt() ? request.prompt.size() * sizeof(TokenId) : 0;
+        sink_(std::move(sink)),
+        observer_(std::move(request.observer)),
+        stream_(request.stream),
+        needs_every_token_(request.stream || request.text.may_end_reply()),
+        constraint_(std::move(request.constraint)),
+        calls_(request.text.calls),
+        requests_(std::move(request.requests)),
+        open_choices_(requests_.size()) {
+    const ReplyDecoder decoder(model, request.text, constraint_.has_value());
+    for (const Request& each : requests_) {
+      choices_.push_back({.decoder = decoder, .wants_routed_experts = each.wants_routed_experts});
+      unformatted_bytes_ += sink_->repeats_prompt() ? each.prompt.size() * sizeof(TokenId) : 0;
     }
   }
 
@@ -61,7 +56,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
   ~Generation() { close_all(Finish::kCancelled); }
 
   void start() {
-    responder_->on_abandon([weak = weak_from_this()] {
+    sink_->on_abandon([weak = weak_from_this()] {
       // Without waiting for the engine, whose step may outlast a stopping server's patience.
       if (const auto self = weak.lock()) {
         self->interrupt({Finish::kCancelled});
@@ -87,8 +82,8 @@ class Generation : public std::enable_shared_from_this<Generation> {
     std::optional<RequestId> id;
     bool wants_routed_experts = false;
     bool open = true;
-    std::optional<Piece>
-        last_piece;  // that a stop string ended, while the routes in the engine's last output are awaited
+    // That a stop string ended, while the routed experts in the engine's last output are awaited.
+    std::optional<Piece> last_piece;
   };
 
   struct Arrival {
@@ -127,14 +122,14 @@ class Generation : public std::enable_shared_from_this<Generation> {
                           : std::make_shared<MaskFeed>(engine_, workers_, *guide, choices, admitted_bytes, on_fault);
     std::vector<RequestId> ids;
     for (int choice = 0; choice < choices; ++choice) {
-      const auto sink = [self = shared_from_this(), choice, feed](Output output) {
+      const auto on_output = [self = shared_from_this(), choice, feed](Output output) {
         if (feed) {
           feed->advance(choice, output);
         }
         self->receive(choice, std::move(output));
       };
       requests_[choice].masked = feed != nullptr;
-      choices_[choice].id = ids.emplace_back(engine_.submit(std::move(requests_[choice]), sink));
+      choices_[choice].id = ids.emplace_back(engine_.submit(std::move(requests_[choice]), on_output));
     }
     if (feed) {
       feed->start(ids);
@@ -143,10 +138,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
     if (observer_) {
       observer_->on_submit(engine_, std::move(ids));
     }
-    if (stream_) {
-      responder_->begin_events();
-      streaming_ = true;
-    }
+    sink_->begin();
   }
 
   void interrupt(Interruption interruption) {
@@ -181,7 +173,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
     if (due_ && !delivering_) {
       delivering_ = true;
       lock.unlock();
-      responder_->run_quick([self = shared_from_this()] { self->take_inbox(); });
+      sink_->run_quick([self = shared_from_this()] { self->take_inbox(); });
     }
   }
 
@@ -193,10 +185,10 @@ class Generation : public std::enable_shared_from_this<Generation> {
     }
     std::size_t bytes = 0;
     for (const Arrival& arrival : taken_) {
-      bytes += worded_bytes(arrival.output);
+      bytes += formatted_bytes(arrival.output);
     }
-    unworded_bytes_ += bytes;
-    run_by_size(stream_ ? std::exchange(unworded_bytes_, 0) : bytes, &Generation::deliver);
+    unformatted_bytes_ += bytes;
+    run_by_size(stream_ ? std::exchange(unformatted_bytes_, 0) : bytes, &Generation::deliver);
   }
 
   // A whole reply, or a prompt's logprobs, can run to megabytes.
@@ -210,43 +202,34 @@ class Generation : public std::enable_shared_from_this<Generation> {
 
   // After the reply's end `delivering_` stays set, so whatever else comes is left in the inbox.
   void deliver() {
-    std::string events;
     for (auto& [choice, output] : taken_) {
       if (!choices_[choice].open) {
         continue;  // the engine ran on past a stop string
       }
       if (output.finish == Finish::kFailed) {
-        fail({.finish = Finish::kFailed, .unavailable_reason = output.unavailable_reason}, std::move(events));
+        fail({.finish = Finish::kFailed, .unavailable_reason = output.unavailable_reason});
         return;
       }
-      add(choice, std::move(output), events);
+      add(choice, std::move(output));
     }
     taken_.clear();
-    if (!responder_->is_behind()) {
-      format_->append_gathered_events(events);
-    }
     if (const auto cause = interruption(); cause && open_choices_ > 0) {
-      fail(*cause, std::move(events));
+      fail(*cause);
     } else if (open_choices_ > 0) {
-      if (!events.empty()) {
-        responder_->send_events(std::move(events), false);
-      }
+      sink_->flush();
       finish_delivery();
-    } else if (stream_) {
-      format_->append_last_events(events);
-      end_stream(std::move(events));
     } else {
-      run_by_size(unworded_bytes_, &Generation::send_whole);
+      run_by_size(unformatted_bytes_, &Generation::finish);
     }
   }
 
-  void add(int choice, Output output, std::string& events) {
+  void add(int choice, Output output) {
     const bool engine_is_done = output.finish.has_value();
     Choice& state = choices_[choice];
     if (state.last_piece) {
       if (engine_is_done) {
         state.last_piece->output.routed_experts = std::move(output.routed_experts);
-        pass_on(choice, std::move(*state.last_piece), events);
+        pass_on(choice, std::move(*state.last_piece));
       }
       return;
     }
@@ -258,21 +241,17 @@ class Generation : public std::enable_shared_from_this<Generation> {
         return;
       }
     }
-    pass_on(choice, std::move(piece), events);
+    pass_on(choice, std::move(piece));
   }
 
-  void pass_on(int choice, Piece piece, std::string& events) {
+  void pass_on(int choice, Piece piece) {
     if (piece.output.finish) {
       close(choice, *piece.output.finish);
     }
-    if (stream_) {
-      format_->append_events(choice, piece, events);
-    } else {
-      pieces_[choice].push_back(std::move(piece));
-    }
+    sink_->add(choice, std::move(piece));
   }
 
-  void send_whole() { responder_->respond(HttpStatus::kOk, format_->whole(pieces_)); }
+  void finish() { sink_->finish(); }
 
   [[nodiscard]] ApiError error_for(const Interruption& cause) const {
     if (cause.unavailable_reason) {
@@ -295,15 +274,14 @@ class Generation : public std::enable_shared_from_this<Generation> {
     return {HttpStatus::kInternalError, kNotFinite};
   }
 
-  void fail(const Interruption& cause, std::string events) {
+  void fail(const Interruption& cause) {
     for (const Choice& choice : choices_) {
       if (choice.open && choice.id) {
         engine_.cancel(*choice.id);
       }
     }
     close_all(cause.finish);
-    const ApiError error = error_for(cause);
-    streaming_ ? end_stream(events.append("data: ").append(error.json()).append("\n\n")) : error.send(*responder_);
+    sink_->fail(error_for(cause));
   }
 
   void close(int choice, Finish finish) {
@@ -321,12 +299,10 @@ class Generation : public std::enable_shared_from_this<Generation> {
     }
   }
 
-  void end_stream(std::string events) { responder_->send_events(std::move(events.append(kEndOfStream)), true); }
-
   Engine& engine_;
   const ServedModel& model_;
   Workers& workers_;
-  const std::shared_ptr<Responder> responder_;
+  const std::shared_ptr<ReplySink> sink_;
   const std::shared_ptr<GenerationObserver> observer_;
   const bool stream_;
   const bool needs_every_token_;
@@ -341,29 +317,26 @@ class Generation : public std::enable_shared_from_this<Generation> {
 
   // These belong to the delivery under way.
   std::vector<Request> requests_;
-  std::unique_ptr<ReplyFormat> format_;
   std::vector<Choice> choices_;
   std::size_t open_choices_;
-  bool streaming_ = false;
-  std::size_t unworded_bytes_ = 0;
+  std::size_t unformatted_bytes_ = 0;
   std::vector<Arrival> taken_;
-  std::vector<std::vector<Piece>> pieces_;  // of each choice, unless they are streamed
 };
 
 }  // namespace
 
-void start_generation(Engine& engine, const ServedModel& model, Workers& workers, GenerationRequest parsed,
-                      std::shared_ptr<Responder> responder) {
-  check(!parsed.requests.empty(), "a generation has a request");
-  check(!parsed.constraint || model.grammars, "a constrained order's model has grammars");
+void start_generation(Engine& engine, const ServedModel& model, Workers& workers, GenerationRequest request,
+                      std::shared_ptr<ReplySink> sink) {
+  check(!request.requests.empty(), "a generation has a request");
+  check(!request.constraint || model.grammars, "a constrained request's model has grammars");
   try {
-    for (const Request& request : parsed.requests) {
-      engine.validate(request);
+    for (const Request& each : request.requests) {
+      engine.validate(each);
     }
   } catch (const ContextOverflow& overflow) {
-    throw ApiError::beyond_context(overflow, parsed.prompt_field);
+    throw ApiError::beyond_context(overflow, request.prompt_field);
   }
-  std::make_shared<Generation>(engine, model, workers, std::move(parsed), std::move(responder))->start();
+  std::make_shared<Generation>(engine, model, workers, std::move(request), std::move(sink))->start();
 }
 
 }  // namespace moebius

@@ -6,10 +6,10 @@
 #include <string>
 #include <vector>
 
-#include "base/responder.h"
 #include "engine/engine.h"
 #include "frontend/generation/reply_decoder.h"
 #include "frontend/generation/reply_format.h"
+#include "frontend/generation/reply_sink.h"
 #include "frontend/generation/workers.h"
 #include "frontend/grammar/grammar_cost.h"
 #include "frontend/model/served_model.h"
@@ -57,12 +57,12 @@ struct GenerationRequest {
   TextOptions text;
   // Without one, the arguments of any calls that `text` looks for are still held to JSON.
   std::optional<RequestedConstraint> constraint;
-  bool stream = false;
-  std::unique_ptr<ReplyFormat> format;
+  bool stream = false;                  // whether the sink gets each token as it comes
+  std::unique_ptr<ReplyFormat> format;  // the dialect's, for make_formatted_reply
 };
 
-// Returns at once, and answers through `responder` in time. If it throws, nothing was started, sent or observed.
-void start_generation(Engine& engine, const ServedModel& model, Workers& workers, GenerationRequest parsed,
-                      std::shared_ptr<Responder> responder);
+// Returns at once, and answers through `sink` in time. If it throws, nothing was started, sent or observed.
+void start_generation(Engine& engine, const ServedModel& model, Workers& workers, GenerationRequest request,
+                      std::shared_ptr<ReplySink> sink);
 
 }  // namespace moebius

@@ -18,19 +18,6 @@ namespace {
 // whether the template trims the message.
 constexpr std::string_view kContinuation = "CONTINUE_FINAL_MESSAGE_TAG ";
 
-std::vector<TokenId> encode(std::string_view field, std::string_view text, bool add_special_tokens,
-                            const ServedModel& model, std::optional<int> max_model_len) {
-  const auto special = add_special_tokens ? SpecialTokens::kWith : SpecialTokens::kWithout;
-  const std::size_t most = max_model_len ? *max_model_len : kMaxTokenizedTokens;
-  if (auto tokens = tokenizer_for(field, model).encode_within(most, text, special)) {
-    return std::move(*tokens);
-  }
-  if (!max_model_len) {
-    throw ApiError::in_field(field, "has more than " + std::to_string(most) + " tokens: count it in parts");
-  }
-  throw ApiError::beyond_context(ContextOverflow(*max_model_len, "`" + std::string(field) + "` alone has more"), field);
-}
-
 // A list that the template would leave out of the prompt is refused.
 void write_list(JsonWriter& json, const RequestFields& fields, std::string_view name, std::size_t most,
                 const ChatTemplate& chat_template) {
@@ -163,12 +150,21 @@ const Tokenizer& tokenizer_for(std::string_view field, const ServedModel& model)
   return *model.tokenizer;
 }
 
-std::vector<TokenId> read_text_prompt(const RequestFields& fields, std::string_view text, const ServedModel& model,
-                                      std::optional<int> max_model_len, std::string_view field) {
-  return encode(field, text, fields.flag("add_special_tokens", true), model, max_model_len);
+std::vector<TokenId> encode_prompt(std::string_view field, std::string_view text, bool add_special_tokens,
+                                   const ServedModel& model, std::optional<int> max_model_len) {
+  const auto special = add_special_tokens ? SpecialTokens::kWith : SpecialTokens::kWithout;
+  const std::size_t most = max_model_len ? *max_model_len : kMaxTokenizedTokens;
+  if (auto tokens = tokenizer_for(field, model).encode_within(most, text, special)) {
+    return std::move(*tokens);
+  }
+  if (!max_model_len) {
+    throw ApiError::in_field(field, "has more than " + std::to_string(most) + " tokens: count it in parts");
+  }
+  throw ApiError::beyond_context(ContextOverflow(*max_model_len, "`" + std::string(field) + "` alone has more"), field);
 }
 
-ChatPrompt read_chat_prompt(const RequestFields& fields, const ServedModel& model, std::optional<int> max_model_len) {
+TokenizedPrompt read_chat_prompt(const RequestFields& fields, const ServedModel& model,
+                                 std::optional<int> max_model_len) {
   tokenizer_for("messages", model);
   if (!model.chat_template) {
     fields.reject("messages", "needs a chat template, and this model has none: use /v1/completions");
@@ -197,7 +193,8 @@ ChatPrompt read_chat_prompt(const RequestFields& fields, const ServedModel& mode
   }
   const bool overruled = fields.object("chat_template_kwargs").find("enable_thinking") != nullptr;
   // A template writes its own begin token, so the tokenizer adds none.
-  return {.tokens = encode("messages", prompt, fields.flag("add_special_tokens"), model, max_model_len),
+  return {.tokens = encode_prompt("messages", prompt, fields.flag("add_special_tokens"), model, max_model_len),
+          .is_chat = true,
           .reasoning = phase,
           .forbids_reasoning = wish && !wish->wanted && !overruled && phase == ReasoningPhase::kUndecided};
 }

@@ -19,17 +19,19 @@ const Tokenizer& tokenizer_for(std::string_view field, const ServedModel& model)
 
 // `text` is `field`, or lies within it. More tokens than the context has are refused, however many, in bounded time.
 // Without a context they are only to be counted, and there may be kMaxTokenizedTokens.
-std::vector<TokenId> read_text_prompt(const RequestFields& fields, std::string_view text, const ServedModel& model,
-                                      std::optional<int> max_model_len, std::string_view field = "prompt");
+std::vector<TokenId> encode_prompt(std::string_view field, std::string_view text, bool add_special_tokens,
+                                   const ServedModel& model, std::optional<int> max_model_len);
 
-struct ChatPrompt {
+struct TokenizedPrompt {
   std::vector<TokenId> tokens;
-  ReasoningPhase reasoning;        // that the reply begins in; kAnswer if the model does not reason
+  bool is_chat = false;
+  ReasoningPhase reasoning = ReasoningPhase::kAnswer;  // that the reply begins in
   bool forbids_reasoning = false;  // the request does, and the prompt leaves the model free to begin it
 };
 
 // Renders "messages", "tools" and the rest as transformers' apply_chat_template does.
-ChatPrompt read_chat_prompt(const RequestFields& fields, const ServedModel& model, std::optional<int> max_model_len);
+TokenizedPrompt read_chat_prompt(const RequestFields& fields, const ServedModel& model,
+                                 std::optional<int> max_model_len);
 
 // The most tokens that field `name` allows a reply.
 std::optional<int> read_reply_limit(const RequestFields& fields, std::string_view name, int lowest, int max_model_len);

@@ -1,24 +1,169 @@
 #include "frontend/generation/request_builder.h"
 
 #include <algorithm>
+#include <format>
+#include <limits>
 #include <random>
 #include <string>
 #include <utility>
 
 #include "base/random.h"
-#include "frontend/generation/prompt_reader.h"
 #include "frontend/json/api_error.h"
 #include "frontend/json/request_limits.h"
 
 namespace moebius {
+namespace {
 
-void refuse(const RequestFields& fields, std::span<const Unsupported> table, std::string_view where) {
-  for (const auto& [name, neutral, also_neutral] : table) {
-    const Json* value = fields.find(name);
-    if (value != nullptr && text_of(*value) != neutral && text_of(*value) != also_neutral) {
-      std::string complaint = std::string("is not supported").append(where).append(": leave it out");
-      fields.reject(name, complaint.append(neutral.empty() ? "" : " or send ").append(neutral));
+constexpr int kDefaultCompletionTokens = 16;
+constexpr float kBan = -100.0F;
+
+}  // namespace
+
+RequestBuilder::RequestBuilder(const ServedModel& model, int max_model_len, const RequestOptions& options)
+    : model_(model), max_model_len_(max_model_len), options_(options) {
+  built_.stream = options.delivery != Delivery::kWhole;
+}
+
+void RequestBuilder::constrain(AnswerForm form) {
+  if (!form.constraint) {
+    return;
+  }
+  tokenizer_for(form.field, model_);
+  if (!model_.grammars) {
+    throw ApiError::in_field(form.field, "cannot be enforced: the model has no end token");
+  }
+  built_.text.exact_answer = form.constraint->trigger == nullptr;
+  form.constraint->grammar.subschemas = form.estimate.subschemas;
+  built_.constraint = {
+      .constraint = std::move(*form.constraint), .field = std::move(form.field), .estimate = form.estimate};
+}
+
+void RequestBuilder::expect_calls(const AnswerForm& form) {
+  built_.text.calls = form.calls;
+  built_.text.only_one_call = form.only_one_call;
+  if (form.forbids_calls && !form.constraint && model_.syntax.tools != nullptr) {
+    ban(model_.syntax.tools->open);
+  }
+}
+
+TokenizedPrompt RequestBuilder::tokenize(Prompt prompt, std::string_view field) {
+  if (const auto* chat = std::get_if<ChatPrompt>(&prompt)) {
+    built_.prompt_field = "messages";
+    if (built_.constraint && chat->fields.flag("continue_final_message")) {
+      chat->fields.reject("continue_final_message",
+                          "cannot be combined with `" + built_.constraint->field + "`, which needs a whole answer");
     }
+    return read_chat_prompt(chat->fields, model_, max_model_len_);
+  }
+  built_.prompt_field = field;
+  if (const auto* text = std::get_if<TextPrompt>(&prompt)) {
+    return {encode_prompt(field, text->text, text->add_special_tokens, model_, max_model_len_)};
+  }
+  auto& ids = std::get<std::vector<TokenId>>(prompt);
+  validate_token_ids(ids, field, model_.spec.vocabulary);
+  return {std::move(ids)};
+}
+
+const Request& RequestBuilder::add(const TokenizedPrompt& prompt, const SamplingParams& params) {
+  validate(params, model_, options_.names);
+  refuse_forced_length(params);
+  if (built_.requests.empty()) {
+    built_.text = with_stops(std::move(built_.text), params);
+    built_.text.reasoning = prompt.reasoning;
+    if (built_.constraint) {
+      built_.constraint->reasoning = prompt.reasoning;
+    }
+    if (prompt.forbids_reasoning) {
+      ban(kReasoningOpen);
+    }
+  }
+
+  Request request =
+      request_for(params, model_.spec, options_.uses_model_defaults ? model_.defaults : SamplingSettings());
+  request.prompt = prompt.tokens;
+  request.max_tokens = max_tokens_for(prompt, params);
+  request.logit_bias.insert(request.logit_bias.end(), bans_.begin(), bans_.end());
+  count_against_limits(request, params.n);
+
+  const std::uint64_t first_seed = params.seed.value_or(fresh_bits());
+  for (int sample = 0; sample < params.n; ++sample) {
+    built_.requests.emplace_back(request).sampling.seed = sample == 0 ? first_seed : mix_seed(first_seed, sample);
+  }
+  return built_.requests[built_.requests.size() - params.n];
+}
+
+// If it is one token.
+void RequestBuilder::ban(std::string_view marker) {
+  const std::vector<TokenId> tokens = tokenizer_for("tools", model_).encode(marker, SpecialTokens::kWithout);
+  if (tokens.size() == 1 && tokens.front() < model_.spec.vocabulary) {
+    bans_.push_back({tokens.front(), kBan});
+  }
+}
+
+// Once a grammar is complete, it allows nothing but an end token.
+void RequestBuilder::refuse_forced_length(const SamplingParams& params) const {
+  if (built_.constraint && (params.min_tokens > 0 || params.ignore_eos)) {
+    const std::string_view name = params.min_tokens > 0 ? options_.names.min_tokens : "ignore_eos";
+    throw ApiError::in_field(params.path + std::string(name), "cannot be combined with `" + built_.constraint->field +
+                                                                  "`, which decides where the reply ends");
+  }
+}
+
+std::optional<int> RequestBuilder::max_tokens_for(const TokenizedPrompt& prompt, const SamplingParams& params) const {
+  if (const int lowest = prompt.is_chat ? 1 : 0; params.max_tokens.value_or(lowest) < lowest) {
+    throw ApiError::in_field(options_.names.max_tokens,
+                             std::format("must be an integer from {} to {}", lowest, std::numeric_limits<int>::max()));
+  }
+  if (params.max_tokens || params.until_full) {
+    return params.max_tokens;
+  }
+  if (!prompt.is_chat) {
+    return kDefaultCompletionTokens;
+  }
+  const std::optional<int> own = model_.default_max_tokens;
+  const bool fits = own && *own < max_model_len_ - std::ssize(prompt.tokens);
+  return fits ? std::optional(std::max(*own, params.min_tokens)) : std::nullopt;
+}
+
+void RequestBuilder::count_against_limits(const Request& request, int samples) {
+  const Delivery delivery = options_.delivery;
+  const std::size_t prompt_size = request.prompt.size();
+  prompt_tokens_ += prompt_size * samples;
+  if (delivery != Delivery::kInProcess) {
+    const std::size_t entries = 1 + request.sampling.top_logprobs;
+    const int room = std::max(max_model_len_ - static_cast<int>(prompt_size), 0);
+    // A choice that does not fit the context is about to be refused for that.
+    const std::size_t reply_tokens = request.max_tokens > room ? 0 : request.max_tokens.value_or(room);
+    const std::size_t routed_experts_per_row =
+        request.wants_routed_experts ? model_.spec.layers * model_.spec.experts_per_token : 0;
+    prompt_logprobs_ += request.prompt_logprobs ? prompt_size * samples * entries : 0;
+    held_tokens_ += delivery == Delivery::kStream && !options_.holds_streams ? 0 : reply_tokens * samples * entries;
+    routed_experts_ += (prompt_size + reply_tokens) * samples * routed_experts_per_row;
+  }
+
+  if (prompt_tokens_ > kMaxPromptTokensInAll) {
+    throw ApiError::in_field(built_.prompt_field,
+                             "has more than " + std::to_string(kMaxPromptTokensInAll) + " tokens, counted `n` times");
+  }
+  if (prompt_logprobs_ > kMaxPromptLogprobs) {
+    throw ApiError::in_field(options_.names.logprobs,
+                             "would have more than " + std::to_string(kMaxPromptLogprobs) +
+                                 " entries for the prompts: ask for fewer, or split the batch");
+  }
+  const std::size_t choices = built_.requests.size() + samples;
+  if (built_.constraint && choices * built_.constraint->estimate.held_bytes > kMaxGrammarBytesInAll) {
+    throw ApiError::in_field(built_.constraint->field, "would take more than " + std::to_string(kMaxGrammarBytesInAll) +
+                                                           " bytes for so many choices: lower `n`, or split the batch");
+  }
+  if (held_tokens_ > kMaxHeldTokens) {
+    throw ApiError::in_field(options_.names.max_tokens,
+                             "allows the choices more than " + std::to_string(kMaxHeldTokens) +
+                                 " tokens and top logprobs in all: lower it, or " +
+                                 (options_.holds_streams ? "split the batch" : "stream the reply"));
+  }
+  if (routed_experts_ > kMaxRoutes) {
+    throw ApiError::in_field("return_routed_experts", "could give more than " + std::to_string(kMaxRoutes) +
+                                                          " expert ids: lower `n`, or split the batch");
   }
 }
 
@@ -29,85 +174,6 @@ std::uint64_t fresh_bits() {
     return std::mt19937_64(seeds);
   }();
   return generator();
-}
-
-// Once a grammar is complete, it allows nothing but an end token.
-void RequestBuilder::constrain(AnswerForm form, const RequestFields& sampling) {
-  if (!form.constraint) {
-    return;
-  }
-  tokenizer_for(form.field, model_);
-  if (!model_.grammars) {
-    throw ApiError::in_field(form.field, "cannot be enforced: the model has no end token");
-  }
-  if (const bool has_least = sampling.integer(names_.min_tokens, 0) > 0; has_least || sampling.flag("ignore_eos")) {
-    sampling.reject(has_least ? names_.min_tokens : "ignore_eos",
-                    "cannot be combined with `" + form.field + "`, which decides where the reply ends");
-  }
-  parsed.text.exact_answer = form.constraint->trigger == nullptr;
-  form.constraint->grammar.subschemas = form.estimate.subschemas;
-  parsed.constraint = {
-      .constraint = std::move(*form.constraint), .field = std::move(form.field), .estimate = form.estimate};
-}
-
-void RequestBuilder::add_choices(const Request& request, const std::vector<TokenId>& prompt, std::string_view field,
-                                 int samples, std::optional<std::uint64_t> seed) {
-  parsed.prompt_field = field;
-  const std::size_t entries = 1 + request.sampling.top_logprobs;
-  const int room = std::max(max_model_len_ - static_cast<int>(prompt.size()), 0);
-  // A choice that does not fit the context is about to be refused for that.
-  const std::size_t reply_tokens = request.max_tokens > room ? 0 : request.max_tokens.value_or(room);
-  const std::size_t routed_experts_per_row =
-      request.wants_routed_experts ? model_.spec.layers * model_.spec.experts_per_token : 0;
-  prompt_tokens_ += prompt.size() * samples;
-  prompt_logprobs_ += request.prompt_logprobs ? prompt.size() * samples * entries : 0;
-  held_tokens_ += parsed.stream && !holds_streams ? 0 : reply_tokens * samples * entries;
-  routes_ += (prompt.size() + reply_tokens) * samples * routed_experts_per_row;
-
-  if (prompt_tokens_ > kMaxPromptTokensInAll) {
-    throw ApiError::in_field(field,
-                             "has more than " + std::to_string(kMaxPromptTokensInAll) + " tokens, counted `n` times");
-  }
-  if (prompt_logprobs_ > kMaxPromptLogprobs) {
-    throw ApiError::in_field(names_.logprobs, "would have more than " + std::to_string(kMaxPromptLogprobs) +
-                                                  " entries for the prompts: ask for fewer, or split the batch");
-  }
-  const std::size_t choices = parsed.requests.size() + samples;
-  if (parsed.constraint && choices * parsed.constraint->estimate.held_bytes > kMaxGrammarBytesInAll) {
-    throw ApiError::in_field(parsed.constraint->field, "would take more than " + std::to_string(kMaxGrammarBytesInAll) +
-                                                           " bytes for so many choices: lower `n`, or split the batch");
-  }
-  if (held_tokens_ > kMaxHeldTokens) {
-    throw ApiError::in_field(names_.max_tokens, "allows the choices more than " + std::to_string(kMaxHeldTokens) +
-                                                    " tokens and top logprobs in all: lower it, or " +
-                                                    (holds_streams ? "split the batch" : "stream the reply"));
-  }
-  if (routes_ > kMaxRoutes) {
-    throw ApiError::in_field("return_routed_experts", "could give more than " + std::to_string(kMaxRoutes) +
-                                                          " expert ids: lower `n`, or split the batch");
-  }
-
-  const std::uint64_t first_seed = seed.value_or(fresh_bits());
-  for (int sample = 0; sample < samples; ++sample) {
-    Request& added = parsed.requests.emplace_back(request);
-    added.prompt = prompt;
-    added.sampling.seed = sample == 0 ? first_seed : mix_seed(first_seed, sample);
-  }
-}
-
-std::vector<const Json*> read_prompts(const RequestFields& fields, std::string_view name, int samples) {
-  const Json& given = fields.require(name);
-  if (kind_of(given) != JsonKind::kList || size_of(given) == 0 || kind_of(item_of(given, 0)) == JsonKind::kNumber) {
-    return {&given};
-  }
-  if (size_of(given) * samples > kMaxChoices) {
-    fields.reject(name, "is too large a batch: prompts times `n` may be at most " + std::to_string(kMaxChoices));
-  }
-  std::vector<const Json*> batch(size_of(given));
-  for (std::size_t i = 0; i < batch.size(); ++i) {
-    batch[i] = &item_of(given, i);
-  }
-  return batch;
 }
 
 }  // namespace moebius

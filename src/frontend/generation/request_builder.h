@@ -1,69 +1,90 @@
-// What the dialects share in turning a body into a GenerationRequest: refusals, seeds, grammars and the limits on its
-// size.
+// Turns typed prompts and SamplingParams into a GenerationRequest. Every dialect goes through it, and so does Python:
+// it tokenizes, applies the defaults, and enforces the limits on a request's size.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <optional>
-#include <span>
 #include <string_view>
+#include <utility>
+#include <variant>
 #include <vector>
 
 #include "frontend/generation/generation.h"
+#include "frontend/generation/prompt_reader.h"
+#include "frontend/generation/sampling_params.h"
 #include "frontend/grammar/answer_form.h"
 #include "frontend/json/request_fields.h"
 
 namespace moebius {
 
-// A field that would change the reply and that we cannot honour, with the JSON of the values that ask for nothing.
-struct Unsupported {
-  std::string_view name;
-  std::string_view neutral;
-  std::string_view also_neutral;
+struct TextPrompt {
+  std::string_view text;
+  bool add_special_tokens = true;
 };
 
-// Throws an ApiError that names the first of `table` that asks for something.
-void refuse(const RequestFields& fields, std::span<const Unsupported> table, std::string_view where = {});
-
-std::uint64_t fresh_bits();
-
-// A dialect's names for the fields that errors blame.
-struct FieldNames {
-  std::string_view logprobs;
-  std::string_view max_tokens;
-  std::string_view min_tokens;
+// A template takes JSON, so a chat is an object in OpenAI's form: "messages", "tools", "chat_template_kwargs" and so
+// on.
+struct ChatPrompt {
+  RequestFields fields;
 };
 
-// Its methods throw an ApiError that says what is wrong.
+using Prompt = std::variant<TextPrompt, std::vector<TokenId>, ChatPrompt>;
+
+// How a reply reaches its reader, which decides how large it may be.
+enum class Delivery : std::uint8_t {
+  kWhole,
+  kStream,
+  kInProcess,  // piece by piece, and never formatted
+};
+
+struct RequestOptions {
+  FieldNames names;
+  Delivery delivery = Delivery::kWhole;
+  bool holds_streams = false;       // as a whole reply is held, because each event repeats all before it
+  bool uses_model_defaults = true;  // for sampling, from generation_config.json
+};
+
+// The order is: constrain() and expect_calls() if need be, tokenize() and add() for each prompt, and build(). The
+// methods throw an ApiError that says what is wrong.
 class RequestBuilder {
  public:
-  RequestBuilder(const ServedModel& model, int max_model_len, const FieldNames& names)
-      : model_(model), max_model_len_(max_model_len), names_(names) {}
+  // `model` must outlive the result.
+  RequestBuilder(const ServedModel& model, int max_model_len, const RequestOptions& options);
 
-  // Takes the form's constraint, if it has one, for the choices still to be added. `sampling` is where it came from.
-  void constrain(AnswerForm form, const RequestFields& sampling);
+  // Holds the replies to the form's grammar, if it has one.
+  void constrain(AnswerForm form);
+  // Looks for tool calls in the replies if the form allows them, and keeps the model from making any if it forbids
+  // them.
+  void expect_calls(const AnswerForm& form);
 
-  // Adds `samples` copies of `request` with this prompt, which came from `field`. With a seed, a prompt's samples are
-  // the same whatever else is in the batch, and the first is that of n = 1.
-  void add_choices(const Request& request, const std::vector<TokenId>& prompt, std::string_view field, int samples,
-                   std::optional<std::uint64_t> seed);
+  // `field` is what errors call a prompt of text or token ids.
+  [[nodiscard]] TokenizedPrompt tokenize(Prompt prompt, std::string_view field = "prompt");
 
-  [[nodiscard]] const ServedModel& model() const { return model_; }
+  // Adds the prompt's `n` choices, and returns the first. With a seed, they are the same whatever else is in the batch,
+  // and the first is that of n = 1. The first prompt's stop strings and special tokens apply to all.
+  const Request& add(const TokenizedPrompt& prompt, const SamplingParams& params);
 
-  GenerationRequest parsed;
-  bool holds_streams = false;  // as a whole reply is held, because each event repeats all before it
+  [[nodiscard]] bool is_constrained() const { return built_.constraint.has_value(); }
+  [[nodiscard]] GenerationRequest build() && { return std::move(built_); }
 
  private:
+  void ban(std::string_view marker);
+  void refuse_forced_length(const SamplingParams& params) const;
+  [[nodiscard]] std::optional<int> max_tokens_for(const TokenizedPrompt& prompt, const SamplingParams& params) const;
+  void count_against_limits(const Request& request, int samples);
+
   const ServedModel& model_;
   int max_model_len_;
-  FieldNames names_;
+  RequestOptions options_;
+  GenerationRequest built_;
+  std::vector<TokenBias> bans_;
   std::size_t prompt_tokens_ = 0;
   std::size_t prompt_logprobs_ = 0;
   std::size_t held_tokens_ = 0;
-  std::size_t routes_ = 0;
+  std::size_t routed_experts_ = 0;
 };
 
-// The items of field `name` if it is a batch, or else the field itself.
-std::vector<const Json*> read_prompts(const RequestFields& fields, std::string_view name, int samples);
+std::uint64_t fresh_bits();
 
 }  // namespace moebius

@@ -1,106 +1,108 @@
 #include "frontend/generation/sampling_fields.h"
 
-#include <algorithm>
 #include <charconv>
-#include <cmath>
+#include <optional>
 #include <string>
+#include <utility>
 
-#include "frontend/generation/prompt_reader.h"
 #include "frontend/json/request_limits.h"
 
 namespace moebius {
 namespace {
 
-constexpr double kMaxTemperature = 100.0;
-constexpr double kMaxPenalty = 2.0;
-constexpr double kMaxRepetitionPenalty = 1000.0;
-constexpr double kMaxBias = 100.0;
+double number_in(const Json& value) { return kind_of(value) == JsonKind::kNumber ? number_of(value) : kNotANumber; }
 
-float read_float(const RequestFields& fields, std::string_view name, double lowest, double highest, float otherwise) {
-  return static_cast<float>(fields.number(name, lowest, highest).value_or(otherwise));
-}
+// Sets a member of SamplingParams from the field of that name, if there is one.
+class ParamReader {
+ public:
+  explicit ParamReader(const RequestFields& fields) : fields_(fields) {}
 
-std::vector<TokenBias> read_logit_bias(const RequestFields& fields, int vocabulary) {
-  const RequestFields object = fields.object("logit_bias");
-  const Json& given = object.json();
-  if (size_of(given) > kMaxLogitBiases) {
-    fields.reject("logit_bias", "may name at most " + std::to_string(kMaxLogitBiases) + " tokens");
-  }
-  std::vector<TokenBias> biases;
-  for (const auto& [name, value] : members_of(given)) {
-    TokenId token = -1;
-    const char* parsed = std::from_chars(name.data(), name.data() + name.size(), token).ptr;
-    if (parsed != name.data() + name.size() || token < 0 || token >= vocabulary) {
-      fields.reject("logit_bias",
-                    "names `" + excerpt(name) + "`, which is no token id from 0 to " + std::to_string(vocabulary - 1));
+  void operator()(std::string_view name, auto& member) const {
+    if (const Json* value = fields_.find(name)) {
+      read(name, *value, member);
     }
-    if (kind_of(*value) != JsonKind::kNumber || std::abs(number_of(*value)) > kMaxBias) {
-      fields.reject("logit_bias", "must have numbers from -100 to 100");
-    }
-    biases.push_back({token, static_cast<float>(number_of(*value))});
   }
-  return biases;
-}
 
-std::vector<TokenId> read_stop_tokens(const RequestFields& fields, const ModelSpec& model) {
-  std::vector<TokenId> tokens;
-  if (const Json* ids = fields.find("stop_token_ids")) {
-    tokens = fields.token_ids("stop_token_ids", *ids, model.vocabulary);
+ private:
+  using Name = std::string_view;
+
+  template <typename Value>
+  void read(Name name, const Json& value, std::optional<Value>& member) const {
+    read(name, value, member.emplace());
   }
-  if (tokens.size() > kMaxStopTokens) {
-    fields.reject("stop_token_ids", "may have at most " + std::to_string(kMaxStopTokens) + " ids");
+  static void read(Name /*name*/, const Json& value, double& member) { member = number_in(value); }
+  static void read(Name /*name*/, const Json& value, int& member) { member = as_integer(number_in(value)); }
+  static void read(Name /*name*/, const Json& value, std::vector<TokenId>& ids) { ids = read_token_ids(value); }
+  void read(Name name, const Json& /*value*/, bool& member) const { member = fields_.flag(name); }
+  void read(Name name, const Json& /*value*/, std::vector<std::string>& strings) const {
+    strings = fields_.strings(name, kMaxStopStrings);
   }
-  if (!fields.flag("ignore_eos")) {
-    tokens.insert(tokens.end(), model.end_tokens.begin(), model.end_tokens.end());
+
+  void read(Name name, const Json& /*value*/, std::vector<std::pair<TokenId, double>>& biases) const {
+    for (const auto& [key, bias] : members_of(fields_.object(name).json())) {
+      TokenId token = 0;
+      const auto [end, error] = std::from_chars(key.data(), key.data() + key.size(), token);
+      if (error != std::errc() || end != key.data() + key.size()) {
+        fields_.reject(name, "names `" + excerpt(key) + "`, which is no token id");
+      }
+      biases.emplace_back(token, number_in(*bias));
+    }
   }
-  return tokens;
-}
+
+  const RequestFields& fields_;
+};
 
 }  // namespace
 
+SamplingParams read_sampling_params(const RequestFields& fields, const ServedModel& model, const FieldNames& names) {
+  SamplingParams params{.path = fields.path_of("")};
+  for_each_common_field(params, names, ParamReader(fields));
+  params.include_stop_str_in_output = params.include_stop_str_in_output || fields.flag("no_stop_trim");
+  validate(params, model, names);
+  return params;
+}
+
 SamplingSettings read_settings(const RequestFields& fields, const SamplingSettings& otherwise) {
-  return {.temperature = read_float(fields, "temperature", 0.0, kMaxTemperature, otherwise.temperature),
-          .top_p = read_float(fields, "top_p", 0.0, 1.0, otherwise.top_p),
-          .top_k = std::max(fields.integer("top_k", -1).value_or(otherwise.top_k), 0),
-          .min_p = read_float(fields, "min_p", 0.0, 1.0, otherwise.min_p),
-          .repetition_penalty = read_float(fields, "repetition_penalty", 1.0 / kMaxRepetitionPenalty,
-                                           kMaxRepetitionPenalty, otherwise.repetition_penalty)};
+  SamplingParams params;
+  for_each_setting(params, ParamReader(fields));
+  validate_settings(params);
+  return settings_of(params, otherwise);
 }
 
-Request read_sampling(const RequestFields& fields, const ModelSpec& model, const SamplingSettings& defaults,
-                      std::string_view min_tokens) {
-  const SamplingSettings settings = read_settings(fields, defaults);
-  const bool greedy = settings.top_p == 0.0F;  // the limit of ever fewer tokens
-  return {.sampling = {.temperature = greedy ? 0.0F : settings.temperature,
-                       .top_p = greedy ? 1.0F : settings.top_p,
-                       .top_k = settings.top_k,
-                       .min_p = settings.min_p},
-          .stop_tokens = read_stop_tokens(fields, model),
-          .min_tokens = fields.integer(min_tokens, 0).value_or(0),
-          .penalties = {.presence = read_float(fields, "presence_penalty", -kMaxPenalty, kMaxPenalty, 0.0F),
-                        .frequency = read_float(fields, "frequency_penalty", -kMaxPenalty, kMaxPenalty, 0.0F),
-                        .repetition = settings.repetition_penalty},
-          .logit_bias = read_logit_bias(fields, model.vocabulary)};
+std::vector<TokenId> read_token_ids(const Json& list) {
+  if (kind_of(list) != JsonKind::kList) {
+    return {kNotAnInteger};
+  }
+  std::vector<TokenId> ids(size_of(list));
+  for (std::size_t i = 0; i < ids.size(); ++i) {
+    ids[i] = as_integer(number_in(item_of(list, i)));
+  }
+  return ids;
 }
 
-TextOptions read_text_options(const RequestFields& fields, const ServedModel& model, std::string_view min_tokens) {
-  TextOptions options{
-      .stops = fields.strings("stop", kMaxStopStrings),
-      .show_stop = fields.flag("include_stop_str_in_output") || fields.flag("no_stop_trim"),
-      .min_tokens = fields.integer(min_tokens, 0).value_or(0),
-      .special = fields.flag("skip_special_tokens", true) ? SpecialTokens::kWithout : SpecialTokens::kWith};
-  std::size_t bytes = 0;
-  for (const std::string& stop : options.stops) {
-    tokenizer_for("stop", model);
-    if (stop.empty()) {
-      fields.reject("stop", "cannot be an empty string");
+std::vector<const Json*> read_prompts(const RequestFields& fields, std::string_view name, int samples) {
+  const Json& given = fields.require(name);
+  if (kind_of(given) != JsonKind::kList || size_of(given) == 0 || kind_of(item_of(given, 0)) == JsonKind::kNumber) {
+    return {&given};
+  }
+  if (size_of(given) * samples > kMaxChoices) {
+    fields.reject(name, "is too large a batch: prompts times `n` may be at most " + std::to_string(kMaxChoices));
+  }
+  std::vector<const Json*> batch(size_of(given));
+  for (std::size_t i = 0; i < batch.size(); ++i) {
+    batch[i] = &item_of(given, i);
+  }
+  return batch;
+}
+
+void refuse(const RequestFields& fields, std::span<const Unsupported> table, std::string_view where) {
+  for (const auto& [name, neutral, also_neutral] : table) {
+    const Json* value = fields.find(name);
+    if (value != nullptr && text_of(*value) != neutral && text_of(*value) != also_neutral) {
+      std::string complaint = std::string("is not supported").append(where).append(": leave it out");
+      fields.reject(name, complaint.append(neutral.empty() ? "" : " or send ").append(neutral));
     }
-    bytes += stop.size();
   }
-  if (bytes > kMaxStopBytes) {
-    fields.reject("stop", "may have at most " + std::to_string(kMaxStopBytes) + " bytes in all");
-  }
-  return options;
 }
 
 }  // namespace moebius

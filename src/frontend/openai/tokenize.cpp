@@ -13,7 +13,8 @@ std::string tokenize_json(std::string_view body, const ServedModel& model, int m
   const std::vector<TokenId> tokens =
       fields.find("messages") != nullptr
           ? read_chat_prompt(fields, model, kMaxTokenizedTokens).tokens
-          : read_text_prompt(fields, fields.required_string("prompt"), model, kMaxTokenizedTokens);
+          : encode_prompt("prompt", fields.required_string("prompt"), fields.flag("add_special_tokens", true), model,
+                          kMaxTokenizedTokens);
 
   std::string out;
   JsonWriter json(out);

@@ -92,20 +92,21 @@ void require_same(const RequestFields& sampling, const RequestFields& first) {
   }
 }
 
-// As in SGLang, the model's generation_config.json has no say: a trainer gets the distribution that it asked for.
-Request read_sampling_params(const RequestFields& sampling, const ServedModel& model, int max_model_len) {
+SamplingParams read_sglang_params(const RequestFields& sampling, const ServedModel& model, int max_model_len) {
   refuse(sampling, kNotInSamplingParams);
   if (const RequestFields custom = sampling.object("custom_params"); custom.flag("return_top_p_token_ids")) {
     custom.reject("return_top_p_token_ids", "is not supported: sample with a top_p of 1");
   }
-  Request request = read_sampling(sampling, model.spec, {}, kSglangNames.min_tokens);
-  if (request.sampling.top_k >= model.spec.vocabulary) {
-    request.sampling.top_k = 0;
+  SamplingParams params = read_sampling_params(sampling, model, kSglangNames);
+  if (params.top_k >= model.spec.vocabulary) {
+    params.top_k = 0;
   }
+  params.seed = sampling.bits("sampling_seed");
   // Here alone a null is not the same as nothing: it lifts the limit.
   const bool given = member_of(sampling.json(), "max_new_tokens") != nullptr;
-  request.max_tokens = given ? read_reply_limit(sampling, "max_new_tokens", 0, max_model_len) : kDefaultNewTokens;
-  return request;
+  params.max_tokens = given ? read_reply_limit(sampling, "max_new_tokens", 0, max_model_len) : kDefaultNewTokens;
+  params.until_full = !params.max_tokens;
+  return params;
 }
 
 bool samples_from_the_models_own(const Request& request) {
@@ -115,7 +116,7 @@ bool samples_from_the_models_own(const Request& request) {
          penalties.repetition == 1.0F;
 }
 
-void read_logprobs(const RequestFields& own, bool constrained, SglangPrompt& prompt, Request& request) {
+void read_logprobs(const RequestFields& own, SglangPrompt& prompt, SamplingParams& params) {
   prompt.logprobs = own.flag("return_logprob");
   if (!prompt.logprobs) {
     return;
@@ -123,27 +124,30 @@ void read_logprobs(const RequestFields& own, bool constrained, SglangPrompt& pro
   const int length = static_cast<int>(prompt.tokens.size());
   const int start = own.integer("logprob_start_len", -1, length).value_or(-1);
   prompt.logprobs_from = start == -1 ? length : start;
-  request.prompt_logprobs = prompt.logprobs_from + 1 < length;
-  request.sampling.processed_logprob = true;
-  request.sampling.top_logprobs = own.integer("top_logprobs_num", 0, kMaxTopLogprobs).value_or(0);
-  prompt.top_logprobs = request.sampling.top_logprobs > 0;
-  // The engine tempers only the chosen token's logprob, and a trainer must not be given a mixture.
-  if (prompt.top_logprobs && request.max_tokens != 0 && (constrained || !samples_from_the_models_own(request))) {
+  params.prompt_logprobs = prompt.logprobs_from + 1 < length;
+  params.processed_logprobs = true;
+  params.top_logprobs = own.integer("top_logprobs_num", 0, kMaxTopLogprobs).value_or(0);
+  prompt.top_logprobs = params.top_logprobs > 0;
+}
+
+// The engine processes only the chosen token's logprob, and a trainer must not be given a mixture.
+void refuse_mixed_logprobs(const RequestFields& own, const Request& request, bool constrained) {
+  if (request.sampling.top_logprobs > 0 && request.max_tokens != 0 &&
+      (constrained || !samples_from_the_models_own(request))) {
     own.reject("top_logprobs_num",
                "needs a temperature of 0 or 1, and no penalty, bias, min_new_tokens or grammar; "
                "/v1/completions gives the model's own top logprobs with any of those");
   }
 }
 
-std::vector<TokenId> read_input(const RequestFields& fields, std::string_view field, const Json& given,
-                                const ServedModel& model, int max_model_len) {
+Prompt read_input(const RequestFields& fields, std::string_view field, const Json& given) {
   if (field == "input_ids") {
-    return fields.token_ids(field, given, model.spec.vocabulary);
+    return read_token_ids(given);
   }
   if (kind_of(given) != JsonKind::kString) {
     fields.reject(field, "must be a string or a list of strings");
   }
-  return read_text_prompt(fields, string_of(given), model, max_model_len, field);
+  return TextPrompt{string_of(given), fields.flag("add_special_tokens", true)};
 }
 
 }  // namespace
@@ -158,7 +162,8 @@ GenerationRequest read_generate_request(std::string_view body, const ServedModel
     fields.reject("input_ids", "or `text` is required");
   }
   const RequestFields first = sampling_of(fields, 0);
-  const int samples = first.integer("n", 1, kMaxSamples).value_or(1);
+  const SamplingParams common = read_sglang_params(first, model, max_model_len);
+  const int samples = common.n;
   const std::vector<const Json*> batch = read_prompts(fields, field, samples);
   const bool is_batch = batch.front() != fields.find(field);
   require_one_each(fields, "sampling_params", batch.size());
@@ -166,47 +171,51 @@ GenerationRequest read_generate_request(std::string_view body, const ServedModel
     require_one_each(fields, name, batch.size());
   }
 
-  RequestBuilder builder(model, max_model_len, kSglangNames);
-  GenerationRequest& parsed = builder.parsed;
-  builder.holds_streams = true;
-  parsed.stream = fields.flag("stream");
-  parsed.text = read_text_options(first, model, kSglangNames.min_tokens);
-  builder.constrain(read_answer_form(first, model), first);
-  const Request common = read_sampling_params(first, model, max_model_len);
+  // As in SGLang, the model's generation_config.json has no say: a trainer gets the distribution that it asked for.
+  const Delivery delivery = fields.flag("stream") ? Delivery::kStream : Delivery::kWhole;
+  RequestBuilder builder(
+      model, max_model_len,
+      {.names = kSglangNames, .delivery = delivery, .holds_streams = true, .uses_model_defaults = false});
+  builder.constrain(read_answer_form(first, model));
 
+  std::vector<ChoiceName> names;
   std::vector<SglangPrompt> prompts;
   for (std::size_t index = 0; index < batch.size(); ++index) {
     const RequestFields sampling = sampling_of(fields, index);
     require_same(sampling, first);
-    Request request = &sampling.json() == &first.json() ? common : read_sampling_params(sampling, model, max_model_len);
-    request.wants_routed_experts = fields.flag("return_routed_experts");
+    SamplingParams params =
+        &sampling.json() == &first.json() ? common : read_sglang_params(sampling, model, max_model_len);
+    params.return_routed_experts = fields.flag("return_routed_experts");
 
     const auto own_json = own_fields(fields, index);
     const RequestFields own(*own_json);
-    SglangPrompt& prompt = prompts.emplace_back(read_input(fields, field, *batch[index], model, max_model_len));
-    read_logprobs(own, parsed.constraint.has_value(), prompt, request);
-    if (request.wants_routed_experts) {
+    const TokenizedPrompt input = builder.tokenize(read_input(fields, field, *batch[index]), field);
+    SglangPrompt& prompt = prompts.emplace_back(input.tokens);
+    read_logprobs(own, prompt, params);
+    if (params.return_routed_experts) {
       const int length = static_cast<int>(prompt.tokens.size());
       const int start = fields.integer("routed_experts_start_len", -1, length).value_or(0);
       prompt.routed_experts_from = start == -1 ? length - 1 : start;
     }
-    builder.add_choices(request, prompt.tokens, field, samples, sampling.bits("sampling_seed"));
+    refuse_mixed_logprobs(own, builder.add(input, params), builder.is_constrained());
 
     const std::string rid = read_name(own, "rid").value_or("");
     const std::string of_prompt = is_batch && !is_list(fields.find("rid")) ? "_" + std::to_string(index) : "";
     for (int sample = 0; sample < samples; ++sample) {
-      parsed.names.push_back({rid, samples == 1 ? of_prompt : of_prompt + "_" + std::to_string(sample)});
+      names.push_back({rid, samples == 1 ? of_prompt : of_prompt + "_" + std::to_string(sample)});
     }
   }
-  parsed.format = make_generate_format(model, std::move(prompts),
-                                       {.names = parsed.names,
-                                        .stops = parsed.text.stops,
-                                        .samples = samples,
-                                        .stream_interval = first.integer("stream_interval", 1).value_or(1),
-                                        .is_list = is_batch || samples > 1,
-                                        .text_in_logprobs = fields.flag("return_text_in_logprobs"),
-                                        .prompt_ids = fields.flag("return_prompt_token_ids")});
-  return std::move(parsed);
+  GenerationRequest request = std::move(builder).build();
+  request.names = std::move(names);
+  request.format = make_generate_format(model, std::move(prompts),
+                                        {.names = request.names,
+                                         .stops = request.text.stops,
+                                         .samples = samples,
+                                         .stream_interval = first.integer("stream_interval", 1).value_or(1),
+                                         .is_list = is_batch || samples > 1,
+                                         .text_in_logprobs = fields.flag("return_text_in_logprobs"),
+                                         .prompt_ids = fields.flag("return_prompt_token_ids")});
+  return request;
 }
 
 }  // namespace moebius

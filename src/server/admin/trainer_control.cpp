@@ -4,7 +4,7 @@
 #include <string>
 #include <utility>
 
-#include "frontend/generation/request_builder.h"
+#include "frontend/generation/sampling_fields.h"
 #include "frontend/json/api_error.h"
 #include "frontend/json/json_writer.h"
 #include "frontend/json/request_fields.h"

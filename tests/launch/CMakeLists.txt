@@ -1,0 +1,1 @@
+moebius_test(moebius::launch)
