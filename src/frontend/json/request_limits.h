@@ -1,4 +1,5 @@
-// The most that one request may ask for. Each is well above what clients send, and is stated in docs/api.md.
+// The most that one request may ask for. Each is well above what clients send. docs/api.md and
+// docs/structured-output.md state them.
 #pragma once
 
 #include <cstddef>

@@ -1,4 +1,4 @@
-"""Each limit in docs/api.md is the real one. tests/frontend/limits_test.cpp has those too large to run."""
+"""Each limit in the docs is the real one. tests/frontend/limits_test.cpp has those too large to run."""
 
 import contextlib
 import json
