@@ -9,6 +9,7 @@
 #include "launch/option_text.h"
 
 // The member of LaunchOptions that a row sets. Its initial value is the option's default.
+// NOLINTNEXTLINE(bugprone-macro-parentheses): it stands only as an argument
 #define MOEBIUS_FIELD(path) [](LaunchOptions& options) -> auto& { return options.path; }
 
 namespace moebius {
@@ -24,7 +25,9 @@ auto initial_value(Field field) {
 template <typename Field, typename Read>
 OptionValue field_value(OptionType type, Field field, Read read) {
   OptionValue value{.type = type,
-                    .set = [=](LaunchOptions& options, const std::string& text) { field(options) = read(text); }};
+                    .set = [field, read = std::move(read)](LaunchOptions& options, const std::string& text) {
+                      field(options) = read(text);
+                    }};
   const auto initial = initial_value(field);
   using Value = std::remove_const_t<decltype(initial)>;
   if constexpr (std::is_arithmetic_v<Value> || std::is_same_v<Value, std::string>) {
