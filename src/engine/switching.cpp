@@ -63,6 +63,7 @@ void Engine::Loop::start_policy() {
     return;
   }
   policy_.emplace(options_.policy, [this] {
+    spdlog::info("Timing both layouts, for the switch policy");
     const double start_seconds = now_seconds();
     Calibration calibration = calibrate_under_watch();
     log_calibration(calibration, now_seconds() - start_seconds);

@@ -11,7 +11,8 @@
 namespace moebius {
 namespace {
 
-constexpr double kTie = 0.01;  // a smaller gain than this is not believed
+constexpr double kMostHope = 0.05;  // the share of a step that doubt alone can count as lost
+constexpr double kTie = 0.01;       // a smaller gain than this is not believed
 
 // How many switches a loss must pay for before a layout is left. EP is left less readily: a burst that synchronises TP
 // builds a queue in which every request waits, while a lull in EP only slows the few that run.
@@ -34,20 +35,22 @@ class AdaptiveRule final : public SwitchRule {
 
   [[nodiscard]] std::string description() const override { return "by predicted step times"; }
 
+  // A lone request is nearly always faster under TP, so it takes more than noise to believe otherwise.
   [[nodiscard]] std::optional<Layout> idle_layout() const override {
-    return model_.seconds(Layout::kTp, lone_request_) > (1.0 + kTie) * model_.seconds(Layout::kEp, lone_request_)
-               ? Layout::kEp
-               : Layout::kTp;
+    const double gain = model_.seconds(Layout::kTp, lone_request_) - model_.seconds(Layout::kEp, lone_request_);
+    return gain > model_.doubt_seconds(lone_request_) ? Layout::kEp : Layout::kTp;
   }
 
   // The other layout has the benefit of the doubt. Otherwise one that was once timed badly would never be tried again.
+  // That benefit is capped, or on a very noisy machine such trials would take much of the time.
   void observe_step(Layout layout, const TimedStep& step) override {
     model_.observe(layout, step);
     if (std::exchange(losing_in_, layout) != layout) {
       forget();
     }
-    step_loss_seconds_ = model_.seconds(layout, step.work) - ((1.0 + kTie) * model_.seconds(other(layout), step.work)) +
-                         model_.doubt_seconds(step.work);
+    const double seconds = model_.seconds(layout, step.work);
+    const double loss = seconds - ((1.0 + kTie) * model_.seconds(other(layout), step.work));
+    step_loss_seconds_ = std::min(loss + model_.doubt_seconds(step.work), std::max(loss, kMostHope * seconds));
     lost_seconds_ = std::max(0.0, lost_seconds_ + step_loss_seconds_);
     steps_without_prompts_ = step.work.all.prompt_tokens > 0.0 ? 0 : steps_without_prompts_ + 1;
   }

@@ -18,13 +18,16 @@ struct Outcome {
   Layout layout = Layout::kTp;
   int switches = 0;
   double seconds = 0.0;
-  double best_seconds = 0.0;  // with the faster layout at every step, and free switches
+  double switching_seconds = 0.0;  // of those
+  double noisy_seconds = 0.0;      // of the steps, as the policy saw them
+  double best_seconds = 0.0;       // with the faster layout at every step, and free switches
 };
 
 // Decodes alone, from TP. The policy is calibrated on one hardware and runs on another.
 Outcome run(PolicyKind kind, FakeHardware calibrated, FakeHardware real, int steps,
             const std::function<int(int step)>& load_at) {
   SwitchPolicy policy({.kind = kind}, [&] { return calibrated.calibration(); });
+  const double switch_seconds = real.time_switch({.to_tp_layers = real.capacity.layers}).moving_seconds();
   Outcome outcome;
   for (int step = 0; step < steps; ++step) {
     const int load = load_at(step);
@@ -32,11 +35,14 @@ Outcome run(PolicyKind kind, FakeHardware calibrated, FakeHardware real, int ste
     if (policy.reason_to_leave(outcome.layout, {}, outcome.seconds)) {
       policy.on_switch(outcome.seconds);
       outcome.layout = other(outcome.layout);
-      outcome.seconds += real.time_switch({.to_tp_layers = real.capacity.layers}).moving_seconds();
+      outcome.seconds += switch_seconds;
+      outcome.switching_seconds += switch_seconds;
       ++outcome.switches;
     }
     const StepPlan plan = plan_of(real.capacity, outcome.layout, load);
-    policy.rule().observe_step(outcome.layout, {work_of(plan), real.run(plan)});
+    const TimedStep timed{work_of(plan), real.run(plan)};
+    policy.rule().observe_step(outcome.layout, timed);
+    outcome.noisy_seconds += timed.seconds;
     outcome.seconds += real.seconds(plan);
     outcome.best_seconds += std::min(real.seconds(plan), real.decode_seconds(other(outcome.layout), load));
   }
@@ -93,6 +99,14 @@ TEST(Adaptive, FindsTheFasterLayoutAfterANoisyCalibration) {
     const FakeHardware real({.tp = 20.0, .ep = seed % 2 == 0 ? 12.0 : 20.0, .noise = 0.3}, seed);
     const Outcome outcome = run(PolicyKind::kAdaptive, calibrated, real, 5000, [](int /*step*/) { return 16; });
     EXPECT_LT(outcome.seconds, 1.05 * outcome.best_seconds) << "seed " << seed;
+  }
+}
+
+TEST(Adaptive, DoesNotChaseTheNoiseOfAnOverloadedMachine) {
+  for (int seed = 0; seed < 20; ++seed) {
+    const FakeHardware overloaded({.tp = 30.0, .ep = 15.0, .switching = 30.0, .noise = 3.0}, seed);
+    const Outcome outcome = run(PolicyKind::kAdaptive, overloaded, overloaded, 1000, [](int /*step*/) { return 1; });
+    EXPECT_LT(outcome.switching_seconds, 0.08 * outcome.noisy_seconds) << "seed " << seed;
   }
 }
 
