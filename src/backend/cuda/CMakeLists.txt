@@ -1,4 +1,5 @@
 find_package(CUDAToolkit 13.0 REQUIRED)
+find_path(CUTE_HEADERS cute/arch/mma_sm90.hpp REQUIRED)
 # Hopper gets its own instructions, Ampere and Ada the portable kernels, and later cards those same kernels from PTX.
 set(MOEBIUS_CUDA_ARCHITECTURES "80;90a-real" CACHE STRING "GPU architectures to build for")
 option(MOEBIUS_KERNEL_REPORT "Print each kernel's registers and memory, and all of ptxas's notes" OFF)
@@ -18,4 +19,5 @@ function(moebius_kernels target)
 endfunction()
 
 moebius_layer(USES moebius::cuda_memory moebius::collective PRIVATE CUDA::cudart_static)
+target_include_directories(moebius_cuda SYSTEM PRIVATE "${CUTE_HEADERS}")
 moebius_kernels(moebius_cuda)

@@ -1,5 +1,5 @@
-// The functions of NCCL that are used, as all of its versions 2.x have them. They are declared here because its header
-// comes only with the library, which is a download of 330 MB that most deployments never load.
+// The functions of NCCL that are used, as all of its versions 2.x have them; they match nccl.h of 2.32. They are
+// declared here because that header comes only with the library, a download of 330 MB that most deployments never load.
 #pragma once
 
 #include <cuda_runtime_api.h>

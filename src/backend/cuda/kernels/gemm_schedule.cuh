@@ -28,18 +28,18 @@ inline constexpr int kScheduleBytes = kWorkRingBytes + (kRelayedClaims * (sizeof
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-template <GemmKind kKind, int kFeatures, bool kClusterBlocks>
+template <GemmKind kKind, int kFeatures, bool kClustered>
 class Schedule {
   static constexpr bool kLinear = kKind == GemmKind::kLinear;
   static constexpr int kBand = kLinear ? 16 : 1;  // token tiles that go through the features together
   static constexpr int kAhead = kKind == GemmKind::kGateUp ? 1 : 2;  // down's tiles can be shorter than its ring
-  static constexpr int kBlocks = kClusterBlocks ? 2 : 1;             // on one tile
+  static constexpr int kBlocks = kClustered ? 2 : 1;                 // on one tile
   using Relay = Ring<kRelayedClaims>;
 
  public:
   __device__ static void init(SharedAddress memory, int reading_warps) {
     Ring<kAhead>{memory}.init(1, reading_warps);
-    if constexpr (kClusterBlocks) {
+    if constexpr (kClustered) {
       Relay{memory + kWorkRingBytes}.init(1, 1);
     }
   }
@@ -66,7 +66,7 @@ class Schedule {
       return;
     }
     for (Work work = work_at(blockIdx.x / kBlocks); work.tile.count > 0; ring_.advance()) {
-      visit(kClusterBlocks ? half_of(work) : work);
+      visit(kClustered ? half_of(work) : work);
       ring_.await_filled();
       work = *slot();
       if constexpr (kAlone) {
@@ -108,12 +108,12 @@ class Schedule {
   __device__ int claim(int count, const Relay& relay) const {
     static_assert(kRelayedClaims > kAhead + 1);
     const SharedAddress place = relay.barriers + Relay::kBytes + (relay.stage * sizeof(int));
-    if (kClusterBlocks && cluster_rank() == 1) {
+    if (kClustered && cluster_rank() == 1) {
       relay.await_filled();
       return *shared_pointer<int>(place);
     }
     const int claimed = atomicInc(gemm_.counter, count - 1);
-    if constexpr (kClusterBlocks) {
+    if constexpr (kClustered) {
       send_to_cluster_block(1, place, claimed, relay.filled(relay.stage));
     }
     return claimed;

@@ -25,10 +25,10 @@ struct Problem {
   int tile_tokens;
 };
 
-template <GemmKind kKind, int kConsumers, bool kClustered>
+template <GemmKind kKind, int kConsumers, bool kAsCluster>
 struct Shape {
-  static constexpr bool kClusterBlocks = kClustered;
-  static constexpr int kBlocks = kClusterBlocks ? 2 : 1;  // on one tile
+  static constexpr bool kClustered = kAsCluster;
+  static constexpr int kBlocks = kClustered ? 2 : 1;  // on one tile
   static constexpr int kConsumerFeatures = kKind == GemmKind::kGateUp ? kSlab : 2 * kSlab;
   static constexpr int kFeatures = kConsumers * kConsumerFeatures;
   static constexpr int kStages = kConsumers == 2 ? 4 : 6;
@@ -51,7 +51,7 @@ constexpr int kLineStep = kGatherThreads / 8;  // a gathering thread copies one 
 constexpr int kLines = kMaxTokens / kLineStep;
 
 template <GemmKind kKind, typename S>
-__device__ Schedule<kKind, S::kFeatures, S::kClusterBlocks> schedule_of(const Problem& problem, SharedAddress base) {
+__device__ Schedule<kKind, S::kFeatures, S::kClustered> schedule_of(const Problem& problem, SharedAddress base) {
   return {problem.gemm, problem.tile_tokens, base + S::kSchedule};
 }
 
@@ -75,8 +75,8 @@ __device__ void fetch_weights(const Problem& problem, SharedAddress base, Ring<S
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
         constexpr bool kTransposed = kKind == GemmKind::kDown;
-        constexpr auto kCopy = S::kClusterBlocks ? multicast_box : copy_box;
-        if (!S::kClusterBlocks || slab % 2 == cluster_rank()) {
+        constexpr auto kCopy = S::kClustered ? multicast_box : copy_box;
+        if (!S::kClustered || slab % 2 == cluster_rank()) {
           kCopy(base + (ring.stage * S::kStageBytes) + (slab * kSlabBytes), &problem.maps[at[slab].matrix],
                 kTransposed ? at[slab].row : k, kTransposed ? k : at[slab].row, work.tile.expert, filled);
         }
@@ -261,7 +261,7 @@ class Consumer {
 
   // Both blocks of a cluster write to a stage, so both must hear that it is free.
   __device__ void drain(int stage) const {
-    if constexpr (!S::kClusterBlocks) {
+    if constexpr (!S::kClustered) {
       ring_.drain(stage);
     } else if (lane_index() < 2) {
       arrive_in_cluster_block(lane_index(), ring_.drained(stage));
@@ -343,19 +343,19 @@ class Consumer {
 
 #endif
 
-template <GemmKind kKind, int kConsumers, bool kClusterBlocks>
+template <GemmKind kKind, int kConsumers, bool kClustered>
 __global__ __launch_bounds__(128 * (kConsumers + 1), 1) void gemm_kernel(const __grid_constant__ Problem problem) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  using S = Shape<kKind, kConsumers, kClusterBlocks>;
+  using S = Shape<kKind, kConsumers, kClustered>;
   const SharedAddress base = shared_base();
   const Ring<S::kStages> ring{base + S::kBarriers};
   if (threadIdx.x == 0) {
     ring.init(kKind == GemmKind::kLinear ? 2 : 1 + kGatherThreads, S::kBlocks * kConsumers * 4);
-    Schedule<kKind, S::kFeatures, kClusterBlocks>::init(base + S::kSchedule,
-                                                        (kConsumers * 4) + (kKind == GemmKind::kLinear ? 2 : 3));
+    Schedule<kKind, S::kFeatures, kClustered>::init(base + S::kSchedule,
+                                                    (kConsumers * 4) + (kKind == GemmKind::kLinear ? 2 : 3));
     fence_async_proxy();
   }
-  kClusterBlocks ? sync_cluster() : __syncthreads();
+  kClustered ? sync_cluster() : __syncthreads();
 
   keep_count<kKind>(problem.gemm);
 
@@ -391,7 +391,7 @@ __global__ __launch_bounds__(128 * (kConsumers + 1), 1) void gemm_kernel(const _
     Consumer<kKind, S> consumer(problem.gemm, base, ring, group - 1);
     schedule_of<kKind, S>(problem, base).for_each([&](const Work& work) { consumer.run(work); });
   }
-  if constexpr (kClusterBlocks) {
+  if constexpr (kClustered) {
     sync_cluster();
   }
 #else
@@ -414,28 +414,28 @@ CUtensorMap map_of(const Matrix& matrix, int experts, cuuint32_t box_rows = kSla
   return map;
 }
 
-template <GemmKind kKind, int kConsumers, bool kClusterBlocks>
+template <GemmKind kKind, int kConsumers, bool kClustered>
 void run(Queue& queue, const Problem& problem, int token_tiles) {
-  using S = Shape<kKind, kConsumers, kClusterBlocks>;
+  using S = Shape<kKind, kConsumers, kClustered>;
   const int tiles = token_tiles * ceil_div(problem.gemm.features, S::kFeatures) * problem.gemm.splits;
-  launch<gemm_kernel<kKind, kConsumers, kClusterBlocks>>(
+  launch<gemm_kernel<kKind, kConsumers, kClustered>>(
       queue,
       {.grid = std::min(tiles, queue.multiprocessors() / S::kBlocks) * S::kBlocks,
        .threads = 128 * (kConsumers + 1),
        .shared_bytes = S::kSharedBytes,
-       .clustered = kClusterBlocks},
+       .clustered = kClustered},
       problem);
 }
 
-template <GemmKind kKind, bool kClusterBlocks = false>
+template <GemmKind kKind, bool kClustered = false>
 void run(Queue& queue, const Problem& problem, int consumers, int token_tiles) {
-  if constexpr (kKind != GemmKind::kLinear && !kClusterBlocks) {
+  if constexpr (kKind != GemmKind::kLinear && !kClustered) {
     if (problem.tile_tokens > kMaxTokens) {
       return run<kKind, true>(queue, problem, consumers, token_tiles);
     }
   }
-  return consumers == 2 ? run<kKind, 2, kClusterBlocks>(queue, problem, token_tiles)
-                        : run<kKind, 1, kClusterBlocks>(queue, problem, token_tiles);
+  return consumers == 2 ? run<kKind, 2, kClustered>(queue, problem, token_tiles)
+                        : run<kKind, 1, kClustered>(queue, problem, token_tiles);
 }
 
 }  // namespace

@@ -1,4 +1,7 @@
 // Tiles in shared memory, asynchronous copies into them, and the warp-wide tensor-core instructions of Ampere on.
+//
+// These wrappers are not CuTe's because some of those, such as ldmatrix's, do not tell the compiler that they touch
+// memory, and our kernels mix them with ordinary loads and stores.
 #pragma once
 
 #include "backend/cuda/kernels/common.cuh"

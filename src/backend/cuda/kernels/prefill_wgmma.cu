@@ -115,7 +115,7 @@ __device__ void consume(const QueryTile<kHead>& tile, SharedAddress base, Rings&
 #pragma unroll
     for (int k = 0; k < kHead; k += 16) {
       const int offset = ((k / 64 * kSlabBytes) + (k % 64 * 2)) / 16;
-      wgmma(scores, queries + offset, tile_keys + offset, k > 0);
+      wgmma<kKeys>(scores, queries + offset, tile_keys + offset, k > 0);
     }
     commit_wgmmas();
   };

@@ -1,5 +1,8 @@
 // Hopper's asynchronous machinery: barriers in shared memory, the copy engine, and warpgroup-wide tensor-core
 // instructions. Kernels that use it only trap on other architectures.
+//
+// The tensor-core instructions, which come in a version for each width and number format, are CuTe's. The barriers and
+// copies are ours, as in mma.cuh.
 #pragma once
 
 #include <cuda.h>
@@ -7,6 +10,13 @@
 #include "backend/cuda/kernels/mma.cuh"
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // or a width such as 48 would silently become 16
+#include <cute/layout.hpp>
+// After layout.hpp, which it needs and does not include.
+#include <cute/arch/mma_sm90.hpp>
+#include <type_traits>
+#include <utility>
 
 namespace moebius::cuda {
 
@@ -119,11 +129,11 @@ __device__ inline std::uint64_t describe(SharedAddress start, int slab_bytes = 1
   return kSwizzle128 | kEightRowsApart | ((slab_bytes / 16) << 16U) | ((start & 0x3FFFFU) / 16);
 }
 
-__device__ inline void begin_wgmmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-__device__ inline void commit_wgmmas() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+__device__ inline void begin_wgmmas() { cute::warpgroup_arrive(); }
+__device__ inline void commit_wgmmas() { cute::warpgroup_commit_batch(); }
 template <int kPending>
 __device__ void await_wgmmas() {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+  cute::warpgroup_wait<kPending>();
 }
 
 // Keeps the compiler from moving uses of an accumulator across the await_wgmmas before this.
@@ -131,60 +141,42 @@ template <int kCount>
 __device__ void pin(float (&values)[kCount]) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
-    asm volatile("" : "+f"(values[i])::"memory");
+    cute::warpgroup_fence_operand(values[i]);
   }
 }
 
-// An instruction N columns wide names the first N / 2 of the accumulators it is given.
-// clang-format off
-#define MOEBIUS_N16 "%0, %1, %2, %3, %4, %5, %6, %7"
-#define MOEBIUS_N32 MOEBIUS_N16 ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define MOEBIUS_N48 MOEBIUS_N32 ", %16, %17, %18, %19, %20, %21, %22, %23"
-#define MOEBIUS_N64 MOEBIUS_N48 ", %24, %25, %26, %27, %28, %29, %30, %31"
-#define MOEBIUS_N80 MOEBIUS_N64 ", %32, %33, %34, %35, %36, %37, %38, %39"
-#define MOEBIUS_N96 MOEBIUS_N80 ", %40, %41, %42, %43, %44, %45, %46, %47"
-#define MOEBIUS_N112 MOEBIUS_N96 ", %48, %49, %50, %51, %52, %53, %54, %55"
-#define MOEBIUS_N128 MOEBIUS_N112 ", %56, %57, %58, %59, %60, %61, %62, %63"
-#define MOEBIUS_N144 MOEBIUS_N128 ", %64, %65, %66, %67, %68, %69, %70, %71"
-#define MOEBIUS_N160 MOEBIUS_N144 ", %72, %73, %74, %75, %76, %77, %78, %79"
-#define MOEBIUS_D4(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3])
-#define MOEBIUS_D16(i) MOEBIUS_D4(i), MOEBIUS_D4((i) + 4), MOEBIUS_D4((i) + 8), MOEBIUS_D4((i) + 12)
-#define MOEBIUS_D32(i) MOEBIUS_D16(i), MOEBIUS_D16((i) + 16)
-#define MOEBIUS_WGMMA(n) "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 {" MOEBIUS_N##n "}, "
-#define MOEBIUS_FROM_SHARED(n)                                                    \
-  if constexpr (kColumns == (n)) {                                                \
-    asm volatile("{\n.reg .pred add;\nsetp.ne.b32 add, %82, 0;\n"                 \
-                 MOEBIUS_WGMMA(n) "%80, %81, add, 1, 1, %83, 0;\n}"               \
-                 : MOEBIUS_D32(0), MOEBIUS_D32(32), MOEBIUS_D16(64)               \
-                 : "l"(a), "l"(b), "r"(int{accumulate}), "n"(int{kTransposedA})); \
-  }
+using WgmmaMajor = cute::SM90::GMMA::Major;
+template <int kColumns>
+using WgmmaShape = cute::Shape<cute::_64, cute::Int<kColumns>, cute::_16>;
+
+// Runs one of CuTe's instructions, which take every register as an argument, on the first of the accumulators.
+template <typename Instruction, int kCount, typename... Operands>
+__device__ void issue(Instruction /*instruction*/, float (&d)[kCount], bool accumulate, Operands... operands) {
+  constexpr int kUsed = std::extent_v<typename Instruction::CRegisters>;
+  static_assert(kUsed <= kCount);
+  [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
+    Instruction::fma(operands..., d[kIndex]..., static_cast<cute::SM90::GMMA::ScaleOut>(accumulate));
+  }(std::make_integer_sequence<int, kUsed>{});
+}
 
 // d[64 x kColumns] (+)= a[64 x 16] * transpose(b[kColumns x 16]). Each warp has 16 rows, laid out as by mma(), and
 // d[4 * i] onwards are columns 8 * i onwards.
-template <int kColumns, bool kTransposedA>
-__device__ void wgmma(float (&d)[80], std::uint64_t a, std::uint64_t b, bool accumulate) {
-  static_assert(kColumns % 16 == 0 && kColumns <= 160);
-  MOEBIUS_FROM_SHARED(16) MOEBIUS_FROM_SHARED(32) MOEBIUS_FROM_SHARED(48) MOEBIUS_FROM_SHARED(64)
-  MOEBIUS_FROM_SHARED(80) MOEBIUS_FROM_SHARED(96) MOEBIUS_FROM_SHARED(112) MOEBIUS_FROM_SHARED(128)
-  MOEBIUS_FROM_SHARED(144) MOEBIUS_FROM_SHARED(160)
-}
-
-// The same with 128 columns.
-__device__ inline void wgmma(float (&d)[64], std::uint64_t a, std::uint64_t b, bool accumulate) {
-  asm volatile("{\n.reg .pred add;\nsetp.ne.b32 add, %66, 0;\n" MOEBIUS_WGMMA(128) "%64, %65, add, 1, 1, 0, 0;\n}"
-               : MOEBIUS_D32(0), MOEBIUS_D32(32) : "l"(a), "l"(b), "r"(int{accumulate}));
+template <int kColumns, bool kTransposedA = false, int kCount>
+__device__ void wgmma(float (&d)[kCount], std::uint64_t a, std::uint64_t b, bool accumulate) {
+  static_assert(kColumns % 8 == 0 && kColumns <= 256);
+  constexpr WgmmaMajor kMajorA = kTransposedA ? WgmmaMajor::MN : WgmmaMajor::K;
+  issue(cute::SM90::GMMA::ss_op_selector<cute::bfloat16_t, cute::bfloat16_t, float, WgmmaShape<kColumns>, kMajorA,
+                                         WgmmaMajor::K>(),
+        d, accumulate, a, b);
 }
 
 // d += a * b, with a in registers and b stored as [16][columns].
-__device__ inline void wgmma_from_registers(float (&d)[64], uint4 a, std::uint64_t b) {
-  asm volatile(MOEBIUS_WGMMA(128) "{%64, %65, %66, %67}, %68, 1, 1, 1, 1;"
-               : MOEBIUS_D32(0), MOEBIUS_D32(32) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));
+template <int kCount>
+__device__ void wgmma_from_registers(float (&d)[kCount], uint4 a, std::uint64_t b) {
+  issue(cute::SM90::GMMA::rs_op_selector<cute::bfloat16_t, cute::bfloat16_t, float, WgmmaShape<2 * kCount>,
+                                         WgmmaMajor::K, WgmmaMajor::MN>(),
+        d, true, a.x, a.y, a.z, a.w, b);
 }
-__device__ inline void wgmma_from_registers(float (&d)[32], uint4 a, std::uint64_t b) {
-  asm volatile(MOEBIUS_WGMMA(64) "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;"
-               : MOEBIUS_D32(0) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));
-}
-// clang-format on
 
 }  // namespace moebius::cuda
 
