@@ -6,7 +6,8 @@ source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
 
 build_dir=$(realpath --canonicalize-missing "${MOEBIUS_BUILD_DIR:-$root/build}")
 
-edited_folder= # of src/, if only that folder's tests are to be built
+edited_folder=      # of src/, if only that folder's tests are to be built
+builds_program=true # if not, there is no long first build to announce
 
 # What CUDA 13 and our kernels need.
 min_driver=580
@@ -93,7 +94,7 @@ set_up() {
   local needed=(toolchain "${@:2}")
   [[ $1 == OFF ]] || needed+=(cuda)
   announce_parts "${needed[@]}"
-  [[ -n $edited_folder ]] || announce_build "$1"
+  [[ $builds_program == false ]] || announce_build "$1"
   install_parts "${needed[@]}"
   use_toolchain
 }
