@@ -222,7 +222,8 @@ void Engine::Loop::collect_step(const StepInFlight& step) {
   status_.experts_used += result.experts_used;
   deliver();
   last_step_seconds_ = result.device_seconds;
-  if (policy_ && step.layout) {
+  // While a layout is pinned the other is never tried, and nothing would keep the rule's idea of it from drifting.
+  if (policy_decides() && step.layout) {
     policy_->rule().observe_step(*step.layout, {step.work, result.device_seconds});
   }
 }

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstdint>
 #include <format>
 #include <utility>
 
@@ -58,7 +59,8 @@ class AdaptiveRule final : public SwitchRule {
   // With few pages, their time is mostly overhead, and says little about many.
   void observe_switch(Layout target, const TimedSwitch& timed) override {
     TimedSwitch& known = switches_[static_cast<int>(target)];
-    known = timed.pages >= known.pages / 2 ? timed : TimedSwitch{known.pages, timed.weights_seconds, known.kv_seconds};
+    known =
+        timed.pages >= least_telling_pages_ ? timed : TimedSwitch{known.pages, timed.weights_seconds, known.kv_seconds};
   }
 
   void forget() override {
@@ -121,6 +123,7 @@ class AdaptiveRule final : public SwitchRule {
   StepModel model_;
   Work lone_request_;
   std::array<TimedSwitch, 2> switches_;  // [target]
+  std::int64_t least_telling_pages_ = switches_[0].pages / 2;
 
   Layout losing_in_ = Layout::kTp;
   double lost_seconds_ = 0.0;  // never below 0, so old gains do not hide new losses

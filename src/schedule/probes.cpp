@@ -68,12 +68,12 @@ class Prober {
   }
   [[nodiscard]] Probe decodes(int requests, int tokens) const { return fitted(requests, tokens - 1, requests); }
 
-  // Times batches of rising size for as long as there is time.
+  // Times batches of rising size for as long as there is time, but two at least, since a curve needs them.
   std::vector<Probe> explore(std::vector<TimedStep>& timed) {
     std::vector<Probe> probes;
     for (int size = 1;; size = std::min(size * (size < 16 ? 4 : 2), most_requests())) {
       timed.push_back(time(probes.emplace_back(decodes(size, kContextTokens))));
-      if (size == most_requests() || spent_seconds_ > kDecodesSeconds) {
+      if (size == most_requests() || (size > 1 && spent_seconds_ > kDecodesSeconds)) {
         return probes;
       }
     }

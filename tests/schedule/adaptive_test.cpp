@@ -110,6 +110,29 @@ TEST(Adaptive, DoesNotChaseTheNoiseOfAnOverloadedMachine) {
   }
 }
 
+// With this much noise, these steps blur the model as days of quiet ones would.
+TEST(Adaptive, StillFollowsABurstAfterALongQuiet) {
+  constexpr int kQuietSteps = 100'000;
+  const auto after = [](int burst_steps) {
+    return run(PolicyKind::kAdaptive, FakeHardware(), FakeHardware({.noise = 0.3}), kQuietSteps + burst_steps,
+               [](int step) { return step < kQuietSteps ? 2 + (step / 1000 % 8) : 2048; });
+  };
+  const Outcome quiet = after(0);
+  const Outcome both = after(300);
+  EXPECT_LT(quiet.seconds, 1.05 * quiet.best_seconds);
+  EXPECT_LT(both.seconds - quiet.seconds, 1.05 * (both.best_seconds - quiet.best_seconds));
+}
+
+TEST(Adaptive, IsNotMisledByTheOverheadOfSwitchesWithFewPages) {
+  SwitchPolicy policy({}, [] { return FakeHardware().calibration(); });
+  const auto cost = [&] { return policy.rule().forecast(Layout::kTp, {.pages = 60'000}).value().switch_seconds; };
+  const double calibrated = cost();
+  for (int pages = 65'536; pages > 0; pages /= 2) {
+    policy.rule().observe_switch(Layout::kEp, {pages, 12.8e-3, 0.2e-3 + (0.1e-6 * pages)});
+  }
+  EXPECT_NEAR(cost() / calibrated, 1.0, 0.05);
+}
+
 TEST(Adaptive, SwitchesAheadOfManyPromptsButNotOfOneLongOne) {
   const SwitchPolicy policy({}, [] { return FakeHardware().calibration(); });
   const auto leaves = [&](Layout layout, int prompts, int tokens) {
