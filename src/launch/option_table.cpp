@@ -63,6 +63,12 @@ OptionValue number(const NumberRange& range, auto field) {
 
 OptionValue any_text(OptionType type, auto field) { return field_value(type, field, std::identity()); }
 
+// Empty text, as a shell gives for a variable that is not set, leaves the choice to the model.
+OptionValue text_or_unset(auto field) {
+  return field_value(OptionType::kText, field,
+                     [](const std::string& text) { return text.empty() ? std::nullopt : std::optional(text); });
+}
+
 // The first word is the default. `set` gets the word's index.
 OptionValue choice_by_index(const std::vector<std::string>& words,
                             const std::function<void(LaunchOptions&, std::size_t)>& set) {
@@ -126,11 +132,11 @@ std::vector<Option> make_option_table() {
       {"--download-dir", kModel, "The hub's cache (default: by HF_HOME)", any_text(kPath, MOEBIUS_FIELD(hub.cache))},
 
       {"--chat-template", kChats, "A Jinja file, or the template itself",
-       any_text(kText, MOEBIUS_FIELD(chat.chat_template))},
+       text_or_unset(MOEBIUS_FIELD(chat.chat_template))},
       {"--reasoning-parser", kChats, "Default: recognised from the template",
-       any_text(kText, MOEBIUS_FIELD(chat.reasoning_parser))},
+       text_or_unset(MOEBIUS_FIELD(chat.reasoning_parser))},
       {"--tool-call-parser", kChats, "Default: recognised from the template",
-       any_text(kText, MOEBIUS_FIELD(chat.tool_call_parser))},
+       text_or_unset(MOEBIUS_FIELD(chat.tool_call_parser))},
 
       {"--device", kHardware, "auto takes CUDA if a GPU is visible",
        choice<DeviceChoice>({{"auto", DeviceChoice::kAuto}, {"cuda", DeviceChoice::kCuda}, {"cpu", DeviceChoice::kCpu}},

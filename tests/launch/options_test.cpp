@@ -93,6 +93,15 @@ TEST(Keywords, SetTheirFields) {
   EXPECT_FALSE(options.engine.runtime.graphs);
 }
 
+TEST(OptionTable, AnEmptyParserIsUnset) {
+  LaunchOptions options;
+  const OptionValue& parser = find_option("--reasoning-parser")->value;
+  parser.set(options, "qwen3");
+  EXPECT_EQ(options.chat.reasoning_parser, "qwen3");
+  parser.set(options, "");
+  EXPECT_EQ(options.chat.reasoning_parser, std::nullopt);
+}
+
 TEST(Keywords, AToggleGoesByItsOppositeAndAsksForNothingAtItsDefault) {
   EXPECT_FALSE(given({{"switching", false}}).engine.runtime.deployment.switching);
   EXPECT_TRUE(given({{"switching", true}}).engine.runtime.deployment.switching);
