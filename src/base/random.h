@@ -13,7 +13,7 @@ constexpr std::uint64_t mix_seed(std::uint64_t seed, std::uint64_t index) {
   return x ^ (x >> 31U);
 }
 
-// 32 random bits, in 32-bit arithmetic because sampling samples one for every token of the vocabulary.
+// 32 random bits, in 32-bit arithmetic because sampling takes one for every token of the vocabulary.
 constexpr std::uint32_t random_bits(std::uint64_t seed, std::uint32_t index) {
   std::uint32_t x = index + static_cast<std::uint32_t>(seed);
   x = (x ^ (x >> 16U)) * 0x7FEB352DU;

@@ -16,7 +16,7 @@ namespace {
 
 constexpr int kOrdinarySteps = 9;
 
-// One step, which is never run, slots every request and counts its prompt as cached.
+// One step, which is never run, admits every request and counts its prompt as cached.
 void admit_requests(Scheduler& scheduler, const Capacity& capacity, int requests, double occupancy) {
   const int packable_pages = capacity.ep_pages / ceil_div(requests, capacity.ranks);
   const int pages = std::min(static_cast<int>(occupancy * capacity.tp_pages / requests), packable_pages);

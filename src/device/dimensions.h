@@ -20,7 +20,7 @@ struct Dimensions {
 
   int max_tp_rows = 0;  // tokens in a TP step, graph padding included; 0 if TP is never run
   int max_ep_rows = 0;  // the same on one rank in an EP step
-  int max_samples = 0;  // rows of logits that one rank is owner to in a step
+  int max_samples = 0;  // rows of logits that one rank owns in a step
 
   int tp_mlp_width =
       0;  // the most intermediate channels of an MLP that a rank runs, a multiple of 64; 0 if there is none

@@ -20,7 +20,7 @@ struct Capacity {
   int max_request_tokens = 0;  // prompt and reply; one such request fits every layout that is run
 
   int slots = 0;                     // requests that hold pages at once; a slot indexes the page and token tables
-  int slots_per_rank = 0;            // of those, how many one rank may be owner to
+  int slots_per_rank = 0;            // of those, how many one rank may own
   int logits_rows_per_rank = 0;      // rows of logits for one owner in a step; at least slots_per_rank
   int processor_words_per_rank = 0;  // of LogitsProcessors in a step; those of any one row fit
 

@@ -56,7 +56,7 @@ struct MemoryMap {
   std::size_t scored = 0;       // the rows whose logits are wanted
   std::size_t joined = 0;       // those of all ranks, under EP
   std::size_t logit_shard = 0;  // this rank's columns of all logits
-  std::size_t logits = 0;       // whole rows, of the requests that this rank is owner to
+  std::size_t logits = 0;       // whole rows, of the requests that this rank owns
   std::size_t expert_counter =
       0;  // of the experts' intermediate channels read; `chosen` follows, so one copy fetches both
   std::size_t chosen = 0;

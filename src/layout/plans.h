@@ -57,8 +57,8 @@ struct StepPlan {
 using ExpertId = std::uint16_t;
 
 struct StepResult {
-  std::vector<TokenLogprob> chosen;  // one for each score
-  std::vector<TopTokens> top;        // likewise, or empty if no score asks for top logprobs
+  std::vector<TokenLogprob> chosen;  // one for each logits row
+  std::vector<TopTokens> top;        // likewise, or empty if no row asks for top logprobs
   double device_seconds = 0.0;       // of the busiest rank
   double experts_used = 0.0;         // that had tokens, summed over the layers
   std::vector<ExpertId>

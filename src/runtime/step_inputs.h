@@ -41,7 +41,7 @@ StepInputs allocate_step_inputs(std::byte* base, const StepShape& shape, int lay
 
 std::size_t max_step_input_bytes(const Capacity& capacity);
 
-// Writes one rank's inputs in host memory. An owner's samples are in the order of the plan's scores.
+// Writes one rank's inputs in host memory. An owner's samples are in the order of the plan's logits rows.
 class StepPacker {
  public:
   StepPacker(const Capacity& capacity, int rank);
@@ -51,7 +51,7 @@ class StepPacker {
 
  private:
   void pack_kept_rows(const StepPlan& plan, const StepInputs& inputs) const;
-  // Returns the number of edit words.
+  // Returns the number of processor words.
   [[nodiscard]] int pack_scores(const StepPlan& plan, const StepShape& shape, const StepInputs& inputs) const;
 
   int layers_;

@@ -17,7 +17,7 @@ enum class Packing : std::uint8_t { kLeastLoaded, kPresentOwner, kFirstFit };
 // A group stays whole if it leaves its rank within a sixteenth of a fair share.
 constexpr int kShareOverExcess = 16;
 
-// Two paths that part never synchronise again.
+// Two paths that part never meet again.
 int common_length(PrefixPath a, PrefixPath b) {
   const auto indices = std::views::iota(0, static_cast<int>(std::min(a.size(), b.size())));
   return std::ranges::partition_point(indices, [&](int i) { return a[i] == b[i]; }) - indices.begin();

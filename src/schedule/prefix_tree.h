@@ -39,7 +39,7 @@ class PrefixTree {
 
   // Brings `match` up to date: the longest prefix of `tokens` that some pool has.
   void search(std::span<const TokenId> tokens, PrefixMatch& match) const;
-  // A new prefix takes `routed experts`, and must be given a page at once.
+  // A new prefix takes `routed_experts`, and must be given a page at once.
   PrefixId find_or_add(PrefixId parent, std::span<const TokenId, kPageTokens> tokens,
                        const PageRoutedExperts& routed_experts);
   // None of the present prefixes is found again.

@@ -121,7 +121,7 @@ void Scheduler::apply(const StepResult& result, std::vector<Output>& outputs) {
   check(!in_flight_.empty(), "In order: a result belongs to a step in flight");
   const StepInFlight& step = in_flight_.front();
   check(result.chosen.size() == step.scored.size() && (result.top.empty() || result.top.size() == step.scored.size()),
-        "In order: a result has one entry for each score of its plan");
+        "In order: a result has one entry for each logits row of its plan");
   for (const AwaitedRoutedExperts& awaited : step.awaited_routed_experts) {
     awaited.fill(result.routed_experts, capacity_.routed_experts_per_row);
   }

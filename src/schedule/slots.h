@@ -1,4 +1,4 @@
-// The slots that are free, and how many each rank is owner to.
+// The slots that are free, and how many each rank owns.
 #pragma once
 
 #include <array>

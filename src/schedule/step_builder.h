@@ -18,8 +18,8 @@ class StepBuilder {
 
   // How many of the sequence's rows, from `position` on, the budgets of `owner` allow.
   [[nodiscard]] int rows_that_fit(const Sequence& sequence, int owner, int position) const;
-  [[nodiscard]] int rows_that_fit(const Sequence& seated) const {
-    return rows_that_fit(seated, seated.owner, seated.cached);
+  [[nodiscard]] int rows_that_fit(const Sequence& running) const {
+    return rows_that_fit(running, running.owner, running.cached);
   }
   [[nodiscard]] bool is_full() const;
   // Plans the next `rows` of an admitted sequence, and advances it.

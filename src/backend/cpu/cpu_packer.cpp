@@ -103,7 +103,7 @@ class CpuPacker final : public Packer {
   }
 
  private:
-  // Lends `body` room for a row.
+  // Gives `body` room for a row.
   template <typename Body>
   void for_each_row(int rows, const Body& body) {
     rank_.thread_pool.for_each(rows, kLightRows, [&](int row, int thread) {

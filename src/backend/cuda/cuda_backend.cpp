@@ -28,10 +28,10 @@ namespace {
 
 class CudaBackend final : public Backend {
  public:
-  CudaBackend(const BackendOptions& options, CudaKernels kernels, StandInLinks stand_in, DevicePlacement seating)
+  CudaBackend(const BackendOptions& options, CudaKernels kernels, StandInLinks stand_in, DevicePlacement placement)
       : options_(options),
         stand_in_(std::move(stand_in)),
-        placement_(std::move(seating)),
+        placement_(std::move(placement)),
         partitions_(partition_cards(placement_.cards, placement_.local_ranks.count)) {
     hardware_ = {.multiprocessors = std::numeric_limits<int>::max(), .hopper = kernels == CudaKernels::kBest};
     for (const auto& partition : partitions_) {

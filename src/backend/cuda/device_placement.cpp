@@ -38,26 +38,26 @@ DevicePlacement place_threads(const BackendOptions& options, int visible_cards) 
   require_local_ranks(ranks);
   check(std::has_single_bit(static_cast<unsigned>(ranks)), "ranks is a power of two");
   const int cards = std::min(visible_cards, ranks);
-  DevicePlacement seating{.ranks = ranks,
-                          .local_ranks = {0, ranks},
-                          .cards = std::vector<int>(cards),
-                          .collective = options.transport == Transport::kCollective && ranks > 1};
-  std::iota(seating.cards.begin(), seating.cards.end(), 0);
-  std::ranges::for_each(seating.cards, require_usable);
+  DevicePlacement placement{.ranks = ranks,
+                            .local_ranks = {0, ranks},
+                            .cards = std::vector<int>(cards),
+                            .collective = options.transport == Transport::kCollective && ranks > 1};
+  std::iota(placement.cards.begin(), placement.cards.end(), 0);
+  std::ranges::for_each(placement.cards, require_usable);
 
-  if (const auto missing = find_missing_link(cards); missing && !seating.collective) {
+  if (const auto missing = find_missing_link(cards); missing && !placement.collective) {
     if (options.transport == Transport::kDirect) {
       throw Error(*missing + "; use --transport collective, or set CUDA_VISIBLE_DEVICES to cards that can");
     }
-    seating.collective = true;
-    seating.why_collective = *missing;
+    placement.collective = true;
+    placement.why_collective = *missing;
   }
-  if (seating.collective && cards < ranks) {
+  if (placement.collective && cards < ranks) {
     throw Error(std::format("{}NCCL needs a GPU for each rank, and {} ranks would share {}; lower --ranks{}",
-                            seating.why_collective.empty() ? "" : seating.why_collective + ", but ", ranks, cards,
-                            seating.why_collective.empty() ? ", or use --transport direct" : ""));
+                            placement.why_collective.empty() ? "" : placement.why_collective + ", but ", ranks, cards,
+                            placement.why_collective.empty() ? ", or use --transport direct" : ""));
   }
-  return seating;
+  return placement;
 }
 
 // A launcher may show each process all of its machine's cards, or only its own.

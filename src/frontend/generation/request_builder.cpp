@@ -161,8 +161,8 @@ void RequestBuilder::count_against_limits(const Request& request, int samples) {
                                  " tokens and top logprobs in all: lower it, or " +
                                  (options_.holds_streams ? "split the batch" : "stream the reply"));
   }
-  if (routed_experts_ > kMaxRoutes) {
-    throw ApiError::in_field("return_routed_experts", "could give more than " + std::to_string(kMaxRoutes) +
+  if (routed_experts_ > kMaxRoutedExperts) {
+    throw ApiError::in_field("return_routed_experts", "could give more than " + std::to_string(kMaxRoutedExperts) +
                                                           " expert ids: lower `n`, or split the batch");
   }
 }

@@ -125,20 +125,6 @@ std::vector<std::string> RequestFields::strings(std::string_view name, std::size
   return strings;
 }
 
-std::vector<TokenId> RequestFields::token_ids(std::string_view name, const Json& list, int vocabulary) const {
-  bool valid = kind_of(list) == JsonKind::kList;
-  std::vector<TokenId> ids(valid ? size_of(list) : 0);
-  for (std::size_t i = 0; valid && i < ids.size(); ++i) {
-    const Json& id = item_of(list, i);
-    valid = is_integer_in(id, 0, vocabulary - 1);
-    ids[i] = valid ? static_cast<TokenId>(number_of(id)) : 0;
-  }
-  if (!valid) {
-    reject(name, "must be a list of token ids" + range(0, vocabulary - 1));
-  }
-  return ids;
-}
-
 const Json* RequestFields::find_kind(std::string_view name, JsonKind kind, std::string_view expected) const {
   const Json* value = find(name);
   if (value != nullptr && kind_of(*value) != kind) {

@@ -39,8 +39,6 @@ class RequestFields {
   [[nodiscard]] std::optional<std::uint64_t> bits(std::string_view name) const;
   // One string or a list of them.
   [[nodiscard]] std::vector<std::string> strings(std::string_view name, std::size_t most) const;
-  // `list` is field `name`, or lies within it.
-  [[nodiscard]] std::vector<TokenId> token_ids(std::string_view name, const Json& list, int vocabulary) const;
 
  private:
   // Null if it is absent.

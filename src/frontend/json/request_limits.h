@@ -16,7 +16,7 @@ inline constexpr std::size_t kMaxPromptLogprobs = std::size_t{1} << 22U;
 // is whole, at some 250 bytes a token.
 inline constexpr std::size_t kMaxHeldTokens = std::size_t{1} << 22U;
 // Rows of all the choices times layers times experts a token. Each takes over five bytes of the reply.
-inline constexpr std::size_t kMaxRoutes = std::size_t{1} << 27U;
+inline constexpr std::size_t kMaxRoutedExperts = std::size_t{1} << 27U;
 // Above the context length, because clients count a text's tokens to learn how much of it to cut.
 inline constexpr std::size_t kMaxTokenizedTokens = std::size_t{1} << 20U;
 

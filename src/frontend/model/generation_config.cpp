@@ -80,7 +80,8 @@ void refuse_lacked_settings(const RequestFields& fields, const Json& overrides) 
 void read_end_tokens(const RequestFields& fields, std::vector<TokenId>& tokens) {
   constexpr std::string_view kName = "eos_token_id";
   if (const Json* ids = fields.find(kName); ids != nullptr && kind_of(*ids) == JsonKind::kList) {
-    const std::vector<TokenId> listed = fields.token_ids(kName, *ids, std::numeric_limits<TokenId>::max());
+    const std::vector<TokenId> listed = read_token_ids(*ids);
+    validate_token_ids(listed, kName, std::numeric_limits<TokenId>::max());
     tokens.insert(tokens.end(), listed.begin(), listed.end());
   } else if (const std::optional<int> id = fields.integer(kName, 0)) {
     tokens.push_back(*id);

@@ -1,6 +1,7 @@
 #include "frontend/openai/tokenize.h"
 
 #include "frontend/generation/prompt_reader.h"
+#include "frontend/generation/sampling_fields.h"
 #include "frontend/json/json_writer.h"
 #include "frontend/json/request_limits.h"
 
@@ -37,7 +38,8 @@ std::string detokenize_json(std::string_view body, const ServedModel& model) {
   const auto parsed = parse_object(body);
   const RequestFields fields(*parsed);
   check_model_name(fields, model);
-  const std::vector<TokenId> tokens = fields.token_ids("tokens", fields.require("tokens"), model.spec.vocabulary);
+  const std::vector<TokenId> tokens = read_token_ids(fields.require("tokens"));
+  validate_token_ids(tokens, "tokens", model.spec.vocabulary);
   if (tokens.size() > kMaxTokenizedTokens) {
     fields.reject("tokens", "may have at most " + std::to_string(kMaxTokenizedTokens) + " ids");
   }

@@ -16,7 +16,7 @@ namespace moebius {
 namespace {
 
 // A list that is formatted as it grows, so that repeating it in every event costs only a copy.
-class WordedList {
+class FormattedList {
  public:
   JsonWriter next() { return JsonWriter(items_.append(items_.empty() ? "" : ",")); }
   void write(JsonWriter& json) const { json.begin_array().raw(items_).end_array(); }
@@ -84,15 +84,15 @@ class SglangFormat final : public ReplyFormat {
 
  private:
   struct Scores {
-    WordedList chosen;
-    WordedList top;
+    FormattedList chosen;
+    FormattedList top;
   };
 
   struct Choice {
     const SglangPrompt* prompt;
     std::string text;
     std::string bytes;  // with the stop string, which `text` may lack; kept only if there can be one
-    WordedList ids;
+    FormattedList ids;
     Scores input;
     Scores output;
     WeightVersions versions;
@@ -135,7 +135,7 @@ class SglangFormat final : public ReplyFormat {
   void add_scores(Scores& scores, const OutputToken& token) const {
     write_entry(scores.chosen.next(), token.token, token.logprob);
     if (!token.top.empty()) {
-      WordedList top;
+      FormattedList top;
       for (const TokenLogprob& scored : token.top) {
         write_entry(top.next(), scored.token, scored.logprob);
       }

@@ -42,7 +42,7 @@ void History::add_switch(const SwitchReport& report) {
   push_bounded(switches_, {now(), report}, kMaxSwitches);
 }
 
-// It words copies, because the engine's thread may be waiting to add a switch.
+// It formats copies, because the engine's thread may be waiting to add a switch.
 void History::write(JsonWriter& json, double since) const {
   std::unique_lock lock(mutex_);
   json.key("start_id").string(start_id_).key("now").number(now());

@@ -1,6 +1,6 @@
 // Kernels that load and store other ranks' memory; device/exchange.h says what each computes.
 //
-// A kernel that waits does so block by block: block b stores its share into the peers, and synchronises block b of
+// A kernel that waits does so block by block: block b stores its share into the peers, and synchronises with block b of
 // each. So grids are the same on all ranks, and small enough to be resident at once.
 #pragma once
 

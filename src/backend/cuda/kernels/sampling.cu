@@ -304,7 +304,7 @@ __device__ void list_top(const Row& row, const Summary& summary, int count, TopT
   }
 }
 
-// Logits processors a row in place, and can still tell what the model gave for any token that is not masked.
+// Processes a row in place, and can still tell what the model gave for any token that is not masked.
 class ProcessedRow {
  public:
   __device__ ProcessedRow(float* logits, int vocabulary, const SampleRow& sample_row, const SampleBatch& samples)
