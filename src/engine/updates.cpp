@@ -81,7 +81,7 @@ Engine::Loop::Outcome Engine::Loop::carry_out(const WriteWeightsCommand& action)
     if (const Outcome failure = write_bucket(action.bucket)) {
       const bool kept_weights = open_update_->written.empty();
       end_uncommitted("an update failed halfway");
-      const std::string outcome =
+      std::string outcome =
           *failure + (kept_weights ? "; nothing has changed" : "; serving has stopped until an update succeeds");
       spdlog::error("an update failed: {:?}", outcome);
       return outcome;
