@@ -23,58 +23,44 @@ void map_activations(const ModelSpec& model, const Sharding& sharding, const Cap
   map.kept_residual = arena.reserve(kept_rows * model.hidden * sizeof(float));
   map.kept_normed = arena.reserve(kept_rows * model.hidden * sizeof(Bf16));
 
-  const std::size_t own_scores = capacity.logits_rows_per_rank;
-  const std::size_t all_scores = own_scores * sharding.ranks;
-  const std::size_t exchanged_scores = sharding.ranks > 1 ? all_scores : 0;
-  map.scored = arena.reserve(all_scores * model.hidden * sizeof(Bf16));
-  map.joined = arena.reserve(ep_rows > 0 ? exchanged_scores * model.hidden * sizeof(Bf16) : 0);
-  map.logit_shard = arena.reserve(exchanged_scores * sharding.vocabulary_shard * sizeof(float));
-  map.logits = arena.reserve(all_scores * sharding.vocabulary_shard * sizeof(float));
-  map.expert_counter = arena.reserve((1 + own_scores) * sizeof(TokenLogprob));
+  const std::size_t own_logits_rows = capacity.logits_rows_per_rank;
+  const std::size_t all_logits_rows = own_logits_rows * sharding.ranks;
+  const std::size_t exchanged_rows = sharding.ranks > 1 ? all_logits_rows : 0;
+  map.scored = arena.reserve(all_logits_rows * model.hidden * sizeof(Bf16));
+  map.joined = arena.reserve(ep_rows > 0 ? exchanged_rows * model.hidden * sizeof(Bf16) : 0);
+  map.logit_shard = arena.reserve(exchanged_rows * sharding.vocabulary_shard * sizeof(float));
+  map.logits = arena.reserve(all_logits_rows * sharding.vocabulary_shard * sizeof(float));
+  map.expert_counter = arena.reserve((1 + own_logits_rows) * sizeof(TokenLogprob));
   map.chosen = map.expert_counter + sizeof(TokenLogprob);
-  map.top = arena.reserve(own_scores * sizeof(TopTokens));
+  map.top = arena.reserve(own_logits_rows * sizeof(TopTokens));
   map.routed_experts = arena.reserve(rows * capacity.routed_experts_per_row * sizeof(std::int32_t));
 }
 
-void map_attention(const ModelSpec& model, const Sharding& sharding, Layout held, BumpAllocator& layer, LayerMap& map) {
-  const auto bytes = [&](Role role, bool present = true) {
-    const Share share = share_of(model, sharding, describe_tensor(model, role), 0, held);
-    return present ? sizeof(Bf16) * share.rows.count * share.columns.count : 0;
-  };
-  map.attention_norm = layer.reserve(bytes(Role::kAttentionNorm));
-  map.query = layer.reserve(bytes(Role::kQuery) + bytes(Role::kKey) + bytes(Role::kValue));
-  map.key = map.query + bytes(Role::kQuery);
-  map.value = map.key + bytes(Role::kKey);
-  map.output = layer.reserve(bytes(Role::kOutput));
-  map.query_bias = layer.reserve(bytes(Role::kQueryBias, model.qkv_bias));
-  map.key_bias = layer.reserve(bytes(Role::kKeyBias, model.qkv_bias));
-  map.value_bias = layer.reserve(bytes(Role::kValueBias, model.qkv_bias));
-  map.output_bias = layer.reserve(bytes(Role::kOutputBias, model.output_bias));
-  map.query_norm = layer.reserve(bytes(Role::kQueryNorm, model.head_norms));
-  map.key_norm = layer.reserve(bytes(Role::kKeyNorm, model.head_norms));
+// That all of a layer's tensors of one kind take on a rank. Experts take the same in both layouts.
+std::size_t bytes_of(const TensorKind& kind, const ModelSpec& model, const Sharding& sharding, int layer, Layout held) {
+  const bool is_expert = kind.scope == Scope::kExpert;
+  const Share share =
+      padded_share_of(model, sharding, describe_tensor(model, kind.role, layer), 0, is_expert ? Layout::kTp : held);
+  return sizeof(Bf16) * share.rows.count * share.columns.count * (is_expert ? sharding.experts : 1);
 }
 
-void map_layers(const ModelSpec& model, const Sharding& sharding, Layout held, BumpAllocator& arena, MemoryMap& map) {
-  const std::size_t row_bytes = model.hidden * sizeof(Bf16);
-  const auto map_mlp = [&](BumpAllocator& layer, int width) {
-    const std::size_t bytes = row_bytes * sharding.mlp_intermediate(width, held);
-    return MlpMap{.gate = layer.reserve(bytes), .up = layer.reserve(bytes), .down = layer.reserve(bytes)};
-  };
-  BumpAllocator dense(nullptr, kAlignment);
-  map_attention(model, sharding, held, dense, map.layer);
-  map.layer.expert_norm = dense.reserve(row_bytes);
-  BumpAllocator sparse = dense;
-  map.layer.dense = map_mlp(dense, model.dense_width);
-
-  map.expert_block_bytes = expert_block_bytes(model, sharding);
-  map.layer.router = sparse.reserve(model.experts * row_bytes);
-  map.layer.experts = sparse.reserve(3 * map.expert_block_bytes * sharding.experts);
-  map.layer.shared = map_mlp(sparse, model.shared_width);
-  map.layer.shared_scale = sparse.reserve(model.shared_width > 0 ? row_bytes : 0);
-
+void map_tensors(const ModelSpec& model, const Sharding& sharding, Layout held, BumpAllocator& arena, MemoryMap& map) {
+  map.tensors.resize(model.layers);
+  std::size_t end = arena.used_bytes();
   for (int layer = 0; layer < model.layers; ++layer) {
-    map.layers.push_back(arena.reserve((model.has_experts(layer) ? sparse : dense).used_bytes()));
+    for (const TensorKind& kind : tensor_kinds()) {
+      if (kind.exists(model, layer) && (kind.scope != Scope::kModel || layer == 0)) {
+        const std::size_t offset = kind.adjoins ? end : round_up(end, kAlignment);
+        map.tensors[layer][static_cast<std::size_t>(kind.role)] = offset;
+        end = offset + bytes_of(kind, model, sharding, layer, held);
+      }
+    }
   }
+  arena.reserve(end - arena.used_bytes());
+  if (model.tied_embeddings) {
+    map.tensors[0][static_cast<std::size_t>(Role::kHead)] = tensor_offset(map, Role::kEmbedding);
+  }
+  map.expert_block_bytes = expert_block_bytes(model, sharding);
 }
 
 }  // namespace
@@ -91,13 +77,9 @@ MemoryMap map_memory(const ModelSpec& model, const Sharding& sharding, const Cap
   map.last_tokens = arena.reserve(capacity.slots * sizeof(TokenId));
   map.page_tables = arena.reserve(tables * capacity.slots * capacity.pages_per_slot() * sizeof(std::int32_t));
 
-  const std::size_t row_bytes = model.hidden * sizeof(Bf16);
   map.weights = arena.used_bytes();
   map.rope_frequencies = arena.reserve(model.head_size / 2 * sizeof(float));
-  map.embedding = arena.reserve(sharding.vocabulary_shard * row_bytes);
-  map.head = model.tied_embeddings ? map.embedding : arena.reserve(sharding.vocabulary_shard * row_bytes);
-  map.final_norm = arena.reserve(row_bytes);
-  map_layers(model, sharding, held_layout(capacity), arena, map);
+  map_tensors(model, sharding, held_layout(capacity), arena, map);
 
   map.kv_block_bytes = sizeof(Bf16) * 2 * kPageTokens * model.head_size;
   map.kv_layer_bytes = std::max(map.kv_block_bytes * capacity.tp_pages * sharding.tp_kv_heads,

@@ -1,12 +1,14 @@
 // Where everything lies in a rank's arena. All ranks have the same map, and it never changes.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <vector>
 
 #include "layout/capacity.h"
 #include "layout/sharding.h"
 #include "model/spec.h"
+#include "model/tensors.h"
 
 namespace moebius {
 
@@ -14,35 +16,6 @@ namespace moebius {
 struct Reserved {
   std::size_t workspace_bytes = 0;  // the back end's, at offset 0
   std::size_t plan_bytes = 0;       // for the runtime to upload a rank's part of a plan into
-};
-
-struct MlpMap {
-  std::size_t gate = 0;
-  std::size_t up = 0;
-  std::size_t down = 0;
-};
-
-// Offsets from the start of a layer.
-struct LayerMap {
-  std::size_t attention_norm = 0;
-  std::size_t query = 0;  // the rows of these three follow one another with no gap
-  std::size_t key = 0;
-  std::size_t value = 0;
-  std::size_t output = 0;
-  std::size_t query_bias = 0;
-  std::size_t key_bias = 0;
-  std::size_t value_bias = 0;
-  std::size_t output_bias = 0;
-  std::size_t query_norm = 0;
-  std::size_t key_norm = 0;
-  std::size_t expert_norm = 0;
-
-  MlpMap dense;  // a dense layer has this where others have the rest
-
-  std::size_t router = 0;
-  std::size_t experts = 0;  // [gate, up, down][experts / ranks][ranks] blocks
-  MlpMap shared;
-  std::size_t shared_scale = 0;
 };
 
 // Offsets are in bytes. An array that the deployment has no use for is empty.
@@ -57,8 +30,8 @@ struct MemoryMap {
   std::size_t joined = 0;       // those of all ranks, under EP
   std::size_t logit_shard = 0;  // this rank's columns of all logits
   std::size_t logits = 0;       // whole rows, of the requests that this rank owns
-  std::size_t expert_counter =
-      0;  // of the experts' intermediate channels read; `chosen` follows, so one copy fetches both
+  // Of the experts' intermediate channels read. `chosen` follows, so one copy fetches both.
+  std::size_t expert_counter = 0;
   std::size_t chosen = 0;
   std::size_t top = 0;
   std::size_t routed_experts = 0;  // see runtime/routed_experts.h
@@ -68,12 +41,8 @@ struct MemoryMap {
 
   std::size_t weights = 0;  // all weights lie in [weights, kv)
   std::size_t rope_frequencies = 0;
-  std::size_t embedding = 0;
-  std::size_t head = 0;  // the embedding again, if they are tied
-  std::size_t final_norm = 0;
-  std::vector<std::size_t> layers;
-  LayerMap layer;
-  std::size_t expert_block_bytes = 0;  // one rank's slice of one of an expert's three matrices
+  std::vector<std::array<std::size_t, kRoles>> tensors;  // see tensor_offset
+  std::size_t expert_block_bytes = 0;                    // one rank's slice of one of an expert's three matrices
 
   std::size_t kv = 0;
   std::size_t kv_layer_bytes = 0;  // one layer
@@ -103,8 +72,14 @@ inline std::size_t expert_bytes_sent(const MemoryMap& memory, const Sharding& sh
   return memory.expert_block_bytes * sharding.expert_groups() * (sharding.ranks - 1);
 }
 
+// Of a tensor that the model has, or of its head, which may be the embedding again.
+inline std::size_t tensor_offset(const MemoryMap& memory, Role role, int layer = 0) {
+  return memory.tensors[layer][static_cast<std::size_t>(role)];
+}
+
+// A layer's experts are [gate, up, down][experts / ranks][ranks] blocks.
 inline std::size_t experts_offset(const MemoryMap& memory, int layer) {
-  return memory.layers[layer] + memory.layer.experts;
+  return tensor_offset(memory, Role::kGate, layer);
 }
 
 // A deployment that switches has room for one layer more than it has. The spare room lies at the boundary between TP

@@ -16,8 +16,36 @@ bool heads_split(const ModelSpec& model, int ranks) {
 
 Range cut_off(Range range, int end) { return {range.first, std::clamp(end - range.first, 0, range.count)}; }
 
-// Slice `index` of those `size` long, without what lies past `end`.
-Range slice(int index, int size, int end) { return cut_off({index * size, size}, end); }
+// With its padding.
+Range part_of(Axis axis, int size, const ModelSpec& model, const Sharding& sharding, int rank, Layout layout) {
+  const bool tp = layout == Layout::kTp;
+  const Range whole{0, size};
+  const auto slice = [rank](int length) { return Range{rank * length, length}; };
+  const auto heads = [&](Range own) {
+    return tp ? Range{own.first * model.head_size, own.count * model.head_size} : whole;
+  };
+  // A norm across heads needs all of them. Under TP every rank projects them all: that takes about as long as one
+  // more all-reduce would, and needs no exchange.
+  const auto normed_heads = [&](Range own) { return model.norms_span_heads ? whole : heads(own); };
+  switch (axis) {
+    case Axis::kVocabulary:
+      return slice(sharding.vocabulary_shard);
+    case Axis::kQueries:
+      return normed_heads(sharding.query_heads_of(rank));
+    case Axis::kKeys:
+      return normed_heads(sharding.kv_heads_of(rank));
+    case Axis::kValues:
+      return heads(sharding.kv_heads_of(rank));
+    case Axis::kAttended:
+      return heads(sharding.query_heads_of(rank));
+    case Axis::kExpertChannels:
+      return tp ? slice(sharding.expert_width / sharding.ranks) : Range{0, sharding.expert_width};
+    case Axis::kMlpChannels:
+      return sharding.mlp_intermediate_of(size, rank, layout);
+    default:
+      return whole;
+  }
+}
 
 }  // namespace
 
@@ -67,69 +95,18 @@ void require_tp(const ModelSpec& model, int ranks) {
 }
 
 Share share_of(const ModelSpec& model, const Sharding& sharding, const Tensor& tensor, int rank, Layout layout) {
-  Share share{.rows = {0, tensor.rows}, .columns = {0, tensor.columns}};
-  const bool tp = layout == Layout::kTp;
-  const auto split_heads = [&](Range& whole, Range heads) {
-    if (tp) {
-      whole = {heads.first * model.head_size, heads.count * model.head_size};
-    }
-  };
-  // A norm across heads needs all of them. Under TP every rank projects them all: that takes about as long as one
-  // more all-reduce would, and needs no exchange.
-  const auto split_normed_heads = [&](Range& whole, Range heads) {
-    if (!model.norms_span_heads) {
-      split_heads(whole, heads);
-    }
-  };
-  const auto split_intermediate = [&](Range& whole) {
-    whole = cut_off(sharding.mlp_intermediate_of(whole.count, rank, layout), whole.count);
-  };
-  switch (tensor.role) {
-    case Role::kEmbedding:
-    case Role::kHead:
-      share.rows = slice(rank, sharding.vocabulary_shard, tensor.rows);
-      break;
-    case Role::kQuery:
-      split_normed_heads(share.rows, sharding.query_heads_of(rank));
-      break;
-    case Role::kKey:
-      split_normed_heads(share.rows, sharding.kv_heads_of(rank));
-      break;
-    case Role::kValue:
-      split_heads(share.rows, sharding.kv_heads_of(rank));
-      break;
-    case Role::kQueryBias:
-      split_normed_heads(share.columns, sharding.query_heads_of(rank));
-      break;
-    case Role::kKeyBias:
-      split_normed_heads(share.columns, sharding.kv_heads_of(rank));
-      break;
-    case Role::kValueBias:
-      split_heads(share.columns, sharding.kv_heads_of(rank));
-      break;
-    case Role::kOutput:
-      split_heads(share.columns, sharding.query_heads_of(rank));
-      break;
-    case Role::kGate:
-    case Role::kUp:
-    case Role::kDown:
-      if (tp) {
-        share.rows = slice(rank, sharding.expert_width / sharding.ranks, tensor.rows);
-      } else if (tensor.expert % sharding.ranks != rank) {
-        share.rows = {};
-      }
-      break;
-    case Role::kMlpGate:
-    case Role::kMlpUp:
-      split_intermediate(share.rows);
-      break;
-    case Role::kMlpDown:
-      split_intermediate(share.columns);
-      break;
-    default:  // norms, routers and the output's bias are whole everywhere
-      break;
+  const TensorKind& kind = tensor_kind(tensor.role);
+  if (kind.scope == Scope::kExpert && layout == Layout::kEp && tensor.expert % sharding.ranks != rank) {
+    return {.columns = {0, tensor.columns}};
   }
-  return share;
+  const Share padded = padded_share_of(model, sharding, tensor, rank, layout);
+  return {.rows = cut_off(padded.rows, tensor.rows), .columns = cut_off(padded.columns, tensor.columns)};
+}
+
+Share padded_share_of(const ModelSpec& model, const Sharding& sharding, const Tensor& tensor, int rank, Layout layout) {
+  const TensorKind& kind = tensor_kind(tensor.role);
+  return {.rows = part_of(kind.rows, tensor.rows, model, sharding, rank, layout),
+          .columns = part_of(kind.columns, tensor.columns, model, sharding, rank, layout)};
 }
 
 }  // namespace moebius

@@ -56,5 +56,7 @@ struct Share {
 
 // What a rank computes with in a layout, padding left out.
 Share share_of(const ModelSpec& model, const Sharding& sharding, const Tensor& tensor, int rank, Layout layout);
+// The same with its padding, and for an expert as if the rank had it. No rank's is larger than rank 0's.
+Share padded_share_of(const ModelSpec& model, const Sharding& sharding, const Tensor& tensor, int rank, Layout layout);
 
 }  // namespace moebius

@@ -1,23 +1,28 @@
-// A model's weights, each described once. Loading, sharding and seeding all work from this list.
+// A model's weights, each described once, as a row of a table. Their names in checkpoints, each rank's share, their
+// places in the arena and their dummy values all follow from the rows.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+#include <span>
+#include <string_view>
 #include <vector>
 
 #include "model/spec.h"
 
 namespace moebius {
 
+// A new one goes at the end, since dummy weights are seeded by these numbers.
 enum class Role : std::uint8_t {
   kEmbedding,
-  kHead,  // absent when tied to the embedding
+  kHead,
   kFinalNorm,
   kAttentionNorm,
   kQuery,
   kKey,
   kValue,
   kOutput,
-  kQueryNorm,  // these two only with ModelSpec::head_norms
+  kQueryNorm,
   kKeyNorm,
   kExpertNorm,  // before a layer's experts, or its MLP
   kRouter,
@@ -28,11 +33,61 @@ enum class Role : std::uint8_t {
   kKeyBias,
   kValueBias,
   kOutputBias,
-  kMlpGate,  // see ModelSpec::mlp_width
+  kMlpGate,
   kMlpUp,
-  kMlpDown,   // [hidden][width]
-  kMlpScale,  // one row: the shared expert's gate
+  kMlpDown,
+  kMlpScale,  // the shared expert's gate
 };
+inline constexpr std::size_t kRoles = static_cast<std::size_t>(Role::kMlpScale) + 1;
+
+// What a tensor's rows or columns count. That decides both their number and how the ranks divide them.
+enum class Axis : std::uint8_t {
+  kAbsent,  // one, which a checkpoint's shape leaves out: the tensor is a vector
+  kOne,
+  kHidden,
+  kVocabulary,
+  kQueries,  // these four are heads times their size
+  kKeys,
+  kValues,
+  kAttended,  // as many as the queries, but divided even where those are not
+  kQueryNorm,
+  kKeyNorm,
+  kExperts,
+  kExpertChannels,
+  kMlpChannels,  // see ModelSpec::mlp_width
+};
+
+// What has one such tensor.
+enum class Scope : std::uint8_t { kModel, kLayer, kMlp, kExpert };
+
+// What a tensor does, which is what its dummy values are scaled for.
+enum class Purpose : std::uint8_t {
+  kEmbedding,
+  kFinalNorm,
+  kNorm,
+  kHeadNorm,
+  kProjection,
+  kQueryOrKey,
+  kBranch,  // the projection that ends a block
+  kExpertBranch,
+  kBias,
+  kBranchBias,
+};
+
+struct TensorKind {
+  Role role;
+  Scope scope;
+  std::string_view name;  // in a checkpoint, within its scope; empty where the family gives it
+  Axis rows;
+  Axis columns;
+  Purpose purpose;
+  bool (*exists)(const ModelSpec& model, int layer);
+  bool adjoins = false;  // in the arena it follows the one before with no gap, so that one product can take both
+};
+
+// In the order that they have in the arena.
+std::span<const TensorKind> tensor_kinds();
+const TensorKind& tensor_kind(Role role);
 
 // A matrix, without padding. A norm's weight or a bias is one row.
 struct Tensor {

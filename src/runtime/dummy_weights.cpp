@@ -30,35 +30,29 @@ Distribution distribution_of(const ModelSpec& model, const Tensor& tensor) {
   const float unit = 1.0F / root(tensor.columns);  // turns inputs of size 1 into outputs of size 1
   const float gain = std::sqrt(kScoreDeviation / (model.attention_scale * root(model.head_size)));
   const float branch = kBranchesDeviation / (root(2 * model.layers) * model.branch_scale);
-  switch (tensor.role) {
-    case Role::kEmbedding:
-    case Role::kHead:
+  switch (tensor_kind(tensor.role).purpose) {
+    case Purpose::kEmbedding:
       return {.deviation = 1.0F / model.embedding_scale};
-    case Role::kFinalNorm:  // of random sign, or a tied head would always predict the token it was given
+    case Purpose::kFinalNorm:  // of random sign, or a tied head would always predict the token it was given
       return {.deviation = kLogitDeviation * unit * model.embedding_scale / model.logit_scale};
-    case Role::kAttentionNorm:
-    case Role::kExpertNorm:
+    case Purpose::kNorm:
       return {.mean = 1.0F, .deviation = kNormDeviation};
-    case Role::kQueryNorm:
-    case Role::kKeyNorm:
+    case Purpose::kHeadNorm:
       return {.mean = gain, .deviation = gain * kNormDeviation};
-    case Role::kQuery:
-    case Role::kKey:
+    case Purpose::kQueryOrKey:
       return {.deviation = gain * unit};
-    case Role::kOutput:
-    case Role::kMlpDown:
+    case Purpose::kBranch:
       return {.deviation = branch * unit};
-    case Role::kQueryBias:
-    case Role::kKeyBias:
-    case Role::kValueBias:
-      return {.deviation = kBiasDeviation};
-    case Role::kOutputBias:
-      return {.deviation = branch * kBiasDeviation};
-    case Role::kDown:
+    case Purpose::kExpertBranch:
       return {.deviation = branch * root(model.experts_per_token) / root(model.expert_width)};
-    default:
-      return {.deviation = unit};
+    case Purpose::kBias:
+      return {.deviation = kBiasDeviation};
+    case Purpose::kBranchBias:
+      return {.deviation = branch * kBiasDeviation};
+    case Purpose::kProjection:
+      break;
   }
+  return {.deviation = unit};
 }
 
 }  // namespace

@@ -6,9 +6,13 @@
 namespace moebius {
 namespace {
 
-// What the rank computes with in `layout`, which may be only part of what it holds.
+// What the rank computes with in `layout`, which may be only part of what it holds. Empty if the model
+// has no such tensor.
 Matrix view(const RankContext& context, Role role, int layer, Layout layout) {
   const Deployment& deployment = context.deployment;
+  if (!tensor_kind(role).exists(deployment.model, layer)) {
+    return {};
+  }
   const Tensor tensor = describe_tensor(deployment.model, role, layer);
   const Placement held = place_tensor(deployment, tensor, context.rank, layout);
   const Share used = share_of(deployment.model, deployment.sharding, tensor, context.rank, layout);
@@ -22,8 +26,7 @@ Matrix view(const RankContext& context, Role role, int layer, Layout layout) {
 
 // Where the tensor starts, or, for experts, where the first one does.
 const Bf16* start_of(const RankContext& context, Role role, int layer) {
-  const Tensor tensor = describe_tensor(context.deployment.model, role, layer);
-  return context.at<Bf16>(place_tensor(context.deployment, tensor, context.rank, Layout::kTp).offset);
+  return context.at<Bf16>(tensor_offset(context.deployment.memory, role, layer));
 }
 
 Norm norm(const RankContext& context, Role role, int layer) {
@@ -34,9 +37,7 @@ AttentionWeights view_attention(const RankContext& context, int layer, Layout la
   const ModelSpec& model = context.deployment.model;
   const Sharding& sharding = context.deployment.sharding;
   const bool tp = layout == Layout::kTp;
-  const auto bias = [&](Role role, bool present) {
-    return present ? view(context, role, layer, layout).data : nullptr;
-  };
+  const auto bias = [&](Role role) { return view(context, role, layer, layout).data; };
   return {.query = view(context, Role::kQuery, layer, layout),
           .key = view(context, Role::kKey, layer, layout),
           .value = view(context, Role::kValue, layer, layout),
@@ -45,10 +46,10 @@ AttentionWeights view_attention(const RankContext& context, int layer, Layout la
           .key_norm = model.head_norms ? norm(context, Role::kKeyNorm, layer) : Norm{},
           .rope_frequencies = context.at<float>(context.deployment.memory.rope_frequencies),
           .scale = model.attention_scale,
-          .query_bias = bias(Role::kQueryBias, model.qkv_bias),
-          .key_bias = bias(Role::kKeyBias, model.qkv_bias),
-          .value_bias = bias(Role::kValueBias, model.qkv_bias),
-          .output_bias = bias(Role::kOutputBias, model.output_bias && (!tp || context.rank == 0)),  // once in the sum
+          .query_bias = bias(Role::kQueryBias),
+          .key_bias = bias(Role::kKeyBias),
+          .value_bias = bias(Role::kValueBias),
+          .output_bias = !tp || context.rank == 0 ? bias(Role::kOutputBias) : nullptr,  // once in the sum
           .norms_span_heads = model.norms_span_heads,
           .first_query_head = tp ? sharding.query_heads_of(context.rank).first : 0,
           .first_kv_head = tp ? sharding.kv_heads_of(context.rank).first : 0};
@@ -60,7 +61,7 @@ MlpWeights view_mlp(const RankContext& context, int layer, Layout layout) {
   MlpWeights mlp{.gate = view(context, Role::kMlpGate, layer, layout),
                  .up = view(context, Role::kMlpUp, layer, layout),
                  .down = view(context, Role::kMlpDown, layer, layout),
-                 .scale = model.has_experts(layer) ? view(context, Role::kMlpScale, layer, layout) : Matrix{}};
+                 .scale = view(context, Role::kMlpScale, layer, layout)};
   mlp.gate.rows = mlp.up.rows = mlp.down.columns =
       context.deployment.sharding.mlp_intermediate_of(model.mlp_width(layer), context.rank, layout).count;
   return mlp;

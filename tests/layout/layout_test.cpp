@@ -52,10 +52,17 @@ ModelSpec mixed_model() {
 }
 
 std::size_t layer_bytes(const Deployment& deployment, int layer) {
-  return deployment.memory.layers[layer + 1] - deployment.memory.layers[layer];
+  return tensor_offset(deployment.memory, Role::kAttentionNorm, layer + 1) -
+         tensor_offset(deployment.memory, Role::kAttentionNorm, layer);
 }
 
 auto refuses(const std::string& message) { return ThrowsMessage<Error>(HasSubstr(message)); }
+
+TEST(Tensors, EveryRoleHasOneRow) {
+  for (std::size_t role = 0; role < kRoles; ++role) {
+    EXPECT_EQ(std::ranges::count(tensor_kinds(), static_cast<Role>(role), &TensorKind::role), 1) << role;
+  }
+}
 
 TEST(Sharding, PadsWhatDoesNotDivide) {
   ModelSpec model = qwen3_30b();
