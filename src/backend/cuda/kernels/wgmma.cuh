@@ -7,16 +7,16 @@
 
 #include <cuda.h>
 
-#include "backend/cuda/kernels/mma.cuh"
-
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-
 #define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // or a width such as 48 would silently become 16
 #include <cute/layout.hpp>
 // After layout.hpp, which it needs and does not include.
 #include <cute/arch/mma_sm90.hpp>
 #include <type_traits>
 #include <utility>
+
+#include "backend/cuda/kernels/mma.cuh"
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 namespace moebius::cuda {
 
