@@ -1,6 +1,7 @@
 """These tests import the package that PYTHONPATH names, or the installed one. Models come from tests/support."""
 
 import re
+import signal
 
 import pytest
 from small_models import write_config, write_scripted_model
@@ -11,6 +12,8 @@ SMALL = {"ranks": 2, "max_model_len": 256, "max_num_seqs": 32, "kv_cache_tokens"
 
 
 def pytest_configure(config):
+    # A shell starts its background jobs with Ctrl-C ignored, and the tests of Ctrl-C would then never end.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "gpu: needs a GPU and a package built with CUDA; skipped elsewhere")
 
 
