@@ -35,6 +35,7 @@ std::vector<TimedStep> all_steps(const LayoutTimes& times) {
 // The batch sizes that were timed, and the largest step if that was a prefill.
 std::vector<double> curve_rows_of(const LayoutTimes& times) {
   std::vector<double> rows;
+  rows.reserve(times.decodes.size() + 1);
   for (const TimedStep& step : times.decodes) {
     rows.push_back(step.work.all.rows());
   }

@@ -163,11 +163,13 @@ std::vector<TimedRequest> requests_of(const Traffic& traffic, int seed) {
     return static_cast<int>(std::clamp(median * std::lognormal_distribution(0.0, 0.7)(random), 2.0, 6 * median));
   };
   std::vector<TimedRequest> requests;
-  for (double seconds = 0.0; seconds < 20.0; seconds += std::exponential_distribution(traffic.peak_rate)(random)) {
+  double seconds = 0.0;
+  while (seconds < 20.0) {
     const double rate = std::lerp(traffic.quiet_rate, traffic.peak_rate, std::pow(std::sin(seconds / 3.2), 4));
     if (std::bernoulli_distribution(rate / traffic.peak_rate)(random)) {
       requests.push_back({seconds, around(traffic.median_prompt_tokens), around(traffic.median_reply_tokens)});
     }
+    seconds += std::exponential_distribution(traffic.peak_rate)(random);
   }
   return requests;
 }
