@@ -1,4 +1,4 @@
-// Times made-up steps in both layouts, for the switch policy. It takes a few seconds at most.
+// Times made-up steps in both layouts, for the switch policy.
 #pragma once
 
 #include "engine/watchdog.h"

@@ -19,7 +19,7 @@ class PlanTimer {
   virtual SwitchCost time_switch(SwitchPlan plan) = 0;
 };
 
-// Begins and ends in `layout`. Slow hardware gets fewer and smaller steps, so this takes a few seconds on any.
+// Begins and ends in `layout`. Slow hardware gets fewer and smaller steps.
 Calibration calibrate(PlanTimer& timer, const Capacity& capacity, int vocabulary, Layout layout);
 
 }  // namespace moebius
