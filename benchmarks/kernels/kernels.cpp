@@ -119,7 +119,7 @@ void time_experts(std::string_view shape, int hidden, int width, int own, int fe
   Rank rank(dimensions, 12);
   std::vector<ExpertWeights> weights;
   for (int layer = 0; layer < kLayers; ++layer) {
-    const auto array = [&] { return rank.random(own * width, hidden, 0.04F); };
+    const auto array = [&] { return Matrix{rank.random(own * width, hidden, 0.04F), width, hidden, hidden}; };
     weights.push_back({array(), array(), array(), own, width});
   }
   const Bf16* inputs = rank.random(kMaxRows, hidden);

@@ -9,6 +9,7 @@
 #include "cli/report.h"
 #include "hub/hub.h"
 #include "launch/progress_display.h"
+#include "layout/expert_arrays.h"
 #include "runtime/startup.h"
 
 namespace moebius {
@@ -52,8 +53,7 @@ void report_overhead(const Deployment& switching, const MemoryLimits& limits, De
 
 void report_switch(const Deployment& deployment, Report& report) {
   const auto& [model, sharding, capacity, memory] = deployment;
-  const std::size_t weight_bytes =
-      expert_bytes_sent(memory, sharding) * sharding.ranks * model.expert_layers({0, model.layers});
+  const std::size_t weight_bytes = expert_bytes_sent(model, sharding, {0, model.layers}) * sharding.ranks;
   const std::size_t to_ep = memory.kv_block_bytes / kPageTokens * model.kv_heads * model.layers;
   const std::size_t to_tp = to_ep * sharding.kv_replicas;
   const std::size_t tokens = std::size_t{1} * capacity.tp_pages * kPageTokens;

@@ -59,12 +59,16 @@ class CollectiveExchange final : public Exchange {
     check_ep_rows(rows, routed.rows);
     const int choices = dimensions_.experts_per_token;
     const int all_rows = first_of(rows, ranks_);
-    add_gather(routed.inputs, rows, hidden_, buffers_.arriving);
+    add_gather(routed.inputs, rows, routed.input_width(hidden_), buffers_.arriving);
     add_gather(routed.experts, rows, choices, buffers_.experts);
     add_gather(routed.weights, rows, choices, buffers_.weights);
     swap();
     packer_->keep_own_experts(buffers_.experts, all_rows * choices);
-    return {.inputs = buffers_.arriving, .experts = buffers_.experts, .weights = buffers_.weights, .rows = all_rows};
+    return {.inputs = buffers_.arriving,
+            .experts = buffers_.experts,
+            .weights = buffers_.weights,
+            .rows = all_rows,
+            .fp8 = routed.fp8};
   }
 
   void combine_add_norm(const AddNorm& step, const RowCounts& rows) override {

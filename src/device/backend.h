@@ -45,6 +45,7 @@ struct Ceilings {
   double read_bytes_per_second = 0.0;
   double flops_per_second = 0.0;       // in a large matrix product
   double copy_bytes_per_second = 0.0;  // reads and writes together, within a rank's own memory
+  double fp8_speedup = 1.0;            // of products with FP8 activations, as the vendor rates them
 };
 
 using HostMemory = std::unique_ptr<std::byte[], void (*)(std::byte*)>;  // NOLINT(*-avoid-c-arrays)

@@ -14,7 +14,7 @@ struct Dimensions {
   int head_size = 0;  // 64 or 128
   int experts = 0;    // a multiple of `ranks`; 0 in a dense model, as are the next two
   int experts_per_token = 0;
-  int expert_width = 0;      // a multiple of 8 * ranks
+  int expert_width = 0;      // a multiple of 8 * ranks, or of kBand * ranks if any expert is quantized
   int vocabulary = 0;        // the ids that can be chosen
   int vocabulary_shard = 0;  // rows of the embedding and LM head on a rank: a multiple of 64, padded with zeros
 
@@ -26,6 +26,7 @@ struct Dimensions {
       0;  // the most intermediate channels of an MLP that a rank runs, a multiple of 64; 0 if there is none
   int ep_mlp_width = 0;
   bool norms_span_heads = false;
+  bool fp8_inputs = false;  // whether any matrix's format has them
 };
 
 }  // namespace moebius

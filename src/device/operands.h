@@ -8,16 +8,23 @@
 #include "base/limits.h"
 #include "base/logits_processors.h"
 #include "base/numbers.h"
+#include "base/packed_matrix.h"
 #include "base/sampling.h"
 
 namespace moebius {
 
 // A weight [rows][columns], applied as x * transpose(matrix). May be a view into a larger one.
 struct Matrix {
-  const Bf16* data = nullptr;
-  int rows = 0;
+  const Bf16* data = nullptr;  // null if it is quantized
+  int rows = 0;                // 0 where a model has no such matrix
   int columns = 0;
   int stride = 0;  // elements from one row to the next
+  Packed packed;   // in place of `data` and `stride`; its columns are a multiple of kBand
+
+  [[nodiscard]] constexpr bool is_quantized() const { return packed.format.is_quantized(); }
+  [[nodiscard]] constexpr const void* start() const {
+    return is_quantized() ? static_cast<const void*>(packed.codes.data) : data;
+  }
 };
 
 struct Norm {
@@ -106,21 +113,29 @@ struct Router {
   std::int32_t* choices = nullptr;  // if given, Routed::experts lies here, where it outlasts the layer
 };
 
+// A row of FP8 activations is its codes, then an FP32 scale for each `run` of them, padded to 16 bytes.
+constexpr int fp8_row_bytes(int columns, int run = kLongestRun) {
+  return round_up(columns + (4 * ceil_div(columns, run)), 16);
+}
+
 // Tokens on their way to experts. Choices and weights lie in the back end's workspace.
 struct Routed {
-  const Bf16* inputs = nullptr;           // [rows][hidden]
+  const Bf16* inputs = nullptr;           // [rows][input_width(hidden)]
   const std::int32_t* experts = nullptr;  // [rows][experts_per_token]: an index into ExpertWeights, or -1 for none
   const float* weights = nullptr;         // [rows][experts_per_token]
   int rows = 0;
+  bool fp8 = false;  // if so, the inputs are really rows of FP8 activations
+
+  [[nodiscard]] constexpr int input_width(int hidden) const { return fp8 ? fp8_row_bytes(hidden) / 2 : hidden; }
 };
 
-// Three arrays of one shape, [count][width][hidden]: the down projection is stored transposed, so that any range of
-// an expert's intermediate channels is contiguous in all three. TP has a slice of every expert, EP every intermediate
-// channel of a few.
+// The matrices are the first expert's, and the others' follow: densely in BF16, or else by Plane::expert_stride. TP has
+// a slice of every expert, EP every intermediate channel of a few. Any range of those channels is contiguous in all
+// three matrices, because the down projection is transposed in BF16, and lies by columns if it is quantized.
 struct ExpertWeights {
-  const Bf16* gate = nullptr;
-  const Bf16* up = nullptr;
-  const Bf16* down = nullptr;
+  Matrix gate;  // [width][hidden]
+  Matrix up;    // as gate, and in its format
+  Matrix down;  // [width][hidden] in BF16, and otherwise [hidden][width]
   int count = 0;
   int width = 0;
   std::uint32_t* expert_counter = nullptr;  // if given, grows by `width` for each expert that has tokens, and wraps
@@ -194,7 +209,7 @@ struct BlockCopy {
 };
 
 // Part of a dummy tensor, the same however the tensor is cut up. Element (r, c) of the whole is
-// dummy_value(*this, r, c); `data` gets the given rows and columns, densely.
+// dummy_value(*this, r, c); `data` gets the given rows and columns, densely, or else `packed` does.
 struct DummyFill {
   Bf16* data = nullptr;
   Range rows;
@@ -202,6 +217,7 @@ struct DummyFill {
   std::uint64_t seed = 0;
   float center = 0.0F;
   float spread = 0.0F;  // values are uniform in center +- spread
+  Packed packed;        // only around a center of 0
 };
 
 }  // namespace moebius

@@ -19,6 +19,11 @@ class Ops {
   // Padding rows choose -1; any other row, even of NaNs, chooses distinct valid experts.
   virtual Routed route(const Bf16* inputs, const Router& router, const Batch& batch) = 0;
 
+  // Before a dispatch of `all_rows` tokens over all ranks: turns the inputs into FP8 if experts() would.
+  virtual Routed narrow_inputs(const Routed& routed, const ExpertWeights& /*weights*/, int /*all_rows*/) {
+    return routed;
+  }
+
   // For each row, the weighted sum of its experts' down(silu(gate(x)) * up(x)). A row with none has an empty sum,
   // and its input is not read.
   virtual Branch experts(const Routed& routed, const ExpertWeights& weights) = 0;

@@ -36,31 +36,30 @@ void map_activations(const ModelSpec& model, const Sharding& sharding, const Cap
   map.routed_experts = arena.reserve(rows * capacity.routed_experts_per_row * sizeof(std::int32_t));
 }
 
-// That all of a layer's tensors of one kind take on a rank. Experts take the same in both layouts.
-std::size_t bytes_of(const TensorKind& kind, const ModelSpec& model, const Sharding& sharding, int layer, Layout held) {
-  const bool is_expert = kind.scope == Scope::kExpert;
-  const Share share =
-      padded_share_of(model, sharding, describe_tensor(model, kind.role, layer), 0, is_expert ? Layout::kTp : held);
-  return sizeof(Bf16) * share.rows.count * share.columns.count * (is_expert ? sharding.experts : 1);
-}
-
+// Experts take the same room in both layouts.
 void map_tensors(const ModelSpec& model, const Sharding& sharding, Layout held, BumpAllocator& arena, MemoryMap& map) {
   map.tensors.resize(model.layers);
   std::size_t end = arena.used_bytes();
   for (int layer = 0; layer < model.layers; ++layer) {
-    for (const TensorKind& kind : tensor_kinds()) {
-      if (kind.exists(model, layer) && (kind.scope != Scope::kModel || layer == 0)) {
+    std::array<Packing, kRoles> packings;
+    for (int plane = 0; plane < kPlanes; ++plane) {
+      for (const TensorKind& kind : tensor_kinds()) {
+        if (!kind.exists(model, layer) || (kind.scope == Scope::kModel && layer > 0)) {
+          continue;
+        }
+        const bool is_expert = kind.scope == Scope::kExpert;
+        const auto role = static_cast<std::size_t>(kind.role);
+        if (plane == 0) {
+          packings[role] =
+              pack_share(model, sharding, describe_tensor(model, kind.role, layer), is_expert ? Layout::kTp : held);
+        }
         const std::size_t offset = kind.adjoins ? end : round_up(end, kAlignment);
-        map.tensors[layer][static_cast<std::size_t>(kind.role)] = offset;
-        end = offset + bytes_of(kind, model, sharding, layer, held);
+        map.tensors[layer][role][plane] = offset;
+        end = offset + (packings[role].bytes[plane] * (is_expert ? sharding.experts : 1));
       }
     }
   }
   arena.reserve(end - arena.used_bytes());
-  if (model.tied_embeddings) {
-    map.tensors[0][static_cast<std::size_t>(Role::kHead)] = tensor_offset(map, Role::kEmbedding);
-  }
-  map.expert_block_bytes = expert_block_bytes(model, sharding);
 }
 
 }  // namespace

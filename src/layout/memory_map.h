@@ -18,6 +18,8 @@ struct Reserved {
   std::size_t plan_bytes = 0;       // for the runtime to upload a rank's part of a plan into
 };
 
+using PlaneOffsets = std::array<std::size_t, kPlanes>;
+
 // Offsets are in bytes. An array that the deployment has no use for is empty.
 struct MemoryMap {
   std::size_t plan = 0;
@@ -41,8 +43,7 @@ struct MemoryMap {
 
   std::size_t weights = 0;  // all weights lie in [weights, kv)
   std::size_t rope_frequencies = 0;
-  std::vector<std::array<std::size_t, kRoles>> tensors;  // see tensor_offset
-  std::size_t expert_block_bytes = 0;                    // one rank's slice of one of an expert's three matrices
+  std::vector<std::array<PlaneOffsets, kRoles>> tensors;  // see tensor_offsets
 
   std::size_t kv = 0;
   std::size_t kv_layer_bytes = 0;  // one layer
@@ -50,10 +51,6 @@ struct MemoryMap {
 
   std::size_t total_bytes = 0;
 };
-
-inline std::size_t expert_block_bytes(const ModelSpec& model, const Sharding& sharding) {
-  return sizeof(Bf16) * model.hidden * (sharding.expert_width / sharding.ranks);
-}
 
 // Whose share of the weights that never move a rank holds. EP needs all of them, and a TP shard is then a view.
 inline Layout held_layout(const Capacity& capacity) { return capacity.runs(Layout::kEp) ? Layout::kEp : Layout::kTp; }
@@ -67,19 +64,9 @@ inline int page_table_index(const Capacity& capacity, Layout layout, int slot, i
   return (((table * capacity.slots) + slot) * capacity.pages_per_slot()) + index;
 }
 
-// What one rank sends of a layer's experts in a switch.
-inline std::size_t expert_bytes_sent(const MemoryMap& memory, const Sharding& sharding) {
-  return memory.expert_block_bytes * sharding.expert_groups() * (sharding.ranks - 1);
-}
-
-// Of a tensor that the model has, or of its head, which may be the embedding again.
-inline std::size_t tensor_offset(const MemoryMap& memory, Role role, int layer = 0) {
+// Of a tensor that the model has, or, for experts, of the first.
+inline const PlaneOffsets& tensor_offsets(const MemoryMap& memory, Role role, int layer = 0) {
   return memory.tensors[layer][static_cast<std::size_t>(role)];
-}
-
-// A layer's experts are [gate, up, down][experts / ranks][ranks] blocks.
-inline std::size_t experts_offset(const MemoryMap& memory, int layer) {
-  return tensor_offset(memory, Role::kGate, layer);
 }
 
 // A deployment that switches has room for one layer more than it has. The spare room lies at the boundary between TP

@@ -8,11 +8,14 @@
 
 namespace moebius {
 
-// The share lies at `offset` in the arena.
+// The share lies at these offsets in the arena. BF16 has only the first.
 struct Placement {
   Share share;
-  std::size_t offset = 0;
-  int stride = 0;  // elements from one row to the next: its columns, unless they are padded
+  PlaneOffsets offsets{};
+  int stride = 0;   // in BF16, elements from one row to the next: its columns, unless they are padded
+  Packing packing;  // in any other format
+
+  [[nodiscard]] Packed packed(std::byte* arena) const { return packing.at(arena, offsets); }
 };
 
 // `layout` is that of the tensor's layer. Only experts move in a switch: of the other weights, a rank holds enough

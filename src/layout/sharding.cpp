@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <format>
+#include <numeric>
+#include <ranges>
 #include <string>
 
 #include "base/error.h"
@@ -12,6 +14,12 @@ namespace {
 
 bool heads_split(const ModelSpec& model, int ranks) {
   return model.query_heads % ranks == 0 && (model.kv_heads % ranks == 0 || ranks % model.kv_heads == 0);
+}
+
+bool has_quantized_experts(const ModelSpec& model) {
+  return std::ranges::any_of(std::views::iota(0, model.layers), [&](int layer) {
+    return format_of(model, Role::kGate, layer).is_quantized() || format_of(model, Role::kDown, layer).is_quantized();
+  });
 }
 
 Range cut_off(Range range, int end) { return {range.first, std::clamp(end - range.first, 0, range.count)}; }
@@ -62,7 +70,7 @@ Sharding shard_model(const ModelSpec& model, int ranks) {
   return {
       .ranks = ranks,
       .experts = round_up(model.experts, ranks),
-      .expert_width = round_up(model.expert_width, 8 * ranks),
+      .expert_width = round_up(model.expert_width, (has_quantized_experts(model) ? kBand : 8) * ranks),
       .vocabulary_shard = round_up(ceil_div(model.vocabulary, ranks), 64),
       .tp_query_heads = model.query_heads / ranks,
       .tp_kv_heads = std::max(1, model.kv_heads / ranks),
@@ -105,8 +113,21 @@ Share share_of(const ModelSpec& model, const Sharding& sharding, const Tensor& t
 
 Share padded_share_of(const ModelSpec& model, const Sharding& sharding, const Tensor& tensor, int rank, Layout layout) {
   const TensorKind& kind = tensor_kind(tensor.role);
-  return {.rows = part_of(kind.rows, tensor.rows, model, sharding, rank, layout),
-          .columns = part_of(kind.columns, tensor.columns, model, sharding, rank, layout)};
+  return {
+      .rows = part_of(tensor.transposed ? kind.columns : kind.rows, tensor.rows, model, sharding, rank, layout),
+      .columns = part_of(tensor.transposed ? kind.rows : kind.columns, tensor.columns, model, sharding, rank, layout)};
+}
+
+Packing pack_share(const ModelSpec& model, const Sharding& sharding, const Tensor& tensor, Layout layout) {
+  const Share share = padded_share_of(model, sharding, tensor, 0, layout);
+  if (!tensor.format.is_quantized()) {
+    return {.bytes = {sizeof(Bf16) * share.rows.count * share.columns.count}};
+  }
+  int cut = 0;
+  for (int rank = 1; rank < sharding.ranks; ++rank) {
+    cut = std::gcd(cut, padded_share_of(model, sharding, tensor, rank, Layout::kTp).columns.first);
+  }
+  return pack_matrix(tensor.format, share.rows.count, share.columns.count, cut, tensor_kind(tensor.role).by_columns());
 }
 
 }  // namespace moebius

@@ -5,6 +5,7 @@
 
 #include "base/limits.h"
 #include "base/numbers.h"
+#include "base/packed_matrix.h"
 #include "layout/layout.h"
 #include "model/spec.h"
 #include "model/tensors.h"
@@ -22,8 +23,6 @@ struct Sharding {
   int tp_kv_heads = 0;     // on each rank
   int kv_replicas = 1;     // how many neighbouring ranks hold the same KV head under TP
 
-  // A rank's experts in one layer are [expert_groups][ranks] blocks, and a switch keeps one block of each group.
-  [[nodiscard]] int expert_groups() const { return 3 * experts / ranks; }
   [[nodiscard]] Range query_heads_of(int rank) const { return {rank * tp_query_heads, tp_query_heads}; }
   [[nodiscard]] Range kv_heads_of(int rank) const { return {rank / kv_replicas * tp_kv_heads, tp_kv_heads}; }
 
@@ -58,5 +57,8 @@ struct Share {
 Share share_of(const ModelSpec& model, const Sharding& sharding, const Tensor& tensor, int rank, Layout layout);
 // The same with its padding, and for an expert as if the rank had it. No rank's is larger than rank 0's.
 Share padded_share_of(const ModelSpec& model, const Sharding& sharding, const Tensor& tensor, int rank, Layout layout);
+
+// How the largest share lies in memory, which all ranks follow. In BF16 it has only the bytes of one plane.
+Packing pack_share(const ModelSpec& model, const Sharding& sharding, const Tensor& tensor, Layout layout);
 
 }  // namespace moebius

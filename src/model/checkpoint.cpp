@@ -60,7 +60,7 @@ StoredTensor checked(const Tensor& tensor, const WeightName& weight_name, const 
           .file = found.file,
           .offset = entry.offset + (element_bytes(dtype) * weight_name.index * tensor.rows * tensor.columns),
           .dtype = dtype,
-          .transposed = tensor.role == Role::kDown};
+          .transposed = tensor.transposed};
 }
 
 // Once for each of its names that the checkpoint has. Only a tied embedding may have two.

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "base/number_format.h"
 #include "base/numbers.h"
 
 namespace moebius {
@@ -57,6 +58,8 @@ struct ModelSpec {
   float attention_scale = 1.0F;  // multiplies query-key products
   float branch_scale = 1.0F;     // multiplies what attention and experts add to the residual
   float logit_scale = 1.0F;
+
+  std::vector<Format> formats;  // see format_of in model/tensors.h; empty if all weights are BF16
 
   std::vector<TokenId> end_tokens;  // of config.json; a ServedModel adds those of the model's other files
 

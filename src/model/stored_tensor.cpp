@@ -9,17 +9,10 @@
 #include <vector>
 
 #include "base/error.h"
+#include "base/small_floats.h"
 
 namespace moebius {
 namespace {
-
-float from_fp16(std::uint16_t half) {
-  const std::uint32_t sign = (half & 0x8000U) << 16U;
-  const std::uint32_t rest = (half & 0x7FFFU) << 13U;
-  const bool finite = (half & 0x7C00U) != 0x7C00U;
-  // The product mends the exponent's bias, and is right for subnormals too.
-  return finite ? std::bit_cast<float>(sign | rest) * 0x1p112F : std::bit_cast<float>(sign | rest | 0x7F800000U);
-}
 
 // Through copies of a few elements, since the source may be misaligned and overlaps the target.
 template <typename Stored, typename Widen>

@@ -49,7 +49,7 @@ constexpr auto kKinds = std::to_array<TensorKind>({
     {Role::kRouter, Scope::kLayer, "", Axis::kExperts, Axis::kHidden, Purpose::kProjection, if_experts},
     {Role::kGate, Scope::kExpert, "", Axis::kExpertChannels, Axis::kHidden, Purpose::kProjection, if_experts},
     {Role::kUp, Scope::kExpert, "", Axis::kExpertChannels, Axis::kHidden, Purpose::kProjection, if_experts, kAdjoins},
-    {Role::kDown, Scope::kExpert, "", Axis::kExpertChannels, Axis::kHidden, Purpose::kExpertBranch, if_experts,
+    {Role::kDown, Scope::kExpert, "", Axis::kHidden, Axis::kExpertChannels, Purpose::kExpertBranch, if_experts,
      kAdjoins},
     {Role::kMlpGate, Scope::kMlp, "gate_proj.weight", Axis::kMlpChannels, Axis::kHidden, Purpose::kProjection, if_mlp},
     {Role::kMlpUp, Scope::kMlp, "up_proj.weight", Axis::kMlpChannels, Axis::kHidden, Purpose::kProjection, if_mlp},
@@ -96,13 +96,26 @@ std::span<const TensorKind> tensor_kinds() { return kKinds; }
 
 const TensorKind& tensor_kind(Role role) { return *std::ranges::find(kKinds, role, &TensorKind::role); }
 
+Format format_of(const ModelSpec& model, Role role, int layer) {
+  return model.formats.empty() ? Format{} : model.formats[(layer * kRoles) + static_cast<std::size_t>(role)];
+}
+
+void set_format(ModelSpec& model, Role role, int layer, const Format& format) {
+  model.formats.resize(model.layers * kRoles);
+  model.formats[(layer * kRoles) + static_cast<std::size_t>(role)] = format;
+}
+
 Tensor describe_tensor(const ModelSpec& model, Role role, int layer, int expert) {
   const TensorKind& kind = tensor_kind(role);
+  const Format format = format_of(model, role, layer);
+  const bool transposed = kind.by_columns() && !format.is_quantized();
   return {.role = role,
           .layer = layer,
           .expert = expert,
-          .rows = size_of(kind.rows, model, layer),
-          .columns = size_of(kind.columns, model, layer)};
+          .rows = size_of(transposed ? kind.columns : kind.rows, model, layer),
+          .columns = size_of(transposed ? kind.rows : kind.columns, model, layer),
+          .format = format,
+          .transposed = transposed};
 }
 
 std::vector<Tensor> list_tensors(const ModelSpec& model) {

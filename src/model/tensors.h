@@ -28,7 +28,7 @@ enum class Role : std::uint8_t {
   kRouter,
   kGate,
   kUp,
-  kDown,  // [width][hidden] like the other two: the transpose of what checkpoints hold
+  kDown,
   kQueryBias,
   kKeyBias,
   kValueBias,
@@ -83,19 +83,30 @@ struct TensorKind {
   Purpose purpose;
   bool (*exists)(const ModelSpec& model, int layer);
   bool adjoins = false;  // in the arena it follows the one before with no gap, so that one product can take both
+
+  // Whether a switch cuts it between columns, which must therefore be contiguous.
+  [[nodiscard]] bool by_columns() const { return columns == Axis::kExpertChannels; }
+  // Whether it is multiplied by activations, and so may be quantized.
+  [[nodiscard]] bool is_linear() const { return rows != Axis::kAbsent && role != Role::kEmbedding; }
 };
 
 // In the order that they have in the arena.
 std::span<const TensorKind> tensor_kinds();
 const TensorKind& tensor_kind(Role role);
 
-// A matrix, without padding. A norm's weight or a bias is one row.
+// All of a layer's experts share a format for each role, and so do their gate and up. A tied head stays BF16.
+Format format_of(const ModelSpec& model, Role role, int layer = 0);
+void set_format(ModelSpec& model, Role role, int layer, const Format& format);
+
+// A matrix as the arena has it, without padding. A norm's weight or a bias is one row.
 struct Tensor {
   Role role = Role::kEmbedding;
   int layer = 0;
   int expert = 0;
   int rows = 0;
   int columns = 0;
+  Format format;
+  bool transposed = false;  // from its kind's shape, which is how BF16 lies by columns
 };
 
 Tensor describe_tensor(const ModelSpec& model, Role role, int layer = 0, int expert = 0);

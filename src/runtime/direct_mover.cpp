@@ -28,9 +28,8 @@ class DirectMover final : public Mover {
     return count;
   }
 
-  void move_experts(std::byte* experts) override {
-    context_.device.exchange().transpose_blocks(experts, context_.deployment.sharding.expert_groups(),
-                                                memory_.expert_block_bytes);
+  void move_experts(std::byte* blocks, const ExpertArray& array) override {
+    context_.device.exchange().transpose_blocks(blocks, array.groups, array.block_bytes);
   }
 
   void move_kv(const std::byte* sources, std::byte* targets) override {

@@ -60,18 +60,28 @@ Distribution distribution_of(const ModelSpec& model, const Tensor& tensor) {
 void seed_weights(const RankContext& context, Layout layout, std::uint64_t seed) {
   const ModelSpec& model = context.deployment.model;
   for (const Tensor& tensor : list_tensors(model)) {
-    const auto [share, offset, stride] = place_tensor(context.deployment, tensor, context.rank, layout);
+    const Placement placement = place_tensor(context.deployment, tensor, context.rank, layout);
+    const Share& share = placement.share;
     const Distribution distribution = distribution_of(model, tensor);
-    const int rows_at_once = stride == share.columns.count ? share.rows.count : 1;  // padding stays zero
-    for (int row = 0; row < share.rows.count && share.columns.count > 0; row += rows_at_once) {
-      context.device.ops().fill(
-          {.data = context.at<Bf16>(offset) + (std::ptrdiff_t{row} * stride),
-           .rows = {share.rows.first + row, rows_at_once},
-           .columns = share.columns,
-           .seed =
-               mix_seed(mix_seed(mix_seed(seed, static_cast<std::uint64_t>(tensor.role)), tensor.layer), tensor.expert),
-           .center = distribution.mean,
-           .spread = distribution.deviation * std::numbers::sqrt3_v<float>});
+    DummyFill fill{.rows = share.rows,
+                   .columns = share.columns,
+                   .seed = mix_seed(mix_seed(mix_seed(seed, static_cast<std::uint64_t>(tensor.role)), tensor.layer),
+                                    tensor.expert),
+                   .center = distribution.mean,
+                   .spread = distribution.deviation * std::numbers::sqrt3_v<float>};
+    if (share.rows.count == 0 || share.columns.count == 0) {
+      continue;
+    }
+    if (tensor.format.is_quantized()) {
+      fill.packed = placement.packed(context.at(0));
+      context.device.ops().fill(fill);
+      continue;
+    }
+    const int rows_at_once = placement.stride == share.columns.count ? share.rows.count : 1;  // padding stays zero
+    for (int row = 0; row < share.rows.count; row += rows_at_once) {
+      fill.data = context.at<Bf16>(placement.offsets[0]) + (std::ptrdiff_t{row} * placement.stride);
+      fill.rows = {share.rows.first + row, rows_at_once};
+      context.device.ops().fill(fill);
     }
   }
 }

@@ -1,6 +1,7 @@
 #include "runtime/forward.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "runtime/routed_experts.h"
 
@@ -107,7 +108,8 @@ void Forward::run_experts(const Stage& stage, const LayerWeights& weights, const
     add(stage, with_mlp(stage, weights, ops_.experts(routed, weights.experts)), weights.next_norm);
     return;
   }
-  const Routed arrived = exchange_.dispatch(routed, stage.rows_by_rank);
+  const int all_rows = std::reduce(stage.rows_by_rank.begin(), stage.rows_by_rank.end());
+  const Routed arrived = exchange_.dispatch(ops_.narrow_inputs(routed, weights.experts, all_rows), stage.rows_by_rank);
   if (weights.mlp) {  // a shared expert runs where its rows are, which may be overwritten now that they are sent
     add(stage, with_mlp(stage, weights, {}), weights.next_norm);
   }

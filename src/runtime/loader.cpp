@@ -153,7 +153,7 @@ class Reader {
       source = packed;
     }
     Device& device = backend_.device(rank);
-    auto* target = reinterpret_cast<Bf16*>(&device.arena()[placement.offset]);
+    auto* target = reinterpret_cast<Bf16*>(&device.arena()[placement.offsets[0]]);
     const std::ptrdiff_t rows_at_once = placement.stride == columns ? rows : 1;  // padding stays zero
     for (std::ptrdiff_t row = 0; row < rows; row += rows_at_once) {
       device.upload(target + ((first_row - share.rows.first + row) * placement.stride), source + (row * columns),

@@ -25,7 +25,8 @@ Dimensions dimensions_of(const ModelSpec& model, const Sharding& sharding, const
           .max_samples = capacity.logits_rows_per_rank,
           .tp_mlp_width = mlp_width(Layout::kTp),
           .ep_mlp_width = mlp_width(Layout::kEp),
-          .norms_span_heads = model.norms_span_heads};
+          .norms_span_heads = model.norms_span_heads,
+          .fp8_inputs = std::ranges::any_of(model.formats, &Format::fp8_inputs)};
 }
 
 }  // namespace moebius

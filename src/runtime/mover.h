@@ -6,6 +6,7 @@
 #include <span>
 
 #include "device/backend.h"
+#include "layout/expert_arrays.h"
 #include "layout/plans.h"
 #include "runtime/rank_context.h"
 
@@ -21,7 +22,7 @@ class Mover {
   virtual std::size_t prepare(std::span<const PagePair> moves, Layout to) = 0;
 
   // Ranks must synchronise before the experts are used.
-  virtual void move_experts(std::byte* experts) = 0;
+  virtual void move_experts(std::byte* blocks, const ExpertArray& array) = 0;
   // Afterwards `sources` may be the next layer's `targets`.
   virtual void move_kv(const std::byte* sources, std::byte* targets) = 0;
 };

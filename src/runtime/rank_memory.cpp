@@ -80,7 +80,8 @@ void RankGroup::read_embedding(std::uint64_t offset, std::span<std::byte> target
     const std::uint64_t to = std::min<std::uint64_t>(offset + target.size(), placement.share.rows.end() * row_bytes);
     if (from < to) {
       Device& device = state.backend->device(rank);
-      device.download(&target[from - offset], state.context(rank).at(placement.offset + (from - held_from)), to - from);
+      device.download(&target[from - offset], state.context(rank).at(placement.offsets[0] + (from - held_from)),
+                      to - from);
       device.wait();
     }
   });

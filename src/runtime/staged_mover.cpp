@@ -1,7 +1,8 @@
 // An all-to-all as collectives do it: round after round, pack blocks into a buffer, send it, and unpack what arrives.
 #include <algorithm>
 #include <array>
-#include <numeric>
+#include <map>
+#include <set>
 #include <utility>
 #include <vector>
 
@@ -19,17 +20,36 @@ namespace {
 constexpr std::size_t kLargestBufferBytes = std::size_t{64} << 20U;
 constexpr std::size_t kLargestPieceBytes = std::size_t{16} << 10U;  // at least a block of KV
 
+using ArrayShape = std::pair<std::size_t, int>;  // an ExpertArray's block_bytes and groups
+
+// An expert's block travels in equal pieces, as large as can be.
+std::size_t piece_bytes(std::size_t block_bytes) {
+  std::size_t bytes = std::min(block_bytes, kLargestPieceBytes);
+  while (block_bytes % bytes != 0) {
+    bytes -= 32;
+  }
+  return bytes;
+}
+
 // Offsets are from MemoryMap::plan.
 struct Staging {
   Staging(const ModelSpec& model, const Sharding& sharding, const Capacity& capacity, bool has_links) {
-    const std::size_t block_bytes = expert_block_bytes(model, sharding);
-    const std::size_t layer_bytes = block_bytes * sharding.expert_groups() * sharding.ranks;
-    piece_bytes = std::gcd(block_bytes, kLargestPieceBytes);
-    pieces_per_block = static_cast<int>(block_bytes / piece_bytes);
+    for (int layer = 0; layer < model.layers; ++layer) {
+      for (const ExpertArray& array : expert_arrays(model, sharding, layer)) {
+        shapes.emplace(array.block_bytes, array.groups);
+      }
+    }
+    std::size_t array_bytes = 0;
+    std::size_t pieces = 0;
+    for (const auto& [block_bytes, groups] : shapes) {
+      const std::size_t bytes_of_shape = block_bytes * groups * sharding.ranks;
+      array_bytes = std::max(array_bytes, bytes_of_shape);
+      pieces += bytes_of_shape / piece_bytes(block_bytes);
+    }
     const std::size_t kv_bytes = max_kv_sends(sharding, capacity) * sizeof(Bf16) * 2 * kPageTokens * model.head_size;
-    const std::size_t buffer_bytes = std::min(std::max(layer_bytes, kv_bytes) / 4, kLargestBufferBytes);
+    const std::size_t buffer_bytes = std::min(std::max(array_bytes, kv_bytes) / 4, kLargestBufferBytes);
     peer_bytes = round_up(buffer_bytes / sharding.ranks, kLargestPieceBytes);
-    most_copies = 3 * ((layer_bytes / piece_bytes) + max_kv_sends(sharding, capacity));
+    most_copies = 3 * (pieces + max_kv_sends(sharding, capacity));
 
     BumpAllocator allocator;
     for (std::size_t* buffer : {&leaving[0], &arriving[0], &arriving[1]}) {
@@ -40,8 +60,7 @@ struct Staging {
     bytes = allocator.used_bytes();
   }
 
-  std::size_t piece_bytes = 0;  // an expert's block travels in pieces
-  int pieces_per_block = 0;
+  std::set<ArrayShape> shapes;
   std::size_t peer_bytes = 0;  // of a buffer, for each rank
   std::size_t most_copies = 0;
 
@@ -77,16 +96,18 @@ class StagedMover final : public Mover {
         staging_(context.deployment.model, context.deployment.sharding, context.deployment.capacity,
                  backend.has_links()),
         copies_(backend, staging_.most_copies) {
-    const int pieces = staging_.pieces_per_block;
-    experts_ = plan_route(staging_.piece_bytes, [&](int from, const auto& send) {
-      for (int group = 0; group < context.deployment.sharding.expert_groups(); ++group) {
-        for (int i = 0; i < ranks_ * pieces; ++i) {
-          if (const int to = i / pieces; to != from) {
-            send((group * ranks_ * pieces) + i, to, (((group * ranks_) + from) * pieces) + (i % pieces));
+    for (const ArrayShape& shape : staging_.shapes) {
+      const auto pieces = static_cast<int>(shape.first / piece_bytes(shape.first));
+      experts_[shape] = plan_route(piece_bytes(shape.first), [&](int from, const auto& send) {
+        for (int group = 0; group < shape.second; ++group) {
+          for (int i = 0; i < ranks_ * pieces; ++i) {
+            if (const int to = i / pieces; to != from) {
+              send((group * ranks_ * pieces) + i, to, (((group * ranks_) + from) * pieces) + (i % pieces));
+            }
           }
         }
-      }
-    });
+      });
+    }
     expert_copies_ = count_;
   }
 
@@ -102,7 +123,9 @@ class StagedMover final : public Mover {
   }
 
   // In place: a round unpacks into the very pieces that it has packed.
-  void move_experts(std::byte* experts) override { follow(experts_, experts, experts); }
+  void move_experts(std::byte* blocks, const ExpertArray& array) override {
+    follow(experts_.at({array.block_bytes, array.groups}), blocks, blocks);
+  }
 
   void move_kv(const std::byte* sources, std::byte* targets) override { follow(kv_, sources, targets); }
 
@@ -260,7 +283,7 @@ class StagedMover final : public Mover {
   HostArray<BlockCopy> copies_;  // those of experts, which never change, then those of KV
   int expert_copies_ = 0;
   int count_ = 0;
-  Route experts_;
+  std::map<ArrayShape, Route> experts_;
   Route kv_;
   unsigned turn_ = 0;
 };

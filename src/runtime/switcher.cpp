@@ -29,7 +29,7 @@ void Switcher::launch(const SwitchPlan& plan) {
   const double start_seconds = now_seconds();
   pages_.write(plan.pages);
   const std::size_t kv_blocks = mover_->prepare(plan.moves, to);
-  cost_ = {.weight_bytes = expert_bytes_sent(memory, sharding) * model.expert_layers(layers),
+  cost_ = {.weight_bytes = expert_bytes_sent(model, sharding, layers),
            .kv_bytes = memory.kv_block_bytes * kv_blocks * layers.count,
            .tables_seconds = now_seconds() - start_seconds};
 
@@ -38,8 +38,8 @@ void Switcher::launch(const SwitchPlan& plan) {
   exchange.barrier();
   started_->record();
   for (int layer = layers.first; layer < layers.end() && sharding.ranks > 1; ++layer) {
-    if (model.has_experts(layer)) {
-      mover_->move_experts(context_.at(experts_offset(memory, layer)));
+    for (const ExpertArray& array : expert_arrays(model, sharding, layer)) {
+      mover_->move_experts(context_.at(tensor_offsets(memory, array.role, layer)[array.plane]), array);
     }
   }
   exchange.barrier();

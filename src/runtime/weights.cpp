@@ -6,27 +6,33 @@
 namespace moebius {
 namespace {
 
-// What the rank computes with in `layout`, which may be only part of what it holds. Empty if the model
-// has no such tensor.
+// What the rank computes with in `layout`, which may be only part of what it holds. It has the padding of experts,
+// MLPs and the vocabulary. Of experts, it is the first. Empty if the model has no such tensor.
 Matrix view(const RankContext& context, Role role, int layer, Layout layout) {
-  const Deployment& deployment = context.deployment;
-  if (!tensor_kind(role).exists(deployment.model, layer)) {
+  const auto& [model, sharding, capacity, memory] = context.deployment;
+  if (!tensor_kind(role).exists(model, layer)) {
     return {};
   }
-  const Tensor tensor = describe_tensor(deployment.model, role, layer);
-  const Placement held = place_tensor(deployment, tensor, context.rank, layout);
-  const Share used = share_of(deployment.model, deployment.sharding, tensor, context.rank, layout);
-  const std::ptrdiff_t stride = held.stride;
-  return {.data = context.at<Bf16>(held.offset) + ((used.rows.first - held.share.rows.first) * stride) +
-                  (used.columns.first - held.share.columns.first),
-          .rows = used.rows.count,
-          .columns = used.columns.count,
-          .stride = held.stride};
+  const Tensor tensor = describe_tensor(model, role, layer);
+  const bool is_expert = tensor_kind(role).scope == Scope::kExpert;
+  const Placement placement = place_tensor(context.deployment, tensor, context.rank, layout);
+  const Share used = padded_share_of(model, sharding, tensor, context.rank, layout);
+  const Share held = is_expert ? used : placement.share;
+  const int row = used.rows.first - held.rows.first;
+  const int column = used.columns.first - held.columns.first;
+  Matrix matrix{.rows = used.rows.count, .columns = used.columns.count};
+  if (!tensor.format.is_quantized()) {
+    matrix.data = context.at<Bf16>(placement.offsets[0]) + (std::ptrdiff_t{row} * placement.stride) + column;
+    matrix.stride = placement.stride;
+    return matrix;
+  }
+  matrix.packed = without_repeats(packed_from(placement.packed(context.at(0)), row, column), used.columns.first);
+  return matrix;
 }
 
-// Where the tensor starts, or, for experts, where the first one does.
+// Of a tensor in BF16.
 const Bf16* start_of(const RankContext& context, Role role, int layer) {
-  return context.at<Bf16>(tensor_offset(context.deployment.memory, role, layer));
+  return context.at<Bf16>(tensor_offsets(context.deployment.memory, role, layer)[0]);
 }
 
 Norm norm(const RankContext& context, Role role, int layer) {
@@ -55,18 +61,6 @@ AttentionWeights view_attention(const RankContext& context, int layer, Layout la
           .first_kv_head = tp ? sharding.kv_heads_of(context.rank).first : 0};
 }
 
-// With its padding.
-MlpWeights view_mlp(const RankContext& context, int layer, Layout layout) {
-  const ModelSpec& model = context.deployment.model;
-  MlpWeights mlp{.gate = view(context, Role::kMlpGate, layer, layout),
-                 .up = view(context, Role::kMlpUp, layer, layout),
-                 .down = view(context, Role::kMlpDown, layer, layout),
-                 .scale = view(context, Role::kMlpScale, layer, layout)};
-  mlp.gate.rows = mlp.up.rows = mlp.down.columns =
-      context.deployment.sharding.mlp_intermediate_of(model.mlp_width(layer), context.rank, layout).count;
-  return mlp;
-}
-
 LayerWeights view_layer(const RankContext& context, int layer, Layout layout) {
   const ModelSpec& model = context.deployment.model;
   const Sharding& sharding = context.deployment.sharding;
@@ -77,15 +71,18 @@ LayerWeights view_layer(const RankContext& context, int layer, Layout layout) {
                                                              : norm(context, Role::kFinalNorm, 0)};
   if (model.has_experts(layer)) {
     weights.router = {.weights = view(context, Role::kRouter, layer, layout), .renormalize = model.renormalize_routing};
-    weights.experts = {.gate = start_of(context, Role::kGate, layer),
-                       .up = start_of(context, Role::kUp, layer),
-                       .down = start_of(context, Role::kDown, layer),
+    weights.experts = {.gate = view(context, Role::kGate, layer, layout),
+                       .up = view(context, Role::kUp, layer, layout),
+                       .down = view(context, Role::kDown, layer, layout),
                        .count = tp ? sharding.experts : sharding.experts / sharding.ranks,
                        .width = tp ? sharding.expert_width / sharding.ranks : sharding.expert_width,
                        .expert_counter = context.at<std::uint32_t>(context.deployment.memory.expert_counter)};
   }
   if (model.mlp_width(layer) > 0) {
-    weights.mlp = view_mlp(context, layer, layout);
+    weights.mlp = {.gate = view(context, Role::kMlpGate, layer, layout),
+                   .up = view(context, Role::kMlpUp, layer, layout),
+                   .down = view(context, Role::kMlpDown, layer, layout),
+                   .scale = view(context, Role::kMlpScale, layer, layout)};
   }
   return weights;
 }
@@ -102,15 +99,12 @@ std::vector<LayerWeights> view_layers(const RankContext& context, Layout layout)
 }  // namespace
 
 Weights view_weights(const RankContext& context) {
-  const int hidden = context.deployment.model.hidden;
+  const Role head = context.deployment.model.tied_embeddings ? Role::kEmbedding : Role::kHead;
   return {.embedding = start_of(context, Role::kEmbedding, 0),
           .first_norm = norm(context, Role::kAttentionNorm, 0),
           .tp_layers = view_layers(context, Layout::kTp),
           .ep_layers = view_layers(context, Layout::kEp),
-          .head = {.data = start_of(context, Role::kHead, 0),
-                   .rows = context.deployment.sharding.vocabulary_shard,
-                   .columns = hidden,
-                   .stride = hidden}};
+          .head = view(context, head, 0, held_layout(context.deployment.capacity))};
 }
 
 }  // namespace moebius

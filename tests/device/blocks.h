@@ -32,6 +32,11 @@ class TestExperts {
 
   // Writes an expert's three matrices, `spacing` elements apart, at `index` of the arrays that start `buffer`.
   void write(int expert, const Buffer<Bf16>& buffer, std::size_t spacing, int rank, int index) const;
+  // `count` experts that were written so.
+  [[nodiscard]] ExpertWeights view(const Bf16* gate, std::size_t spacing, int count) const {
+    const auto matrix = [&](const Bf16* data) { return Matrix{data, width_, dimensions_.hidden, dimensions_.hidden}; };
+    return {matrix(gate), matrix(gate + spacing), matrix(gate + (2 * spacing)), count, width_};
+  }
   [[nodiscard]] std::size_t matrix_size() const { return std::size_t{1} * width_ * dimensions_.hidden; }
 
   // [rows][hidden]

@@ -141,8 +141,8 @@ class OpsExperts : public DeviceTest {
     Rig rig = make_rig(shape.dimensions(), ((array_size + (2 * spacing)) * sizeof(Bf16)) + kGiB);
     const auto arrays = rig.reserve<Bf16>(array_size + (2 * spacing));
     const auto expert_counter = rig.reserve<std::uint32_t>(1);
-    const ExpertWeights weights{arrays.on(),   arrays.on() + spacing, arrays.on() + (2 * spacing),
-                                shape.experts, shape.width,           expert_counter.on()};
+    ExpertWeights weights = experts.view(arrays.on(), spacing, shape.experts);
+    weights.expert_counter = expert_counter.on();
     std::uint32_t channels_read = 0;
     const RoutedBuffers routed(rig, row_counts.back());
     std::set<int> written = {-1};
@@ -219,8 +219,7 @@ TEST_P(OpsExperts, SameBitsOnEveryRankOfABusyCard) {
       routed[1].write(experts, experts.choose(rows, Routing::kSparse, 2), rank);
     }
     on_every_rank(rig.backend(), [&](int rank) {
-      const Bf16* gate = arrays.on(rank);
-      const ExpertWeights weights{gate, gate + spacing, gate + (2 * spacing), dimensions.experts, width};
+      const ExpertWeights weights = experts.view(arrays.on(rank), spacing, dimensions.experts);
       for (int round = 0; round < rounds; ++round) {
         const Branch branch = rig.ops(rank).experts(routed.at(round % 2).on(rank, rows), weights);
         rig.ops(rank).add_norm(hidden.step(branch, rank, rows));

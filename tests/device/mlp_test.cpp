@@ -108,8 +108,7 @@ TEST_P(OpsMlp, AddsWhatTheExpertsMade) {
   for (int expert = 0; expert < dimensions.experts; ++expert) {
     experts.write(expert, arrays, spacing, 0, expert);
   }
-  const ExpertWeights weights{arrays.on(), arrays.on() + spacing, arrays.on() + (2 * spacing), dimensions.experts,
-                              dimensions.expert_width};
+  const ExpertWeights weights = experts.view(arrays.on(), spacing, dimensions.experts);
   const TestMlp mlp(rig, shape, experts.inputs());
   const RoutedBuffers buffers(rig, kRowCounts.back());
   for (const int rows : kRowCounts) {

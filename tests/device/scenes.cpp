@@ -353,18 +353,13 @@ void play(Rig& rig, const Scenes& scenes) {
 SpreadExperts::SpreadExperts(Rig& rig)
     : model_(rig.dimensions(), rig.dimensions().expert_width),
       count_(rig.dimensions().experts / rig.ranks()),
-      width_(rig.dimensions().expert_width),
       arrays_(rig.reserve<Bf16>(std::size_t{3} * count_, model_.matrix_size())) {
   for (int expert = 0; expert < rig.dimensions().experts; ++expert) {
     model_.write(expert, arrays_, arrays_.size() / 3, expert % rig.ranks(), expert / rig.ranks());
   }
 }
 
-ExpertWeights SpreadExperts::on(int rank) const {
-  const Bf16* gate = arrays_.on(rank);
-  const std::size_t spacing = arrays_.size() / 3;
-  return {.gate = gate, .up = gate + spacing, .down = gate + (2 * spacing), .count = count_, .width = width_};
-}
+ExpertWeights SpreadExperts::on(int rank) const { return model_.view(arrays_.on(rank), arrays_.size() / 3, count_); }
 
 std::shared_ptr<Scene> embed_scene(Rig& rig, const RowCounts& rows) { return std::make_shared<Embed>(rig, rows); }
 

@@ -40,7 +40,6 @@ class SpreadExperts {
  private:
   TestExperts model_;
   int count_;
-  int width_;
   Buffer<Bf16> arrays_;
 };
 

@@ -52,8 +52,8 @@ ModelSpec mixed_model() {
 }
 
 std::size_t layer_bytes(const Deployment& deployment, int layer) {
-  return tensor_offset(deployment.memory, Role::kAttentionNorm, layer + 1) -
-         tensor_offset(deployment.memory, Role::kAttentionNorm, layer);
+  return tensor_offsets(deployment.memory, Role::kAttentionNorm, layer + 1)[0] -
+         tensor_offsets(deployment.memory, Role::kAttentionNorm, layer)[0];
 }
 
 auto refuses(const std::string& message) { return ThrowsMessage<Error>(HasSubstr(message)); }
@@ -120,9 +120,9 @@ TEST(MemoryMap, WeightsAreAlignedAndApart) {
       const Deployment deployment = fit({.first_layout = layout, .switching = switching}, 8, 72, false, mixed_model());
       std::vector<std::pair<std::size_t, std::size_t>> spans;
       for (const Tensor& tensor : list_tensors(deployment.model)) {
-        const auto [share, offset, stride] = place_tensor(deployment, tensor, 5, layout);
+        const auto [share, offsets, stride, packing] = place_tensor(deployment, tensor, 5, layout);
         if (share.rows.count > 0) {
-          spans.emplace_back(offset, offset + (sizeof(Bf16) * share.rows.count * stride));
+          spans.emplace_back(offsets[0], offsets[0] + (sizeof(Bf16) * share.rows.count * stride));
         }
       }
       std::ranges::sort(spans);

@@ -37,12 +37,12 @@ std::vector<std::vector<std::byte>> assemble_weights(Rig& rig, Layout layout) {
   for (const Tensor& tensor : list_tensors(rig.deployment().model)) {
     auto& whole = tensors.emplace_back(sizeof(Bf16) * tensor.rows * tensor.columns);
     for (int rank = 0; rank < rig.deployment().capacity.ranks; ++rank) {
-      const auto [share, offset, stride] = place_tensor(rig.deployment(), tensor, rank, layout);
+      const auto [share, offsets, stride, packing] = place_tensor(rig.deployment(), tensor, rank, layout);
       if (share.rows.count == 0) {
         continue;
       }
       const std::size_t row_bytes = sizeof(Bf16) * share.columns.count;
-      const std::vector<std::byte> part = rig.read(rank, offset, row_bytes * share.rows.count);
+      const std::vector<std::byte> part = rig.read(rank, offsets[0], row_bytes * share.rows.count);
       for (int row = 0; row < share.rows.count; ++row) {
         std::copy_n(&part[row * row_bytes], row_bytes,
                     &whole[sizeof(Bf16) * (((share.rows.first + row) * tensor.columns) + share.columns.first)]);

@@ -111,7 +111,7 @@ class Experts {
       const int row = choice(block, i) / rank_.dimensions.experts_per_token;
       kernels().pack(row_of(routed_.inputs, row, hidden_), hidden_, x[i]);
     }
-    for (const auto& [array, y] : {std::pair{weights_.gate, gate}, {weights_.up, up}}) {
+    for (const auto& [array, y] : {std::pair{weights_.gate.data, gate}, {weights_.up.data, up}}) {
       kernels().dot(x, {channel(array, block.expert, intermediate.first), intermediate.count, hidden_, hidden_},
                     nullptr, y);
     }
@@ -123,7 +123,8 @@ class Experts {
   void project_down(const Block& block, Range columns, const Scratch& scratch) const {
     const FloatRows y{scratch.outputs, block.choices.count, columns.count + kRowPadding};
     std::fill(y[0], y[y.count], 0.0F);
-    const Matrix down{channel(weights_.down, block.expert, 0) + columns.first, weights_.width, columns.count, hidden_};
+    const Matrix down{channel(weights_.down.data, block.expert, 0) + columns.first, weights_.width, columns.count,
+                      hidden_};
     kernels().axpy(activations(block), down, nullptr, y);
     for (int i = 0; i < y.count; ++i) {
       Bf16* term = row_of(rank_.workspace.terms, choice(block, i), hidden_);

@@ -75,8 +75,8 @@ class CudaBackend final : public Backend {
 
   Ceilings measure_ceilings() override {
     const Ceilings card = Stopwatch(hardware_.hopper).measure_ceilings();
-    return {card.read_bytes_per_second * cards(), card.flops_per_second * cards(),
-            card.copy_bytes_per_second * cards()};
+    return {card.read_bytes_per_second * cards(), card.flops_per_second * cards(), card.copy_bytes_per_second * cards(),
+            hardware_.hopper ? 2.0 : 1.0};
   }
 
   [[nodiscard]] std::size_t max_arena_bytes() const override {

@@ -81,7 +81,8 @@ class CudaOps final : public Ops {
   }
 
   Branch experts(const Routed& routed, const ExpertWeights& weights) override {
-    memory_.check_own({routed.inputs, routed.experts, routed.weights, weights.gate, weights.up, weights.down});
+    memory_.check_own({routed.inputs, routed.experts, routed.weights, weights.gate.start(), weights.up.start(),
+                       weights.down.start()});
     const int k = dimensions_.experts_per_token;
     const int hidden = dimensions_.hidden;
     check(routed.rows * k <= workspace_.term_rows, "the experts' rows fit the workspace");
@@ -102,15 +103,14 @@ class CudaOps final : public Ops {
       gemm.expert_counter = weights.expert_counter;
       run_gemm(queue_, gemm, choose_experts(queue_, gemm.kind, mean_tokens(routed), gemm.features), max_tiles);
     };
-    const auto matrix = [&](const Bf16* data) { return Matrix{data, weights.width, hidden, hidden}; };
     run({.kind = GemmKind::kGateUp,
-         .weights = {matrix(weights.gate), matrix(weights.up)},
+         .weights = {weights.gate, weights.up},
          .features = weights.width,
          .depth = hidden,
          .inputs = routed.inputs,
          .outputs = workspace_.activations});
     run({.kind = GemmKind::kDown,
-         .weights = {matrix(weights.down)},
+         .weights = {weights.down},
          .features = hidden,
          .depth = weights.width,
          .inputs = workspace_.activations,
@@ -177,7 +177,7 @@ class CudaOps final : public Ops {
   }
 
   void fill(const DummyFill& fill) override {
-    memory_.check_own({fill.data});
+    memory_.check_own({fill.data, fill.packed.codes.data});
     fill_dummy(queue_, fill);
   }
 

@@ -31,7 +31,7 @@ inline constexpr int kScheduleBytes = kWorkRingBytes + (kRelayedClaims * (sizeof
 template <GemmKind kKind, int kFeatures, bool kClustered>
 class Schedule {
   static constexpr bool kLinear = kKind == GemmKind::kLinear;
-  static constexpr int kBand = kLinear ? 16 : 1;  // token tiles that go through the features together
+  static constexpr int kSweep = kLinear ? 16 : 1;  // token tiles that go through the features together
   static constexpr int kAhead = kKind == GemmKind::kGateUp ? 1 : 2;  // down's tiles can be shorter than its ring
   static constexpr int kBlocks = kClustered ? 2 : 1;                 // on one tile
   using Relay = Ring<kRelayedClaims>;
@@ -129,13 +129,13 @@ class Schedule {
   }
 
   __device__ Work work_at(int index) const {
-    const int band_start = index / (kBand * columns()) * kBand;
-    const int band = kLinear ? min(kBand, token_tiles() - band_start) : 1;
-    const int within = index - (band_start * columns());
-    const int column = within / band;
+    const int sweep_start = index / (kSweep * columns()) * kSweep;
+    const int sweep = kLinear ? min(kSweep, token_tiles() - sweep_start) : 1;
+    const int within = index - (sweep_start * columns());
+    const int column = within / sweep;
     const int split = column % splits();
-    return {token_tile<kKind>(gemm_, band_start + (within % band), tile_tokens_), column / splits() * kFeatures, split,
-            steps_of_split(gemm_.depth, splits(), split, kSlab)};
+    return {token_tile<kKind>(gemm_, sweep_start + (within % sweep), tile_tokens_), column / splits() * kFeatures,
+            split, steps_of_split(gemm_.depth, splits(), split, kSlab)};
   }
 
   const Gemm& gemm_;

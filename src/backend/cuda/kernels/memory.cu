@@ -28,6 +28,15 @@ __global__ void fill_kernel(const DummyFill fill) {
   }
 }
 
+// A block for each band, and a lane for each of its rows.
+__global__ void fill_packed_kernel(const DummyFill fill) {
+  const int row = (blockIdx.x * kBand) + lane_index();
+  for (int column = warp_index() * kBand; row < fill.rows.count && column < fill.columns.count;
+       column += kThreads / 32 * kBand) {
+    fill_packed(fill, row, column);
+  }
+}
+
 constexpr int kReadVectors = 8;
 
 __global__ void read_kernel(uint4* data) {
@@ -57,7 +66,13 @@ void write_table(Queue& queue, std::int32_t* table, const TableWrite* writes, in
   launch<table_kernel>(queue, alone(ceil_div(count, kThreads)), table, writes, count);
 }
 
-void fill_dummy(Queue& queue, const DummyFill& fill) { launch<fill_kernel>(queue, alone(fill.rows.count), fill); }
+void fill_dummy(Queue& queue, const DummyFill& fill) {
+  if (fill.packed.format.is_quantized()) {
+    launch<fill_packed_kernel>(queue, alone(ceil_div(fill.rows.count, kBand)), fill);
+  } else {
+    launch<fill_kernel>(queue, alone(fill.rows.count), fill);
+  }
+}
 
 void read_through(Queue& queue, void* data, std::size_t bytes) {
   launch<read_kernel>(queue, alone(bytes / (kReadVectors * kThreads * sizeof(uint4))), static_cast<uint4*>(data));
