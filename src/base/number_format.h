@@ -4,7 +4,6 @@
 #pragma once
 
 #include <cstdint>
-#include <string_view>
 
 namespace moebius {
 
@@ -38,7 +37,7 @@ struct Format {
 inline constexpr int kBand = 32;
 
 struct EncodingTraits {
-  std::string_view name;
+  const char* name;  // nvcc drops, without a word, code that makes a string_view
   Element element;
   int bits;
   int scale_bytes;      // of a band, for each run of columns
