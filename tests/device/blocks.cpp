@@ -43,10 +43,11 @@ TestExperts::TestExperts(const Dimensions& dimensions, int width)
       up_(2, dimensions.experts * width, dimensions.hidden, inverse_root(dimensions.hidden)),
       down_(3, dimensions.experts * width, dimensions.hidden, inverse_root(width)) {}
 
-Choices TestExperts::choose(int rows, Routing routing, std::uint64_t seed) const {
-  Choices choices{.kinds = inputs_.sample_kinds(rows, seed)};
+Choices choose_experts(const Dimensions& dimensions, const Inputs& inputs, int rows, Routing routing,
+                       std::uint64_t seed) {
+  Choices choices{.kinds = inputs.sample_kinds(rows, seed)};
   for (int row = 0; row < rows; ++row) {
-    const Indices experts = choose_row(dimensions_, routing, mix_seed(seed, row));
+    const Indices experts = choose_row(dimensions, routing, mix_seed(seed, row));
     if (std::ranges::max(experts) < 0) {
       choices.kinds[row] = -1;
     }
@@ -101,8 +102,8 @@ RoutedBuffers::RoutedBuffers(Rig& rig, int max_rows)
       experts_(rig.poisoned<std::int32_t>(max_rows, rig.dimensions().experts_per_token)),
       weights_(rig.poisoned<float>(max_rows, rig.dimensions().experts_per_token)) {}
 
-void RoutedBuffers::write(const TestExperts& experts, const Choices& choices, int rank) const {
-  inputs_.write(experts.inputs().bits(choices.kinds), rank);
+void RoutedBuffers::write(const Inputs& inputs, const Choices& choices, int rank) const {
+  inputs_.write(inputs.bits(choices.kinds), rank);
   experts_.write(choices.experts, rank);
   weights_.write(choices.weights, rank);
 }

@@ -23,12 +23,17 @@ struct Choices {
   Floats weights;
 };
 
+Choices choose_experts(const Dimensions& dimensions, const Inputs& inputs, int rows, Routing routing,
+                       std::uint64_t seed);
+
 class TestExperts {
  public:
   TestExperts(const Dimensions& dimensions, int width);
 
   [[nodiscard]] const Inputs& inputs() const { return inputs_; }
-  [[nodiscard]] Choices choose(int rows, Routing routing, std::uint64_t seed) const;
+  [[nodiscard]] Choices choose(int rows, Routing routing, std::uint64_t seed) const {
+    return choose_experts(dimensions_, inputs_, rows, routing, seed);
+  }
 
   // Writes an expert's three matrices, `spacing` elements apart, at `index` of the arrays that start `buffer`.
   void write(int expert, const Buffer<Bf16>& buffer, std::size_t spacing, int rank, int index) const;
@@ -59,7 +64,10 @@ class RoutedBuffers {
  public:
   RoutedBuffers(Rig& rig, int max_rows);
 
-  void write(const TestExperts& experts, const Choices& choices, int rank = 0) const;
+  void write(const Inputs& inputs, const Choices& choices, int rank = 0) const;
+  void write(const TestExperts& experts, const Choices& choices, int rank = 0) const {
+    write(experts.inputs(), choices, rank);
+  }
   [[nodiscard]] Routed on(int rank, int rows) const {
     return {inputs_.on(rank), experts_.on(rank), weights_.on(rank), rows};
   }

@@ -77,6 +77,12 @@ Tensor::Tensor(std::uint64_t seed, int rows, int columns, float deviation)
   }
 }
 
+Tensor::Tensor(Floats values, int columns)
+    : rows_(static_cast<int>(values.size()) / columns),
+      columns_(columns),
+      period_(values.size()),
+      values_(std::move(values)) {}
+
 Tensor Tensor::identity(int size) {
   Tensor tensor(0, size, size);
   tensor.period_ = size + 1;

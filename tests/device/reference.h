@@ -36,6 +36,7 @@ Indices shuffled(int count, std::uint64_t seed);
 class Tensor {
  public:
   Tensor(std::uint64_t seed, int rows, int columns, float deviation = 1.0F);
+  Tensor(Floats values, int columns);
   static Tensor identity(int size);
 
   [[nodiscard]] int rows() const { return rows_; }
@@ -63,6 +64,7 @@ class Inputs {
  public:
   // As many kinds as are cheap, for a reference that takes this many multiplications for each.
   Inputs(int hidden, double products_per_kind);
+  explicit Inputs(Tensor kinds) : kinds_(std::move(kinds)) {}
 
   [[nodiscard]] int kinds() const { return kinds_.rows(); }
   [[nodiscard]] std::span<const float> of_kind(int kind) const { return kinds_.row(kind); }

@@ -6,10 +6,12 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/random.h"
 #include "layout/deployment.h"
 #include "layout/kv_moves.h"
 #include "layout/placement.h"
 #include "layout/step_shape.h"
+#include "support/formats.h"
 
 namespace moebius {
 namespace {
@@ -135,6 +137,40 @@ TEST(MemoryMap, WeightsAreAlignedAndApart) {
       EXPECT_LE(end, deployment.memory.kv);
       EXPECT_EQ(deployment.memory.plan, kGib);
     }
+  }
+}
+
+TEST(QuantizedMemoryMap, PlanesAreAlignedApartAndWithinTheWeights) {
+  for (int round = 0; round < 32; ++round) {
+    ModelSpec model = mixed_model();
+    model.experts = 20;
+    model.expert_width = round % 3 == 0 ? 1000 : 768;
+    for (const Tensor& tensor : list_tensors(model)) {
+      const Role role = tensor.role == Role::kUp ? Role::kGate : tensor.role;  // which share a format
+      const std::size_t drawn = random_bits(mix_seed(round, tensor.layer), static_cast<int>(role)) % 9;
+      if (tensor_kind(role).is_linear() && drawn < kEveryEncoding.size()) {
+        set_format(model, tensor.role, tensor.layer, kEveryEncoding.at(drawn));
+      }
+    }
+    const int ranks = 1 << (round % 4);
+    const Layout layout = round / 4 % 2 == 0 ? Layout::kTp : Layout::kEp;
+    const Deployment deployment =
+        fit({.first_layout = layout, .switching = round / 8 % 2 == 0}, ranks, 72, false, model);
+    std::set<std::pair<std::size_t, std::size_t>> spans;
+    for (const Tensor& tensor : list_tensors(model)) {
+      const Placement placement = place_tensor(deployment, tensor, ranks - 1, layout);
+      for (int plane = 0; plane < kPlanes && placement.share.rows.count > 0; ++plane) {
+        const std::size_t offset = placement.offsets.at(plane);
+        const std::size_t bytes = placement.packing.bytes.at(plane);
+        ASSERT_TRUE(bytes == 0 || offset % (plane == 0 ? 256 : 32) == 0) << "round " << round;
+        ASSERT_TRUE(bytes == 0 || spans.emplace(offset, offset + bytes).second) << "round " << round;
+      }
+    }
+    std::size_t end = deployment.memory.weights;
+    for (const auto& span : spans) {
+      ASSERT_GE(span.first, std::exchange(end, span.second)) << "round " << round;
+    }
+    EXPECT_LE(end, deployment.memory.kv);
   }
 }
 

@@ -46,6 +46,7 @@ class Rig {
 
   [[nodiscard]] const Deployment& deployment() const { return group_->deployment(); }
   [[nodiscard]] RankGroup& group() { return *group_; }
+  [[nodiscard]] Device& device(int rank) { return backend_->device(rank); }
   [[nodiscard]] Probes& probes() { return probes_; }
   [[nodiscard]] const std::vector<PagePair>& pages() const { return pages_; }
 

@@ -4,11 +4,11 @@
 #include <array>
 #include <numeric>
 #include <span>
-#include <utility>
 
 #include "backend/cpu/cpu_ops.h"
 #include "backend/cpu/project.h"
 #include "backend/cpu/ranking.h"
+#include "backend/cpu/rows.h"
 #include "base/error.h"
 
 namespace moebius::cpu {
@@ -84,7 +84,11 @@ class Experts {
       activate(wave_[block], intermediate, scratch);
     });
     for_each_piece(rank_, wave_size_, hidden_, 256, [&](int block, Range columns, const Scratch& scratch) {
-      project_down(wave_[block], columns, scratch);
+      if (weights_.down.is_quantized()) {
+        project_down_quantized(wave_[block], columns, scratch);
+      } else {
+        project_down(wave_[block], columns, scratch);
+      }
     });
     wave_size_ = 0;
   }
@@ -98,10 +102,6 @@ class Experts {
             block.choices.count, weights_.width};
   }
 
-  [[nodiscard]] const Bf16* channel(const Bf16* array, int expert, int index) const {
-    return row_of(array, (std::ptrdiff_t{expert} * weights_.width) + index, hidden_);
-  }
-
   void activate(const Block& block, Range intermediate, const Scratch& scratch) const {
     const int count = block.choices.count;
     const FloatRows x{scratch.inputs, count, hidden_ + kRowPadding};
@@ -111,10 +111,8 @@ class Experts {
       const int row = choice(block, i) / rank_.dimensions.experts_per_token;
       kernels().pack(row_of(routed_.inputs, row, hidden_), hidden_, x[i]);
     }
-    for (const auto& [array, y] : {std::pair{weights_.gate.data, gate}, {weights_.up.data, up}}) {
-      kernels().dot(x, {channel(array, block.expert, intermediate.first), intermediate.count, hidden_, hidden_},
-                    nullptr, y);
-    }
+    multiply(x, some_rows(weights_.gate, intermediate, block.expert), gate, scratch);
+    multiply(x, some_rows(weights_.up, intermediate, block.expert), up, scratch);
     for (int i = 0; i < count; ++i) {
       kernels().activate(gate[i], up[i], intermediate.count, activations(block)[i] + intermediate.first);
     }
@@ -123,12 +121,29 @@ class Experts {
   void project_down(const Block& block, Range columns, const Scratch& scratch) const {
     const FloatRows y{scratch.outputs, block.choices.count, columns.count + kRowPadding};
     std::fill(y[0], y[y.count], 0.0F);
-    const Matrix down{channel(weights_.down.data, block.expert, 0) + columns.first, weights_.width, columns.count,
-                      hidden_};
+    Matrix down = some_rows(weights_.down, {0, weights_.width}, block.expert);
+    down.data += columns.first;
+    down.columns = columns.count;
     kernels().axpy(activations(block), down, nullptr, y);
     for (int i = 0; i < y.count; ++i) {
       Bf16* term = row_of(rank_.workspace.terms, choice(block, i), hidden_);
       kernels().unsplit(y[i], columns.count, routed_.weights[choice(block, i)], term + columns.first);
+    }
+  }
+
+  // A quantized down projection is not transposed.
+  void project_down_quantized(const Block& block, Range columns, const Scratch& scratch) const {
+    const FloatRows x{scratch.inputs, block.choices.count, weights_.width + kRowPadding};
+    const FloatRows y{scratch.outputs, x.count, columns.count};
+    for (int i = 0; i < x.count; ++i) {
+      narrow(std::span(activations(block)[i], weights_.width), scratch.widened);
+      kernels().pack(scratch.widened, weights_.width, x[i]);
+    }
+    multiply(x, some_rows(weights_.down, columns, block.expert), y, scratch);
+    for (int i = 0; i < y.count; ++i) {
+      std::transform(y[i], y[i] + columns.count,
+                     row_of(rank_.workspace.terms, choice(block, i), hidden_) + columns.first,
+                     [weight = routed_.weights[choice(block, i)]](float sum) { return to_bf16(weight * sum); });
     }
   }
 

@@ -20,8 +20,8 @@ void activate_mlp(Rank& rank, const Bf16* inputs, int rows, const MlpWeights& we
     const FloatRows x = pack_rows(inputs, part, hidden, scratch);
     const FloatRows gate{scratch.outputs, part.count, intermediate.count};
     const FloatRows up{gate[part.count], part.count, intermediate.count};
-    kernels().dot(x, some_rows(weights.gate, intermediate), nullptr, gate);
-    kernels().dot(x, some_rows(weights.up, intermediate), nullptr, up);
+    multiply(x, some_rows(weights.gate, intermediate), gate, scratch);
+    multiply(x, some_rows(weights.up, intermediate), up, scratch);
     for (int i = 0; i < part.count; ++i) {
       kernels().activate(gate[i], up[i], intermediate.count, gate[i]);
       narrow(std::span(gate[i], intermediate.count),
@@ -37,7 +37,7 @@ Branch CpuOps::mlp(const Bf16* inputs, int rows, const MlpWeights& weights, cons
   const Workspace& workspace = rank_.workspace;
   check(rows <= workspace.max_rows && weights.gate.rows <= std::max(dimensions.tp_mlp_width, dimensions.ep_mlp_width),
         "an MLP is no larger than the workspace was sized for");
-  if (weights.scale.data == nullptr) {
+  if (weights.scale.rows == 0) {
     std::fill_n(workspace.mlp_scales, rows, 1.0F);
   } else {
     project(rank_, inputs, rows, weights.scale, 1, [&](int row, int /*column*/, std::span<const float> logit) {

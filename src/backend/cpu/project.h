@@ -6,6 +6,7 @@
 
 #include "backend/cpu/kernels.h"
 #include "backend/cpu/rank.h"
+#include "base/packed_values.h"
 
 namespace moebius::cpu {
 
@@ -28,8 +29,28 @@ void for_each_piece(Rank& rank, int blocks, int columns, int grain, const Body& 
   });
 }
 
-inline Matrix some_rows(const Matrix& matrix, Range rows) {
-  return {row_of(matrix.data, rows.first, matrix.stride), rows.count, matrix.columns, matrix.stride};
+// Of a quantized matrix, they start a band.
+inline Matrix some_rows(const Matrix& matrix, Range rows, int expert = 0) {
+  if (matrix.is_quantized()) {
+    return {.rows = rows.count, .columns = matrix.columns, .packed = packed_from(matrix.packed, rows.first, 0, expert)};
+  }
+  return {row_of(matrix.data, (std::ptrdiff_t{expert} * matrix.rows) + rows.first, matrix.stride), rows.count,
+          matrix.columns, matrix.stride};
+}
+
+// y = x * transpose(w), in any format.
+inline void multiply(FloatRows x, const Matrix& w, FloatRows y, const Scratch& scratch) {
+  if (!w.is_quantized()) {
+    kernels().dot(x, w, nullptr, y);
+    return;
+  }
+  for (int first = 0; first < w.rows; first += kBand) {
+    const int rows = std::min(kBand, w.rows - first);
+    for (int i = 0; i < rows * w.columns; ++i) {
+      scratch.widened[i] = to_bf16(load_value(w.packed, first + (i / w.columns), i % w.columns));
+    }
+    kernels().dot(x, {scratch.widened, rows, w.columns, w.columns}, nullptr, {y.data + first, y.count, y.stride});
+  }
 }
 
 inline FloatRows pack_rows(const Bf16* inputs, Range rows, int columns, const Scratch& scratch) {
@@ -48,7 +69,7 @@ void project(Rank& rank, const Bf16* inputs, int rows, const Matrix& weights, in
   for_each_piece(rank, blocks, weights.rows, grain, [&](int block, Range columns, const Scratch& scratch) {
     const Range part = even_part(rows, blocks, block);
     const FloatRows y{scratch.outputs, part.count, columns.count};
-    kernels().dot(pack_rows(inputs, part, weights.columns, scratch), some_rows(weights, columns), nullptr, y);
+    multiply(pack_rows(inputs, part, weights.columns, scratch), some_rows(weights, columns), y, scratch);
     for (int i = 0; i < part.count; ++i) {
       sink(part.first + i, columns.first, std::span(y[i], columns.count));
     }

@@ -12,12 +12,13 @@ Choices take_choices(BumpAllocator& allocator, int rows, int per_row) {
 }
 
 std::vector<Scratch> take_scratch(BumpAllocator& allocator, const Dimensions& dimensions, int threads) {
-  const int longest_input =
-      std::max({dimensions.hidden, dimensions.query_heads * dimensions.head_size, mlp_width(dimensions)});
+  const int longest_input = std::max({dimensions.hidden, dimensions.query_heads * dimensions.head_size,
+                                      mlp_width(dimensions), dimensions.expert_width});
   std::vector<Scratch> scratch(threads);
   for (Scratch& own : scratch) {
     own.inputs = allocator.take<float>(kBlockRows, longest_input + kRowPadding);
     own.outputs = allocator.take<float>(std::size_t{2} * kBlockRows, kBlockColumns);
+    own.widened = allocator.take<Bf16>(kBand, longest_input + (2 * kRowPadding));
     own.row = allocator.take<float>(std::max(dimensions.hidden, dimensions.vocabulary));
     own.candidates = allocator.take<std::int32_t>(dimensions.vocabulary);
   }
