@@ -1,6 +1,7 @@
 #include "borrowed_tensors.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <utility>
 
@@ -13,14 +14,27 @@ namespace {
 
 std::string dtype_of(const std::string& name, const Array& array) {
   using Code = nanobind::dlpack::dtype_code;
+  struct Known {
+    Code code;
+    int bits;
+    const char* name;
+  };
+  constexpr auto kKnown = std::to_array<Known>({{Code::Bfloat, 16, "BF16"},
+                                                {Code::Float, 16, "F16"},
+                                                {Code::Float, 32, "F32"},
+                                                {Code::Float8_E4M3FN, 8, "F8_E4M3"},
+                                                {Code::Float8_E8M0FNU, 8, "F8_E8M0"},
+                                                {Code::UInt, 8, "U8"},
+                                                {Code::Int, 32, "I32"},
+                                                {Code::Int, 64, "I64"}});
   const auto [code, bits, lanes] = array.dtype();
-  if (lanes == 1 && static_cast<Code>(code) == Code::Float && (bits == 16 || bits == 32)) {
-    return bits == 16 ? "F16" : "F32";
+  for (const Known& known : kKnown) {
+    if (lanes == 1 && static_cast<Code>(code) == known.code && bits == known.bits) {
+      return known.name;
+    }
   }
-  if (lanes == 1 && static_cast<Code>(code) == Code::Bfloat && bits == 16) {
-    return "BF16";
-  }
-  throw Error("tensor " + name + " is not of bfloat16, float16 or float32: convert it to one of those");
+  throw Error("tensor " + name +
+              " is not of bfloat16, float16 or float32, nor of a type that quantised checkpoints have: convert it");
 }
 
 std::optional<int> card_of(const std::string& name, const Array& array) {

@@ -37,7 +37,7 @@ void Session::State::load(LaunchOptions launch) {
   const std::unique_lock lock(mutex);
   give_up_if_closing();
   auto fresh = std::make_unique<Loaded>();
-  fresh->model = read_served_model(launch.model, folder, launch.hf_overrides, launch.chat);
+  fresh->model = read_served_model(launch.model, folder, launch.model_options(), launch.chat);
   fresh->engine = std::make_unique<Engine>(std::move(backend), fresh->model.spec, std::move(launch.engine));
   loaded = std::move(fresh);
 }

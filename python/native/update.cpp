@@ -102,7 +102,7 @@ void Update::seal() {
     }
   }
   read_aside([&] {
-    sealed_ = std::make_shared<const Checkpoint>(std::move(bucket), spec_of(session_), &tied_);
+    sealed_ = std::make_shared<const Checkpoint>(std::move(bucket), spec_of(session_), &tied_, &waiting_);
     sealed_->screen_values();
   });
 }
@@ -126,6 +126,7 @@ void Update::compare_lone_head() {
 void Update::write(bool commit) {
   const Unlocked unlocked;
   if (commit) {
+    waiting_.finish();
     compare_lone_head();
   }
   has_written_ = true;

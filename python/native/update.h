@@ -11,6 +11,7 @@
 
 #include "borrowed_tensors.h"
 #include "model/checkpoint.h"
+#include "model/quantized/waiting_parts.h"
 #include "session.h"
 
 namespace moebius::python {
@@ -57,6 +58,7 @@ class Update {
   std::shared_ptr<const Checkpoint> sealed_;
   std::set<std::string> names_;  // in all the buckets sealed so far
   TiedHead tied_;
+  WaitingParts waiting_;
 
   std::optional<UpdateId> id_;
   Outcome outcome_;

@@ -10,6 +10,7 @@
 #include "hub/hub.h"
 #include "launch/progress_display.h"
 #include "layout/expert_arrays.h"
+#include "model/quantized/names.h"
 #include "runtime/startup.h"
 
 namespace moebius {
@@ -75,15 +76,16 @@ void show_plan(const PlanOptions& options) {
   const int ranks = launch.backend.ranks;
   const int gpus = std::min(options.gpus.value_or(ranks), ranks);
   const auto limits = cuda::imagine_cards(gpus, static_cast<std::size_t>(options.gpu_bytes), launch.backend);
-  const ModelSpec model =
-      read_model_spec(resolve_model(launch.model, ModelFiles::kWithoutWeights, make_progress_display(), launch.hub),
-                      launch.hf_overrides);
+  const ModelSpec model = read_model_config(
+      resolve_model(launch.model, ModelFiles::kWithoutWeights, make_progress_display(), launch.hub), launch);
 
   Report report(options.json);
   report.set("ranks", ranks);
   report.set("arena_bytes", limits->max_arena_bytes());
   report.say(std::format("{} x {:.1f} GiB of GPU memory give each of {} ranks an arena of {:.2f} GiB.", gpus,
                          options.gpu_bytes * kPerGib, ranks, to_gib(limits->max_arena_bytes())));
+  report.set("weight_formats", describe_formats(model));
+  report.say(std::format("The weights are {}.", describe_formats(model)));
   report.begin_table("systems", {{"system   ", "system"},
                                  {"weights GiB", "weight_bytes", 2, kPerGib},
                                  {"KV GiB", "kv_bytes", 2, kPerGib},

@@ -24,6 +24,9 @@ namespace fs = std::filesystem;
 // Needed wherever the repository has them.
 constexpr std::array kOptionalFiles{"generation_config.json",
                                     "adapter_config.json",
+                                    "hf_quant_config.json",
+                                    "quantize_config.json",
+                                    "quant_config.json",
                                     "tokenizer.json",
                                     "tokenizer_config.json",
                                     "special_tokens_map.json",

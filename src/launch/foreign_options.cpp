@@ -16,6 +16,7 @@ struct Synonym {
 
 constexpr auto kSynonyms = std::to_array<Synonym>({
     {"--tensor-parallel-size -tp --tp-size --tp", "--ranks"},
+    {"-q", "--quantization"},
     {"--context-length", "--max-model-len"},
     {"--mem-fraction-static", "--gpu-memory-utilization"},
     {"--max-running-requests", "--max-num-seqs"},
@@ -43,7 +44,7 @@ struct Fixed {
 constexpr std::string_view kAnyValue = "*";
 
 constexpr auto kFixed = std::to_array<Fixed>({
-    {"--dtype", "auto bfloat16", "weights and activations are BF16"},
+    {"--dtype", "auto bfloat16", "activations, and weights that are not quantised, are BF16"},
     {"--kv-cache-dtype", "auto bfloat16 bf16", "the KV cache is BF16"},
     {"--pipeline-parallel-size -pp --pp-size", "1", "there is no pipeline parallelism; give all the GPUs to --ranks"},
     {"--data-parallel-size -dp --dp-size --dp", "1",
@@ -62,7 +63,6 @@ constexpr auto kFixed = std::to_array<Fixed>({
     {"--max-logprobs", "0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20",
      "a request may ask for up to 20 logprobs"},
     {"--uvicorn-log-level", kAnyValue, ""},
-    {"--quantization -q", "", "checkpoints must be BF16, FP16 or FP32"},
     {"--enable-lora --lora-modules --lora-paths", "", "merge the adapter into the checkpoint"},
     {"--speculative-config --speculative-algorithm", "", "there is no speculative decoding"},
     {"--tokenizer --tokenizer-path", "", "the tokenizer is the model's tokenizer.json"},

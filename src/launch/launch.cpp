@@ -19,7 +19,7 @@ std::filesystem::path fetch_if_it_fits(LaunchOptions& options, const LimitsFor& 
   RuntimeOptions& runtime = options.engine.runtime;
   runtime.progress = make_progress_display();
   const auto check_model = [&](const std::filesystem::path& folder) {
-    const ModelSpec model = read_model_spec(folder, options.hf_overrides);
+    const ModelSpec model = read_model_config(folder, options);
     refuse_adapter(folder);
     fit_to_memory(limits_for(model), model, runtime.deployment);
   };
@@ -52,6 +52,12 @@ int ranks_that_suit(const ModelSpec& model, const DeploymentOptions& deployment,
 
 }  // namespace
 
+ModelSpec read_model_config(const std::filesystem::path& folder, const LaunchOptions& options) {
+  ModelOptions without_weights = options.model_options();
+  without_weights.uses_weights = false;
+  return read_model_spec(folder, without_weights);
+}
+
 PreparedLaunch prepare_launch(LaunchOptions& options) {
   // Either way, a device that is not there is reported before anything is downloaded.
   const int most = options.backend.ranks == 0 ? default_ranks(options.device) : 0;
@@ -64,7 +70,7 @@ PreparedLaunch prepare_launch(LaunchOptions& options) {
     return *prepared.backend;
   };
   prepared.folder = fetch_if_it_fits(options, backend_for);
-  backend_for(read_model_spec(prepared.folder, options.hf_overrides));
+  backend_for(read_model_config(prepared.folder, options));
   return prepared;
 }
 

@@ -17,6 +17,7 @@ struct LaunchOptions {
   std::string model;
   HubSettings hub = HubSettings::from_environment();
   std::string hf_overrides;
+  std::string quantization;
   bool dummy_weights = false;
   ServedModelOptions chat;
   DeviceChoice device = DeviceChoice::kAuto;
@@ -24,12 +25,17 @@ struct LaunchOptions {
   EngineOptions engine;
   std::string log_level = "info";
   std::function<std::unique_ptr<Backend>(DeviceChoice, const BackendOptions&)> backend_maker = make_backend;
+
+  [[nodiscard]] ModelOptions model_options() const { return {hf_overrides, quantization, !dummy_weights}; }
 };
 
 struct PreparedLaunch {
   std::unique_ptr<Backend> backend;
   std::filesystem::path folder;
 };
+
+// As its configuration alone has it, which is all there is before a download.
+ModelSpec read_model_config(const std::filesystem::path& folder, const LaunchOptions& options);
 
 // Makes the back end, and does what fetch_model does. If `options` gives no ranks, it gets the device's default, or
 // fewer if TP cannot split the model's heads among so many.

@@ -7,6 +7,7 @@
 
 #include "launch/option.h"
 #include "launch/option_text.h"
+#include "model/quantized/names.h"
 
 // The member of LaunchOptions that a row sets. Its initial value is the option's default.
 // NOLINTNEXTLINE(bugprone-macro-parentheses): it stands only as an argument
@@ -112,6 +113,14 @@ OptionValue context_length(auto field) {
   });
 }
 
+// "None" is how vLLM's users leave it out.
+OptionValue quantization_word() {
+  return field_value(OptionType::kText, MOEBIUS_FIELD(quantization), [](const std::string& text) {
+    const std::string word = to_lower_case(text);
+    return std::string(word.empty() || word == "none" ? "" : find_quantization_word(word).word);
+  });
+}
+
 OptionValue log_level_choice() {
   const std::vector<std::string> levels{"info", "debug", "warning", "error"};
   OptionValue value = field_value(OptionType::kChoice, MOEBIUS_FIELD(log_level), [=](const std::string& text) {
@@ -128,6 +137,8 @@ std::vector<Option> make_option_table() {
       {"--load-format", kModel, "dummy makes random weights from config.json alone",
        choice<bool>({{"auto", false}, {"safetensors", false}, {"dummy", true}}, MOEBIUS_FIELD(dummy_weights))},
       {"--hf-overrides", kModel, "Merged over config.json", any_text(kJson, MOEBIUS_FIELD(hf_overrides))},
+      {"--quantization", kModel, "fp8 quantises as the model loads; a quantised checkpoint needs no flag",
+       quantization_word()},
       {"--revision", kModel, "A branch, tag or commit on the hub", any_text(kText, MOEBIUS_FIELD(hub.revision))},
       {"--download-dir", kModel, "The hub's cache (default: by HF_HOME)", any_text(kPath, MOEBIUS_FIELD(hub.cache))},
 

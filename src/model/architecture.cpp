@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "model/quantized/names.h"
 
 namespace moebius {
 
@@ -45,6 +46,10 @@ void require_same_architecture(const ModelSpec& given, const ModelSpec& served) 
   if (const auto [their, our] = std::ranges::mismatch(theirs, ours); their != theirs.end()) {
     throw Error(std::format("its config.json makes {} {}, and the running model's is {}; restart to change that",
                             their->first, their->second, our->second));
+  }
+  if (given.dialect.method != Dialect::Method::kNone && given.dialect.method != served.dialect.method) {
+    throw Error(std::format("its quant_method is {}, and the running model's is {}; restart to change that",
+                            name_of(given.dialect.method), name_of(served.dialect.method)));
   }
 }
 

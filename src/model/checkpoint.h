@@ -29,13 +29,16 @@ class TiedHead {
   std::optional<std::size_t> head_;
 };
 
+class WaitingParts;
+
 class Checkpoint {
  public:
-  // Reads headers only, unless there is a tied head to compare. Throws an Error that names the damaged file, or the
-  // first tensor that is missing, misshapen, or neither the model's nor a known extra.
+  // Reads headers only, unless there is a tied head to compare or a redundant tensor to verify. Throws an Error that
+  // names the damaged file, or the first tensor that is missing, misshapen, or neither the model's nor a known extra.
   Checkpoint(const std::filesystem::path& folder, const ModelSpec& model);
-  // Any of the model's tensors, as a trainer sends them. The parts of one update share `across_parts`.
-  Checkpoint(std::unique_ptr<TensorSource> some, const ModelSpec& model, TiedHead* across_parts = nullptr);
+  // Any of the model's tensors, as a trainer sends them. The parts of one update share `across_parts` and `waiting`.
+  Checkpoint(std::unique_ptr<TensorSource> some, const ModelSpec& model, TiedHead* across_parts = nullptr,
+             WaitingParts* waiting = nullptr);
 
   Checkpoint(const Checkpoint&) = delete;
   Checkpoint& operator=(const Checkpoint&) = delete;
@@ -49,14 +52,14 @@ class Checkpoint {
 
   // Throws an Error that names a file which has been written, replaced or removed since it was opened.
   void verify_unchanged() const;
-  // Throws an Error that names a tensor with a NaN or an infinity, if it is among the smallest. That is quick, and
-  // finds a diverged run before anything is overwritten. The loader checks every value.
+  // Throws an Error that names a tensor with a NaN, an infinity or a bad scale, if it is among the smallest. That is
+  // quick, and finds a diverged run before anything is overwritten. The loader checks every value.
   void screen_values() const;
 
  private:
   std::filesystem::path folder_;
   std::set<std::filesystem::path> paths_;
-  std::vector<std::unique_ptr<TensorSource>> files_;
+  std::vector<std::shared_ptr<const TensorSource>> files_;
   std::vector<StoredTensor> tensors_;
 };
 

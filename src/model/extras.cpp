@@ -36,6 +36,11 @@ constexpr auto kExtraEndings =
     std::to_array<std::string_view>({"rotary_emb.inv_freq", "rotary_emb.original_inv_freq", "rotary_emb.cos_cached",
                                      "rotary_emb.sin_cached", "._extra_state"});
 
+// What calibration found for activations and for the KV cache, and a shape that the config gives too.
+constexpr auto kQuantizedExtraEndings = std::to_array<std::string_view>(
+    {".input_scale", ".input_global_scale", "activation_scale", ".k_scale", ".v_scale", ".kv_scale", ".q_scale",
+     ".prob_scale", "k_proj.output_scale", "v_proj.output_scale", ".weight_shape"});
+
 std::optional<int> layer_of(std::string_view name) {
   constexpr std::string_view kLayers = "model.layers.";
   if (!name.starts_with(kLayers)) {
@@ -46,11 +51,13 @@ std::optional<int> layer_of(std::string_view name) {
   return parsed.ec == std::errc() ? std::optional(layer) : std::nullopt;
 }
 
-bool is_extra_by_name(std::string_view name) {
+bool is_extra_by_name(std::string_view name, const ModelSpec& model) {
+  const auto is_ending = [&](std::string_view end) { return name.ends_with(end); };
   constexpr std::string_view kModel = "model.";
   const std::string_view inner = name.substr(name.starts_with(kModel) ? kModel.size() : 0);
   return std::ranges::any_of(kExtraModules, [&](std::string_view start) { return inner.starts_with(start); }) ||
-         std::ranges::any_of(kExtraEndings, [&](std::string_view end) { return name.ends_with(end); });
+         std::ranges::any_of(kExtraEndings, is_ending) ||
+         (model.dialect.method != Dialect::Method::kNone && std::ranges::any_of(kQuantizedExtraEndings, is_ending));
 }
 
 std::string advice_on(std::string_view name, const ModelSpec& model) {
@@ -63,15 +70,14 @@ std::string advice_on(std::string_view name, const ModelSpec& model) {
   return "check that the weights match config.json and have transformers' names";
 }
 
-// Fit for one line of a log.
+}  // namespace
+
 std::string printable(std::string_view name) {
   constexpr std::size_t kMostBytes = 200;
   std::string text(name.substr(0, kMostBytes));
   std::ranges::replace_if(text, [](unsigned char letter) { return letter < ' ' || letter > '~'; }, '?');
   return text;
 }
-
-}  // namespace
 
 void require_only_extras(std::vector<std::string_view> unused, const ModelSpec& model) {
   // A drafter may be stored as a further layer, which this projection gives away.
@@ -83,7 +89,7 @@ void require_only_extras(std::vector<std::string_view> unused, const ModelSpec& 
   }
   std::erase_if(unused, [&](std::string_view name) {
     const int layer = layer_of(name).value_or(-1);
-    return is_extra_by_name(name) ||
+    return is_extra_by_name(name, model) ||
            (layer >= model.layers && (layer < model.stored_layers || drafters.contains(layer)));
   });
   if (!unused.empty()) {

@@ -93,12 +93,4 @@ void refuse_windows(const Config& config, const Family& family, int max_position
   }
 }
 
-void refuse_quantization(const Config& config) {
-  if (config.has("quantization_config")) {
-    throw Error(
-        "config.json has a quantization_config, and quantised weights are not supported; use the model's BF16, FP16 "
-        "or FP32 checkpoint");
-  }
-}
-
 }  // namespace moebius

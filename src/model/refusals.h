@@ -10,6 +10,5 @@ namespace moebius {
 void refuse_other_architectures(const Config& config, const Family& family);
 void refuse_unsupported_settings(const Config& config);
 void refuse_windows(const Config& config, const Family& family, int max_positions);
-void refuse_quantization(const Config& config);
 
 }  // namespace moebius

@@ -12,6 +12,8 @@
 #include "base/limits.h"
 #include "model/config.h"
 #include "model/family.h"
+#include "model/quantized/assignment.h"
+#include "model/quantized/settings.h"
 #include "model/refusals.h"
 #include "model/rope.h"
 #include "model/weight_files.h"
@@ -131,19 +133,9 @@ void refuse_unknown(const json& overrides, const json& original, const Config& c
   }
 }
 
-}  // namespace
-
-bool ModelSpec::has_experts(int layer) const { return experts > 0 && !std::ranges::binary_search(dense_layers, layer); }
-
-int ModelSpec::expert_layers(Range among) const {
-  int count = 0;
-  for (int layer = among.first; layer < among.end(); ++layer) {
-    count += has_experts(layer) ? 1 : 0;
-  }
-  return count;
-}
-
-ModelSpec parse_model_spec(std::string_view config_text, std::string_view overrides) {
+// `folder` is empty if there is only the text.
+ModelSpec make_spec(std::string_view config_text, const std::filesystem::path& folder, const ModelOptions& options) {
+  const std::string& overrides = options.hf_overrides;
   const json original = parse_json_object(config_text, "config.json");
   const json patch = overrides.empty() ? json::object() : parse_json_object(overrides, "--hf-overrides");
   // The family comes first, since no remedy for anything else would help a model of an unknown one.
@@ -178,19 +170,37 @@ ModelSpec parse_model_spec(std::string_view config_text, std::string_view overri
   }
   read_rope(config, respelt_patch, model);
   refuse_windows(config, family, model.max_positions);
-  refuse_quantization(config);  // last, so that the checkpoint it advises will load
   if (config.has("eos_token_id")) {
     model.end_tokens = read_end_tokens(config.at("eos_token_id"));
   }
+  const bool is_dropped = patch.contains("quantization_config") && patch["quantization_config"].is_null();
+  const Quantization quantization = is_dropped ? Quantization{} : read_quantization(config, folder);
   refuse_unknown(patch, original, config);
+  assign_formats(model, quantization, folder, options);
   return model;
 }
 
-ModelSpec read_model_spec(const std::filesystem::path& folder, std::string_view overrides) {
+}  // namespace
+
+bool ModelSpec::has_experts(int layer) const { return experts > 0 && !std::ranges::binary_search(dense_layers, layer); }
+
+int ModelSpec::expert_layers(Range among) const {
+  int count = 0;
+  for (int layer = among.first; layer < among.end(); ++layer) {
+    count += has_experts(layer) ? 1 : 0;
+  }
+  return count;
+}
+
+ModelSpec parse_model_spec(std::string_view config, std::string_view overrides) {
+  return make_spec(config, {}, {.hf_overrides = std::string(overrides)});
+}
+
+ModelSpec read_model_spec(const std::filesystem::path& folder, const ModelOptions& options) {
   if (!is_present(folder / "config.json")) {
     refuse_adapter(folder);
   }
-  return parse_model_spec(read_text_file(folder / "config.json"), overrides);
+  return make_spec(read_text_file(folder / "config.json"), folder, options);
 }
 
 }  // namespace moebius

@@ -25,6 +25,13 @@ struct RopeScaling {
   bool whole_pairs = true;  // YaRN's blend starts and ends at a pair
 };
 
+// Whose conventions a checkpoint's quantized tensors follow.
+struct Dialect {
+  enum class Method : std::uint8_t { kNone, kFp8, kCompressedTensors, kModelOpt, kMxfp4, kAwq, kGptq, kGptqV2 };
+  Method method = Method::kNone;
+  bool zero_points = false;  // its INT4 is asymmetric
+};
+
 struct ModelSpec {
   std::string family;  // config.json's model_type
 
@@ -60,6 +67,7 @@ struct ModelSpec {
   float logit_scale = 1.0F;
 
   std::vector<Format> formats;  // see format_of in model/tensors.h; empty if all weights are BF16
+  Dialect dialect;
 
   std::vector<TokenId> end_tokens;  // of config.json; a ServedModel adds those of the model's other files
 
@@ -69,11 +77,17 @@ struct ModelSpec {
   [[nodiscard]] int mlp_width(int layer) const { return has_experts(layer) ? shared_width : dense_width; }
 };
 
-// From the text of a config.json. `overrides` is a JSON object merged over it, or empty.
+struct ModelOptions {
+  std::string hf_overrides;   // a JSON object merged over config.json, or empty
+  std::string quantization;   // as --quantization gives it, or empty
+  bool uses_weights = false;  // whose tensors then say which modules are quantized, and not the config's lists
+};
+
+// From the text of a config.json.
 ModelSpec parse_model_spec(std::string_view config, std::string_view overrides = {});
 
-// From a folder's config.json.
-ModelSpec read_model_spec(const std::filesystem::path& folder, std::string_view overrides = {});
+// From a folder's config.json, and whichever other files say how its weights are quantized.
+ModelSpec read_model_spec(const std::filesystem::path& folder, const ModelOptions& options = {});
 
 // The angle that each pair of a head's dimensions turns by from one position to the next: head_size / 2 values.
 std::vector<float> rope_frequencies(const ModelSpec& model);

@@ -9,7 +9,9 @@
 #include <vector>
 
 #include "base/error.h"
+#include "base/packed_matrix.h"
 #include "base/small_floats.h"
+#include "model/quantized/spelling.h"
 
 namespace moebius {
 namespace {
@@ -48,7 +50,60 @@ std::string_view bytes_of(std::span<const Bf16> values) {
   return {reinterpret_cast<const char*>(values.data()), values.size_bytes()};
 }
 
+bool is_cut_by_columns(const StoredTensor& stored) {
+  return stored.spelling != nullptr && stored.spelling->is_transposed();
+}
+
+// `part` is of its columns if it is cut by those, and otherwise of its rows.
+TensorPiece piece_of(const StoredTensor& stored, Range part) {
+  const Range rows{0, stored.tensor.rows};
+  const Range columns{0, stored.tensor.columns};
+  if (!is_cut_by_columns(stored)) {
+    const Range lines = stored.transposed ? columns : part;
+    return {&stored, part, columns, stored.offset_of(lines), stored.bytes_of(lines)};
+  }
+  const int to_a_line = stored.spelling->order == CodeOrder::kGptqWords ? 8 : 1;
+  const Range lines{part.first / to_a_line, ceil_div(part.count, to_a_line)};
+  return {&stored, rows, part, stored.offset_of(lines), stored.bytes_of(lines)};
+}
+
 }  // namespace
+
+std::string_view name_of(Dtype dtype) {
+  constexpr auto kNames = std::to_array<std::string_view>({"BF16", "F16", "F32", "F8_E4M3", "F8_E8M0", "U8", "I32"});
+  return kNames.at(static_cast<std::size_t>(dtype));
+}
+
+std::vector<std::byte> StoredArray::read(Range lines) const {
+  std::vector<std::byte> bytes(bytes_of(lines));
+  file->read(offset_of(lines), bytes);
+  for (int line = 1; line < lines.count && line_stride > line_bytes; ++line) {
+    std::memmove(&bytes[line * line_bytes], &bytes[line * line_stride], line_bytes);
+  }
+  bytes.resize(lines.count * line_bytes);
+  return bytes;
+}
+
+TensorPiece whole_piece(const StoredTensor& stored) {
+  return piece_of(stored, {0, is_cut_by_columns(stored) ? stored.tensor.columns : stored.tensor.rows});
+}
+
+// Transposed values stay whole, since their rows are not together. No cut goes through a band, a run or a block.
+std::vector<TensorPiece> cut_into_pieces(const StoredTensor& stored, std::size_t most_bytes) {
+  const TensorPiece whole = whole_piece(stored);
+  if (stored.transposed || whole.bytes <= most_bytes) {
+    return {whole};
+  }
+  const Format& format = stored.tensor.format;
+  const int size = is_cut_by_columns(stored) ? whole.columns.count : whole.rows.count;
+  const int unit = format.encoding == Encoding::kFp8Block ? format.group : (format.is_quantized() ? kLongestRun : 1);
+  const int step = unit * std::max(1, static_cast<int>(most_bytes / (unit * ceil_div(whole.bytes, size))));
+  std::vector<TensorPiece> pieces;
+  for (int first = 0; first < size; first += step) {
+    pieces.push_back(piece_of(stored, {first, std::min(step, size - first)}));
+  }
+  return pieces;
+}
 
 std::span<Bf16> convert_to_bf16(std::span<std::byte> data, Dtype dtype) {
   if (dtype == Dtype::kFp16) {
@@ -75,6 +130,23 @@ void require_finite(const StoredTensor& stored) {
   for_each_run(stored, [&](std::span<const Bf16> values) { require_finite(stored, values); });
 }
 
+float largest_magnitude(std::span<const Bf16> values) {
+  std::int16_t most = 0;  // magnitudes are in the order of their bits
+  for (const Bf16 value : values) {
+    most = std::max(most, static_cast<std::int16_t>(value.bits & 0x7FFFU));
+  }
+  return to_float({static_cast<std::uint16_t>(most)});
+}
+
+float largest_magnitude(const StoredTensor& stored) {
+  float most = 0.0F;
+  for_each_run(stored, [&](std::span<const Bf16> values) {
+    require_finite(stored, values);
+    most = std::max(most, largest_magnitude(values));
+  });
+  return most;
+}
+
 std::size_t digest_of(const StoredTensor& stored) {
   std::string digests;
   for_each_run(stored, [&](std::span<const Bf16> values) {
@@ -85,6 +157,12 @@ std::size_t digest_of(const StoredTensor& stored) {
 
 std::string sample_of(const StoredTensor& stored) {
   constexpr std::size_t kElements = 128;
+  if (stored.spelling != nullptr) {
+    const std::size_t bytes = whole_piece(stored).bytes;
+    std::string codes(std::min(2 * kElements, bytes), '\0');
+    stored.file->read(stored.offset + ((bytes - codes.size()) / 2), std::as_writable_bytes(std::span(codes)));
+    return codes;
+  }
   const std::size_t count = std::min(kElements, stored.elements());
   std::vector<std::byte> buffer;
   return std::string(bytes_of(read_values(stored, (stored.elements() - count) / 2, count, buffer)));

@@ -1,11 +1,13 @@
 // A tensor as a checkpoint holds it, and its values as BF16.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "base/numbers.h"
 #include "model/tensor_source.h"
@@ -13,33 +15,83 @@
 
 namespace moebius {
 
-enum class Dtype : std::uint8_t { kBf16, kFp16, kFp32 };
+enum class Dtype : std::uint8_t { kBf16, kFp16, kFp32, kE4m3, kE8m0, kU8, kI32 };
 
-constexpr std::size_t element_bytes(Dtype dtype) { return dtype == Dtype::kFp32 ? 4 : 2; }
+inline constexpr std::array kFloatDtypes{Dtype::kBf16, Dtype::kFp16, Dtype::kFp32};
 
-// Rewrites `data` in place, and returns the start of it.
+// As safetensors spells it.
+std::string_view name_of(Dtype dtype);
+
+constexpr std::size_t element_bytes(Dtype dtype) {
+  if (dtype == Dtype::kBf16 || dtype == Dtype::kFp16) {
+    return 2;
+  }
+  return dtype == Dtype::kFp32 || dtype == Dtype::kI32 ? 4 : 1;
+}
+
+// From one of kFloatDtypes. Rewrites `data` in place, and returns the start of it.
 std::span<Bf16> convert_to_bf16(std::span<std::byte> data, Dtype dtype);
 
-// A tensor's elements lie together in one file, row by row, or column by column if `transposed`.
-struct StoredTensor {
-  Tensor tensor;
-  std::string_view name;  // of its entry in `file`
-  const TensorSource* file = nullptr;
+// Lines of elements in one file. They touch, unless another matrix's lie between them.
+struct StoredArray {
+  std::string_view name;               // of its entry in `file`
+  const TensorSource* file = nullptr;  // null if there is no such array
   std::uint64_t offset = 0;
   Dtype dtype = Dtype::kBf16;
+  std::size_t line_bytes = 0;
+  std::size_t line_stride = 0;
+
+  [[nodiscard]] std::uint64_t offset_of(Range lines) const { return offset + (lines.first * line_stride); }
+  // From the start of the first to the end of the last.
+  [[nodiscard]] std::size_t bytes_of(Range lines) const { return ((lines.count - 1) * line_stride) + line_bytes; }
+  // Without gaps.
+  [[nodiscard]] std::vector<std::byte> read(Range lines) const;
+};
+
+struct TensorSpelling;
+
+// Its own lines are its values' rows, or their columns if `transposed`. With a spelling they hold codes, as that says.
+// Without one, a tensor whose format is FP8 is quantized as it loads.
+struct StoredTensor : StoredArray {
+  Tensor tensor;
   bool transposed = false;
+
+  const TensorSpelling* spelling = nullptr;
+  StoredArray scales;
+  StoredArray zeros;
+  StoredArray global;
 
   [[nodiscard]] std::size_t elements() const { return static_cast<std::size_t>(tensor.rows) * tensor.columns; }
 };
+
+// A rectangle of a tensor, and the bytes of its file that hold the values or codes.
+struct TensorPiece {
+  const StoredTensor* stored = nullptr;
+  Range rows;
+  Range columns;
+  std::uint64_t offset = 0;
+  std::size_t bytes = 0;
+};
+
+// The whole tensor as one.
+TensorPiece whole_piece(const StoredTensor& stored);
+// Of at most `most_bytes` each, where it can be cut so finely.
+std::vector<TensorPiece> cut_into_pieces(const StoredTensor& stored, std::size_t most_bytes);
+
+// The bytes of a few of its values or codes, from the middle.
+std::string sample_of(const StoredTensor& stored);
+
+// The rest are for a tensor without a spelling.
 
 // `values` are some of `stored`'s. Throws an Error that names it if one is a NaN or an infinity.
 void require_finite(const StoredTensor& stored, std::span<const Bf16> values);
 // The same for all of its values, which it reads.
 void require_finite(const StoredTensor& stored);
 
+float largest_magnitude(std::span<const Bf16> values);
+float largest_magnitude(const StoredTensor& stored);
+
 // A hash of all of its values.
 std::size_t digest_of(const StoredTensor& stored);
-// The bytes of a few values from its middle.
-std::string sample_of(const StoredTensor& stored);
 
 }  // namespace moebius

@@ -27,6 +27,11 @@ WeightName name_expert(const ModelSpec& model, const Tensor& tensor, const std::
 
 }  // namespace
 
+std::string_view WeightName::module() const {
+  constexpr std::string_view kEnding = ".weight";
+  return std::string_view(name).substr(0, name.size() - (name.ends_with(kEnding) ? kEnding.size() : 0));
+}
+
 std::vector<WeightName> weight_names(const ModelSpec& model, const Tensor& tensor) {
   const Family& family = find_family(model.family);
   const TensorKind& kind = tensor_kind(tensor.role);

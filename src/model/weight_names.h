@@ -15,11 +15,14 @@ inline constexpr std::string_view kHeadName = "lm_head.weight";
 
 using Shape = std::vector<std::uint64_t>;
 
-// One way that a checkpoint may hold a tensor: as matrix `index` of those stacked in the entry `name`.
+// One way that a checkpoint may hold a tensor, unquantized: as matrix `index` of those stacked in the entry `name`.
 struct WeightName {
   std::string name;
   Shape shape;
   int index = 0;
+
+  // Without ".weight".
+  [[nodiscard]] std::string_view module() const;
 };
 
 // Every way, the published checkpoints' first.

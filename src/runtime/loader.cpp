@@ -1,171 +1,92 @@
 #include "runtime/loader.h"
 
 #include <algorithm>
-#include <array>
 #include <atomic>
 #include <deque>
 #include <future>
 #include <mutex>
-#include <ranges>
-#include <span>
 #include <vector>
 
-#include "base/error.h"
-#include "layout/placement.h"
-#include "runtime/host_array.h"
+#include "runtime/piece_uploader.h"
 
 namespace moebius {
 namespace {
 
-// Network storage wants many long requests at once. Each reader holds two buffers of this size.
+// Network storage wants many long requests at once. Each reader holds two buffers of about this size.
 constexpr std::size_t kReadBytes = std::size_t{16} << 20U;
 constexpr std::size_t kReaders = 16;
 constexpr std::string_view kJob = "Loading weights";
 
-// Some rows of a tensor, and the bytes of its file that hold them.
-struct Piece {
-  const StoredTensor* stored = nullptr;
-  Range rows;
-  std::uint64_t offset = 0;
-  std::size_t bytes = 0;
-};
-
-// Pieces that follow one another in a file.
+// Pieces that follow one another in a file, or whose rows alternate.
 struct Read {
-  std::vector<Piece> pieces;
+  std::vector<TensorPiece> pieces;
   std::size_t bytes = 0;
+  std::size_t room_bytes = 0;         // for rearranging any one of them
+  std::shared_future<float> largest;  // of a lone piece's tensor, if all its pieces are to share one scale
 
-  [[nodiscard]] bool can_take(const Piece& next) const {
-    const Piece& first = pieces.front();
-    return first.stored->file == next.stored->file && first.offset + bytes == next.offset &&
-           bytes + next.bytes <= kReadBytes;
+  [[nodiscard]] bool can_take(const TensorPiece& next) const {
+    const TensorPiece& first = pieces.front();
+    return !largest.valid() && first.stored->file == next.stored->file && next.offset >= first.offset &&
+           next.offset <= first.offset + bytes && next.offset + next.bytes <= first.offset + kReadBytes;
   }
 };
 
-// Cuts large tensors up and joins small ones. A transposed one stays whole, since its rows are not together.
+// Cuts large tensors up, joins small ones, and leaves out what none of `ranks` holds.
 std::vector<Read> plan_reads(const Checkpoint& checkpoint, const Deployment& deployment, Layout layout, Range ranks) {
-  const auto is_needed = [&](const Piece& piece) {
-    return std::ranges::any_of(std::views::iota(ranks.first, ranks.end()), [&](int rank) {
-      const Range held = place_tensor(deployment, piece.stored->tensor, rank, layout).share.rows;
-      return std::max(held.first, piece.rows.first) < std::min(held.end(), piece.rows.end());
-    });
-  };
   std::vector<Read> reads;
   for (const StoredTensor& stored : checkpoint.tensors()) {
-    const int rows = stored.tensor.rows;
-    const std::size_t row_bytes = stored.tensor.columns * element_bytes(stored.dtype);
-    const int step = stored.transposed ? rows : static_cast<int>(kReadBytes / row_bytes);
-    for (int first = 0; first < rows; first += step) {
-      const int count = std::min(step, rows - first);
-      const Piece piece{&stored, {first, count}, stored.offset + (first * row_bytes), count * row_bytes};
-      if (!is_needed(piece)) {
+    const std::vector<TensorPiece> pieces = cut_into_pieces(stored, kReadBytes);
+    std::shared_future<float> largest;
+    if (pieces.size() > 1 && stored.spelling == nullptr && stored.tensor.format.encoding == Encoding::kFp8Tensor) {
+      largest = std::async(std::launch::deferred, [&stored] { return largest_magnitude(stored); });
+    }
+    for (const TensorPiece& piece : pieces) {
+      std::size_t room_bytes = 0;
+      for (int rank = ranks.first; rank < ranks.end(); ++rank) {
+        const Placement placement = place_tensor(deployment, stored.tensor, rank, layout);
+        const std::optional<Share> part = overlap_of(piece, placement.share);
+        room_bytes = std::max(room_bytes, part ? rearranged_bytes(piece, placement, *part) : 0);
+      }
+      if (room_bytes == 0) {
         continue;
       }
-      if (reads.empty() || !reads.back().can_take(piece)) {
-        reads.emplace_back();
+      if (reads.empty() || largest.valid() || !reads.back().can_take(piece)) {
+        reads.push_back({.largest = largest});
       }
-      reads.back().pieces.push_back(piece);
-      reads.back().bytes += piece.bytes;
+      Read& read = reads.back();
+      read.pieces.push_back(piece);
+      read.bytes = std::max<std::size_t>(read.bytes, piece.offset + piece.bytes - read.pieces.front().offset);
+      read.room_bytes = std::max(read.room_bytes, room_bytes);
     }
   }
   return reads;
-}
-
-// `target` is [rows][columns]. Goes tile by tile, so that each cache line on either side is fetched once.
-void transpose(const Bf16* source, Bf16* target, std::size_t rows, std::size_t columns) {
-  constexpr std::size_t kTile = 32;
-  std::array<std::array<Bf16, kTile>, kTile> tile;
-  for (std::size_t column = 0; column < columns; column += kTile) {  // a hidden size: a multiple of the tile
-    for (std::size_t row = 0; row < rows; row += kTile) {
-      const std::size_t height = std::min(kTile, rows - row);
-      for (std::size_t c = 0; c < kTile; ++c) {
-        for (std::size_t r = 0; r < height; ++r) {
-          tile[r][c] = source[((column + c) * rows) + row + r];
-        }
-      }
-      for (std::size_t r = 0; r < height; ++r) {
-        std::ranges::copy(tile[r], target + ((row + r) * columns) + column);
-      }
-    }
-  }
 }
 
 // One thread's buffers: what was read, and room for the same elements rearranged.
 class Reader {
  public:
   Reader(const Deployment& deployment, Layout layout, Backend& backend, std::size_t bytes)
-      : deployment_(deployment), layout_(layout), backend_(backend), raw_(backend, bytes), spare_(backend, bytes / 2) {}
+      : raw_(backend, bytes), uploader_(deployment, layout, backend, bytes) {}
 
   // Even if it throws, no upload is left reading the buffers.
   void load(const Read& read) {
     try {
-      start_uploads(read);
-    } catch (const Error&) {
-      wait_for_uploads();
+      const TensorPiece& first = read.pieces.front();
+      first.stored->file->read(first.offset, {raw_.data(), read.bytes});
+      for (const TensorPiece& piece : read.pieces) {
+        uploader_.start(piece, {&raw_[piece.offset - first.offset], piece.bytes},
+                        read.largest.valid() ? std::optional(read.largest.get()) : std::nullopt);
+      }
+    } catch (...) {
+      uploader_.wait();
       throw;
     }
-    wait_for_uploads();
+    uploader_.wait();
   }
 
  private:
-  void start_uploads(const Read& read) {
-    const Range ranks = backend_.local_ranks();
-    const Piece& first = read.pieces.front();
-    first.stored->file->read(first.offset, {raw_.data(), read.bytes});
-    for (const Piece& piece : read.pieces) {
-      const std::size_t start = piece.offset - first.offset;
-      const std::span<const Bf16> converted = convert_to_bf16({&raw_[start], piece.bytes}, piece.stored->dtype);
-      require_finite(*piece.stored, converted);
-      const Bf16* values = converted.data();
-      Bf16* spare = &spare_[start / sizeof(Bf16)];
-      if (piece.stored->transposed) {
-        transpose(values, spare, piece.rows.count, piece.stored->tensor.columns);
-        values = spare;
-      }
-      for (int rank = ranks.first; rank < ranks.end(); ++rank) {
-        upload(piece, values, spare, rank);
-      }
-    }
-  }
-
-  void wait_for_uploads() {
-    for (int rank = backend_.local_ranks().first; rank < backend_.local_ranks().end(); ++rank) {
-      backend_.device(rank).wait();
-    }
-  }
-
-  void upload(const Piece& piece, const Bf16* values, Bf16* spare, int rank) {
-    const Placement placement = place_tensor(deployment_, piece.stored->tensor, rank, layout_);
-    const Share& share = placement.share;
-    const int first_row = std::max(share.rows.first, piece.rows.first);
-    const std::ptrdiff_t rows = std::min(share.rows.end(), piece.rows.end()) - first_row;
-    if (rows <= 0 || share.columns.count == 0) {
-      return;
-    }
-    const std::ptrdiff_t all_columns = piece.stored->tensor.columns;
-    const std::ptrdiff_t columns = share.columns.count;
-    const Bf16* source = values + ((first_row - piece.rows.first) * all_columns) + share.columns.first;
-    if (columns < all_columns) {  // ranks' columns are then disjoint, and no such tensor is transposed
-      Bf16* packed = spare + (share.columns.first * rows);
-      for (std::ptrdiff_t row = 0; row < rows; ++row) {
-        std::copy_n(source + (row * all_columns), columns, packed + (row * columns));
-      }
-      source = packed;
-    }
-    Device& device = backend_.device(rank);
-    auto* target = reinterpret_cast<Bf16*>(&device.arena()[placement.offsets[0]]);
-    const std::ptrdiff_t rows_at_once = placement.stride == columns ? rows : 1;  // padding stays zero
-    for (std::ptrdiff_t row = 0; row < rows; row += rows_at_once) {
-      device.upload(target + ((first_row - share.rows.first + row) * placement.stride), source + (row * columns),
-                    rows_at_once * columns * sizeof(Bf16));
-    }
-  }
-
-  const Deployment& deployment_;
-  Layout layout_;
-  Backend& backend_;
   HostArray<std::byte> raw_;
-  HostArray<Bf16> spare_;
+  PieceUploader uploader_;
 };
 
 }  // namespace
@@ -180,7 +101,7 @@ void load_weights(const Checkpoint& checkpoint, const Deployment& deployment, La
   std::size_t longest_bytes = 0;
   for (const Read& read : reads) {
     total_bytes += read.bytes;
-    longest_bytes = std::max(longest_bytes, read.bytes);
+    longest_bytes = std::max({longest_bytes, read.bytes, read.room_bytes});
   }
   // Huge experts mean fewer readers, not more memory.
   const std::size_t reader_count =

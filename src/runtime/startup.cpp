@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "layout/kv_moves.h"
+#include "model/quantized/names.h"
 #include "runtime/model_dimensions.h"
 #include "runtime/mover.h"
 #include "runtime/page_writer.h"
@@ -27,6 +28,7 @@ std::size_t plan_bytes(const ModelSpec& model, const Sharding& sharding, const C
 void log_deployment(const Deployment& deployment, const DeploymentOptions& options) {
   const MemoryMap& memory = deployment.memory;
   const Capacity& capacity = deployment.capacity;
+  spdlog::info("The weights are {}", describe_formats(deployment.model));
   spdlog::info("Each rank has {:.2f} GiB of weights, {:.2f} GiB of KV cache and {:.2f} GiB of buffers",
                to_gib(memory.kv - memory.weights), to_gib(memory.total_bytes - memory.kv), to_gib(memory.weights));
   if (capacity.runs(Layout::kTp)) {

@@ -19,7 +19,7 @@ class EndTokensTest : public FolderTest {
 
   [[nodiscard]] std::vector<TokenId> with(const std::string& ids) const {
     write("generation_config.json", R"({"eos_token_id": )" + ids + "}");
-    return read_served_model("model", folder_, "").spec.end_tokens;
+    return read_served_model("model", folder_, {}).spec.end_tokens;
   }
 };
 
@@ -32,7 +32,7 @@ TEST_F(EndTokensTest, ComeFromBothConfigs) {
 TEST_F(EndTokensTest, LieInTheVocabulary) { EXPECT_THAT(with("[10, 9, 151645]"), ElementsAre(4, 9)); }
 
 TEST_F(EndTokensTest, OfTheConfigCanBeOverridden) {
-  EXPECT_THAT(read_served_model("model", folder_, R"({"eos_token_id": 5})").spec.end_tokens, ElementsAre(5));
+  EXPECT_THAT(read_served_model("model", folder_, {R"({"eos_token_id": 5})"}).spec.end_tokens, ElementsAre(5));
 }
 
 TEST_F(EndTokensTest, MustBeTokenIds) {

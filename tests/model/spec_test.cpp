@@ -119,7 +119,7 @@ TEST(Spec, RefusesByName) {
       {R"({"rope_scaling": {"factor": 4}})", "\"factor\" but no rope_type"},
       {R"({"rope_parameters": {"original_max_position_embeddings": 64}})", "no rope_type"},
       {R"({"rope_scaling": {"type": "yarn", "factor": 4, "beta_fats": 8}})", "sets \"beta_fats\""},
-      {R"({"quantization_config": {"quant_method": "fp8"}})", "quantization_config"},
+      {R"({"quantization_config": {"quant_method": "bitsandbytes"}})", "quantization_config.quant_method"},
       {R"({"rope_scaling": {"type": "dynamic"}})", "\"dynamic\", and RoPE scaling"},
       {R"({"rope_parameters": {"rope_type": "longrope"}})", "\"longrope\", and RoPE scaling"},
       {R"({"rope_parameters": {"rope_type": "yarn"}})", "has no factor"},

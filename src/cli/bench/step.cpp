@@ -41,7 +41,7 @@ void bench_step(const BenchStepOptions& given) {
     layouts = {Layout::kTp};
     launch.engine.runtime.deployment.switching = false;
   }
-  const ModelSpec model = read_model_spec(folder, launch.hf_overrides);
+  const ModelSpec model = read_model_spec(folder, launch.model_options());
 
   Ceilings ceilings = backend->measure_ceilings();
   for (const auto rate : {&Ceilings::read_bytes_per_second, &Ceilings::flops_per_second}) {

@@ -27,7 +27,7 @@ Systems::Systems(LaunchOptions launch, const std::string& benchmark, Report& rep
     throw Error("on one rank the layouts are the same; pass --ranks 2, 4 or 8, which may share a card");
   }
   const auto [backend, folder] = prepare_launch(launch_);
-  model_ = read_model_spec(folder, launch_.hf_overrides);
+  model_ = read_model_spec(folder, launch_.model_options());
   if (backend->ranks() == 1) {
     throw Error("TP cannot split this model's heads, so there are no layouts to compare; time it with `bench step`");
   }

@@ -59,7 +59,8 @@ void run_demo(const DemoOptions& options) {
   RuntimeOptions runtime{.deployment = kDeployment, .progress = make_progress_display()};
   runtime.checkpoint = fetch_model(options, runtime.progress, view);
   ServedModel model = runtime.checkpoint
-                          ? read_served_model(options.model.value_or(std::string(kDemoModel)), *runtime.checkpoint, {})
+                          ? read_served_model(options.model.value_or(std::string(kDemoModel)), *runtime.checkpoint,
+                                              {.uses_weights = true})
                           : ServedModel{.name = std::string(kBuiltInName), .spec = parse_model_spec(kBuiltInConfig)};
   runtime.deployment.max_model_len = std::min(kDeployment.max_model_len, std::optional(model.spec.max_positions));
   if (most_tp_ranks(model.spec) == 1) {

@@ -72,7 +72,7 @@ LocalClient start_local_client(const GenerateOptions& options) {
   }
   auto [backend, folder] = prepare_launch(launch);
   const std::string name = to_valid_utf8(options.served_model_name.value_or(launch.model));
-  ServedModel model = read_served_model(name, folder, launch.hf_overrides, launch.chat);
+  ServedModel model = read_served_model(name, folder, launch.model_options(), launch.chat);
   if (!options.input && !model.tokenizer) {
     throw Error("the model has no tokenizer.json, so it takes only token ids: put them in a file for --input");
   }

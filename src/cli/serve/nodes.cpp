@@ -18,6 +18,7 @@
 #include "base/error.h"
 #include "cli/serve/stopping.h"
 #include "model/architecture.h"
+#include "model/quantized/names.h"
 
 namespace moebius {
 namespace {
@@ -126,12 +127,14 @@ std::filesystem::path fetch_model_together(Network& network, LaunchOptions& laun
     all_or_none(&network, [&] {
       if (turn == own_turn) {
         folder = fetch_model(launch, limits);
-        model = read_model_spec(folder, launch.hf_overrides);
+        model = read_model_spec(folder, launch.model_options());
       }
     });
   }
   Facts facts = architecture_of(model);
   facts.emplace_back("max_position_embeddings", std::to_string(model.max_positions));
+  facts.emplace_back("the weights' formats", describe_formats(model));
+  facts.emplace_back("the digest of each tensor's format", digest_formats(model));
   agree(network, facts, "give all of them the same model");
   if (!network.leads()) {
     launch.engine.runtime.progress = {};

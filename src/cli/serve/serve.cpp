@@ -95,7 +95,7 @@ void lead(const ServeOptions& options, LaunchOptions launch) {
   };
   auto [backend, folder] = network == nullptr ? prepare_launch(launch) : prepare_together(*network, launch);
   ServedModel model = read_served_model(to_valid_utf8(options.served_model_name.value_or(launch.model)), folder,
-                                        launch.hf_overrides, launch.chat);
+                                        launch.model_options(), launch.chat);
   if (!model.tokenizer) {
     spdlog::warn("the model has no tokenizer.json: prompts must be token ids, and replies have no text");
   }
@@ -131,7 +131,7 @@ void lead(const ServeOptions& options, LaunchOptions launch) {
 void follow(Network& network, LaunchOptions launch) {
   spdlog::set_level(std::max(spdlog::get_level(), spdlog::level::warn));
   auto [backend, folder] = prepare_together(network, launch);
-  const ModelSpec model = read_model_spec(folder, launch.hf_overrides);
+  const ModelSpec model = read_model_spec(folder, launch.model_options());
   RankGroup ranks(std::move(backend), model, launch.engine.runtime);
   allow_orderly_stop();
   const std::jthread relay([&network] {

@@ -41,7 +41,7 @@ constexpr auto kSpellings = std::to_array<Spelling>({
 });
 
 // What the answer's text must be.
-struct Format {
+struct AskedFormat {
   std::string field;
   std::optional<Schema> schema;
   Constraint other;  // if it is not JSON
@@ -94,8 +94,8 @@ std::string read_lark(const RequestFields& fields, std::string_view name) {
   }
 }
 
-Format read_format(const RequestFields& fields, std::string_view name, Kind kind, GrammarCost& cost) {
-  Format format{.field = fields.path_of(name)};
+AskedFormat read_format(const RequestFields& fields, std::string_view name, Kind kind, GrammarCost& cost) {
+  AskedFormat format{.field = fields.path_of(name)};
   if (kind == Kind::kSchema) {
     format.schema = read_schema(fields, name, cost);
   } else if (kind == Kind::kChoice) {
@@ -136,7 +136,7 @@ std::optional<std::string> read_whitespace(const RequestFields& fields, const Re
   return pattern ? pattern : fields.string("guided_whitespace_pattern");
 }
 
-std::optional<Format> read_only_format(const RequestFields& fields, GrammarCost& cost) {
+std::optional<AskedFormat> read_only_format(const RequestFields& fields, GrammarCost& cost) {
   const RequestFields structured = fields.object("structured_outputs");
   if (structured.flag("disable_additional_properties")) {
     structured.reject("disable_additional_properties", "is not supported: say so in the schema");
@@ -144,7 +144,7 @@ std::optional<Format> read_only_format(const RequestFields& fields, GrammarCost&
   if (structured.find("structural_tag") != nullptr) {
     structured.reject("structural_tag", "is not supported: use `tools` with `strict`");
   }
-  std::vector<Format> formats;
+  std::vector<AskedFormat> formats;
   if (std::optional<Schema> schema = read_response_format(fields, cost)) {
     formats.push_back({.field = "response_format", .schema = std::move(schema)});
   }
@@ -234,7 +234,7 @@ ToolChoice read_tool_choice(const RequestFields& fields, std::vector<Tool>& tool
 
 AnswerForm read_answer_form(const RequestFields& fields, const ServedModel& model) {
   GrammarCost cost;
-  const std::optional<Format> format = read_only_format(fields, cost);
+  const std::optional<AskedFormat> format = read_only_format(fields, cost);
   if (format) {
     cost.check(format->field);
   }

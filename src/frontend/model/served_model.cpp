@@ -47,13 +47,13 @@ void validate(const ServedModelOptions& options) {
   }
 }
 
-ServedModel read_served_model(std::string name, const std::filesystem::path& folder, std::string_view hf_overrides,
+ServedModel read_served_model(std::string name, const std::filesystem::path& folder, const ModelOptions& reading,
                               const ServedModelOptions& options) {
   validate(options);
   ServedModel model{.name = std::move(name),
-                    .spec = read_model_spec(folder, hf_overrides),
+                    .spec = read_model_spec(folder, reading),
                     .folder = std::filesystem::absolute(folder),
-                    .hf_overrides = std::string(hf_overrides)};
+                    .hf_overrides = reading.hf_overrides};
   read_generation_config(model);
   if (Tokenizer::exists_in(folder)) {
     // A chat model that was tuned from a base model often names the end of its turn nowhere else.

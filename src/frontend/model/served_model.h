@@ -50,7 +50,7 @@ struct ServedModelOptions {
 void validate(const ServedModelOptions& options);
 
 // Reads all but the weights. Validates too.
-ServedModel read_served_model(std::string name, const std::filesystem::path& folder, std::string_view hf_overrides,
+ServedModel read_served_model(std::string name, const std::filesystem::path& folder, const ModelOptions& reading,
                               const ServedModelOptions& options = {});
 
 }  // namespace moebius

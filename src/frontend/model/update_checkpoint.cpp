@@ -11,8 +11,8 @@ std::shared_ptr<const Checkpoint> open_update(const std::filesystem::path& folde
   if (std::error_code unreadable; !std::filesystem::is_directory(folder, unreadable)) {
     throw Error("`" + excerpt(folder.native()) + "` is not a folder on the engine's machine");
   }
-  if (const std::filesystem::path config = folder / "config.json"; is_present(config)) {
-    require_same_architecture(parse_model_spec(read_text_file(config), model.hf_overrides), model.spec);
+  if (is_present(folder / "config.json")) {
+    require_same_architecture(read_model_spec(folder, {.hf_overrides = model.hf_overrides}), model.spec);
   }
   auto checkpoint = std::make_shared<const Checkpoint>(folder, model.spec);
   checkpoint->screen_values();

@@ -1,0 +1,243 @@
+#include "model/quantized/parts.h"
+
+#include <algorithm>
+#include <array>
+#include <format>
+#include <utility>
+
+#include "base/error.h"
+#include "model/quantized/names.h"
+
+namespace moebius {
+namespace {
+
+constexpr std::array kWordDtype{Dtype::kI32};
+
+std::array<Dtype, 1> dtype_of_codes(CodeOrder order) {
+  if (order == CodeOrder::kPairs || order == CodeOrder::kPairBlocks) {
+    return {Dtype::kU8};
+  }
+  return {order == CodeOrder::kBytes ? Dtype::kE4m3 : Dtype::kI32};
+}
+
+Shape shape_of_codes(CodeOrder order, std::uint64_t rows, std::uint64_t columns) {
+  switch (order) {
+    case CodeOrder::kPairs:
+      return {rows, ceil_div(columns, 2)};
+    case CodeOrder::kPairBlocks:
+      return {rows, ceil_div(columns, 32), 16};
+    case CodeOrder::kWords:
+      return {rows, ceil_div(columns, 8)};
+    case CodeOrder::kGptqWords:
+      return {ceil_div(columns, 8), rows};
+    case CodeOrder::kAwqWords:
+      return {columns, ceil_div(rows, 8)};
+    case CodeOrder::kBytes:
+      break;
+  }
+  return {rows, columns};
+}
+
+// Those that the encoding holds exactly.
+std::vector<Dtype> dtypes_of_scales(Encoding encoding) {
+  switch (encoding) {
+    case Encoding::kFp8Block:
+      return {Dtype::kFp32, Dtype::kBf16, Dtype::kFp16, Dtype::kE8m0};
+    case Encoding::kMxfp4:
+      return {Dtype::kU8, Dtype::kE8m0};
+    case Encoding::kNvfp4:
+      return {Dtype::kE4m3};
+    case Encoding::kInt4:
+      return {Dtype::kBf16};
+    case Encoding::kInt4Fp16:
+      return {Dtype::kFp16};
+    default:
+      return {kFloatDtypes.begin(), kFloatDtypes.end()};
+  }
+}
+
+std::uint64_t groups_in(const Tensor& tensor) {
+  return tensor.format.group == 0 ? 1 : ceil_div(tensor.columns, tensor.format.group);
+}
+
+bool is_stacked(const WeightName& weight) { return weight.shape.size() == 3; }
+
+void require_plain_groups(const StoredArray& stored, const Tensor& tensor) {
+  std::vector<std::int32_t> groups(tensor.columns);
+  stored.file->read(stored.offset, std::as_writable_bytes(std::span(groups)));
+  const int size = tensor.format.group == 0 ? tensor.columns : tensor.format.group;
+  for (int first = 0; first < tensor.columns; first += size) {
+    const auto members = std::span(groups).subspan(first, std::min(size, tensor.columns - first));
+    if (std::ranges::count(members, first / size) != std::ssize(members)) {
+      throw Error(
+          std::format("tensor {} scatters a group's columns (act-order), which is not supported; use a checkpoint "
+                      "without desc_act",
+                      stored.name));
+    }
+  }
+}
+
+void require_no_bias(const StoredArray& stored) {
+  std::vector<std::byte> bytes = stored.read({0, 1});
+  if (largest_magnitude(convert_to_bf16(bytes, stored.dtype)) != 0.0F) {
+    throw Error(std::format("tensor {} is not zero, but the config gives that module no bias", stored.name));
+  }
+}
+
+}  // namespace
+
+QuantizedParts::QuantizedParts(const Directory& directory, const Dialect& dialect, const Tensor& tensor,
+                               const WeightName& weight)
+    : spelling_(*find_spelling(dialect.method, tensor.format.encoding)),
+      weight_(weight),
+      tensor_(tensor),
+      needs_zeros_(spelling_.is_transposed() || (dialect.zero_points && tensor.format.encoding == Encoding::kInt4Wide)),
+      rows_(weight.shape[weight.shape.size() - 2]),
+      codes_(directory.find(name_with(weight, spelling_.codes))) {
+  const auto find = [&](std::string_view ending) {
+    return ending.empty() ? nullptr : directory.find(name_with(weight, ending));
+  };
+  if (codes_ != nullptr && spelling_.codes.empty() && codes_->has_dtype(kFloatDtypes)) {
+    codes_ = nullptr;
+  }
+  for (const std::string_view ending : spelling_.scales) {
+    scales_ = scales_ == nullptr ? find(ending) : scales_;
+  }
+  zeros_ = find(spelling_.zeros);
+  global_ = find(spelling_.global);
+}
+
+std::vector<const FoundEntry*> QuantizedParts::present() const {
+  std::vector<const FoundEntry*> parts{codes_, scales_, zeros_, global_};
+  std::erase(parts, nullptr);
+  return parts;
+}
+
+bool QuantizedParts::has_codes() const {
+  return codes_ != nullptr && codes_->has_dtype(dtype_of_codes(spelling_.order));
+}
+
+std::string QuantizedParts::missing() const {
+  for (const auto& [lacks, ending] : {std::pair(codes_ == nullptr, spelling_.codes),
+                                      {scales_ == nullptr, spelling_.scales[0]},
+                                      {zeros_ == nullptr && needs_zeros_, spelling_.zeros},
+                                      {global_ == nullptr && !spelling_.global.empty(), spelling_.global}}) {
+    if (lacks) {
+      return std::format("tensor {} is missing{}, and {} needs it beside {}", name_with(weight_, ending),
+                         ending.empty() ? " or not quantised" : "", describe(tensor_.format),
+                         present().front()->entry->name);
+    }
+  }
+  return {};
+}
+
+Format QuantizedParts::exact_format() {
+  Encoding& encoding = tensor_.format.encoding;
+  if (traits_of(encoding).element == Element::kInt4 && scales_ != nullptr) {
+    const bool is_asymmetric = spelling_.is_transposed() ? encoding == Encoding::kInt4Wide : needs_zeros_;
+    encoding = Encoding::kInt4Wide;
+    for (const Encoding narrow : {Encoding::kInt4, Encoding::kInt4Fp16}) {
+      encoding = !is_asymmetric && scales_->has_dtype(dtypes_of_scales(narrow)) ? narrow : encoding;
+    }
+  }
+  std::ignore = checked();
+  return tensor_.format;
+}
+
+// `shapes` are those of one expert's, and start with its lines.
+StoredArray QuantizedParts::slice(const FoundEntry& found, std::span<const Dtype> dtypes,
+                                  std::vector<Shape> shapes) const {
+  const std::uint64_t lines = shapes[0][0];
+  const std::uint64_t experts = is_stacked(weight_) ? weight_.shape[0] : 1;
+  const std::uint64_t matrices = rows_ / tensor_.rows;
+  if (is_stacked(weight_)) {
+    std::ranges::for_each(shapes, [&](Shape& shape) { shape.insert(shape.begin(), experts); });
+  }
+  StoredArray array = found.checked(dtypes, shapes, describe(tensor_.format));
+  const std::uint64_t expert_bytes = array.line_bytes / experts;
+  array.line_bytes = array.line_stride = expert_bytes / lines;
+  array.offset += weight_.index / matrices * expert_bytes;
+  if (spelling_.order == CodeOrder::kPairBlocks) {
+    array.offset += weight_.index % matrices * array.line_bytes;
+    array.line_stride *= matrices;
+  } else {
+    array.offset += weight_.index % matrices * (lines / matrices) * array.line_bytes;  // both have a lone line
+  }
+  return array;
+}
+
+StoredArray QuantizedParts::checked_scalar(const FoundEntry& found) const {
+  return slice(found, kFloatDtypes, {{1}, {}, {1, 1}});
+}
+
+StoredArray QuantizedParts::checked_scales() const {
+  const Format& format = tensor_.format;
+  const std::vector<Dtype> dtypes = dtypes_of_scales(format.encoding);
+  const std::uint64_t groups = groups_in(tensor_);
+  switch (format.encoding) {
+    case Encoding::kFp8Tensor:
+      return checked_scalar(*scales_);
+    case Encoding::kFp8Channel:
+      return slice(*scales_, dtypes, {{rows_, 1}, {rows_}});
+    case Encoding::kFp8Block: {
+      const std::uint64_t lines = ceil_div(rows_, format.group);
+      return slice(*scales_, dtypes, {{lines, groups}, {lines, 1, groups, 1}});
+    }
+    default:
+      return slice(*scales_, dtypes, {spelling_.is_transposed() ? Shape{groups, rows_} : Shape{rows_, groups}});
+  }
+}
+
+StoredTensor QuantizedParts::checked() const {
+  if (codes_ != nullptr) {  // a wrong type explains more than a scale that is missing because of it
+    std::ignore =
+        codes_->checked(dtype_of_codes(spelling_.order), std::array{codes_->entry->shape}, describe(tensor_.format));
+  }
+  if (const std::string complaint = missing(); !complaint.empty()) {
+    throw Error(complaint);
+  }
+  const int block = tensor_.format.encoding == Encoding::kFp8Block ? tensor_.format.group : 1;
+  if (std::cmp_not_equal(rows_, tensor_.rows) &&
+      (spelling_.is_transposed() || tensor_.rows % (zeros_ != nullptr ? 8 : block) != 0)) {
+    throw Error(std::format("tensor {} fuses gate and up, which cannot be parted in {}; store the experts one by one",
+                            codes_->entry->name, describe(tensor_.format)));
+  }
+  StoredTensor stored{
+      slice(*codes_, dtype_of_codes(spelling_.order), {shape_of_codes(spelling_.order, rows_, tensor_.columns)}),
+      tensor_};
+  stored.spelling = &spelling_;
+  stored.scales = checked_scales();
+  if (zeros_ != nullptr) {
+    const std::uint64_t words = ceil_div(rows_, 8);
+    const std::uint64_t groups = groups_in(tensor_);
+    stored.zeros =
+        slice(*zeros_, kWordDtype, {spelling_.is_transposed() ? Shape{groups, words} : Shape{words, groups}});
+  }
+  if (global_ != nullptr) {
+    stored.global = checked_scalar(*global_);
+  }
+  return stored;
+}
+
+void take_redundant_parts(Directory& directory, const ModelSpec& model, const Tensor& tensor, const WeightName& weight,
+                          std::vector<std::function<void()>>& checks) {
+  const TensorSpelling& spelling = *find_spelling(model.dialect.method, tensor.format.encoding);
+  const auto take = [&](std::string_view ending, std::span<const Dtype> dtypes, std::uint64_t size) {
+    const FoundEntry* found = directory.take(name_with(weight, ending));
+    return found == nullptr ? StoredArray{} : found->checked(dtypes, std::array{Shape{size}}, "the config");
+  };
+  if (!spelling.group_index.empty()) {
+    if (const StoredArray groups = take(spelling.group_index, kWordDtype, tensor.columns); groups.file != nullptr) {
+      checks.emplace_back([=] { require_plain_groups(groups, tensor); });
+    }
+  }
+  const bool projects_heads = tensor.role == Role::kQuery || tensor.role == Role::kKey || tensor.role == Role::kValue;
+  const bool has_bias = projects_heads ? model.qkv_bias : tensor.role == Role::kOutput && model.output_bias;
+  if (spelling.is_transposed() && !has_bias) {
+    if (const StoredArray bias = take(".bias", kFloatDtypes, tensor.rows); bias.file != nullptr) {
+      checks.emplace_back([=] { require_no_bias(bias); });
+    }
+  }
+}
+
+}  // namespace moebius

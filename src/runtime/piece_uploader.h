@@ -1,0 +1,50 @@
+// Takes pieces of tensors from a checkpoint's bytes to each rank's share in its arena.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <span>
+
+#include "layout/placement.h"
+#include "model/quantized/piece.h"
+#include "runtime/host_array.h"
+
+namespace moebius {
+
+// The part of a piece that lies in a share. Nothing if there is none.
+std::optional<Share> overlap_of(const TensorPiece& piece, const Share& share);
+
+// The room that a PieceUploader needs for that part.
+std::size_t rearranged_bytes(const TensorPiece& piece, const Placement& placement, const Share& part);
+
+// For one thread.
+class PieceUploader {
+ public:
+  PieceUploader(const Deployment& deployment, Layout layout, Backend& backend, std::size_t room_bytes)
+      : deployment_(deployment),
+        layout_(layout),
+        backend_(backend),
+        room_(backend, room_bytes),
+        room_bytes_(room_bytes) {}
+
+  // `bytes` are the piece's, in a HostArray. It may rewrite them, and reads them until `wait` returns. See
+  // quantize_piece for `largest`. Throws an Error that names a tensor with a value out of range.
+  void start(const TensorPiece& piece, std::span<std::byte> bytes, std::optional<float> largest);
+  void wait();
+
+ private:
+  // Valid until the next call.
+  std::byte* take_room(std::size_t bytes);
+  void start_values(const TensorPiece& piece, const Bf16* values);
+  void start_quantized(const TensorPiece& piece);
+
+  const Deployment& deployment_;
+  Layout layout_;
+  Backend& backend_;
+  HostArray<std::byte> room_;
+  std::size_t room_bytes_;
+  std::size_t taken_bytes_ = 0;
+  QuantizedPiece quantized_;
+};
+
+}  // namespace moebius
