@@ -5,7 +5,6 @@
 
 #include "backend/cpu/project.h"
 #include "backend/cpu/rows.h"
-#include "device/dummy_values.h"
 
 namespace moebius::cpu {
 
@@ -42,9 +41,7 @@ void CpuOps::write_table(std::int32_t* table, const TableWrite* writes, int coun
 void CpuOps::fill(const DummyFill& fill) {
   rank_.thread_pool.for_each(fill.rows.count, 64, [&](int row, int /*thread*/) {
     if (fill.packed.format.is_quantized()) {
-      for (int column = 0; column < fill.columns.count; column += kBand) {
-        fill_packed(fill, row, column);
-      }
+      kernels().fill_packed_row(fill, row);
     } else {
       kernels().fill_row(fill, fill.rows.first + row, row_of(fill.data, row, fill.columns.count));
     }

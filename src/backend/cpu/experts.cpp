@@ -109,7 +109,7 @@ class Experts {
     const FloatRows up{gate[count], count, intermediate.count};
     for (int i = 0; i < count; ++i) {
       const int row = choice(block, i) / rank_.dimensions.experts_per_token;
-      kernels().pack(row_of(routed_.inputs, row, hidden_), hidden_, x[i]);
+      kernels().packer_for(weights_.gate)(row_of(routed_.inputs, row, hidden_), hidden_, x[i]);
     }
     multiply(x, some_rows(weights_.gate, intermediate, block.expert), gate, scratch);
     multiply(x, some_rows(weights_.up, intermediate, block.expert), up, scratch);
@@ -136,8 +136,8 @@ class Experts {
     const FloatRows x{scratch.inputs, block.choices.count, weights_.width + kRowPadding};
     const FloatRows y{scratch.outputs, x.count, columns.count};
     for (int i = 0; i < x.count; ++i) {
-      narrow(std::span(activations(block)[i], weights_.width), scratch.widened);
-      kernels().pack(scratch.widened, weights_.width, x[i]);
+      narrow(std::span(activations(block)[i], weights_.width), scratch.widened.weights);
+      kernels().packer_for(weights_.down)(scratch.widened.weights, weights_.width, x[i]);
     }
     multiply(x, some_rows(weights_.down, columns, block.expert), y, scratch);
     for (int i = 0; i < y.count; ++i) {

@@ -19,6 +19,7 @@
 #include <hwy/highway.h>
 
 #include "backend/cpu/products-inl.h"
+#include "backend/cpu/quantized-inl.h"
 #if HWY_TARGET == HWY_AVX3
 #include "backend/cpu/amx-inl.h"
 #endif
@@ -112,24 +113,36 @@ HWY_FLATTEN void fill_row(const DummyFill& fill, int row, Bf16* values) {
   }
 }
 
+HWY_FLATTEN void fill_packed_row(const DummyFill& fill, int row) {
+  const DummyFill unaliased = fill;
+  for (int column = 0; column < unaliased.columns.count; column += kBand) {
+    fill_packed(unaliased, row, column);
+  }
+}
+
 std::vector<Kernels> tables() {
   std::vector<Kernels> usable = {{.instruction_set = hwy::TargetName(HWY_TARGET),
                                   .dot = dot,
                                   .axpy = axpy,
-                                  .pack = pack,
+                                  .dot_quantized = dot_quantized<WidenedProduct{dot, kFewestWidenedRows, 0}>,
+.pack = pack,
+.pack_for_four_bits = pack_for_four_bits,
                                   .unsplit = unsplit,
                                   .activate = activate,
                                   .sum_of_squares = sum_of_squares,
                                   .largest = largest,
                                   .exponentiate = exponentiate,
                                   .weight_above = weight_above,
-                                  .fill_row = fill_row}};
+                                  .fill_row = fill_row,
+.fill_packed_row = fill_packed_row}};
 #if HWY_TARGET == HWY_AVX3
   if (amx::request_registers()) {
     Kernels& with_amx = usable.emplace_back(usable.front());
     with_amx.instruction_set = "AMX";
     with_amx.dot = amx::dot;
     with_amx.axpy = amx::axpy;
+    // Its product transposes x in each call, which takes a large panel to pay for.
+    with_amx.dot_quantized = dot_quantized<WidenedProduct{amx::dot, amx::kFewestRows, kPanelWeights}>;
   }
 #endif
   return usable;

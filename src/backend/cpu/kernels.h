@@ -2,9 +2,10 @@
 //
 // "Split" floats are a row reordered so that each vector's worth of BF16 pairs has its even elements first and its
 // odd ones after: BF16 then widens with one shift or mask. A "packed" row is split too, or, where the processor
-// multiplies BF16 itself, left as it was. Such rows are multiples of 64 long.
+// multiplies BF16 itself, left as it was. Such rows are multiples of 64 long, or, if packed, of 32.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <span>
 #include <vector>
@@ -23,6 +24,18 @@ struct FloatRows {
   float* operator[](int row) const { return data + (std::ptrdiff_t{row} * stride); }
 };
 
+inline constexpr int kPanelWeights = 1 << 18;  // the most that are widened at once, unless one band has more
+inline constexpr int kWidenedPadding = 32;     // spreads their rows over the cache's sets
+
+// Room for part of a quantized matrix.
+struct Widened {
+  Bf16* weights = nullptr;
+  float* scales = nullptr;
+
+  static constexpr int weights_for(int columns) { return std::max(kPanelWeights, kBand * (columns + kWidenedPadding)); }
+  static constexpr int scales_for(int columns) { return 2 * (columns + kBand); }
+};
+
 // Scales logits to weights: exp((logit - largest) / temperature).
 struct Softmax {
   float largest = 0.0F;
@@ -38,8 +51,11 @@ struct Kernels {
   void (*dot)(FloatRows x, const Matrix& w, const Bf16* next, FloatRows y);
   // y += x * w, from plain x to split y. It may round x to BF16.
   void (*axpy)(FloatRows x, const Matrix& w, const Bf16* next, FloatRows y);
+  // As dot, where x is from packer_for(w). With many rows of x, it may round weights to BF16.
+  void (*dot_quantized)(FloatRows x, const Matrix& w, FloatRows y, const Widened& room);
 
   void (*pack)(const Bf16* row, int count, float* packed);
+  void (*pack_for_four_bits)(const Bf16* row, int count, float* packed);
   void (*unsplit)(const float* split, int count, float scale, Bf16* row);
 
   // output = silu(gate) * up.
@@ -52,6 +68,11 @@ struct Kernels {
   double (*weight_above)(std::span<const float> logits, Softmax softmax, float floor);
 
   void (*fill_row)(const DummyFill& fill, int row, Bf16* values);
+  void (*fill_packed_row)(const DummyFill& fill, int row);
+
+  [[nodiscard]] auto packer_for(const Matrix& w) const {
+    return traits_of(w.packed.format.encoding).bits == 4 ? pack_for_four_bits : pack;
+  }
 };
 
 // Those for the widest vectors that this processor has, and then, if Linux grants AMX, the same with AMX's products.

@@ -13,14 +13,16 @@ namespace {
 
 // Fills Workspace::mlp_activations.
 void activate_mlp(Rank& rank, const Bf16* inputs, int rows, const MlpWeights& weights) {
-  const int hidden = rank.dimensions.hidden;
   const int blocks = ceil_div(rows, kBlockRows);
   for_each_piece(rank, blocks, weights.gate.rows, 32, [&](int block, Range intermediate, const Scratch& scratch) {
     const Range part = even_part(rows, blocks, block);
-    const FloatRows x = pack_rows(inputs, part, hidden, scratch);
+    const FloatRows x = pack_rows(inputs, part, weights.gate, scratch);
     const FloatRows gate{scratch.outputs, part.count, intermediate.count};
     const FloatRows up{gate[part.count], part.count, intermediate.count};
     multiply(x, some_rows(weights.gate, intermediate), gate, scratch);
+    if (kernels().packer_for(weights.up) != kernels().packer_for(weights.gate)) {
+      pack_rows(inputs, part, weights.up, scratch);
+    }
     multiply(x, some_rows(weights.up, intermediate), up, scratch);
     for (int i = 0; i < part.count; ++i) {
       kernels().activate(gate[i], up[i], intermediate.count, gate[i]);

@@ -6,7 +6,6 @@
 
 #include "backend/cpu/kernels.h"
 #include "backend/cpu/rank.h"
-#include "base/packed_values.h"
 
 namespace moebius::cpu {
 
@@ -40,23 +39,17 @@ inline Matrix some_rows(const Matrix& matrix, Range rows, int expert = 0) {
 
 // y = x * transpose(w), in any format.
 inline void multiply(FloatRows x, const Matrix& w, FloatRows y, const Scratch& scratch) {
-  if (!w.is_quantized()) {
+  if (w.is_quantized()) {
+    kernels().dot_quantized(x, w, y, scratch.widened);
+  } else {
     kernels().dot(x, w, nullptr, y);
-    return;
-  }
-  for (int first = 0; first < w.rows; first += kBand) {
-    const int rows = std::min(kBand, w.rows - first);
-    for (int i = 0; i < rows * w.columns; ++i) {
-      scratch.widened[i] = to_bf16(load_value(w.packed, first + (i / w.columns), i % w.columns));
-    }
-    kernels().dot(x, {scratch.widened, rows, w.columns, w.columns}, nullptr, {y.data + first, y.count, y.stride});
   }
 }
 
-inline FloatRows pack_rows(const Bf16* inputs, Range rows, int columns, const Scratch& scratch) {
-  const FloatRows x{scratch.inputs, rows.count, columns + kRowPadding};
+inline FloatRows pack_rows(const Bf16* inputs, Range rows, const Matrix& w, const Scratch& scratch) {
+  const FloatRows x{scratch.inputs, rows.count, w.columns + kRowPadding};
   for (int i = 0; i < rows.count; ++i) {
-    kernels().pack(row_of(inputs, rows.first + i, columns), columns, x[i]);
+    kernels().packer_for(w)(row_of(inputs, rows.first + i, w.columns), w.columns, x[i]);
   }
   return x;
 }
@@ -69,7 +62,7 @@ void project(Rank& rank, const Bf16* inputs, int rows, const Matrix& weights, in
   for_each_piece(rank, blocks, weights.rows, grain, [&](int block, Range columns, const Scratch& scratch) {
     const Range part = even_part(rows, blocks, block);
     const FloatRows y{scratch.outputs, part.count, columns.count};
-    multiply(pack_rows(inputs, part, weights.columns, scratch), some_rows(weights, columns), y, scratch);
+    multiply(pack_rows(inputs, part, weights, scratch), some_rows(weights, columns), y, scratch);
     for (int i = 0; i < part.count; ++i) {
       sink(part.first + i, columns.first, std::span(y[i], columns.count));
     }

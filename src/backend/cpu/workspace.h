@@ -33,9 +33,9 @@ T* row_of(T* rows, std::ptrdiff_t row, std::ptrdiff_t columns) {
 struct Scratch {
   float* inputs = nullptr;             // [kBlockRows][the longest input row, padded]
   float* outputs = nullptr;            // [2 * kBlockRows][kBlockColumns]
-  Bf16* widened = nullptr;             // [kBand][the longest input row, padded]
   float* row = nullptr;                // [hidden or vocabulary]
   std::int32_t* candidates = nullptr;  // [vocabulary]
+  Widened widened;
 };
 
 struct Choices {

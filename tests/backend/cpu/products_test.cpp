@@ -1,8 +1,9 @@
-// Both products, in each form that this processor can run. Small whole numbers make every sum exact, and NaN
+// The products, in each form that this processor can run. Small whole numbers make every sum exact, and NaN
 // surrounds the inputs.
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <cmath>
 #include <iterator>
 #include <limits>
 #include <numeric>
@@ -12,6 +13,8 @@
 #include <vector>
 
 #include "backend/cpu/kernels.h"
+#include "base/packed_values.h"
+#include "support/formats.h"
 
 namespace moebius::cpu {
 namespace {
@@ -106,9 +109,63 @@ TEST_P(Products, AxpyAddsToWhatIsThere) {
   }
 }
 
+// Every code, and scales that are small powers of two. FP8 has a few neighbouring binades in each row.
+Packed random_packed(const Format& format, Shape shape, bool by_columns, std::vector<std::byte>& memory) {
+  const Packing packing = pack_matrix(format, shape.rows, shape.columns, 0, by_columns);
+  memory.assign(packing.bytes[0] + packing.bytes[1] + packing.bytes[2], std::byte{0xFF});
+  const Packed packed = packing.at(memory.data(), {0, packing.bytes[0], packing.bytes[0] + packing.bytes[1]});
+  const EncodingTraits traits = traits_of(format.encoding);
+  std::minstd_rand random(shape.columns);
+  const auto scale = [&] { return static_cast<float>(1U << (random() % 3)) / 256.0F; };
+  for (int row = 0; row < shape.rows; ++row) {
+    for (int column = 0; column < shape.columns; column += kBand) {
+      Codes codes{};
+      std::ranges::generate(codes, [&] {
+        return traits.bits == 4 ? random() % 16 : (random() % 2 * 128) + (row % 13 * 8) + (random() % 31);
+      });
+      store_codes(packed, row, column, codes);
+      for (const int half : {column, column + (kBand / 2)}) {
+        store_scale(packed, row, half, {scale(), static_cast<int>(random() % 16)});
+      }
+    }
+    if (traits.row_scale_bytes > 0) {
+      row_scale(packed, row) = scale();
+    }
+  }
+  return packed;
+}
+
+TEST_P(Products, DotQuantizedMultipliesByWhatLoadValueReads) {
+  std::vector<std::byte> memory;
+  for (const Format& format : kEveryEncoding) {
+    for (const auto [rows, columns] : {Shape{1, 32}, {70, 96}, {33, 576}}) {
+      const Matrix w{
+          .rows = rows, .columns = columns, .packed = random_packed(format, {rows, columns}, columns == 96, memory)};
+      Grid x(count_, columns);
+      Grid packed(count_, columns);
+      Grid y(count_, rows, kNan);
+      for (int i = 0; i < count_; ++i) {
+        kernels_.packer_for(w)(x.bits(i), columns, packed.floats()[i]);
+      }
+      std::vector<Bf16> weights(Widened::weights_for(columns));
+      std::vector<float> scales(Widened::scales_for(columns), kNan);
+      kernels_.dot_quantized(packed.floats(), w, y.floats(), {weights.data(), scales.data()});
+      std::vector<float> values(columns);
+      for (int row = 0; row < rows; ++row) {
+        std::ranges::generate(values, [&, column = 0]() mutable { return load_value(w.packed, row, column++); });
+        for (int i = 0; i < count_; ++i) {
+          ASSERT_EQ(y.floats()[i][row], std::inner_product(values.begin(), values.end(), x.floats()[i], 0.0F))
+              << name_of(format) << ", row " << i << " by row " << row << " of " << rows << " x " << columns;
+          ASSERT_TRUE(std::isnan(y.floats()[i][rows]));
+        }
+      }
+    }
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(Cpu, Products,
                          testing::Combine(testing::ValuesIn(usable_kernels()),
-                                          testing::Values(1, 5, 6, 16, 17, 40, 64, kBlockRows)),
+                                          testing::Values(1, 2, 3, 5, 6, 16, 17, 40, 64, kBlockRows)),
                          [](const auto& test) {
                            return std::string(std::get<0>(test.param).instruction_set) + "_" +
                                   std::to_string(std::get<1>(test.param));
