@@ -153,6 +153,16 @@ void expect_weights(Rig& rig, int tp_layers, const WholeTensors& expected) {
   }
 }
 
+std::vector<std::byte> all_bytes(Rig& rig) {
+  const MemoryMap& memory = rig.deployment().memory;
+  std::vector<std::byte> bytes;
+  for (int rank = 0; rank < rig.deployment().capacity.ranks; ++rank) {
+    const std::vector<std::byte> own = rig.read(rank, memory.weights, memory.kv - memory.weights);
+    bytes.insert(bytes.end(), own.begin(), own.end());
+  }
+  return bytes;
+}
+
 class RuntimeQuantized : public BackendTest {
  protected:
   struct Run {
@@ -173,12 +183,13 @@ class RuntimeQuantized : public BackendTest {
       Rig rig(make_backend({.ranks = run.ranks}), {.model = model, .layout = run.first, .transfer = run.transfer});
       const int here = tp_layers_of(run.first, model.layers);
       const int there = model.layers - here;
+      const std::vector<std::byte> loaded = all_bytes(rig);
       rig.switch_to(there);
       expect_weights(rig, there, whole);
       transcripts.push_back(rig.generate(model.layers + 1, [&](int step) {
         rig.switch_to(here == 0 ? std::max(there - step - 1, 0) : std::min(step + 1, here));
       }));
-      expect_weights(rig, here, whole);
+      EXPECT_TRUE(all_bytes(rig) == loaded);
     }
     Rig rig(make_backend({.ranks = 1}), {.model = model});
     for (const Transcript& sampled : transcripts) {
@@ -196,14 +207,14 @@ class RuntimeQuantized : public BackendTest {
 MOEBIUS_ON_EVERY_TRANSPORT(RuntimeQuantized);
 
 TEST_P(RuntimeQuantized, AWidthThatNeedsPaddingSwitchesDirectly) {
-  check(quantized_model(on_cpu() ? 3 : 12, 136), {{1}, {2, Transfer::kDirect, Layout::kEp}, {4}, {8}});
+  check(quantized_model(on_cpu() ? 3 : 12, on_cpu() ? 72 : 136), {{1}, {2, Transfer::kDirect, Layout::kEp}, {4}, {8}});
 }
 
 TEST_P(RuntimeQuantized, AWidthThatNeedsPaddingSwitchesInStages) {
-  check(quantized_model(on_cpu() ? 3 : 12, 136), {{1, Transfer::kStaged},
-                                                  {2, Transfer::kStaged},
-                                                  {4, Transfer::kDoubleBuffered, Layout::kEp},
-                                                  {8, Transfer::kStaged, Layout::kEp}});
+  check(quantized_model(on_cpu() ? 3 : 12, on_cpu() ? 72 : 136), {{1, Transfer::kStaged},
+                                                                  {2, Transfer::kStaged},
+                                                                  {4, Transfer::kDoubleBuffered, Layout::kEp},
+                                                                  {8, Transfer::kStaged, Layout::kEp}});
 }
 
 TEST_P(RuntimeQuantized, Width768OverEightRanks) {

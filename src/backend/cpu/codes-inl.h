@@ -63,7 +63,8 @@ class Fp8Codes {
     // These processors look up all 128 magnitudes at once.
     static constexpr ByteTables<128> kAll(Element::kFp8);
     const auto look_up = [&](const auto& table) HWY_ATTR {
-      return Bytes{_mm512_permutex2var_epi8(hn::LoadU(kBytes, &table[0]).raw, codes.raw, hn::LoadU(kBytes, &table[64]).raw)};
+      return Bytes{
+          _mm512_permutex2var_epi8(hn::LoadU(kBytes, &table[0]).raw, codes.raw, hn::LoadU(kBytes, &table[64]).raw)};
     };
     const Bytes low = look_up(kAll.low);
     const Bytes high = look_up(kAll.high);
@@ -111,7 +112,8 @@ class FourBitCodes {
     const auto upper = hn::Ne(hn::And(hn::Iota(kBytes, 0), hn::Set(kBytes, 16)), hn::Zero(kBytes));
     const Bytes table =
         hn::IfThenElse(upper, hn::InterleaveUpper(kBytes, low_, high_), hn::InterleaveLower(kBytes, low_, high_));
-    const auto look_up = [&](Halves indices) HWY_ATTR { return Words{_mm512_permutexvar_epi16(indices.raw, table.raw)}; };
+    const auto look_up = [&](Halves indices)
+                             HWY_ATTR { return Words{_mm512_permutexvar_epi16(indices.raw, table.raw)}; };
     return {look_up(halves), look_up(hn::ShiftRight<4>(halves)), look_up(hn::ShiftRight<8>(halves)),
             look_up(hn::ShiftRight<12>(halves))};
 #else
@@ -232,7 +234,8 @@ class Band {
       case Encoding::kNvfp4:  // positive E4M3 is FP16 with a shorter mantissa and another bias
         store(2 * kBand, [&](int i) HWY_ATTR {
           const hn::Rebind<std::uint16_t, FloatTag> halves;
-          const auto bytes = hn::LoadU(hn::Rebind<std::uint8_t, FloatTag>(), reinterpret_cast<const std::uint8_t*>(entry) + i);
+          const auto bytes =
+              hn::LoadU(hn::Rebind<std::uint8_t, FloatTag>(), reinterpret_cast<const std::uint8_t*>(entry) + i);
           return hn::Mul(hn::PromoteTo(kFloats, hn::BitCast(fp16s, hn::ShiftLeft<7>(hn::PromoteTo(halves, bytes)))),
                          hn::Set(kFloats, 256.0F));
         });

@@ -125,8 +125,8 @@ std::vector<Kernels> tables() {
                                   .dot = dot,
                                   .axpy = axpy,
                                   .dot_quantized = dot_quantized<WidenedProduct{dot, kFewestWidenedRows, 0}>,
-.pack = pack,
-.pack_for_four_bits = pack_for_four_bits,
+                                  .pack = pack,
+                                  .pack_for_four_bits = pack_for_four_bits,
                                   .unsplit = unsplit,
                                   .activate = activate,
                                   .sum_of_squares = sum_of_squares,
@@ -134,7 +134,7 @@ std::vector<Kernels> tables() {
                                   .exponentiate = exponentiate,
                                   .weight_above = weight_above,
                                   .fill_row = fill_row,
-.fill_packed_row = fill_packed_row}};
+                                  .fill_packed_row = fill_packed_row}};
 #if HWY_TARGET == HWY_AVX3
   if (amx::request_registers()) {
     Kernels& with_amx = usable.emplace_back(usable.front());

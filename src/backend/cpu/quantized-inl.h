@@ -162,8 +162,9 @@ void widen_four_bit_band(const Band band, Bf16* weights, std::ptrdiff_t stride) 
     const int entries = std::min(band.run_entries, band.entries - index);
     for (int row = 0; row < kBand; ++row) {
       const Floats codes = HasZeros ? hn::Add(values, hn::Set(kFloats, band.offset(run, row))) : values;
-      const auto table = hn::BitCast(kHalves, hn::OrderedDemote2To(kBf16s, hn::Mul(codes, hn::Set(kFloats, band.scale(run, row, 0))),
-                                              hn::Mul(codes, hn::Set(kFloats, band.scale(run, row, 1)))));
+      const auto table =
+          hn::BitCast(kHalves, hn::OrderedDemote2To(kBf16s, hn::Mul(codes, hn::Set(kFloats, band.scale(run, row, 0))),
+                                                    hn::Mul(codes, hn::Set(kFloats, band.scale(run, row, 1)))));
       const std::byte* entry = band.codes + (index * band.entry_stride);
       Bf16* piece = weights + (row * stride) + (index * kBand);
       for (int i = 0; i < entries; ++i, entry += band.entry_stride, piece += kBand) {
@@ -192,9 +193,8 @@ void widen_band(const Band band, bool has_scales, Bf16* weights, std::ptrdiff_t 
     for (int row = 0; row < kBand; row += kVectorRows) {
       const Floats scales = band.scales(run, row);
       const Floats offsets = HasZeros ? band.offsets(run, row) : scales;
-      const auto scale = [&](Floats values) HWY_ATTR {
-        return hn::Mul(HasZeros ? hn::Add(values, offsets) : values, scales);
-      };
+      const auto scale = [&](Floats values)
+                             HWY_ATTR { return hn::Mul(HasZeros ? hn::Add(values, offsets) : values, scales); };
       for (int index = first; index < end; ++index) {
         const std::byte* entry = band.codes + (index * band.entry_stride);
         prefetch_ahead(band, entry, row);

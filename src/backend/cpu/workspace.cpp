@@ -18,7 +18,8 @@ std::vector<Scratch> take_scratch(BumpAllocator& allocator, const Dimensions& di
   for (Scratch& own : scratch) {
     own.inputs = allocator.take<float>(kBlockRows, longest_input + kRowPadding);
     own.outputs = allocator.take<float>(std::size_t{2} * kBlockRows, kBlockColumns);
-    own.widened = {.weights = allocator.take<Bf16>(Widened::weights_for(longest_input)), .scales = allocator.take<float>(Widened::scales_for(longest_input))};
+    own.widened = {.weights = allocator.take<Bf16>(Widened::weights_for(longest_input)),
+                   .scales = allocator.take<float>(Widened::scales_for(longest_input))};
     own.row = allocator.take<float>(std::max(dimensions.hidden, dimensions.vocabulary));
     own.candidates = allocator.take<std::int32_t>(dimensions.vocabulary);
   }

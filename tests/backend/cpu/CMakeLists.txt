@@ -1,1 +1,2 @@
-moebius_test(moebius::cpu)
+find_package(hwy CONFIG REQUIRED)
+moebius_test(hwy::hwy moebius::cpu)

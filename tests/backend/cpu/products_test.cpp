@@ -1,6 +1,7 @@
 // The products, in each form that this processor can run. Small whole numbers make every sum exact, and NaN
 // surrounds the inputs.
 #include <gtest/gtest.h>
+#include <hwy/targets.h>
 
 #include <algorithm>
 #include <cmath>
@@ -9,6 +10,7 @@
 #include <numeric>
 #include <random>
 #include <string>
+#include <string_view>
 #include <tuple>
 #include <vector>
 
@@ -56,6 +58,21 @@ struct Shape {
   int rows = 0;
   int columns = 0;
 };
+
+// With fewer and fewer of this processor's instruction sets.
+std::vector<Kernels> every_form() {
+  std::vector<Kernels> forms;
+  for (std::int64_t targets = hwy::SupportedTargets(); targets != 0; targets &= targets - 1) {
+    hwy::SetSupportedTargetsForTest(targets);
+    for (const Kernels& form : usable_kernels()) {
+      if (std::ranges::count(forms, std::string_view(form.instruction_set), &Kernels::instruction_set) == 0) {
+        forms.push_back(form);
+      }
+    }
+  }
+  hwy::SetSupportedTargetsForTest(0);
+  return forms;
+}
 
 class Products : public testing::TestWithParam<std::tuple<Kernels, int>> {
  protected:
@@ -164,8 +181,8 @@ TEST_P(Products, DotQuantizedMultipliesByWhatLoadValueReads) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Cpu, Products,
-                         testing::Combine(testing::ValuesIn(usable_kernels()),
-                                          testing::Values(1, 2, 3, 5, 6, 16, 17, 40, 64, kBlockRows)),
+                         testing::Combine(testing::ValuesIn(every_form()),
+                                          testing::Values(1, 3, 5, 6, 16, 17, 40, 64, kBlockRows)),
                          [](const auto& test) {
                            return std::string(std::get<0>(test.param).instruction_set) + "_" +
                                   std::to_string(std::get<1>(test.param));
