@@ -171,8 +171,30 @@ void time_all_experts() {
   time_experts("235B EP8", 4096, 1536, 16, 200);
 }
 
+// A few random blocks, over and over.
+std::byte* random_cache(Rank& rank, KvFormat format, std::size_t blocks) {
+  const int head_size = kQwen30B.head_size;
+  const std::size_t block_bytes = kv_block_bytes(format, head_size);
+  if (format == KvFormat::kBf16) {
+    return reinterpret_cast<std::byte*>(rank.random(static_cast<int>(blocks), kKvBlockLines * head_size));
+  }
+  std::mt19937 generator;
+  std::uniform_real_distribution<float> uniform(-kLargestE4m3, kLargestE4m3);
+  std::vector<std::uint8_t> some(61 * block_bytes, 0x3B);  // as a scale, about 1 / 350
+  for (std::size_t block = 0; block < some.size(); block += block_bytes) {
+    std::generate_n(&some[block], kv_scales_offset(head_size), [&] { return to_e4m3(uniform(generator)); });
+  }
+  const std::size_t bytes = blocks * block_bytes;
+  auto* cache = reinterpret_cast<std::byte*>(rank.put(some));
+  rank.take<std::byte>(bytes);
+  for (std::size_t done = some.size(); done < bytes; done *= 2) {
+    must(cudaMemcpyAsync(cache + done, cache, std::min(done, bytes - done), cudaMemcpyDefault, rank.queue().stream()));
+  }
+  return cache;
+}
+
 // All between the two projections: head norms, RoPE, the KV write and attention over shuffled pages.
-void time_attention(int requests, int tokens, bool prefill) {
+void time_attention(int requests, int tokens, bool prefill, KvFormat format) {
   const Dimensions& d = kQwen30B;
   Rank rank(d, 6);
   const int pages_per_slot = ceil_div(tokens, kPageTokens);
@@ -200,31 +222,33 @@ void time_attention(int requests, int tokens, bool prefill) {
                       .key_norm = norm,
                       .rope_frequencies = rank.put(std::vector(d.head_size / 2, 0.01F)),
                       .scale_log2 = 0.1275F,
-                      .kv = {nullptr, rank.put(table), pages_per_slot},
+                      .kv = {nullptr, rank.put(table), pages_per_slot, format},
                       .batch = {rows, prefill ? 0 : rows, prefill ? requests : 0, rank.put(positions), rank.put(slots),
                                 rank.put(chunks)},
                       .counter = rank.workspace().tile_counter};
-  std::vector<Bf16*> caches(kLayers);
-  for (Bf16*& cache : caches) {
-    cache = rank.random(static_cast<int>(table.size()), d.kv_heads * 2 * kPageTokens * d.head_size);
+  std::vector<std::byte*> caches(requests * tokens > 1 << 18 ? 2 : kLayers);
+  for (std::byte*& cache : caches) {
+    cache = random_cache(rank, format, table.size() * d.kv_heads);
   }
   const double time = rank.microseconds([&](int layer) {
-    attention.kv.pages = caches[layer];
+    attention.kv.pages = caches[layer % caches.size()];
     attend(rank.queue(), attention, rank.workspace().partials);
   });
   const char* phase = prefill ? "prefill" : "decode";
-  std::cout << std::format(R"({{"kernel":"{0}","case":"{1} x {2}","us":{3:.1f},"requests":{1},"tokens":{2}}})"
+  std::cout << std::format(R"({{"kernel":"{0}","case":"{1} x {2}{4}","us":{3:.1f},"requests":{1},"tokens":{2}}})"
                            "\n",
-                           phase, requests, tokens, time);
+                           phase, requests, tokens, time, format == KvFormat::kFp8 ? ", FP8" : "");
 }
 
 void time_all_attention() {
-  for (const auto [requests, tokens] : std::initializer_list<std::pair<int, int>>{
-           {1, 1024}, {1, 32768}, {3, 777}, {32, 1024}, {48, 1531}, {256, 1024}}) {
-    time_attention(requests, tokens, false);
+  for (const KvFormat format : {KvFormat::kBf16, KvFormat::kFp8}) {
+    for (const auto [requests, tokens] : std::initializer_list<std::pair<int, int>>{
+             {1, 1024}, {1, 32768}, {3, 777}, {32, 1024}, {48, 1531}, {256, 1024}, {64, 8192}}) {
+      time_attention(requests, tokens, false, format);
+    }
+    time_attention(8, 1024, true, format);
+    time_attention(1, 8192, true, format);
   }
-  time_attention(8, 1024, true);
-  time_attention(1, 8192, true);
 }
 
 void time_sampling() {

@@ -39,7 +39,7 @@ double roofline_seconds(const ModelSpec& model, int ranks, Layout layout, const 
   const double pairs = tokens * model.experts_per_token;
   const double experts = work.experts_used * model.layers / std::max(model.expert_layers({0, model.layers}), 1);
 
-  const double token_bytes = 2.0 * model.kv_heads * model.head_size * sizeof(Bf16);
+  const double token_bytes = 1.0 * model.kv_heads * kv_block_bytes(work.kv_format, model.head_size) / kPageTokens;
   const double kv_bytes = kv_copies * token_bytes * work.requests * (work.cached_tokens + work.new_tokens);
   const double attention_flops =
       4.0 * model.query_heads * model.head_size * tokens * (work.cached_tokens + (work.new_tokens / 2.0));

@@ -2,6 +2,7 @@
 // product rate, whichever is more. Only weights and KV count as bytes, once for each rank that needs a copy.
 #pragma once
 
+#include "base/kv_format.h"
 #include "device/backend.h"
 #include "layout/layout.h"
 #include "model/spec.h"
@@ -13,6 +14,7 @@ struct StepWork {
   int new_tokens = 0;          // of each request; only its last needs logits
   double cached_tokens = 0.0;  // of each, before those
   double experts_used = 0.0;   // in a layer, on average over all layers
+  KvFormat kv_format = KvFormat::kBf16;
 };
 
 double roofline_seconds(const ModelSpec& model, int ranks, Layout layout, const StepWork& work,

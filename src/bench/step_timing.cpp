@@ -7,10 +7,11 @@ namespace moebius {
 namespace {
 
 // Of everything between two marks, taken as `steps` steps.
-StepTiming timing_between(const Mark& first, const Mark& last, int steps, int layers, StepWork work) {
+StepTiming timing_between(const Mark& first, const Mark& last, int steps, const Engine& engine, StepWork work) {
   const double seconds = last.seconds - first.seconds;
   const auto engine_steps = static_cast<double>(last.status.steps - first.status.steps);
-  work.experts_used = (last.status.experts_used - first.status.experts_used) / engine_steps / layers;
+  work.experts_used = (last.status.experts_used - first.status.experts_used) / engine_steps / engine.model().layers;
+  work.kv_format = engine.capacity().kv_format;
   return {.work = work,
           .seconds = seconds / steps,
           .idle_share = std::max(0.0, 1.0 - ((last.status.device_seconds - first.status.device_seconds) / seconds)),
@@ -27,7 +28,7 @@ StepTiming time_decode(Engine& engine, std::optional<Layout> layout, const Load&
                                      [&](int step) { (step <= warm_up_steps ? first : last) = mark(engine); });
   const auto generated = static_cast<double>(first.status.generated_tokens - start.status.generated_tokens);
   const double cached_tokens = load.prompt_tokens + (generated / load.requests) + ((steps - 3) / 2.0);
-  return timing_between(first, last, steps, engine.model().layers, {load.requests, 1, cached_tokens});
+  return timing_between(first, last, steps, engine, {load.requests, 1, cached_tokens});
 }
 
 StepTiming time_prefill(Engine& engine, Layout layout, const Load& load, int rounds) {
@@ -36,7 +37,7 @@ StepTiming time_prefill(Engine& engine, Layout layout, const Load& load, int rou
     Mark last;
     const Mark first = prefill_together(engine, layout, load, [&] { last = mark(engine); });
     if (round > 0) {
-      timings.push_back(timing_between(first, last, 1, engine.model().layers, {load.requests, load.prompt_tokens}));
+      timings.push_back(timing_between(first, last, 1, engine, {load.requests, load.prompt_tokens}));
     }
   }
   std::ranges::sort(timings, {}, &StepTiming::seconds);

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "base/kv_format.h"
 #include "base/limits.h"
 #include "base/logits_processors.h"
 #include "base/numbers.h"
@@ -75,12 +76,14 @@ struct Batch {
   const Chunk* chunks = nullptr;            // [chunk_count], in row order, covering every row past the decode rows
 };
 
-// One layer of the KV cache as [page][local KV head][K, V][kPageTokens][head_size]. Slots past a request's last
-// token may hold anything, NaN included.
+// One layer of the KV cache as [page][local KV head] blocks. Slots past a request's last token may hold anything, NaN
+// included.
 struct KvLayer {
-  Bf16* pages = nullptr;
+  std::byte* pages = nullptr;
   const std::int32_t* page_table = nullptr;  // [slot][pages_per_slot]
   int pages_per_slot = 0;
+  KvFormat format = KvFormat::kBf16;
+  const Bf16* given_scales = nullptr;  // in FP8, [local KV head][K, V] for kv_scale, or null for zeros
 };
 
 // The rank's heads. Query head h uses KV head h / (query heads / KV heads), counted within these matrices.
@@ -105,6 +108,9 @@ struct AttentionWeights {
   bool norms_span_heads = false;
   int first_query_head = 0;
   int first_kv_head = 0;
+
+  // What an FP8 cache takes off the keys' slow channels; see is_slow_channel. A norm leaves no constant to take off.
+  [[nodiscard]] constexpr const Bf16* key_offsets() const { return key_norm.weight == nullptr ? key_bias : nullptr; }
 };
 
 struct Router {

@@ -171,6 +171,13 @@ std::vector<Option> make_option_table() {
        token_count(1, MOEBIUS_FIELD(engine.runtime.deployment.max_num_batched_tokens))},
       {"--kv-cache-tokens", kCapacity, "The KV cache's total size under EP",
        token_count(1, MOEBIUS_FIELD(engine.runtime.deployment.kv_cache_tokens))},
+      {"--kv-cache-dtype", kCapacity, "fp8 holds nearly twice the tokens; auto is BF16",
+       choice<KvFormat>({{"auto", KvFormat::kBf16},
+                         {"bfloat16", KvFormat::kBf16},
+                         {"bf16", KvFormat::kBf16},
+                         {"fp8", KvFormat::kFp8},
+                         {"fp8_e4m3", KvFormat::kFp8}},
+                        MOEBIUS_FIELD(engine.runtime.deployment.kv_format))},
       {"--enable-prefix-caching", kCapacity, "Share the KV of equal prefixes (default: on)",
        toggle(MOEBIUS_FIELD(engine.prefix_cache))},
 

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "base/kv_format.h"
 #include "base/limits.h"
 #include "base/numbers.h"
 #include "layout/layout.h"
@@ -16,6 +17,8 @@ struct Capacity {
   // Both are 0 for a layout that the deployment never runs.
   int tp_pages = 0;  // one pool; every rank has its heads of every page
   int ep_pages = 0;  // in each rank's own pool
+
+  KvFormat kv_format = KvFormat::kBf16;
 
   int max_request_tokens = 0;  // prompt and reply; one such request fits every layout that is run
 

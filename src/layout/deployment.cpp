@@ -99,7 +99,7 @@ class Fitter {
   }
 
   [[nodiscard]] Capacity capacity_with(int pages) const {
-    Capacity capacity{.ranks = hardware_.ranks, .layers = model_.layers};
+    Capacity capacity{.ranks = hardware_.ranks, .layers = model_.layers, .kv_format = options_.kv_format};
     capacity.tp_pages = runs(Layout::kTp) ? pages * model_.kv_heads / sharding_.tp_kv_heads : 0;
     capacity.ep_pages = runs(Layout::kEp) ? pages : 0;
 

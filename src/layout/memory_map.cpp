@@ -78,9 +78,11 @@ MemoryMap map_memory(const ModelSpec& model, const Sharding& sharding, const Cap
 
   map.weights = arena.used_bytes();
   map.rope_frequencies = arena.reserve(model.head_size / 2 * sizeof(float));
+  map.kv_scales =
+      arena.reserve(capacity.kv_format == KvFormat::kFp8 ? sizeof(Bf16) * model.layers * model.kv_heads * 2 : 0);
   map_tensors(model, sharding, held_layout(capacity), arena, map);
 
-  map.kv_block_bytes = sizeof(Bf16) * 2 * kPageTokens * model.head_size;
+  map.kv_block_bytes = kv_block_bytes(capacity.kv_format, model.head_size);
   map.kv_layer_bytes = std::max(map.kv_block_bytes * capacity.tp_pages * sharding.tp_kv_heads,
                                 map.kv_block_bytes * capacity.ep_pages * model.kv_heads);
   map.kv = arena.reserve((model.layers + (capacity.switches() ? 1 : 0)) * map.kv_layer_bytes);

@@ -43,6 +43,7 @@ struct MemoryMap {
 
   std::size_t weights = 0;  // all weights lie in [weights, kv)
   std::size_t rope_frequencies = 0;
+  std::size_t kv_scales = 0;  // those that the checkpoint gives an FP8 cache: [layer][KV head][K, V] in BF16, or zeros
   std::vector<std::array<PlaneOffsets, kRoles>> tensors;  // see tensor_offsets
 
   std::size_t kv = 0;

@@ -95,6 +95,7 @@ Checkpoint::Checkpoint(const std::filesystem::path& folder, const ModelSpec& mod
     }
     tensors_.push_back(copies.front());
   }
+  kv_scales_ = take_kv_scales(directory, model);
   verify_the_rest(directory, locator, model);
   sort_as_stored(tensors_, files_);
 }
@@ -123,6 +124,7 @@ Checkpoint::Checkpoint(std::unique_ptr<TensorSource> some, const ModelSpec& mode
     }
   }
   own.finish();
+  kv_scales_ = take_kv_scales(directory, model);
   verify_the_rest(directory, locator, model);
   sort_as_stored(tensors_, files_);
 }

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "model/kv_scales.h"
 #include "model/spec.h"
 #include "model/stored_tensor.h"
 #include "model/tensor_source.h"
@@ -45,6 +46,7 @@ class Checkpoint {
 
   // Of list_tensors(model), file by file in the order stored.
   [[nodiscard]] const std::vector<StoredTensor>& tensors() const { return tensors_; }
+  [[nodiscard]] const std::vector<StoredKvScale>& kv_scales() const { return kv_scales_; }
   // Empty for a trainer's tensors.
   [[nodiscard]] const std::filesystem::path& folder() const { return folder_; }
   // A hash of a little of each tensor: enough to tell two steps of a training run apart, and quick.
@@ -61,6 +63,7 @@ class Checkpoint {
   std::set<std::filesystem::path> paths_;
   std::vector<std::shared_ptr<const TensorSource>> files_;
   std::vector<StoredTensor> tensors_;
+  std::vector<StoredKvScale> kv_scales_;
 };
 
 }  // namespace moebius

@@ -78,13 +78,20 @@ void Forward::run(const StepShape& shape) const {
   exchange_.share_tokens(samples, last_tokens);
 }
 
+const Bf16* Forward::given_scales(int layer, int first_kv_head) const {
+  const std::ptrdiff_t head = (layer * model_.kv_heads) + first_kv_head;
+  return capacity_.kv_format == KvFormat::kFp8 ? context_.at<Bf16>(memory_.kv_scales) + (2 * head) : nullptr;
+}
+
 void Forward::run_layers(const StepShape& shape, const Stage& stage) const {
   for (int layer = stage.layers.first; layer < stage.layers.end(); ++layer) {
     const LayerWeights& weights = (stage.layout == Layout::kTp ? weights_.tp_layers : weights_.ep_layers)[layer];
     const KvLayer kv{
-        .pages = context_.at<Bf16>(kv_layer_offset(memory_, capacity_, layer, stage.layout)),
+        .pages = context_.at(kv_layer_offset(memory_, capacity_, layer, stage.layout)),
         .page_table = context_.at<std::int32_t>(memory_.page_tables) + page_table_index(capacity_, stage.layout, 0, 0),
-        .pages_per_slot = capacity_.pages_per_slot()};
+        .pages_per_slot = capacity_.pages_per_slot(),
+        .format = capacity_.kv_format,
+        .given_scales = given_scales(layer, weights.attention.first_kv_head)};
     add(stage, ops_.attention(stage.hidden.normed, weights.attention, kv, stage.batch), weights.expert_norm);
 
     if (model_.has_experts(layer)) {

@@ -27,6 +27,7 @@ class Forward {
     RowCounts rows_by_rank{};  // under EP
   };
 
+  [[nodiscard]] const Bf16* given_scales(int layer, int first_kv_head) const;
   void run_layers(const StepShape& shape, const Stage& stage) const;
   [[nodiscard]] Routed route(const StepShape& shape, const Stage& stage, Router router, int layer) const;
   void run_experts(const Stage& stage, const LayerWeights& weights, const Routed& routed) const;

@@ -2,11 +2,13 @@
 #include <algorithm>
 #include <format>
 #include <new>
+#include <optional>
 #include <tuple>
 #include <utility>
 
 #include "layout/placement.h"
 #include "network/agreement.h"
+#include "runtime/given_scales.h"
 #include "runtime/loader.h"
 #include "runtime/rank_state.h"
 #include "runtime/startup.h"
@@ -22,11 +24,13 @@ Layout RankGroup::State::settled_layout() const {
 
 void RankGroup::State::load(const std::function<const Checkpoint&()>& open, const Progress& progress) {
   const Checkpoint* checkpoint = nullptr;
+  std::optional<GivenScales> scales;
   try {
     std::string fingerprint;
     all_or_none(network, [&] {
       checkpoint = &open();
       checkpoint->verify_unchanged();  // it may have waited long for its turn
+      scales.emplace(*checkpoint, deployment);
       fingerprint = network == nullptr ? "" : checkpoint->fingerprint();
     });
     if (network != nullptr) {
@@ -35,7 +39,10 @@ void RankGroup::State::load(const std::function<const Checkpoint&()>& open, cons
   } catch (const Error& error) {
     throw WeightsRefused(error.what());
   }
-  all_or_none(network, [&] { load_weights(*checkpoint, deployment, settled_layout(), *backend, progress); });
+  all_or_none(network, [&] {
+    load_weights(*checkpoint, deployment, settled_layout(), *backend, progress);
+    scales->upload(*backend);
+  });
 }
 
 void RankGroup::State::restore_parts(std::initializer_list<int> parts) {

@@ -46,7 +46,7 @@ struct Staging {
       array_bytes = std::max(array_bytes, bytes_of_shape);
       pieces += bytes_of_shape / piece_bytes(block_bytes);
     }
-    const std::size_t kv_bytes = max_kv_sends(sharding, capacity) * sizeof(Bf16) * 2 * kPageTokens * model.head_size;
+    const std::size_t kv_bytes = max_kv_sends(sharding, capacity) * kv_block_bytes(capacity.kv_format, model.head_size);
     const std::size_t buffer_bytes = std::min(std::max(array_bytes, kv_bytes) / 4, kLargestBufferBytes);
     peer_bytes = round_up(buffer_bytes / sharding.ranks, kLargestPieceBytes);
     most_copies = 3 * (pieces + max_kv_sends(sharding, capacity));

@@ -52,6 +52,12 @@ TEST(Roofline, TpReadsEveryReplicaOfAKvHead) {
   EXPECT_NEAR(per_token(8), 2 * 98304, 1.0);
 }
 
+TEST(Roofline, AnFp8CacheIsReadWithItsScales) {
+  EXPECT_NEAR(
+      bytes(1, Layout::kTp, {1, 1, 101, 8, KvFormat::kFp8}) - bytes(1, Layout::kTp, {1, 1, 100, 8, KvFormat::kFp8}),
+      48 * 4 * 2 * (128 + 2), 1.0);
+}
+
 TEST(Roofline, PrefillCountsHalfOfAttentionAndOneRowOfLogits) {
   constexpr double kTokens = 8192;
   constexpr double kActive = 2048.0 * (4096 + 1024 + 4096 + 128 + (8 * 3 * 768));

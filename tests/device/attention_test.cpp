@@ -5,6 +5,7 @@
 #include <set>
 #include <utility>
 
+#include "device/kv_blocks.h"
 #include "device/reference.h"
 
 namespace moebius {
@@ -21,6 +22,10 @@ struct Shape {
   bool far_pages = false;
   bool biases = false;
   int spanned_ranks = 0;  // if any, the norms span the heads of this many ranks, and this is the middle one
+  KvFormat format = KvFormat::kBf16;
+  float given_scale = 0.0F;  // of the first head's keys, as a checkpoint gives it; the others' are a little larger
+  float outlier = 0.0F;      // the keys' bias in a few slow channels
+  float gain = 1.0F;         // multiplies keys and values, and divides queries
 
   [[nodiscard]] int ranks() const { return std::max(spanned_ranks, 1); }
   [[nodiscard]] int norm_size(int width) const { return spanned_ranks > 0 ? spanned_ranks * width : head_size; }
@@ -88,8 +93,8 @@ class Layer {
         query_norm_(rig, shape.norm_size(shape.query_width()), 5),
         key_norm_(rig, shape.norm_size(shape.kv_width()), 6),
         frequencies_(shape.head_size / 2) {
-    const auto project = [&](int width, std::uint64_t seed, std::vector<Floats>& products) {
-      const Tensor weights(seed, width, shape.hidden, 1.0F / std::sqrt(static_cast<float>(shape.hidden)));
+    const auto project = [&](int width, std::uint64_t seed, std::vector<Floats>& products, float gain) {
+      const Tensor weights(seed, width, shape.hidden, gain / std::sqrt(static_cast<float>(shape.hidden)));
       products = inputs_.project(weights);
       return weights.put(rig, shape.margin);
     };
@@ -97,21 +102,24 @@ class Layer {
       frequencies_[i] = std::pow(1e6F, -static_cast<float>(i) / static_cast<float>(frequencies_.size()));
     }
     // At this scale a few tokens take most of the weight, so that one wrong token shows even in a long context.
-    weights_ = {.query = project(shape.ranks() * shape.query_width(), 1, queries_),
-                .key = project(shape.ranks() * shape.kv_width(), 2, keys_),
-                .value = project(shape.kv_width(), 3, values_),
+    weights_ = {.query = project(shape.ranks() * shape.query_width(), 1, queries_, 1.0F / shape.gain),
+                .key = project(shape.ranks() * shape.kv_width(), 2, keys_, shape.gain),
+                .value = project(shape.kv_width(), 3, values_, shape.gain),
                 .output = output_.put(rig, shape.margin),
                 .query_norm = shape.head_norms ? query_norm_.on() : Norm{},
                 .key_norm = shape.head_norms ? key_norm_.on() : Norm{},
                 .rope_frequencies = rig.put(frequencies_).on(),
                 .scale = 2.0F / std::sqrt(static_cast<float>(shape.head_size)),
                 .query_bias = add_bias(8, queries_),
-                .key_bias = add_bias(9, keys_),
+                .key_bias = add_bias(9, keys_, &key_bias_),
                 .value_bias = add_bias(10, values_),
                 .output_bias = add_bias(11, std::span(&output_bias_, 1)),
                 .norms_span_heads = shape.spanned_ranks > 0,
                 .first_query_head = shape.ranks() / 2 * shape.kv_heads * shape.group,
                 .first_kv_head = shape.ranks() / 2 * shape.kv_heads};
+    for (int i = 0; i < 2 * shape.kv_heads; ++i) {
+      given_scales_.push_back(to_bf16(shape.given_scale * (1.0F + (static_cast<float>(i) / 16))));
+    }
     rig.ops().attention(weights_.query.data, weights_, {}, {});
   }
 
@@ -120,10 +128,11 @@ class Layer {
     for (int row = 0; row < place.rows(); ++row) {
       kinds[row] = place.positions[row] == kPadding ? -1 : kinds[row];
     }
-    const std::vector<Bf16> before = old_cache(place);
-    const int first_page = shape_.far_pages ? static_cast<int>((std::size_t{1} << 31U) / page_size()) : 0;
-    const auto pool = rig_.reserve<Bf16>(first_page + place.pages, page_size());
-    pool.write(before, 0, first_page * page_size());
+    const KvBlocks before = old_cache(place);
+    const std::size_t page_bytes = before.block_bytes() * shape_.kv_heads;
+    const int first_page = shape_.far_pages ? static_cast<int>((std::size_t{1} << 32U) / page_bytes) : 0;
+    const auto pool = rig_.reserve<std::byte>(first_page + place.pages, page_bytes);
+    pool.write(before.bytes(), 0, first_page * page_bytes);
     Indices table = place.table;
     std::ranges::transform(table, table.begin(), [&](int page) { return first_page + page; });
 
@@ -133,48 +142,61 @@ class Layer {
                       .positions = rig_.put(place.positions).on(),
                       .slots = rig_.put(place.slots).on(),
                       .chunks = rig_.put(place.chunks).on()};
-    const KvLayer kv{.pages = pool.on(), .page_table = rig_.put(table).on(), .pages_per_slot = place.pages_per_slot};
+    const KvLayer kv{.pages = pool.on(),
+                     .page_table = rig_.put(table).on(),
+                     .pages_per_slot = place.pages_per_slot,
+                     .format = shape_.format,
+                     .given_scales = shape_.given_scale > 0.0F ? rig_.put(given_scales_).on() : nullptr};
     const Branch branch = rig_.ops().attention(rig_.put(inputs_.bits(kinds)).on(), weights_, kv, batch);
 
-    const std::vector<Bf16> after = download(rig_.device(), pool.on() + (first_page * page_size()), before.size());
+    KvBlocks after = before;
+    after.bytes() = download(rig_.device(), pool.on() + (first_page * page_bytes), before.bytes().size());
     check_cache(place, kinds, before, after);
-    check_output(place, kinds, widen(after), read_branch(rig_, branch, place.rows()));
+    check_output(place, kinds, after.read_all(), read_branch(rig_, branch, place.rows()));
   }
 
  private:
-  // Adds a random bias to each of `rows` and returns it on the device, if the shape has biases.
-  const Bf16* add_bias(std::uint64_t seed, std::span<Floats> rows) const {
+  // Adds a random bias to each of `rows` and returns it on the device, if the shape has biases. The keys' is also kept.
+  const Bf16* add_bias(std::uint64_t seed, std::span<Floats> rows, Floats* of_keys = nullptr) const {
     if (!shape_.biases) {
       return nullptr;
     }
-    const Tensor bias(seed, 1, static_cast<int>(rows[0].size()), 0.3F);
-    for (Floats& row : rows) {
-      std::ranges::transform(row, bias.row(0), row.begin(), std::plus());
+    Floats bias = widen(Tensor(seed, 1, static_cast<int>(rows[0].size()), 0.3F).bits());
+    if (of_keys != nullptr) {
+      for (std::size_t end = frequencies_.size(); shape_.outlier > 0 && end <= bias.size();
+           end += frequencies_.size()) {
+        bias[end - 1] = shape_.outlier;
+        bias[end - 3] = -shape_.outlier;
+      }
+      *of_keys = bias;
     }
-    return bias.put(rig_).data;
+    for (Floats& row : rows) {
+      std::ranges::transform(row, bias, row.begin(), std::plus());
+    }
+    return rig_.put(narrow(bias)).on();
   }
 
-  [[nodiscard]] std::size_t page_size() const { return std::size_t{2} * kPageTokens * shape_.kv_width(); }
-
-  // The index of a key's first element. Its value follows a half page later.
-  [[nodiscard]] std::size_t key_at(const Placement& place, int slot, int position, int kv_head) const {
-    const int page = place.table[(slot * place.pages_per_slot) + (position / kPageTokens)];
-    return (page * page_size()) +
-           (std::size_t{1} * ((kv_head * 2 * kPageTokens) + (position % kPageTokens)) * shape_.head_size);
+  // Its value is a page's tokens further on.
+  [[nodiscard]] std::size_t key_line(const Placement& place, int slot, int position, int kv_head) const {
+    const std::size_t page = place.table[(slot * place.pages_per_slot) + (position / kPageTokens)];
+    return (((page * shape_.kv_heads) + kv_head) * 2 * kPageTokens) + (position % kPageTokens);
   }
-  [[nodiscard]] std::size_t value_offset() const { return std::size_t{1} * kPageTokens * shape_.head_size; }
 
-  // Random where tokens are cached, and NaN everywhere else.
-  [[nodiscard]] std::vector<Bf16> old_cache(const Placement& place) const {
+  // Random where tokens are cached, and NaN everywhere else. Scales differ widely, so that every code occurs.
+  [[nodiscard]] KvBlocks old_cache(const Placement& place) const {
     constexpr int kHeads = 4093;
-    const std::vector<Bf16> heads = Tensor(7, kHeads, shape_.head_size).bits();
-    std::vector<Bf16> cache(place.pages * page_size(), kNan);
+    const Tensor values(7, kHeads, shape_.head_size, shape_.gain);
+    KvBlocks heads(shape_.format, shape_.head_size, ceil_div(kHeads, 2 * kPageTokens));
+    for (int i = 0; i < kHeads; ++i) {
+      heads.write(i, values.row(i), to_bf16(shape_.gain / 256 * std::exp2(static_cast<float>(i % 100) / 7)));
+    }
+    KvBlocks cache(shape_.format, shape_.head_size, std::size_t{1} * place.pages * shape_.kv_heads);
     int count = 0;
     for (int slot = 0; slot < std::ssize(place.cached); ++slot) {
       for (int i = 0; i < place.cached[slot] * shape_.kv_heads; ++i) {
-        const std::size_t key = key_at(place, slot, i / shape_.kv_heads, i % shape_.kv_heads);
-        for (const std::size_t first : {key, key + value_offset()}) {
-          std::ranges::copy(row_of(heads, random_below(kHeads, 0, count++), shape_.head_size), &cache[first]);
+        const std::size_t key = key_line(place, slot, i / shape_.kv_heads, i % shape_.kv_heads);
+        for (const std::size_t line : {key, key + kPageTokens}) {
+          cache.copy(line, heads, random_below(kHeads, 0, count++));
         }
       }
     }
@@ -204,28 +226,56 @@ class Layer {
     return heads;
   }
 
-  void check_cache(const Placement& place, const Indices& kinds, const std::vector<Bf16>& before,
-                   std::vector<Bf16> after) const {
-    Comparison keys("keys written", kRoundedTerms);
-    Comparison values("values written", shape_.biases ? kRoundedTerms : kRoundedOnce);
+  [[nodiscard]] bool is_fp8() const { return shape_.format == KvFormat::kFp8; }
+
+  [[nodiscard]] Floats cached_keys(int kind, int position) const {
+    Floats keys = finish_heads(keys_[kind], key_norm_, position);
+    for (std::size_t i = 0; is_fp8() && !shape_.head_norms && i < keys.size(); ++i) {
+      keys[i] -= frequencies_[i % frequencies_.size()] * 4096 <= 1.0F ? key_bias_[i] : 0.0F;
+    }
+    return keys;
+  }
+
+  // E4M3 rounds by up to 2^-4, or by 2^-10 of the scale. An outlier may have been rounded to BF16, twice.
+  [[nodiscard]] Tolerance cached(Tolerance computed, float outlier) const {
+    return is_fp8() ? Tolerance{computed.of_value + 0.0625F,
+                                computed.of_row + (shape_.given_scale / 512) + (outlier / 256) + 2e-5F}
+                    : computed;
+  }
+
+  // Either the line reaches E4M3's largest number, or it has the given scale. No smaller one is taken.
+  static bool is_well_scaled(const Floats& line, float scale, float given) {
+    const auto reaches = [&](float value) { return std::abs(value) == 448 * scale; };
+    return scale == given || (scale > given && std::ranges::any_of(line, reaches));
+  }
+
+  void check_cache(const Placement& place, const Indices& kinds, const KvBlocks& before, KvBlocks after) const {
+    Comparison keys("keys written", cached(kRoundedTerms, shape_.outlier));
+    Comparison values("values written", cached(shape_.biases ? kRoundedTerms : kRoundedOnce, 0.0F));
+    int badly_scaled = 0;
     // Reads a row's heads and puts back what was there, to leave only what should not have changed.
-    const auto take = [&](int row, std::size_t offset) {
+    const auto take = [&](int row, int side) {
       Floats heads;
       for (int head = 0; head < shape_.kv_heads; ++head) {
-        const std::size_t first = key_at(place, place.slots[row], place.positions[row], head) + offset;
-        for (std::size_t i = first; i < first + shape_.head_size; ++i) {
-          heads.push_back(to_float(std::exchange(after[i], before[i])));
-        }
+        const std::size_t line =
+            key_line(place, place.slots[row], place.positions[row], head) + (side == 0 ? 0 : kPageTokens);
+        const Floats read = after.read(line);
+        heads.insert(heads.end(), read.begin(), read.end());
+        badly_scaled +=
+            is_fp8() && !is_well_scaled(read, after.scale(line), to_float(given_scales_[(2 * head) + side])) ? 1 : 0;
+        after.copy(line, before, line);
       }
       return heads;
     };
     for (int row = 0; row < place.rows(); ++row) {
       if (kinds[row] >= 0) {
-        keys.row(row, finish_heads(keys_[kinds[row]], key_norm_, place.positions[row]), take(row, 0));
-        values.row(row, values_[kinds[row]], take(row, value_offset()));
+        keys.row(row, cached_keys(kinds[row], place.positions[row]), take(row, 0));
+        values.row(row, values_[kinds[row]], take(row, 1));
       }
     }
-    expect_same("slots that the step should leave alone, a page to a row", before, after, page_size());
+    EXPECT_EQ(badly_scaled, 0);
+    expect_same("slots that the step should leave alone, a block to a row", before.bytes(), after.bytes(),
+                before.block_bytes());
   }
 
   [[nodiscard]] Floats attend(const Placement& place, int row, int kind, const Floats& cache) const {
@@ -237,9 +287,9 @@ class Layer {
       float* sum = &heads[std::size_t{1} * head * size];
       float total = 0.0F;
       for (int position = 0; position <= place.positions[row]; ++position) {
-        const float* key = &cache[key_at(place, place.slots[row], position, head / shape_.group)];
+        const float* key = &cache[key_line(place, place.slots[row], position, head / shape_.group) * size];
         const float weight = std::exp(weights_.scale * std::transform_reduce(query.begin(), query.end(), key, 0.0F));
-        std::transform(sum, sum + size, key + value_offset(), sum,
+        std::transform(sum, sum + size, key + (std::ptrdiff_t{kPageTokens} * size), sum,
                        [weight](float x, float v) { return x + (weight * v); });
         total += weight;
       }
@@ -270,7 +320,7 @@ class Layer {
     const std::set<int> sample = rows_to_check(place);
     Comparison output("output", kRoundedStages);
     Comparison numbers("output, checked only for NaN", {.of_row = 1e3F});
-    const Floats ones(shape_.hidden, 1.0F);
+    const Floats ones(shape_.hidden, shape_.gain);
     for (int row = 0; row < place.rows(); ++row) {
       if (kinds[row] >= 0 && sample.contains(row)) {
         output.row(row, attend(place, row, kinds[row], cache), row_of(actual, row, shape_.hidden));
@@ -290,6 +340,8 @@ class Layer {
   std::vector<Floats> queries_;  // for each kind of input, as projected
   std::vector<Floats> keys_;
   std::vector<Floats> values_;
+  Floats key_bias_ = Floats(shape_.kv_width());
+  std::vector<Bf16> given_scales_;
   Floats output_bias_ = Floats(shape_.hidden);
   AttentionWeights weights_;
 };
@@ -306,7 +358,15 @@ Step decodes(int rows, int longest) {
 
 class OpsAttention : public DeviceTest {
  protected:
-  static void run(const Shape& shape, const std::vector<Step>& steps) {
+  // In each format of the cache.
+  static void run(Shape shape, const std::vector<Step>& steps) {
+    for (const KvFormat format : {KvFormat::kBf16, KvFormat::kFp8}) {
+      shape.format = format;
+      run_in_its_format(shape, steps);
+    }
+  }
+
+  static void run_in_its_format(const Shape& shape, const std::vector<Step>& steps) {
     Dimensions dimensions = small_dimensions();
     dimensions.hidden = shape.hidden;
     dimensions.query_heads = shape.ranks() * shape.kv_heads * shape.group;
@@ -319,7 +379,8 @@ class OpsAttention : public DeviceTest {
       const Placement place(step, step.decodes.size());
       const int longest = std::ranges::max(place.positions) + 1;
       if (affordable(3.0 * place.rows() * shape.query_width() * (shape.hidden + longest))) {
-        SCOPED_TRACE(describe({{"hidden", shape.hidden},
+        SCOPED_TRACE(describe({{"FP8", shape.format == KvFormat::kFp8},
+                               {"hidden", shape.hidden},
                                {"head size", shape.head_size},
                                {"KV heads", shape.kv_heads},
                                {"group", shape.group},
@@ -430,7 +491,36 @@ TEST_P(OpsAttention, RealShapes) {
   }
 }
 
-TEST_P(OpsAttention, PagesBeyondElement2To31) {
+// The second scale would clip about half of the lines, and the third leaves only subnormal numbers.
+TEST_P(OpsAttention, Fp8TakesGivenScalesUnlessTheyClip) {
+  for (const float scale : {1.0F, 0.0055F, 256.0F}) {
+    run_in_its_format(
+        {.hidden = 128, .head_size = 128, .kv_heads = 2, .group = 4, .format = KvFormat::kFp8, .given_scale = scale},
+        mixed_steps());
+  }
+}
+
+TEST_P(OpsAttention, Fp8TakesALargeBiasOffSlowChannelsInLongContexts) {
+  for (const int size : {64, 128}) {
+    run_in_its_format({.hidden = 128,
+                       .head_size = size,
+                       .kv_heads = 2,
+                       .group = 7,
+                       .biases = true,
+                       .format = KvFormat::kFp8,
+                       .outlier = 24.0F},
+                      {mixed_steps()[0], {.decodes = {33000}, .chunks = {{0, 20}}}, {.chunks = {{20000, 5}}}});
+  }
+}
+
+TEST_P(OpsAttention, NumbersFarOutsideTheRangeOfFp16) {
+  for (const float gain : {0x1p-30F, 0x1p30F}) {
+    run({.hidden = 128, .head_size = 128, .kv_heads = 1, .group = 12, .gain = gain}, mixed_steps());
+    run({.hidden = 64, .head_size = 64, .kv_heads = 2, .group = 2, .gain = gain}, mixed_steps());
+  }
+}
+
+TEST_P(OpsAttention, PagesBeyondByte2To32) {
   run({.hidden = 128, .head_size = 128, .kv_heads = 2, .group = 4, .far_pages = true}, {mixed_steps()[0]});
 }
 

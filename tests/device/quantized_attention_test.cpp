@@ -97,7 +97,8 @@ class ProjectedLayer {
     pool.write(pages);
     const std::int32_t* in_order = rig_.put(slots).on();
     const Branch branch = rig_.ops().attention(
-        rig_.put(inputs_.bits(kinds)).on(), weights_, {.pages = pool.on(), .page_table = in_order, .pages_per_slot = 1},
+        rig_.put(inputs_.bits(kinds)).on(), weights_,
+        {.pages = reinterpret_cast<std::byte*>(pool.on()), .page_table = in_order, .pages_per_slot = 1},
         {.rows = rows, .decode_rows = rows, .positions = rig_.put(positions).on(), .slots = in_order});
     const Floats actual = read_branch(rig_, branch, rows);
     pages = download(rig_.device(), pool.on(), pages.size());

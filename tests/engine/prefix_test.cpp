@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <future>
+#include <utility>
 #include <vector>
 
 #include "client.h"
@@ -25,10 +26,14 @@ class PrefixCache : public BackendTest {};
 
 TEST_P(PrefixCache, SamplesPrefillOnceAndKeepTheirLogprobsAcrossSwitches) {
   for (const int ranks : {2, 4}) {
-    for (const SwitchMode mode : {SwitchMode::kPaused, SwitchMode::kRolling}) {
-      SCOPED_TRACE(testing::Message() << ranks << " ranks, mode " << static_cast<int>(mode));
+    for (const auto& [mode, format] :
+         {std::pair{SwitchMode::kPaused, KvFormat::kBf16}, std::pair{SwitchMode::kRolling, KvFormat::kBf16},
+          std::pair{SwitchMode::kRolling, KvFormat::kFp8}}) {
+      SCOPED_TRACE(testing::Message() << ranks << " ranks, mode " << static_cast<int>(mode) << ", format "
+                                      << static_cast<int>(format));
       EngineOptions options = pinned_to(Layout::kTp, 4096, 48);
       options.switch_mode = mode;
+      options.runtime.deployment.kv_format = format;
       Engine engine(make_backend({.ranks = ranks}), tiny_model(), options);
       // The first calls the switches, and outlasts the others. Going to EP parts a group, as three do not go evenly.
       std::vector<Request> requests = samples_of(3, 4, 70, 24);

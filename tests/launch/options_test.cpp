@@ -123,7 +123,8 @@ TEST(Keywords, ThoseOfOtherEnginesWork) {
 
 TEST(Keywords, ErrorsNameThem) {
   EXPECT_EQ(refusal({{"tp_size", "3"s}}), "ranks: 3 not in {1,2,4,8,16,32} (ranks was given as tp_size)");
-  EXPECT_THAT(refusal({{"kv_cache_dtype", "fp8"s}}), StartsWith("kv_cache_dtype fp8 is not supported"));
+  EXPECT_THAT(refusal({{"dtype", "float16"s}}), StartsWith("dtype float16 is not supported"));
+  EXPECT_THAT(refusal({{"kv_cache_dtype", "fp8_e5m2"s}}), StartsWith("kv_cache_dtype: fp8_e5m2 not in"));
   EXPECT_THAT(refusal({{"no_ranks", true}}), HasSubstr("not expected: no_ranks"));
   EXPECT_THAT(refusal({{"revision", true}}), StartsWith("revision needs a value"));
   EXPECT_THAT(refusal({{"revision", ""s}}), StartsWith("revision is empty"));

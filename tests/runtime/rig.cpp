@@ -43,6 +43,7 @@ Rig::Rig(std::unique_ptr<Backend> backend, const RigOptions& options)
                                      .max_num_seqs = 2 * kRequests,
                                      .max_num_batched_tokens = 128,
                                      .kv_cache_tokens = kRankPages * kPageTokens * backend->ranks(),
+                                     .kv_format = options.kv_format,
                                      .transfer = options.transfer};
   auto probed = std::make_unique<ProbedBackend>(std::move(backend), probes_);
   backend_ = probed.get();

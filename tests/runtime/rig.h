@@ -22,6 +22,7 @@ struct RigOptions {
   bool switching = true;
   bool graphs = false;
   Transfer transfer = Transfer::kDirect;
+  KvFormat kv_format = KvFormat::kBf16;
 };
 
 // For each request, its tokens, and the logprobs of all but the first.

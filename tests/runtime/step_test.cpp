@@ -61,8 +61,9 @@ class RuntimeStep : public BackendTest {
     return use(rig);
   }
 
-  static double error_of(const Transcript& transcript) {
-    return mean_difference(transcript, with_rig(1, {}, [&](Rig& rig) { return rig.logits_row(transcript.tokens); }));
+  static double error_of(const Transcript& transcript, const RigOptions& options = {}) {
+    return mean_difference(transcript,
+                           with_rig(1, options, [&](Rig& rig) { return rig.logits_row(transcript.tokens); }));
   }
 };
 
@@ -111,6 +112,16 @@ TEST_P(RuntimeStep, DecodesThroughSwitchesToAnyBoundaryWithARankDelayed) {
       });
     });
     EXPECT_LT(error_of(transcript), kTolerance) << ranks;
+  }
+}
+
+TEST_P(RuntimeStep, DecodesThroughSwitchesWithAnFp8Cache) {
+  const RigOptions fp8{.graphs = true, .kv_format = KvFormat::kFp8};
+  for (const int ranks : {2, 8}) {
+    const Transcript transcript = with_rig(ranks, fp8, [&](Rig& rig) {
+      return rig.generate(kSteps, [&](int step) { rig.switch_to(std::array{0, 3, 1, 2, 0, 2, 3}[step / 2 % 7]); });
+    });
+    EXPECT_LT(error_of(transcript, fp8), kTolerance) << ranks;
   }
 }
 

@@ -71,18 +71,20 @@ int count_wrong_blocks(Rig& rig, int tp_layers) {
 
 class RuntimeSwitch : public BackendTest {
  protected:
-  static void check_there_and_back(int ranks, int kv_heads, Layout first, Transfer transfer = Transfer::kDirect) {
+  static void check_there_and_back(int ranks, int kv_heads, Layout first, Transfer transfer = Transfer::kDirect,
+                                   KvFormat format = KvFormat::kBf16) {
     SCOPED_TRACE(testing::Message() << ranks << " ranks, " << kv_heads << " KV heads, from " << name(first));
     ModelSpec model = tiny_model();
     model.kv_heads = kv_heads;
     const int here = tp_layers_of(first, model.layers);
     const int there = tp_layers_of(other(first), model.layers);
     const std::vector<Bytes> loaded_there = [&] {
-      Rig rig(make_backend({.ranks = ranks}), {.model = model, .layout = other(first)});
+      Rig rig(make_backend({.ranks = ranks}), {.model = model, .layout = other(first), .kv_format = format});
       return read_weights(rig);
     }();
 
-    Rig rig(make_backend({.ranks = ranks}), {.model = model, .layout = first, .transfer = transfer});
+    Rig rig(make_backend({.ranks = ranks}),
+            {.model = model, .layout = first, .transfer = transfer, .kv_format = format});
     ASSERT_EQ(rig.pages().size(), rig.deployment().capacity.tp_pages);
     const std::vector<Bytes> loaded_here = read_weights(rig);
     EXPECT_EQ(loaded_here == loaded_there, ranks == 1);
@@ -108,6 +110,16 @@ TEST_P(RuntimeSwitch, ThereAndBackWithAFullCacheKeepsEveryByte) {
 TEST_P(RuntimeSwitch, StagedTransfersKeepEveryByteToo) {
   check_there_and_back(2, 8, Layout::kTp, Transfer::kStaged);
   check_there_and_back(8, 2, Layout::kEp, Transfer::kDoubleBuffered);
+}
+
+TEST_P(RuntimeSwitch, AnFp8CacheKeepsEveryByteOfItsCodesAndScales) {
+  check_there_and_back(1, 2, Layout::kEp, Transfer::kDirect, KvFormat::kFp8);
+  check_there_and_back(2, 8, Layout::kTp, Transfer::kStaged, KvFormat::kFp8);
+  check_there_and_back(4, 2, Layout::kTp, Transfer::kDirect, KvFormat::kFp8);
+  check_there_and_back(8, 2, Layout::kEp, Transfer::kDoubleBuffered, KvFormat::kFp8);
+
+  Rig rig(make_backend({.ranks = 2}), {.kv_format = KvFormat::kFp8});
+  EXPECT_EQ(rig.switch_to(0).kv_bytes, rig.pages().size() * 3 * 2 * (2048 + 64));
 }
 
 TEST_P(RuntimeSwitch, AnyBoundaryToAnyOtherWithARankDelayed) {

@@ -125,8 +125,9 @@ def mean_errors(replies: Sequence[Reply], logprobs: list[list[float]], truths: l
 class Judge:
     """The standard: a mean error against FP32 transformers of at most twice that of BF16 transformers."""
 
-    def __init__(self, model: Path | str, device: str = "cpu") -> None:
+    def __init__(self, model: Path | str, device: str = "cpu", margin: float = 2) -> None:
         self.model = model
+        self.margin = margin
         self.fp32 = Reference(model, torch.float32, device)
         self.bf16 = Reference(model, torch.bfloat16, device)
 
@@ -139,7 +140,7 @@ class Judge:
         print(
             *lines.values(), f"{sum(reply.switches for reply in replies) / len(replies):.0f} switches a reply", sep="; "
         )
-        return [line for part, line in lines.items() if not ours[part] <= 2 * theirs[part]]
+        return [line for part, line in lines.items() if not ours[part] <= self.margin * theirs[part]]
 
     def check_server(
         self,

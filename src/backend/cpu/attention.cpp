@@ -2,7 +2,9 @@
 // one KV head, and takes them through the cache together with a running softmax.
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
+#include <functional>
 #include <limits>
 #include <span>
 
@@ -15,6 +17,15 @@ namespace moebius::cpu {
 namespace {
 
 enum class Side : std::uint8_t { kKeys, kValues };
+
+// A block's keys, or its values.
+struct Lines {
+  std::byte* data = nullptr;
+  Bf16* scales = nullptr;  // in FP8
+
+  [[nodiscard]] Bf16* values() const { return reinterpret_cast<Bf16*>(data); }
+  [[nodiscard]] std::uint8_t* codes() const { return reinterpret_cast<std::uint8_t*>(data); }
+};
 
 // What makes queries, keys or values.
 struct Projection {
@@ -34,6 +45,18 @@ void normalize(std::span<float> values, float factor, const Bf16* weights) {
   for (std::size_t i = 0; i < values.size(); ++i) {
     values[i] *= factor * to_float(weights[i]);
   }
+}
+
+// Returns the scale.
+Bf16 quantize_line(std::span<const float> values, float given_scale, std::uint8_t* codes) {
+  std::uint32_t largest = 0;  // as bits, among which a NaN's are the largest
+  for (const float value : values) {
+    largest = std::max(largest, std::bit_cast<std::uint32_t>(std::abs(value)));
+  }
+  const Bf16 scale = kv_scale(std::bit_cast<float>(largest), given_scale);
+  const float inverse = 1.0F / to_float(scale);
+  std::ranges::transform(values, codes, [inverse](float value) { return to_e4m3(value * inverse); });
+  return scale;
 }
 
 class Attention {
@@ -59,11 +82,11 @@ class Attention {
     });
     for_each_head(inputs, keys, [&](int row, int head, std::span<float> values) {
       rotate(row, values);
-      narrow(values, slot(row, batch_.positions[row], head, Side::kKeys));
+      take_off_offsets(head, values);
+      cache(row, head, Side::kKeys, values);
     });
-    for_each_head(inputs, {weights_.value, weights_.value_bias}, [&](int row, int head, std::span<float> values) {
-      narrow(values, slot(row, batch_.positions[row], head, Side::kValues));
-    });
+    for_each_head(inputs, {weights_.value, weights_.value_bias},
+                  [&](int row, int head, std::span<float> values) { cache(row, head, Side::kValues, values); });
   }
 
   // Replaces each query by what it reads from the cache.
@@ -91,11 +114,35 @@ class Attention {
     return row_of(row_of(rank_.workspace.queries, row, weights_.output.columns), head, head_size_);
   }
 
-  // Where the request of `row` keeps a token's key or value.
-  [[nodiscard]] Bf16* slot(int row, int position, int kv_head, Side side) const {
+  [[nodiscard]] bool is_fp8() const { return kv_.format == KvFormat::kFp8; }
+
+  // Of the page in which the request of `row` keeps a token.
+  [[nodiscard]] Lines lines(int row, int position, int kv_head, Side side) const {
     const std::ptrdiff_t page = row_of(kv_.page_table, batch_.slots[row], kv_.pages_per_slot)[position / kPageTokens];
-    const std::ptrdiff_t half = (((page * kv_heads_) + kv_head) * 2) + static_cast<int>(side);
-    return row_of(kv_.pages, (half * kPageTokens) + (position % kPageTokens), head_size_);
+    std::byte* block = row_of(kv_.pages, (page * kv_heads_) + kv_head, kv_block_bytes(kv_.format, head_size_));
+    const int first = static_cast<int>(side) * kPageTokens;
+    return {.data = row_of(block, first, kv_line_bytes(kv_.format, head_size_)),
+            .scales = is_fp8() ? reinterpret_cast<Bf16*>(block + kv_scales_offset(head_size_)) + first : nullptr};
+  }
+
+  void take_off_offsets(int kv_head, std::span<float> key) const {
+    for (int i = 0; is_fp8() && weights_.key_offsets() != nullptr && i < head_size_; ++i) {
+      if (is_slow_channel(weights_.rope_frequencies[i % (head_size_ / 2)])) {
+        key[i] -= to_float(row_of(weights_.key_offsets(), kv_head, head_size_)[i]);
+      }
+    }
+  }
+
+  void cache(int row, int kv_head, Side side, std::span<const float> values) const {
+    const Lines page = lines(row, batch_.positions[row], kv_head, side);
+    const int slot = batch_.positions[row] % kPageTokens;
+    if (is_fp8()) {
+      const Bf16 given =
+          kv_.given_scales != nullptr ? kv_.given_scales[(2 * kv_head) + static_cast<int>(side)] : Bf16{};
+      page.scales[slot] = quantize_line(values, to_float(given), row_of(page.codes(), slot, head_size_));
+    } else {
+      narrow(values, row_of(page.values(), slot, head_size_));
+    }
   }
 
   // Calls sink(row, head, values) for each of the rank's heads, with its bias and norm applied.
@@ -189,6 +236,21 @@ class Attention {
     softmax.total += kernels().exponentiate(scores, largest, weights_.scale);
   }
 
+  // In FP8, a key's scale multiplies its score, and a value's its weight.
+  void apply_scales(int row, int kv_head, Side side, Range tokens, FloatRows scores) const {
+    if (!is_fp8()) {
+      return;
+    }
+    std::array<float, kTileTokens> scales;
+    for (int i = 0; i < tokens.count; i += kPageTokens) {
+      const Bf16* page_scales = lines(row, tokens.first + i, kv_head, side).scales;
+      std::transform(page_scales, page_scales + kPageTokens, &scales[i], to_float);
+    }
+    for (int i = 0; i < scores.count; ++i) {
+      std::transform(scores[i], scores[i] + tokens.count, scales.begin(), scores[i], std::multiplies());
+    }
+  }
+
   void attend_tile(Chunk tile, Range heads, const Scratch& scratch) const {
     const int count = tile.rows * heads.count;
     const FloatRows queries{scratch.outputs, count, head_size_};
@@ -206,24 +268,35 @@ class Attention {
     const int first_position = batch_.positions[tile.first_row];
     const int context = first_position + tile.rows;
     const auto page_at = [&](int position, Side side) {
-      return position < context ? slot(tile.first_row, position, heads.first / group_, side) : nullptr;
+      return position < context ? lines(tile.first_row, position, heads.first / group_, side) : Lines{};
     };
+    auto* widened = reinterpret_cast<Bf16*>(scratch.inputs);
     for (int first = 0; first < context; first += kTileTokens) {
       const int end = std::min(first + kTileTokens, context);
-      const auto for_each_page = [&](Side side, const Bf16* afterwards, const auto& multiply) {
+      const auto for_each_page = [&](Side side, Lines afterwards, const auto& multiply) {
         for (int at = first; at < end; at += kPageTokens) {
-          const Matrix page{page_at(at, side), std::min(kPageTokens, end - at), head_size_, head_size_};
-          const Bf16* next = at + kPageTokens < end ? page_at(at + kPageTokens, side) : afterwards;
-          multiply(page, next, FloatRows{scores.data + (at - first), count, scores.stride});
+          const int tokens = std::min(kPageTokens, end - at);
+          const Lines page = page_at(at, side);
+          const Lines next = at + kPageTokens < end ? page_at(at + kPageTokens, side) : afterwards;
+          const FloatRows part{scores.data + (at - first), count, scores.stride};
+          if (is_fp8()) {
+            kernels().widen_page({page.codes(), row_of(page.codes(), tokens, head_size_)},
+                                 (next.data != nullptr ? next : page).codes(), widened);
+            multiply({widened, tokens, head_size_, head_size_}, widened, part);
+          } else {
+            multiply({page.values(), tokens, head_size_, head_size_}, next.values(), part);
+          }
         }
       };
       for_each_page(
           Side::kKeys, page_at(first, Side::kValues),
           [&](const Matrix& keys, const Bf16* next, FloatRows part) { kernels().dot(queries, keys, next, part); });
+      apply_scales(tile.first_row, heads.first / group_, Side::kKeys, {first, end - first}, scores);
       for (int i = 0; i < count; ++i) {
         const int visible = std::clamp(first_position + (i / heads.count) + 1, first, end) - first;
         weigh(std::span(scores[i], end - first), visible, softmax[i], std::span(outputs[i], head_size_));
       }
+      apply_scales(tile.first_row, heads.first / group_, Side::kValues, {first, end - first}, scores);
       for_each_page(
           Side::kValues, page_at(end, Side::kKeys),
           [&](const Matrix& values, const Bf16* next, FloatRows part) { kernels().axpy(part, values, next, outputs); });

@@ -105,6 +105,22 @@ double weight_above(std::span<const float> logits, Softmax softmax, float floor)
   return total;
 }
 
+// Widening takes the halves of each 16 bytes apart, so the halves of the whole vector are first shuffled into those.
+void widen_page(std::span<const std::uint8_t> codes, const std::uint8_t* next, Bf16* values) {
+  const hn::Repartition<std::uint64_t, FloatTag> eights;
+  const auto places = hn::Iota(eights, 0);
+  const auto upper = hn::TestBit(places, hn::Set(eights, 1));
+  const auto order = hn::IndicesFromVec(
+      eights, hn::Add(hn::ShiftRight<1>(places), hn::IfThenElseZero(upper, hn::Set(eights, kLanes / 4))));
+  for (std::size_t i = 0; i < codes.size(); i += hn::Lanes(kBytes)) {
+    __builtin_prefetch(next + i);
+    const auto shuffled = hn::TableLookupLanes(hn::BitCast(eights, hn::LoadU(kBytes, &codes[i])), order);
+    const auto [first, second] = Fp8Codes::widen(hn::BitCast(kBytes, shuffled));
+    hn::StoreU(hn::BitCast(kHalves, first), kHalves, &values[i].bits);
+    hn::StoreU(hn::BitCast(kHalves, second), kHalves, &values[i + kPairLanes].bits);
+  }
+}
+
 // The compiler vectorises this by itself.
 HWY_FLATTEN void fill_row(const DummyFill& fill, int row, Bf16* values) {
   const DummyFill unaliased = fill;
@@ -133,6 +149,7 @@ std::vector<Kernels> tables() {
                                   .largest = largest,
                                   .exponentiate = exponentiate,
                                   .weight_above = weight_above,
+                                  .widen_page = widen_page,
                                   .fill_row = fill_row,
                                   .fill_packed_row = fill_packed_row}};
 #if HWY_TARGET == HWY_AVX3

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <span>
 #include <vector>
 
@@ -66,6 +67,9 @@ struct Kernels {
   float (*exponentiate)(std::span<float> values, float largest, float scale);
   // The total weight of the logits above `floor`.
   double (*weight_above)(std::span<const float> logits, Softmax softmax, float floor);
+
+  // Widens E4M3, whose count is a multiple of 64, and prefetches as many at `next`.
+  void (*widen_page)(std::span<const std::uint8_t> codes, const std::uint8_t* next, Bf16* values);
 
   void (*fill_row)(const DummyFill& fill, int row, Bf16* values);
   void (*fill_packed_row)(const DummyFill& fill, int row);

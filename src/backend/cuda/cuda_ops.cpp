@@ -25,8 +25,8 @@ class CudaOps final : public Ops {
   Branch attention(const Bf16* inputs, const AttentionWeights& weights, const KvLayer& kv,
                    const Batch& batch) override {
     memory_.check_own({inputs, weights.query.data, weights.key.data, weights.value.data, weights.output.data, kv.pages,
-                       kv.page_table, batch.positions, batch.slots, weights.query_bias, weights.key_bias,
-                       weights.value_bias, weights.output_bias});
+                       kv.page_table, kv.given_scales, batch.positions, batch.slots, weights.query_bias,
+                       weights.key_bias, weights.value_bias, weights.output_bias});
     check_rows(batch.rows);
     const Attention attention{.qkv = workspace_.qkv,
                               .outputs = workspace_.attended,
@@ -39,7 +39,8 @@ class CudaOps final : public Ops {
                               .scale_log2 = weights.scale * std::numbers::log2e_v<float>,
                               .kv = kv,
                               .batch = batch,
-                              .counter = workspace_.tile_counter};
+                              .counter = workspace_.tile_counter,
+                              .key_offsets = weights.key_offsets()};
     project_heads(inputs, batch.rows, weights);
     attend(queue_, attention, workspace_.partials);
 

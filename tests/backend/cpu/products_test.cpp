@@ -180,6 +180,18 @@ TEST_P(Products, DotQuantizedMultipliesByWhatLoadValueReads) {
   }
 }
 
+TEST(WidenPage, GivesEveryCodeItsValueInEveryForm) {
+  std::vector<std::uint8_t> codes(256);
+  std::iota(codes.begin(), codes.end(), 0);
+  std::vector<Bf16> expected(codes.size() + 1);
+  std::ranges::transform(codes, expected.begin(), [](std::uint8_t code) { return to_bf16(from_e4m3(code)); });
+  for (const Kernels& form : every_form()) {
+    std::vector<Bf16> values(expected.size());
+    form.widen_page(codes, codes.data(), values.data());
+    EXPECT_TRUE(values == expected) << form.instruction_set;
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(Cpu, Products,
                          testing::Combine(testing::ValuesIn(every_form()),
                                           testing::Values(1, 3, 5, 6, 16, 17, 40, 64, kBlockRows)),

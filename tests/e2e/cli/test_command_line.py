@@ -56,7 +56,7 @@ def failure(*arguments, env=None):
         "--mem-fraction-static 2",
         "--dtype float16",
         "--dtype",
-        "--kv-cache-dtype fp8",
+        "--kv-cache-dtype fp8_e5m2",
         "--quantization awq",
         "--pipeline-parallel-size 2",
         "--dp-size 2",

@@ -120,6 +120,7 @@ def test_processes_that_differ_do_not_start(folder, tmp_path):
     keys = ["--api-key", "secret-1", "--admin-api-key", "secret-2"]
     refusal = refusal_of([*serve, *keys], [*serve, "--max-num-seqs", 7])
     assert "disagree on --max-num-seqs" in refusal and "secret" not in refusal
+    assert "disagree on --kv-cache-dtype" in refusal_of(serve, [*serve, "--kv-cache-dtype", "fp8"])
 
     other_shape = write_checkpoint(tmp_path / "shape", "qwen3_moe", num_experts_per_tok=2)
     assert "disagree on num_experts_per_tok" in refusal_of(serve, [BINARY, "serve", other_shape])

@@ -21,8 +21,19 @@ struct Attention {
   float scale_log2 = 1.0F;  // makes scores exponents of 2
   KvLayer kv;
   Batch batch;
-  unsigned* counter = nullptr;  // as Gemm::counter
+  unsigned* counter = nullptr;        // as Gemm::counter
+  const Bf16* key_offsets = nullptr;  // see AttentionWeights
 };
+
+// Calls run.operator()<head size, format>(), since kernels are compiled for each.
+void specialize(const Attention& attention, const auto& run) {
+  const auto with_head_size = [&]<int kHead>() {
+    return attention.kv.format == KvFormat::kFp8 ? run.template operator()<kHead, KvFormat::kFp8>()
+                                                 : run.template operator()<kHead, KvFormat::kBf16>();
+  };
+  return attention.head_size == 64 ? with_head_size.template operator()<64>()
+                                   : with_head_size.template operator()<128>();
+}
 
 // Everything for the batch's decode rows. Must follow the QKV projection with at most finish_rows between.
 void attend_decode(Queue& queue, const Attention& attention, const DecodePartials& partials);

@@ -6,26 +6,25 @@
 // that spans stretches is merged by a second kernel.
 #include <algorithm>
 
-#include "backend/cuda/kernels/flash.cuh"
-#include "backend/cuda/kernels/rope.cuh"
+#include "backend/cuda/kernels/decode_pages.cuh"
 
 namespace moebius::cuda {
 namespace {
 
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * 32;
-constexpr int kStages = 2;
 constexpr int kHeadOverheadPages = 4;  // what starting and finishing a head costs
 constexpr int kMinStretchPages = kWarps;
 
-template <int kHead>
+template <int kHead, typename Pages>
 struct Shared {
-  static constexpr int kPageBytes = 2 * kPageTokens * kHead * 2;
+  static constexpr int kStages = Pages::kStages;
+  static constexpr int kPageBytes = round_up(kv_block_bytes(Pages::kFormat, kHead), 128);
   static constexpr int kRingBytes = kStages * kPageBytes;  // a warp's; afterwards its outputs and their statistics
   static constexpr int kOutputStride = kHead + 8;
   static constexpr int kQueries = kWarps * kRingBytes;
-  static constexpr int kNewToken = kQueries + (kMaxHeadGroup * kHead * 2);  // its key, then its value
-  static constexpr int kBytes = kNewToken + (2 * kHead * 2) + kSharedSlack;
+  static constexpr int kNewToken = kQueries + (kMaxHeadGroup * kHead * 2);
+  static constexpr int kBytes = kNewToken + sizeof(typename Pages::Token) + kSharedSlack;
   static_assert(kMaxHeadGroup * kOutputStride * 4 <= kRingBytes);
 };
 
@@ -67,10 +66,12 @@ __device__ Stretch find_stretch(const Attention& attention, int index, int count
 }
 
 // Some pages of one row's KV head.
-template <int kHead>
+template <int kHead, typename Pages>
 class Piece {
-  using S = Shared<kHead>;
+  using S = Shared<kHead, Pages>;
+  static constexpr int kStages = S::kStages;
   static constexpr int kVectors = kHead / 8;
+  static constexpr int kAtOnce = kThreads / kVectors;
 
  public:
   __device__ Piece(const Attention& attention, int row, int position, int kv_head, Range pages)
@@ -85,35 +86,33 @@ class Piece {
     }
     const int last_page = table_[position_ / kPageTokens];
     const Rope<kHead> rope(attention_, position_);
+    const typename Pages::Writer writer(attention_, head_at(line_at(0)));
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) {
       fetch(first + (stage * kWarps), ahead[stage], stage);
     }
     await_inputs();
-    prepare_token(rope, last_page);
+    prepare_token(rope, writer, last_page);
     __syncthreads();
 
-    WarpAttention<kHead> flash;
-    flash.template load_queries<kMaxHeadGroup>(base_ + S::kQueries, 0);
+    Pages flash;
+    flash.load_queries(base_ + S::kQueries, new_token(), group_);
     int next_page = ahead[kStages];
     for (int index = first, stage = 0; index < pages_.end(); index += kWarps, stage = (stage + 1) % kStages) {
       const SharedAddress tile = ring_ + (stage * S::kPageBytes);
       const int last = position_ - (index * kPageTokens);
       await_copies<kStages - 1>();
       __syncwarp();
-      if (last < kPageTokens && lane_index() < 2 * kVectors) {
-        const int line = (lane_index() / kVectors * kPageTokens) + last;
-        *shared_pointer<uint4>(tile + tile_offset<2 * kPageTokens>(line, lane_index() % kVectors)) =
-            shared_pointer<uint4>(base_ + S::kNewToken)[lane_index()];
+      if (last < kPageTokens) {
+        Pages::insert(new_token(), tile, last);
       }
       __syncwarp();
-      flash.template attend<kPageTokens>(tile, attention_.scale_log2, last, last);
+      flash.attend(tile, attention_.scale_log2, last);
       __syncwarp();
       fetch(index + (kStages * kWarps), next_page, stage);
       next_page = look_up(index + ((kStages + 1) * kWarps));
     }
-    flash.finish();
-    share(flash);
+    flash.share(shared_pointer<float>(ring_), S::kOutputStride, group_);
     __syncthreads();
   }
 
@@ -155,32 +154,26 @@ class Piece {
  private:
   __device__ int look_up(int index) const { return index < pages_.end() ? table_[index] : 0; }
 
-  // Slots from the new token's on are zeroed, not read: they may hold NaN.
   __device__ void fetch(int index, int page, int stage) const {
     if (index < pages_.end()) {
-      const int first_line = lane_index() / kVectors;
-      const Bf16* source = cached_head<kHead>(attention_, page, kv_head_) + (lane_index() * 8);
-      const SharedAddress target =
-          ring_ + (stage * S::kPageBytes) + tile_offset<2 * kPageTokens>(first_line, lane_index() % kVectors);
-      const int cached = position_ - (index * kPageTokens) - first_line;
-#pragma unroll
-      for (int line = 0; line < 2 * kPageTokens; line += 32 / kVectors) {
-        copy_async_once(tile_step<2 * kPageTokens>(target, line, 0), source + (line * kHead),
-                        line % kPageTokens < cached);
-      }
+      Pages::fetch(cached_block<kHead, Pages::kFormat>(attention_, page, kv_head_), ring_ + (stage * S::kPageBytes),
+                   position_ - (index * kPageTokens));
     }
     commit_copies();
   }
 
-  // Brings the token's key, value and queries to shared memory; the piece with its page also caches it.
-  __device__ void prepare_token(const Rope<kHead>& rope, int last_page) const {
-    constexpr int kAtOnce = kThreads / kVectors;
+  __device__ Pages::Token& new_token() const { return *shared_pointer<typename Pages::Token>(base_ + S::kNewToken); }
+
+  // The block takes the token's heads in rounds, as lines: its key, its value, and then its queries.
+  __device__ static int line_at(int round) { return (round * kAtOnce) + static_cast<int>(threadIdx.x / kVectors); }
+  __device__ int head_at(int line) const {
+    return line < 2 ? attention_.query_heads + (line * attention_.kv_heads) + kv_head_
+                    : (kv_head_ * group_) + min(line - 2, group_ - 1);
+  }
+
+  // Brings them to shared memory; the piece with the token's page also caches it.
+  __device__ void prepare_token(const Rope<kHead>& rope, const Pages::Writer& writer, int last_page) const {
     constexpr int kRounds = ceil_div(kMaxHeadGroup + 2, kAtOnce);
-    const auto line_at = [](int round) { return (round * kAtOnce) + static_cast<int>(threadIdx.x / kVectors); };
-    const auto head_at = [&](int line) {
-      return line < 2 ? attention_.query_heads + (line * attention_.kv_heads) + kv_head_
-                      : (kv_head_ * group_) + min(line - 2, group_ - 1);
-    };
     uint4 raw[kRounds];
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
@@ -189,31 +182,15 @@ class Piece {
 #pragma unroll
     for (int round = 0; round < kRounds && round * kAtOnce < group_ + 2; ++round) {
       const int line = line_at(round);
-      const uint4 turned = rope.apply(raw[round], head_at(line));
+      const auto part = writer.turn(rope, raw[round], head_at(line), round == 0 && warp_index() == 0);
       if (line < 2) {
-        shared_pointer<uint4>(base_ + S::kNewToken)[threadIdx.x] = turned;
+        writer.keep(part, line, new_token());
         if (pages_.end() == pages_up_to(position_)) {
-          store_vector(cache_slot<kHead>(attention_, last_page, position_, head_at(line)), rope.vector(), turned);
+          writer.cache(attention_, part, last_page, position_, head_at(line));
         }
       } else if (line - 2 < group_) {
-        *shared_pointer<uint4>(base_ + S::kQueries + tile_offset<kMaxHeadGroup>(line - 2, rope.vector())) = turned;
-      }
-    }
-  }
-
-  __device__ void share(const Flash<kHead>& flash) const {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int head = (lane_index() / 4) + (half * 8);
-      float* line = shared_pointer<float>(ring_) + (head * S::kOutputStride);
-      if (head < group_) {
-#pragma unroll
-        for (int i = half * 2; i < kHead / 2; i += 4) {
-          reinterpret_cast<float2*>(line)[(i / 4 * 4) + (lane_index() % 4)] = {flash.outputs[i], flash.outputs[i + 1]};
-        }
-        if (lane_index() % 4 == 0) {
-          *reinterpret_cast<float2*>(line + kHead) = {flash.highest[half], flash.sums[half]};
-        }
+        *shared_pointer<uint4>(base_ + S::kQueries + tile_offset<kMaxHeadGroup>(line - 2, rope.vector())) =
+            writer.query(part, line - 2, new_token());
       }
     }
   }
@@ -230,7 +207,7 @@ class Piece {
 };
 
 // Everything before the QKV projection has finished when this starts, so split_heads may be written without waiting.
-template <int kHead>
+template <int kHead, typename Pages>
 __global__ __launch_bounds__(kThreads, kDecodeBlocksPerMultiprocessor) void decode_kernel(
     const __grid_constant__ Attention attention, const DecodePartials partials) {
   release_next_kernel();
@@ -247,7 +224,7 @@ __global__ __launch_bounds__(kThreads, kDecodeBlocksPerMultiprocessor) void deco
     const int pages = pages_up_to(position);
     const int first = max(begin - start, 0);
     if (const Range mine{first, min(end - start, pages) - first}; mine.count > 0) {
-      Piece<kHead> piece(attention, row, position, kv_head, mine);
+      Piece<kHead, Pages> piece(attention, row, position, kv_head, mine);
       piece.attend();
       piece.write(partials, mine.count == pages ? -1 : (2 * block) + (first == 0 ? 1 : 0));
       if (mine.end() < pages) {
@@ -327,6 +304,11 @@ __global__ void merge_kernel(const __grid_constant__ Attention attention, const 
   }
 }
 
+template <int kHead, typename Pages>
+void run(Queue& queue, dim3 blocks, const Attention& attention, const DecodePartials& partials) {
+  launch<decode_kernel<kHead, Pages>>(queue, {blocks, kThreads, Shared<kHead, Pages>::kBytes}, attention, partials);
+}
+
 }  // namespace
 
 void attend_decode(Queue& queue, const Attention& attention, const DecodePartials& partials) {
@@ -336,11 +318,15 @@ void attend_decode(Queue& queue, const Attention& attention, const DecodePartial
   const int per_multiprocessor = many ? kDecodeBlocksPerMultiprocessor : 2;
   const dim3 blocks(attention.kv_heads,
                     rows == 0 ? 0 : std::max(per_multiprocessor * queue.multiprocessors() / attention.kv_heads, 1));
-  if (attention.head_size == 64) {
-    launch<decode_kernel<64>>(queue, {blocks, kThreads, Shared<64>::kBytes}, attention, partials);
-  } else {
-    launch<decode_kernel<128>>(queue, {blocks, kThreads, Shared<128>::kBytes}, attention, partials);
-  }
+  specialize(attention, [&]<int kHead, KvFormat kFormat>() {
+    if constexpr (kFormat == KvFormat::kBf16) {
+      run<kHead, Bf16Pages<kHead>>(queue, blocks, attention, partials);
+    } else if (attention.query_heads <= 8 * attention.kv_heads) {
+      run<kHead, Fp8Pages<kHead, 1>>(queue, blocks, attention, partials);
+    } else {
+      run<kHead, Fp8Pages<kHead, 2>>(queue, blocks, attention, partials);
+    }
+  });
   const int quads = attention.query_heads / attention.kv_heads * attention.head_size / 4;
   launch<merge_kernel>(queue, {blocks, round_up(quads, 32)}, attention, partials, quads);
 }

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "backend/cuda/kernels/flash.cuh"
-#include "backend/cuda/kernels/rope.cuh"
+#include "backend/cuda/kernels/fp8_cache.cuh"
 
 namespace moebius::cuda {
 
@@ -98,6 +98,11 @@ class QueryTile {
     }
   }
 
+  template <KvFormat kFormat>
+  __device__ const std::byte* block(int page) const {
+    return cached_block<kHead, kFormat>(attention_, page, kv_head_);
+  }
+
   // Writes a warp's 16 lines, by way of the same lines of a tile like the queries'.
   __device__ void write(Flash<kHead>& flash, SharedAddress tile, int first_line) const {
     const int lane = lane_index();
@@ -130,6 +135,93 @@ class QueryTile {
   int lines_;
   int first_position_;
   const std::int32_t* table_;
+};
+
+// A warp's way from an FP8 cache to a tile: it copies the keys, or the values, of kKeys tokens to a buffer of its own,
+// and later widens them to BF16 with their scales. The products are then those of a BF16 cache.
+template <int kHead, int kKeys>
+class Widener {
+  static constexpr int kVectors = kHead / 16;
+  static constexpr int kScales = kKeys * kHead;
+
+ public:
+  using Pages = QueryTile<kHead>::template Pages<kKeys>;
+  static constexpr int kBytes = kScales + 128;
+
+  __device__ Widener(const QueryTile<kHead>& tile, bool values, SharedAddress buffer)
+      : tile_(tile), first_line_(values ? kPageTokens : 0), buffer_(buffer) {}
+
+  __device__ void fetch(const Pages& pages) const {
+    const int lane = lane_index();
+    const SharedAddress target = buffer_ + code_offset<kHead>(lane / kVectors, lane % kVectors);
+#pragma unroll
+    for (int key = 0; key < kKeys; key += kPageTokens) {
+      const std::byte* source = tile_.template block<KvFormat::kFp8>(pages.ids[key / kPageTokens]) + (lane * 16);
+#pragma unroll
+      for (int line = 0; line < kPageTokens; line += 32 / kVectors) {
+        copy_async(code_step<kHead>(target, key + line, 0), source + ((first_line_ + line) * kHead));
+      }
+      if (lane < kPageTokens / 8) {
+        copy_async(buffer_ + kScales + (key * 2) + (lane * 16), source + kv_scales_offset(kHead) + (first_line_ * 2));
+      }
+    }
+  }
+
+  // Once the warp's copies have landed. Slots past the last key become zeros, whatever they held.
+  template <int kTileRows>
+  __device__ void widen(int first_key, SharedAddress tile, int first_row) const {
+    constexpr int kOwnVectors = kVectors * kKeys / 32;
+    constexpr int kAtOnce = kOwnVectors < 4 ? kOwnVectors : 4;  // Hopper's producers have few registers
+    constexpr float kLargestScale = 128.0F;                     // whose factor is still finite
+    const int key = lane_index() % kKeys;
+    const int first = lane_index() / kKeys * kOwnVectors;
+    const SharedAddress source = buffer_ + code_offset<kHead>(key, first);
+    const SharedAddress target = tile + tile_offset<kTileRows>(first_row + key, 2 * first);
+    __syncwarp();
+    const float scale = first_key + key < tile_.keys() ? to_float(shared_pointer<Bf16>(buffer_ + kScales)[key]) : 0.0F;
+    const __nv_bfloat162 factor = __float2bfloat162_rn(fminf(scale, kLargestScale) * 0x1p120F);
+#pragma unroll 1
+    for (int start = 0; start < kOwnVectors; start += kAtOnce) {
+      const SharedAddress from = code_step<kHead>(source, 0, start);
+      const SharedAddress to = tile_step<kTileRows>(target, 0, 2 * start);
+      uint4 codes[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        codes[i] = *shared_pointer<uint4>(code_step<kHead>(from, 0, i));
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        *shared_pointer<uint4>(tile_step<kTileRows>(to, 0, 2 * i)) = widen(codes[i].x, codes[i].y, factor);
+        *shared_pointer<uint4>(tile_step<kTileRows>(to, 0, (2 * i) + 1)) = widen(codes[i].z, codes[i].w, factor);
+      }
+    }
+    if (!(scale <= kLargestScale)) {
+#pragma unroll 1
+      for (int i = 0; i < 2 * kOwnVectors; ++i) {
+        uint4& vector = *shared_pointer<uint4>(tile_step<kTileRows>(target, 0, i));
+        Floats scaled;
+        scaled.add(Floats::of(vector), scale / kLargestScale);
+        vector = scaled.packed();
+      }
+    }
+    __syncwarp();
+  }
+
+ private:
+  // E4M3's bits, put in the same places of a BF16, stand for 2^-120 times as much. Its NaN stands for a number.
+  __device__ static uint4 widen(std::uint32_t low, std::uint32_t high, __nv_bfloat162 factor) {
+    const auto times_factor = [&](std::uint32_t spread) {
+      const std::uint32_t bits = (spread << 4U) & 0x87F087F0U;
+      const __nv_bfloat162 product = __hmul2(reinterpret_cast<const __nv_bfloat162&>(bits), factor);
+      return reinterpret_cast<const std::uint32_t&>(product);
+    };
+    return {times_factor(spread_bytes<0, 1>(low)), times_factor(spread_bytes<2, 3>(low)),
+            times_factor(spread_bytes<0, 1>(high)), times_factor(spread_bytes<2, 3>(high))};
+  }
+
+  const QueryTile<kHead>& tile_;
+  int first_line_;
+  SharedAddress buffer_;
 };
 
 }  // namespace moebius::cuda

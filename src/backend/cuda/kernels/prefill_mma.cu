@@ -11,7 +11,7 @@ template <int kHead>
 constexpr int kTileBytes = kQueryLines * kHead * 2;  // the queries, or a stage of keys and values
 static_assert(kQueryLines == 2 * kKeys);
 
-template <int kHead>
+template <int kHead, KvFormat kFormat>
 __global__ __launch_bounds__(kThreads) void prefill_kernel(const __grid_constant__ Attention attention) {
   release_next_kernel();
   const QueryTile<kHead> tile(attention, blockIdx.x, gridDim.x);
@@ -20,11 +20,18 @@ __global__ __launch_bounds__(kThreads) void prefill_kernel(const __grid_constant
     return;
   }
   const SharedAddress queries = shared_base();
-  const auto stage_of = [&](int key) { return queries + ((1 + (key / kKeys % 2)) * kTileBytes<kHead>); };
+  // FP8 is widened into the first stage, from buffers in the second.
+  constexpr bool kWidens = kFormat == KvFormat::kFp8;
+  const auto stage_of = [&](int key) { return queries + ((1 + (kWidens ? 0 : key / kKeys % 2)) * kTileBytes<kHead>); };
+  // Half of the block copies keys, and half values.
+  const bool values = threadIdx.x >= kThreads / 2;
+  const int own_key = warp_index() * kPageTokens % kKeys;
+  using PageWidener = Widener<kHead, kPageTokens>;
+  const PageWidener widener(tile, values, queries + (2 * kTileBytes<kHead>)+(warp_index() * PageWidener::kBytes));
   const auto fetch = [&](int key) {
-    if (key < tile.keys()) {
-      // Half of the block copies keys, and half values.
-      const bool values = threadIdx.x >= kThreads / 2;
+    if (key < tile.keys() && kWidens) {
+      widener.fetch(tile.template look_up<kPageTokens>(key + own_key));
+    } else if (key < tile.keys()) {
       tile.template fetch_cached<kThreads / 2, 2 * kKeys>(stage_of(key) + (values ? kKeys * 128 : 0),
                                                           tile.template look_up<kKeys>(key), values,
                                                           threadIdx.x % (kThreads / 2));
@@ -41,6 +48,10 @@ __global__ __launch_bounds__(kThreads) void prefill_kernel(const __grid_constant
   for (int key = 0; key < tile.keys(); key += kKeys) {
     await_copies<0>();
     __syncthreads();
+    if constexpr (kWidens) {
+      widener.template widen<2 * kKeys>(key + own_key, stage_of(key), warp_index() * kPageTokens);
+      __syncthreads();
+    }
     fetch(key + kKeys);
     if (key == 0) {
       flash.template load_queries<kQueryLines>(queries, first_line);
@@ -50,16 +61,13 @@ __global__ __launch_bounds__(kThreads) void prefill_kernel(const __grid_constant
   tile.write(flash, queries, first_line);
 }
 
-template <int kHead>
-void run(Queue& queue, const Attention& attention) {
-  launch<prefill_kernel<kHead>>(queue, {prefill_tiles(attention), kThreads, (3 * kTileBytes<kHead>)+kSharedSlack},
-                                attention);
-}
-
 }  // namespace
 
 void attend_prefill_mma(Queue& queue, const Attention& attention) {
-  return attention.head_size == 64 ? run<64>(queue, attention) : run<128>(queue, attention);
+  specialize(attention, [&]<int kHead, KvFormat kFormat>() {
+    launch<prefill_kernel<kHead, kFormat>>(
+        queue, {prefill_tiles(attention), kThreads, (3 * kTileBytes<kHead>)+kSharedSlack}, attention);
+  });
 }
 
 }  // namespace moebius::cuda

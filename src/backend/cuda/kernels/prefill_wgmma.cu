@@ -1,5 +1,6 @@
 // Hopper's prefill attention. One warpgroup gathers pages; two more take 64 query lines each, and work out the softmax
 // of one tile of keys while the tensor cores weigh the previous tile's values (as FlashAttention-3, arXiv 2407.08608).
+// From an FP8 cache, the first also widens what it gathers.
 // A block stays and claims tile after tile of queries, so that it fetches the next while it finishes the last.
 #include <algorithm>
 
@@ -23,7 +24,10 @@ struct Shared {
   static constexpr int kBarriers = kOutputs + kTileBytes;
   static constexpr int kClaimed = kBarriers + (((2 * kStages) + 1) * 16);  // among the producers
   static constexpr int kAnnounced = kClaimed + 4;                          // to the consumers, with the queries
-  static constexpr int kBytes = kAnnounced + 4 + kSharedSlack;
+  static constexpr int kWideners = round_up(kAnnounced + 4, 128);  // each producer warp's, for keys and for values
+  static constexpr int bytes(KvFormat format) {
+    return kWideners + (format == KvFormat::kFp8 ? 8 * Widener<kHead, kKeys / 4>::kBytes : 0) + kSharedSlack;
+  }
   static_assert(kKeys == kQueryLines);
 };
 
@@ -73,12 +77,54 @@ __device__ void produce(const QueryTile<kHead>& tile, int number, SharedAddress 
   fetch(rings.values, pages, true);
 }
 
+// The same order, and each tile's bytes are on their way while the one before it is widened.
 template <int kHead>
+__device__ void produce_widened(const QueryTile<kHead>& tile, int number, SharedAddress base, Rings& rings) {
+  using S = Shared<kHead>;
+  constexpr int kOwnKeys = kKeys / 4;
+  using WarpWidener = Widener<kHead, kOwnKeys>;
+  const int own_key = warp_index() * kOwnKeys;
+  const SharedAddress buffers = base + S::kWideners + (warp_index() * 2 * WarpWidener::kBytes);
+  const WarpWidener keys(tile, false, buffers);
+  const WarpWidener values(tile, true, buffers + WarpWidener::kBytes);
+  auto pages = tile.template look_up<kOwnKeys>(own_key);
+  keys.fetch(pages);
+  commit_copies();
+  values.fetch(pages);
+  commit_copies();
+  for (int key = 0; key < tile.keys(); key += kKeys) {
+    pages = tile.template look_up<kOwnKeys>(key + kKeys + own_key);
+    const auto pass_on = [&](const WarpWidener& widener, Ring<kStages>& ring, int ring_offset) {
+      await_copies<1>();
+      ring.await_drained();
+      widener.template widen<kKeys>(key + own_key, base + ring_offset + (ring.stage * S::kTileBytes), own_key);
+      ring.filled(ring.stage).arrive();
+      ring.advance();
+      if (key + kKeys < tile.keys()) {
+        widener.fetch(pages);
+      }
+      commit_copies();
+    };
+    pass_on(keys, rings.keys, S::kKeyRing);
+    if (key == 0) {
+      rings.queries.await_drained();
+      tile.template fetch_queries<kWarpgroup>(base, threadIdx.x);
+      announce<kHead>(number, base, rings.queries);
+    }
+    pass_on(values, rings.values, S::kValueRing);
+  }
+}
+
+template <int kHead, KvFormat kFormat>
 __device__ void produce_all(const Attention& attention, int tiles, SharedAddress base, Rings rings) {
   int* claimed = shared_pointer<int>(base + Shared<kHead>::kClaimed);
   for (int number = blockIdx.x; number < tiles; number = *claimed) {
     if (const QueryTile<kHead> tile(attention, number, tiles); !tile.empty()) {
-      produce(tile, number, base, rings);
+      if constexpr (kFormat == KvFormat::kFp8) {
+        produce_widened(tile, number, base, rings);
+      } else {
+        produce(tile, number, base, rings);
+      }
     }
     sync_warpgroup(0);
     if (threadIdx.x == 0) {
@@ -180,7 +226,7 @@ __device__ void consume(const QueryTile<kHead>& tile, SharedAddress base, Rings&
 
 #endif
 
-template <int kHead>
+template <int kHead, KvFormat kFormat>
 __global__ __launch_bounds__(kThreads, 1) void prefill_kernel(const __grid_constant__ Attention attention, int tiles) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   release_next_kernel();
@@ -195,10 +241,10 @@ __global__ __launch_bounds__(kThreads, 1) void prefill_kernel(const __grid_const
   __syncthreads();
   await_inputs();
   if (const int group = warpgroup_index(); group == 0) {
-    shrink_registers<72>();
-    produce_all<kHead>(attention, tiles, base, rings);
+    shrink_registers<kFormat == KvFormat::kFp8 ? 88 : 72>();
+    produce_all<kHead, kFormat>(attention, tiles, base, rings);
   } else {
-    grow_registers<216>();
+    grow_registers<kFormat == KvFormat::kFp8 ? 208 : 216>();
     for (;; rings.queries.advance()) {
       rings.queries.await_filled();
       const int number = __shfl_sync(kAllLanes, *shared_pointer<int>(base + Shared<kHead>::kAnnounced), 0);
@@ -213,17 +259,14 @@ __global__ __launch_bounds__(kThreads, 1) void prefill_kernel(const __grid_const
 #endif
 }
 
-template <int kHead>
-void run(Queue& queue, const Attention& attention) {
-  const int tiles = prefill_tiles(attention);
-  launch<prefill_kernel<kHead>>(queue, {std::min(tiles, queue.multiprocessors()), kThreads, Shared<kHead>::kBytes},
-                                attention, tiles);
-}
-
 }  // namespace
 
 void attend_prefill_wgmma(Queue& queue, const Attention& attention) {
-  return attention.head_size == 64 ? run<64>(queue, attention) : run<128>(queue, attention);
+  const int tiles = prefill_tiles(attention);
+  specialize(attention, [&]<int kHead, KvFormat kFormat>() {
+    launch<prefill_kernel<kHead, kFormat>>(
+        queue, {std::min(tiles, queue.multiprocessors()), kThreads, Shared<kHead>::bytes(kFormat)}, attention, tiles);
+  });
 }
 
 }  // namespace moebius::cuda

@@ -29,6 +29,17 @@ __device__ T reduce_lanes(T value, Combine combine) {
   return value;
 }
 
+// Over the same groups. A NaN is the largest of all.
+template <int kLanes>
+__device__ float largest_magnitude(const Floats& values) {
+  std::uint32_t bits = 0;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    bits = max(bits, __float_as_uint(values.at[i]) & 0x7FFFFFFFU);
+  }
+  return __uint_as_float(reduce_lanes<kLanes>(bits, Max{}));
+}
+
 template <typename T, typename Combine>
 __device__ T reduce_block(T value, T identity, Combine combine) {
   __shared__ T of_warp[32];

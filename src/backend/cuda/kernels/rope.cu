@@ -1,12 +1,12 @@
 // Head norms, RoPE and the KV write for prefill rows: a block a token.
-#include "backend/cuda/kernels/rope.cuh"
+#include "backend/cuda/kernels/fp8_cache.cuh"
 
 namespace moebius::cuda {
 namespace {
 
 constexpr int kThreads = 128;
 
-template <int kHead>
+template <int kHead, KvFormat kFormat>
 __global__ __launch_bounds__(kThreads) void rope_kernel(const __grid_constant__ Attention attention) {
   constexpr int kHeadsAtOnce = kThreads / Rope<kHead>::kLanes;
   constexpr int kLoadsAtOnce = 5;
@@ -30,11 +30,25 @@ __global__ __launch_bounds__(kThreads) void rope_kernel(const __grid_constant__ 
 #pragma unroll
     for (int i = 0; i < kLoadsAtOnce; ++i) {
       const int head = head_at(i);
-      const uint4 turned = rope.apply(raw[i], head);
-      if (head < heads) {
-        store_vector(head < attention.query_heads ? projected_head<kHead>(attention, row, head)
-                                                  : cache_slot<kHead>(attention, page, position, head),
-                     rope.vector(), turned);
+      if constexpr (kFormat == KvFormat::kBf16) {
+        const uint4 turned = rope.apply(raw[i], head);
+        if (head < heads) {
+          store_vector(head < attention.query_heads ? projected_head<kHead>(attention, row, head)
+                                                    : cache_slot<kHead>(attention, page, position, head),
+                       rope.vector(), turned);
+        }
+      } else {
+        const Floats turned = rope.apply_unrounded(raw[i], head);
+        const bool is_cached = head >= attention.query_heads && head < heads;
+        if (head < attention.query_heads) {
+          store_vector(projected_head<kHead>(attention, row, head), rope.vector(), turned.packed());
+        }
+        if (__any_sync(kAllLanes, is_cached)) {
+          const Fp8Vector part = Quantizer<kHead>(attention, head)(turned);
+          if (is_cached) {
+            store_line<kHead>(attention, page, position, head, part);
+          }
+        }
       }
     }
   }
@@ -44,8 +58,8 @@ __global__ __launch_bounds__(kThreads) void rope_kernel(const __grid_constant__ 
 
 void rotate_and_cache(Queue& queue, const Attention& attention) {
   const Launch shape{attention.batch.rows - attention.batch.decode_rows, kThreads};
-  return attention.head_size == 64 ? launch<rope_kernel<64>>(queue, shape, attention)
-                                   : launch<rope_kernel<128>>(queue, shape, attention);
+  specialize(attention,
+             [&]<int kHead, KvFormat kFormat>() { launch<rope_kernel<kHead, kFormat>>(queue, shape, attention); });
 }
 
 }  // namespace moebius::cuda

@@ -16,10 +16,15 @@ __device__ inline const std::int32_t* pages_of_row(const Attention& attention, i
   return row_of(attention.kv.page_table, attention.batch.slots[row], attention.kv.pages_per_slot);
 }
 
-// A page's keys for one head; its values follow.
+template <int kHead, KvFormat kFormat>
+__device__ std::byte* cached_block(const Attention& attention, int page, int kv_head) {
+  return row_of(attention.kv.pages, (page * attention.kv_heads) + kv_head, kv_block_bytes(kFormat, kHead));
+}
+
+// In BF16, a page's keys for one head; its values follow.
 template <int kHead>
 __device__ Bf16* cached_head(const Attention& attention, int page, int kv_head) {
-  return row_of(attention.kv.pages, (page * attention.kv_heads) + kv_head, 2 * kPageTokens * kHead);
+  return reinterpret_cast<Bf16*>(cached_block<kHead, KvFormat::kBf16>(attention, page, kv_head));
 }
 
 // Consecutive lanes hold a head, one vector each. Needs no input of the layer, so it can be built ahead of them.
@@ -48,8 +53,20 @@ class Rope {
 
   __device__ static int vector() { return threadIdx.x % kLanes; }
 
-  // Values pass unchanged. The whole warp must call this.
+  // Values pass unchanged. The whole warp must call these.
   __device__ uint4 apply(uint4 raw, int head) const {
+    const Floats x = turn(raw, head);
+    return turns(head) ? x.packed() : raw;
+  }
+  __device__ Floats apply_unrounded(uint4 raw, int head) const {
+    const Floats x = turn(raw, head);
+    return turns(head) ? x : Floats::of(raw);
+  }
+
+ private:
+  __device__ bool turns(int head) const { return head < attention_.query_heads + attention_.kv_heads; }
+
+  __device__ Floats turn(uint4 raw, int head) const {
     const bool is_query = head < attention_.query_heads;
     const Norm& norm = is_query ? attention_.query_norm : attention_.key_norm;
     Floats x = Floats::of(raw);
@@ -61,10 +78,9 @@ class Rope {
     for (int i = 0; i < 8; ++i) {
       x.at[i] = (x.at[i] * cosines_.at[i]) + (__shfl_xor_sync(kAllLanes, x.at[i], kLanes / 2) * sines_.at[i]);
     }
-    return head < attention_.query_heads + attention_.kv_heads ? x.packed() : raw;
+    return x;
   }
 
- private:
   const Attention& attention_;
   Floats cosines_;
   Floats sines_;
@@ -73,12 +89,21 @@ class Rope {
 };
 
 // Where a key or value head of the token at `position` belongs in its page.
+struct CacheLine {
+  __device__ CacheLine(const Attention& attention, int position, int head)
+      : is_value(head - attention.query_heads >= attention.kv_heads),
+        kv_head(head - attention.query_heads - (is_value ? attention.kv_heads : 0)),
+        index((is_value ? kPageTokens : 0) + (position % kPageTokens)) {}
+
+  bool is_value;
+  int kv_head;
+  int index;  // in the block
+};
+
 template <int kHead>
 __device__ Bf16* cache_slot(const Attention& attention, int page, int position, int head) {
-  const int index = head - attention.query_heads;
-  const bool is_value = index >= attention.kv_heads;
-  return cached_head<kHead>(attention, page, is_value ? index - attention.kv_heads : index) +
-         (((is_value ? kPageTokens : 0) + (position % kPageTokens)) * kHead);
+  const CacheLine line(attention, position, head);
+  return cached_head<kHead>(attention, page, line.kv_head) + (line.index * kHead);
 }
 
 }  // namespace moebius::cuda

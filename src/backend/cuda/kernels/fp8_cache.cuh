@@ -1,0 +1,89 @@
+// The lines of an FP8 cache (base/kv_format.h): making them, and where their bytes lie in shared memory.
+#pragma once
+
+#include "backend/cuda/kernels/mma.cuh"
+#include "backend/cuda/kernels/rope.cuh"
+
+namespace moebius::cuda {
+
+// A lane's eight numbers of a line, and the whole line's scale.
+struct Fp8Vector {
+  uint2 codes;
+  Bf16 scale;
+};
+
+// For a head whose lanes are as in Rope. It too needs no input of the layer.
+template <int kHead>
+class Quantizer {
+  static constexpr int kLanes = Rope<kHead>::kLanes;
+
+ public:
+  // Any head will do, though only keys and values have a use for the result.
+  __device__ Quantizer(const Attention& attention, int head) {
+    const int vector = Rope<kHead>::vector();
+    const CacheLine line(attention, 0, head);
+    if (line.kv_head < 0 || line.kv_head >= attention.kv_heads) {
+      return;
+    }
+    if (!line.is_value && attention.key_offsets != nullptr) {
+      const Floats frequencies = Floats::load(attention.rope_frequencies, vector % (kLanes / 2));
+      const Floats bias = Floats::of(load_vector(attention.key_offsets + (line.kv_head * kHead), vector));
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        offsets_.at[i] = is_slow_channel(frequencies.at[i]) ? bias.at[i] : 0.0F;
+      }
+    }
+    if (attention.kv.given_scales != nullptr) {
+      given_scale_ = attention.kv.given_scales[(2 * line.kv_head) + (line.is_value ? 1 : 0)];
+    }
+  }
+
+  // The whole warp must call this.
+  __device__ Fp8Vector operator()(Floats x) const {
+    x.add(offsets_, -1.0F);
+    const Bf16 scale = kv_scale(largest_magnitude<kLanes>(x), to_float(given_scale_));
+    const float inverse = __frcp_rn(to_float(scale));
+    std::uint32_t words[2] = {};
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      words[i / 4] |= std::uint32_t{to_e4m3(x.at[i] * inverse)} << (i % 4 * 8);
+    }
+    return {{words[0], words[1]}, scale};
+  }
+
+ private:
+  Floats offsets_;
+  Bf16 given_scale_;
+};
+
+// Writes a lane's part of a key or value head to the cache.
+template <int kHead>
+__device__ void store_line(const Attention& attention, int page, int position, int head, const Fp8Vector& part) {
+  const CacheLine line(attention, position, head);
+  std::byte* block = cached_block<kHead, KvFormat::kFp8>(attention, page, line.kv_head);
+  reinterpret_cast<uint2*>(block + (line.index * kHead))[Rope<kHead>::vector()] = part.codes;
+  if (Rope<kHead>::vector() == 0) {
+    reinterpret_cast<Bf16*>(block + kv_scales_offset(kHead))[line.index] = part.scale;
+  }
+}
+
+// As tile_offset and tile_step, for lines of kHead bytes that follow each other from a multiple of 128 on.
+template <int kHead>
+__device__ SharedAddress code_offset(int line, int vector) {
+  return (line * kHead) + (((vector ^ (line >> (kHead == 64 ? 1 : 0))) & ((kHead / 16) - 1)) * 16);
+}
+
+template <int kHead>
+__device__ SharedAddress code_step(SharedAddress address, int lines, int vectors) {
+  return (address ^ (code_offset<kHead>(lines, vectors) % kHead)) + (lines * kHead);
+}
+
+// Bytes kLow and kHigh of a word, each with its sign extended to 16 bits.
+template <int kLow, int kHigh>
+__device__ std::uint32_t spread_bytes(std::uint32_t word) {
+  std::uint32_t pair;
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(word), "n"(0x8080 + (kLow * 0x11) + (kHigh * 0x1100)));
+  return pair;
+}
+
+}  // namespace moebius::cuda
