@@ -1,5 +1,6 @@
 #include "model/architecture.h"
 
+#include <algorithm>
 #include <format>
 #include <nlohmann/json.hpp>
 
@@ -50,6 +51,15 @@ void require_same_architecture(const ModelSpec& given, const ModelSpec& served) 
   if (given.dialect.method != Dialect::Method::kNone && given.dialect.method != served.dialect.method) {
     throw Error(std::format("its quant_method is {}, and the running model's is {}; restart to change that",
                             name_of(given.dialect.method), name_of(served.dialect.method)));
+  }
+  // Groups of two sizes can have scales of one shape. Any other difference shows in the tensors.
+  for (std::size_t i = 0; i < std::min(given.formats.size(), served.formats.size()); ++i) {
+    const Format& their = given.formats[i];
+    const Format& our = served.formats[i];
+    if (their.is_quantized() && our.is_quantized() && their.group != our.group) {
+      throw Error(std::format("it has {} where the running model has {}; restart to change that", describe(their),
+                              describe(our)));
+    }
   }
 }
 

@@ -36,10 +36,10 @@ constexpr auto kExtraEndings =
     std::to_array<std::string_view>({"rotary_emb.inv_freq", "rotary_emb.original_inv_freq", "rotary_emb.cos_cached",
                                      "rotary_emb.sin_cached", "._extra_state"});
 
-// What calibration found for activations and for the KV cache, and a shape that the config gives too.
-constexpr auto kQuantizedExtraEndings = std::to_array<std::string_view>(
-    {".input_scale", ".input_global_scale", "activation_scale", ".k_scale", ".v_scale", ".kv_scale", ".q_scale",
-     ".prob_scale", "k_proj.output_scale", "v_proj.output_scale", ".weight_shape"});
+// What calibration found for activations, and a shape that the config gives too.
+constexpr auto kQuantizedExtraEndings =
+    std::to_array<std::string_view>({".input_scale", ".input_global_scale", "activation_scale", "k_proj.output_scale",
+                                     "v_proj.output_scale", ".weight_shape"});
 
 std::optional<int> layer_of(std::string_view name) {
   constexpr std::string_view kLayers = "model.layers.";

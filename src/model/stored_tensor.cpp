@@ -117,7 +117,7 @@ std::span<Bf16> convert_to_bf16(std::span<std::byte> data, Dtype dtype) {
 void require_finite(const StoredTensor& stored, std::span<const Bf16> values) {
   // Only an exponent of all ones carries into the top bit. With no branch, the loop is vectorised.
   std::uint16_t carries = 0;
-  for (const Bf16 value : values) {
+  for (const Bf16& value : values) {
     carries |= static_cast<std::uint16_t>((value.bits & 0x7F80U) + 0x80U);
   }
   if ((carries & 0x8000U) != 0) {
@@ -132,7 +132,7 @@ void require_finite(const StoredTensor& stored) {
 
 float largest_magnitude(std::span<const Bf16> values) {
   std::int16_t most = 0;  // magnitudes are in the order of their bits
-  for (const Bf16 value : values) {
+  for (const Bf16& value : values) {
     most = std::max(most, static_cast<std::int16_t>(value.bits & 0x7FFFU));
   }
   return to_float({static_cast<std::uint16_t>(most)});

@@ -12,7 +12,8 @@ std::shared_ptr<const Checkpoint> open_update(const std::filesystem::path& folde
     throw Error("`" + excerpt(folder.native()) + "` is not a folder on the engine's machine");
   }
   if (is_present(folder / "config.json")) {
-    require_same_architecture(read_model_spec(folder, {.hf_overrides = model.hf_overrides}), model.spec);
+    require_same_architecture(read_model_spec(folder, {.hf_overrides = model.hf_overrides, .uses_weights = true}),
+                              model.spec);
   }
   auto checkpoint = std::make_shared<const Checkpoint>(folder, model.spec);
   checkpoint->screen_values();

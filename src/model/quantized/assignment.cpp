@@ -85,15 +85,9 @@ class StoredFormats {
     }
   }
 
-  // Codes of the type that the rules expect must fit that format. Others may fit any that the config has.
   [[nodiscard]] std::optional<Format> find(const Tensor& ruled) const {
     for (const WeightName& weight : weight_names(model_, ruled)) {
-      if (ruled.format.is_quantized()) {
-        if (QuantizedParts parts(directory_, model_.dialect, ruled, weight); parts.has_codes()) {
-          return parts.exact_format();
-        }
-      }
-      if (const std::optional<Format> format = find_among_all(ruled, weight)) {
+      if (const std::optional<Format> format = find_quantized(ruled, weight)) {
         return format;
       }
       if (directory_.find(weight.name) != nullptr) {
@@ -103,16 +97,25 @@ class StoredFormats {
     return std::nullopt;
   }
 
-  [[nodiscard]] std::optional<Format> find_among_all(Tensor tensor, const WeightName& weight) const {
+  // The rules' format if the tensors fit it, and otherwise any that the config has.
+  [[nodiscard]] std::optional<Format> find_quantized(const Tensor& ruled, const WeightName& weight) const {
+    std::vector<Format> formats = formats_;
+    std::ranges::stable_partition(formats, [&](const Format& format) { return format == ruled.format; });
     std::exception_ptr failure;
-    for (const Format& format : formats_) {
+    bool is_about_codes = false;
+    for (Tensor tensor = ruled; const Format& format : formats) {
       tensor.format = format;
-      if (QuantizedParts parts(directory_, model_.dialect, tensor, weight); !parts.present().empty()) {
-        try {
+      QuantizedParts parts(directory_, model_.dialect, tensor, weight);
+      try {
+        if (!parts.present().empty()) {
           return parts.exact_format();
-        } catch (const Error&) {
-          failure = !failure || parts.has_codes() ? std::current_exception() : failure;
         }
+      } catch (const Error&) {
+        if (format == ruled.format && parts.has_codes() && parts.lacks_zeros()) {
+          throw;  // a symmetric format would fit, and be wrong
+        }
+        failure = !failure || (parts.has_codes() && !is_about_codes) ? std::current_exception() : failure;
+        is_about_codes = is_about_codes || parts.has_codes();
       }
     }
     if (failure) {

@@ -89,7 +89,6 @@ Quantization read_int4_rules(const Config& settings, Dialect::Method method, con
     add_dynamic_rules(settings.section("dynamic"), format, rules);
   }
   rules.push_back({match_any({read_listed_modules(settings), is_head}), format});
-  quantization.dialect.zero_points = true;  // both store them even where they are all 8
   refuse_other_keys(settings, std::format("desc_act sym {}", kInt4Notes));
   return quantization;
 }

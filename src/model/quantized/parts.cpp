@@ -91,6 +91,7 @@ QuantizedParts::QuantizedParts(const Directory& directory, const Dialect& dialec
     : spelling_(*find_spelling(dialect.method, tensor.format.encoding)),
       weight_(weight),
       tensor_(tensor),
+      may_be_asymmetric_(dialect.zero_points),
       needs_zeros_(spelling_.is_transposed() || (dialect.zero_points && tensor.format.encoding == Encoding::kInt4Wide)),
       rows_(weight.shape[weight.shape.size() - 2]),
       codes_(directory.find(name_with(weight, spelling_.codes))) {
@@ -120,7 +121,7 @@ bool QuantizedParts::has_codes() const {
 std::string QuantizedParts::missing() const {
   for (const auto& [lacks, ending] : {std::pair(codes_ == nullptr, spelling_.codes),
                                       {scales_ == nullptr, spelling_.scales[0]},
-                                      {zeros_ == nullptr && needs_zeros_, spelling_.zeros},
+                                      {lacks_zeros(), spelling_.zeros},
                                       {global_ == nullptr && !spelling_.global.empty(), spelling_.global}}) {
     if (lacks) {
       return std::format("tensor {} is missing{}, and {} needs it beside {}", name_with(weight_, ending),
@@ -134,7 +135,8 @@ std::string QuantizedParts::missing() const {
 Format QuantizedParts::exact_format() {
   Encoding& encoding = tensor_.format.encoding;
   if (traits_of(encoding).element == Element::kInt4 && scales_ != nullptr) {
-    const bool is_asymmetric = spelling_.is_transposed() ? encoding == Encoding::kInt4Wide : needs_zeros_;
+    const bool is_asymmetric =
+        spelling_.is_transposed() ? encoding == Encoding::kInt4Wide : may_be_asymmetric_ && zeros_ != nullptr;
     encoding = Encoding::kInt4Wide;
     for (const Encoding narrow : {Encoding::kInt4, Encoding::kInt4Fp16}) {
       encoding = !is_asymmetric && scales_->has_dtype(dtypes_of_scales(narrow)) ? narrow : encoding;
@@ -189,7 +191,7 @@ StoredArray QuantizedParts::checked_scales() const {
 }
 
 StoredTensor QuantizedParts::checked() const {
-  if (codes_ != nullptr) {  // a wrong type explains more than a scale that is missing because of it
+  if (codes_ != nullptr && !has_codes()) {  // a wrong type explains more than a scale that is missing because of it
     std::ignore =
         codes_->checked(dtype_of_codes(spelling_.order), std::array{codes_->entry->shape}, describe(tensor_.format));
   }

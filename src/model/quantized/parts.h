@@ -19,6 +19,7 @@ class QuantizedParts {
   [[nodiscard]] std::vector<const FoundEntry*> present() const;
   // Whether the codes are there, and of this format's type.
   [[nodiscard]] bool has_codes() const;
+  [[nodiscard]] bool lacks_zeros() const { return needs_zeros_ && zeros_ == nullptr; }
   // Empty if none is missing, and otherwise a message that names it.
   [[nodiscard]] std::string missing() const;
 
@@ -36,6 +37,7 @@ class QuantizedParts {
   const TensorSpelling& spelling_;
   const WeightName& weight_;
   Tensor tensor_;
+  bool may_be_asymmetric_;
   bool needs_zeros_;
   std::uint64_t rows_;  // of the stored matrix, which may be gate and up together
   const FoundEntry* codes_;

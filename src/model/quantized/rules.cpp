@@ -11,6 +11,20 @@
 #include "model/extras.h"
 
 namespace moebius {
+namespace {
+
+// std::regex would take them for letters.
+std::string without_python_anchors(std::string expression) {
+  for (std::size_t at = expression.find('\\'); at != std::string::npos; at = expression.find('\\', at)) {
+    const std::string escape = expression.substr(at, 2);
+    const std::string plain = escape == "\\A" ? "^" : (escape == "\\Z" ? "$" : escape);
+    expression.replace(at, 2, plain);
+    at += plain.size();
+  }
+  return expression;
+}
+
+}  // namespace
 
 bool is_projection(const Module& module) {
   return tensor_kind(module.role).is_linear() && !is_head(module) && module.role != Role::kRouter &&
@@ -47,11 +61,12 @@ ModuleMatcher match_parts(const std::vector<std::string>& patterns) {
 }
 
 ModuleMatcher match_expression(const std::string& expression, std::string_view setting) {
-  constexpr std::size_t kMostBytes = 2000;  // compiling it takes stack in proportion
+  constexpr std::size_t kMostBytes = 4096;  // compiling it takes stack in proportion
   try {
     if (expression.size() <= kMostBytes) {
       // The second flag is libstdc++'s, and rules out backtracking.
-      const std::regex compiled(expression, std::regex::ECMAScript | std::regex_constants::__polynomial);
+      const std::regex compiled(without_python_anchors(expression),
+                                std::regex::ECMAScript | std::regex_constants::__polynomial);
       return [compiled](const Module& module) {
         return std::regex_search(module.name.begin(), module.name.end(), compiled,
                                  std::regex_constants::match_continuous);

@@ -43,7 +43,8 @@ bool is_routed_expert(const Module& module);
 // Each pattern stands for whole parts of a name, between dots, and may have a shell's wildcards. So "gate" names a
 // router and no gate_proj, and "mlp.experts" all that is inside.
 ModuleMatcher match_parts(const std::vector<std::string>& patterns);
-// A regular expression that is anchored at the start. Throws an Error, which starts with `setting`, if it is not one.
+// One of Python's regular expressions, anchored at the start. Throws an Error, which starts with `setting`, if it is
+// not one.
 ModuleMatcher match_expression(const std::string& expression, std::string_view setting);
 ModuleMatcher match_any(std::vector<ModuleMatcher> matchers);
 

@@ -62,7 +62,7 @@ Quantization read_other_files(const Config& config, const std::filesystem::path&
 }  // namespace
 
 Quantization read_quantization(const Config& config, const std::filesystem::path& folder) {
-  if (config.has(kSettingsKey)) {
+  if (config.has(kSettingsKey) && config.at(kSettingsKey) != nlohmann::json::object()) {
     return read_by_method(config.section(kSettingsKey), config);
   }
   if (config.has("text_config") && config.at("text_config").contains(kSettingsKey)) {
