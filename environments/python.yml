@@ -10,3 +10,9 @@ dependencies:
   - prometheus_client=0.26
   - selenium=4.51
   - matplotlib-base=3.10
+  - loguru=0.7
+  - psutil=7
+  - pip
+  # conda-forge's build refuses transformers 5. What this needs is above.
+  - pip:
+      - compressed-tensors==0.21.0

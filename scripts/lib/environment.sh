@@ -15,7 +15,7 @@ declare -A parts=(
   [cuda]="toolchain environments/cuda.yml the CUDA compiler (100 MB)"
   [gtest]="toolchain environments/gtest.yml GoogleTest (1 MB)"
   [package]="toolchain environments/package.yml patchelf (1 MB)"
-  [python]="python environments/python.yml Python, PyTorch, transformers and pytest (340 MB)"
+  [python]="python environments/python.yml PyTorch, transformers, pytest (340 MB) and from PyPI compressed-tensors"
   [bindings]="python environments/bindings.yml nanobind (1 MB)"
   [lint]="lint environments/lint.yml the linters (260 MB)"
   [browser]="browser environments/browser.yml Firefox and its driver (190 MB)"
@@ -81,12 +81,16 @@ install_part() {
   # Packages go on the command line because the three managers disagree on how to add a file to a prefix. The pins of
   # the parts already there go too, so that those stay as they are.
   rm -f "$prefix/.parts/$1.yml"
-  mapfile -t specs < <(shopt -s nullglob && sed -n 's/^  - //p' "$root/$file" "$prefix"/.parts/*.yml)
+  mapfile -t specs < <(shopt -s nullglob && sed -n '/ pip:$/d; s/^  - //p' "$root/$file" "$prefix"/.parts/*.yml)
   say "Installing $file"
   (
     [[ $manager != "$env_dir/micromamba" ]] || export MAMBA_ROOT_PREFIX=$env_dir/mamba
     "$manager" "$action" --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge "${specs[@]}" >&2
   ) || fail "$manager could not install $file. Check the network and the free disk space, then run this again."
+  mapfile -t specs < <(sed -n 's/^      - //p' "$root/$file")
+  ((${#specs[@]} == 0)) ||
+    "$prefix/bin/python" -m pip install --quiet --no-deps --root-user-action ignore "${specs[@]}" >&2 ||
+    fail "pip could not install ${specs[*]}. Check the network, then run this again."
   mkdir -p "$prefix/.parts"
   cp "$root/$file" "$prefix/.parts/$1.yml"
 }

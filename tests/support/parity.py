@@ -32,15 +32,20 @@ class Reply:
         return sum(before != after for before, after in itertools.pairwise(whole))
 
 
-def complete(server: Server, prompt: list[int], max_tokens: int, seed: int) -> Reply:
-    body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 1, "seed": seed, "ignore_eos": True}
+def complete_batch(server: Server, prompts: list[list[int]], max_tokens: int, seed: int = 0) -> list[Reply]:
+    """In one request."""
+    body = {"prompt": prompts, "max_tokens": max_tokens, "temperature": 1, "seed": seed, "ignore_eos": True}
     asks = {"echo": True, "logprobs": 0, "return_token_ids": True, "return_layout": True}
-    choice = server.post("/v1/completions", body | asks)["choices"][0]
-    reply = Reply(
-        len(prompt), (*prompt, *choice["token_ids"]), choice["logprobs"]["token_logprobs"][1:], choice["layouts"]
-    )
-    assert len(reply.tokens) == len(reply.logprobs) + 1 == len(prompt) + max_tokens
-    return reply
+    replies = [
+        Reply(len(prompt), (*prompt, *choice["token_ids"]), choice["logprobs"]["token_logprobs"][1:], choice["layouts"])
+        for prompt, choice in zip(prompts, server.post("/v1/completions", body | asks)["choices"], strict=True)
+    ]
+    assert all(len(reply.tokens) == len(reply.logprobs) + 1 == reply.prompt_length + max_tokens for reply in replies)
+    return replies
+
+
+def complete(server: Server, prompt: list[int], max_tokens: int, seed: int) -> Reply:
+    return complete_batch(server, [prompt], max_tokens, seed)[0]
 
 
 def complete_together(server: Server, prompts: list[list[int]], max_tokens: int) -> list[Reply]:

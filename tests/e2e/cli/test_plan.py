@@ -41,6 +41,20 @@ def test_an_fp8_cache_holds_nearly_twice_the_tokens(tmp_path):
     assert fp8["switch"]["kv_bytes_per_token_to_ep"] == 94 * 2 * 4 * 130
 
 
+@pytest.mark.parametrize(
+    ("settings", "flags", "formats", "bits"),
+    [
+        (None, ["-q", "fp8"], "FP8 in blocks of 128 x 128 (attention, experts), BF16 (the rest)", 8),
+        ({"quant_method": "mxfp4"}, [], "MXFP4 (experts), BF16 (the rest)", 4.25),
+    ],
+)
+def test_a_switch_moves_experts_in_their_own_format(tmp_path, settings, flags, formats, bits):
+    model = write_config(tmp_path, **QWEN3_235B, quantization_config=settings)
+    report = plan(model, "--ranks", 8, "--gpu-memory", "80GB", *flags)
+    assert report["weight_formats"] == formats
+    assert report["switch"]["weight_bytes"] == pytest.approx(94 * 128 * 3 * 4096 * 1536 * bits / 8 * 7 / 8, rel=2e-3)
+
+
 HEADS_32_8 = {"hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
 HEADS_16_16 = {"hidden_size": 2048, "num_attention_heads": 16, "num_key_value_heads": 16, "head_dim": 128}
 # Published configs, with the models' numbers of parameters.

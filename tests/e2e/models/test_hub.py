@@ -204,6 +204,12 @@ def test_a_rate_limit_is_waited_out(hub, user, headers):
     assert len(hub.asked("/revision/")) == 2
 
 
+def test_a_quantisation_that_is_not_supported_is_refused_before_the_weights(hub, user, files):
+    hub.publish(files | {"hf_quant_config.json": b'{"quantization": {"quant_algo": "W4A8_AWQ"}}'})
+    assert "hf_quant_config.json: quantization.quant_algo" in user.fail()
+    assert not hub.asked(SHARD)
+
+
 def test_a_wait_of_hours_is_refused(hub, user):
     hub.faults["/revision/"] = iter([changed(status=429, headers={"Retry-After": "7200"})])
     assert "a wait of 7200 s" in user.fail()

@@ -12,6 +12,7 @@ import pytest
 from checkpoints import make_model, write_checkpoint
 from launching import MPIEXEC, Processes, has_ended, launch_line, parent_of
 from parity import Judge, complete_in_mode, switching
+from quantized import write_quantized
 from serving import BINARY, DEADLINE_SECONDS, FAULTY, Server, environment, events, run, strict_json, wait_until
 from sglang_client import generate, logprobs_of, request
 from small_models import write_config
@@ -124,6 +125,9 @@ def test_processes_that_differ_do_not_start(folder, tmp_path):
 
     other_shape = write_checkpoint(tmp_path / "shape", "qwen3_moe", num_experts_per_tok=2)
     assert "disagree on num_experts_per_tok" in refusal_of(serve, [BINARY, "serve", other_shape])
+
+    quantized = write_quantized(tmp_path, folder, "fp8").folder
+    assert "disagree on the weights' formats" in refusal_of(serve, [BINARY, "serve", quantized])
 
     model = make_model("qwen3_moe")
     model.lm_head.weight.data.neg_()

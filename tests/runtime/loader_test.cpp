@@ -1,0 +1,276 @@
+// Whatever the dialect, the sizes and the layout, each rank's arena holds exactly the checkpoint's values.
+#include "runtime/loader.h"
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <format>
+#include <functional>
+#include <random>
+
+#include "base/packed_values.h"
+#include "model/quantized/names.h"
+#include "model/quantized/waiting_parts.h"
+#include "random_checkpoint.h"
+#include "rig.h"
+#include "runtime/piece_uploader.h"
+#include "runtime/startup.h"
+#include "support/backends.h"
+#include "support/folder_test.h"
+
+namespace moebius {
+namespace {
+
+using Truth = std::function<float(const Tensor&, int row, int column)>;
+
+struct StoredCase {
+  Dialect::Method method;
+  Format format;
+  bool fused = false;
+};
+
+std::vector<StoredCase> stored_cases() {
+  using Method = Dialect::Method;
+  using enum Encoding;
+  return {{Method::kFp8, {kFp8Block, 128}},
+          {Method::kFp8, {kFp8Block, 32}, true},
+          {Method::kFp8, {kFp8Tensor}, true},
+          {Method::kCompressedTensors, {kFp8Block, 96}},
+          {Method::kCompressedTensors, {kFp8Channel}},
+          {Method::kCompressedTensors, {kInt4, 32}},
+          {Method::kCompressedTensors, {kInt4Fp16}},
+          {Method::kCompressedTensors, {kInt4Wide, 128}},
+          {Method::kCompressedTensors, {kInt4Wide, 64}, true},
+          {Method::kCompressedTensors, {kMxfp4, 32}},
+          {Method::kCompressedTensors, {kNvfp4, 16}},
+          {Method::kModelOpt, {kFp8Channel}, true},
+          {Method::kModelOpt, {kFp8Tensor}},
+          {Method::kModelOpt, {kNvfp4, 16}},
+          {Method::kMxfp4, {kMxfp4, 32}, true},
+          {Method::kAwq, {kInt4Wide, 128}},
+          {Method::kAwq, {kInt4Fp16, 96}},
+          {Method::kGptq, {kInt4Fp16, 256}},
+          {Method::kGptq, {kInt4Wide, 32}},
+          {Method::kGptqV2, {kInt4Wide}}};
+}
+
+// Every matrix is quantized, the head and the routers too.
+ModelSpec model_in(const StoredCase& stored, int expert_width) {
+  ModelSpec model = tiny_model();
+  model.family = "qwen2_moe";
+  model.layers = 1;
+  model.hidden = 192;
+  model.experts = 3;
+  model.experts_per_token = 2;
+  model.expert_width = expert_width;
+  model.shared_width = 300;
+  model.dialect = {stored.method, stored.format.encoding == Encoding::kInt4Wide};
+  for (const TensorKind& kind : tensor_kinds()) {
+    set_format(model, kind.role, 0, kind.is_linear() ? stored.format : Format{});
+  }
+  return model;
+}
+
+class Arenas {
+ public:
+  Arenas(std::unique_ptr<Backend> backend, const ModelSpec& model, Layout layout, bool switching)
+      : backend_(std::move(backend)),
+        layout_(layout),
+        deployment_(start_backend(*backend_, model,
+                                  {.first_layout = layout,
+                                   .switching = switching,
+                                   .max_num_seqs = 8,
+                                   .max_num_batched_tokens = 16,
+                                   .kv_cache_tokens = 256})) {}
+
+  void load(const Checkpoint& checkpoint) { load_weights(checkpoint, deployment_, layout_, *backend_, {}); }
+
+  // As a large model's tensors are.
+  void load_in_pieces(const Checkpoint& checkpoint, std::size_t most_bytes) {
+    constexpr std::size_t kRoomBytes = 256 << 10;
+    const HostArray<std::byte> raw(*backend_, kRoomBytes);
+    PieceUploader uploader(deployment_, layout_, *backend_, kRoomBytes);
+    for (const StoredTensor& stored : checkpoint.tensors()) {
+      const bool has_one_scale = stored.spelling == nullptr && stored.tensor.format.encoding == Encoding::kFp8Tensor;
+      for (const TensorPiece& piece : cut_into_pieces(stored, most_bytes)) {
+        stored.file->read(piece.offset, {raw.data(), piece.bytes});
+        uploader.start(piece, {raw.data(), piece.bytes},
+                       has_one_scale ? std::optional(largest_magnitude(stored)) : std::nullopt);
+        uploader.wait();
+      }
+    }
+  }
+
+  void expect_values(const Checkpoint& checkpoint, const Truth& truth) {
+    for (int rank = 0; rank < backend_->ranks(); ++rank) {
+      std::vector<std::byte> arena(deployment_.memory.kv);
+      Device& device = backend_->device(rank);
+      const std::size_t start = deployment_.memory.weights;
+      device.download(&arena[start], &device.arena()[start], arena.size() - start);
+      device.wait();
+      for (const StoredTensor& stored : checkpoint.tensors()) {
+        const Placement placement = place_tensor(deployment_, stored.tensor, rank, layout_);
+        ASSERT_EQ(count_wrong(stored.tensor, placement.share, placement.packed(arena.data()), truth), 0)
+            << stored.name << " on rank " << rank;
+      }
+    }
+  }
+
+ private:
+  // Each slice is read by itself, as it will be after a switch. Rows that pad a band must be zero.
+  static int count_wrong(const Tensor& tensor, const Share& share, const Packed& packed, const Truth& truth) {
+    int wrong = 0;
+    for (int row = 0; row < round_up(share.rows.count, kBand); ++row) {
+      for (int column = row % 3; column < share.columns.count; column += 3) {
+        const int slice = column - (column % packed.row_scales.run);
+        const float value = packed.row_scales.data == nullptr
+                                ? load_value(packed, row, column)
+                                : load_value(packed_from(packed, 0, slice), row, column - slice);
+        wrong += value !=
+                 (row < share.rows.count ? truth(tensor, share.rows.first + row, share.columns.first + column) : 0.0F);
+      }
+    }
+    return wrong;
+  }
+
+  std::unique_ptr<Backend> backend_;
+  Layout layout_;
+  Deployment deployment_;
+};
+
+RandomArray random_values(std::uint64_t rows, std::uint64_t columns, std::mt19937& random) {
+  RandomArray array{"BF16", {rows, columns}, std::vector<std::byte>(rows * columns * sizeof(Bf16))};
+  for (std::size_t i = 0; i < rows * columns; ++i) {
+    const auto bits = static_cast<std::uint16_t>(i < columns ? 0 : 0x3800 + (random() & 0x83FFU) + (i % 509));
+    std::memcpy(&array.bytes[i * sizeof(Bf16)], &bits, sizeof(bits));
+  }
+  return array;
+}
+
+// The plainest way to quantize to FP8 and back.
+std::vector<float> through_fp8(const RandomArray& array, const Tensor& tensor) {
+  const Encoding encoding = tensor.format.encoding;
+  const int width = encoding == Encoding::kFp8Block ? tensor.format.group : tensor.columns;
+  const int height = encoding == Encoding::kFp8Tensor ? tensor.rows : std::max(tensor.format.group, 1);
+  const std::span values(reinterpret_cast<const Bf16*>(array.bytes.data()), array.bytes.size() / sizeof(Bf16));
+  const auto cell_of = [&](int i) {
+    return (i / tensor.columns / height * ceil_div(tensor.columns, width)) + (i % tensor.columns / width);
+  };
+  std::vector<float> largest(cell_of(static_cast<int>(values.size()) - 1) + 1);
+  for (int i = 0; i < std::ssize(values); ++i) {
+    largest[cell_of(i)] = std::max(largest[cell_of(i)], std::abs(to_float(values[i])));
+  }
+  std::vector<float> result(values.size());
+  for (int i = 0; i < std::ssize(values); ++i) {
+    const float scale = largest[cell_of(i)] / 448.0F;
+    result[i] = scale == 0.0F ? 0.0F : from_e4m3(to_e4m3(to_float(values[i]) / scale)) * scale;
+  }
+  return result;
+}
+
+class Loader : public BackendTest {
+ protected:
+  Arenas random_arenas(const ModelSpec& model) {
+    const int ranks = 1 << (random_() % 4);
+    const Layout layout = random_() % 2 == 0 ? Layout::kTp : Layout::kEp;
+    return {make_backend({.ranks = ranks}), model, layout, random_() % 2 == 0};
+  }
+
+  std::mt19937 random_{1};
+};
+
+TEST_P(Loader, KeepsEveryPublishedValue) {
+  for (const StoredCase& stored : stored_cases()) {
+    for (const bool in_pieces : {false, true}) {
+      const int width =
+          stored.fused ? 32 * (1 + static_cast<int>(random_() % 12)) : 1 + static_cast<int>(random_() % 400);
+      SCOPED_TRACE(std::format("{}, {}, width {}", name_of(stored.method), describe(stored.format), width));
+      const ModelSpec model = model_in(stored, width);
+      const RandomCheckpoint written(model, stored.fused, random_);
+      const Checkpoint checkpoint(source_of(written.arrays), model);
+      ASSERT_EQ(checkpoint.tensors().size(), written.values.size());
+      Arenas arenas = random_arenas(model);
+      in_pieces ? arenas.load_in_pieces(checkpoint, 1 + (random_() % 20'000)) : arenas.load(checkpoint);
+      arenas.expect_values(checkpoint, std::bind_front(&RandomCheckpoint::value, &written));
+    }
+  }
+}
+
+TEST_P(Loader, QuantizesAlikeOnAnyRanks) {
+  for (int round = 0; round < 9; ++round) {
+    const Format format =
+        std::array<Format, 3>{{{Encoding::kFp8Block, 128}, {Encoding::kFp8Channel}, {Encoding::kFp8Tensor}}}.at(round %
+                                                                                                                3);
+    ModelSpec model = model_in({Dialect::Method::kFp8, format}, 1 + static_cast<int>(random_() % 400));
+    model.vocabulary = round == 2 ? 45'000 : 300;  // a head of several reads that shares one scale
+    std::map<std::string, RandomArray> arrays;
+    std::map<std::pair<Role, int>, std::vector<float>> expected;
+    for (const Tensor& tensor : list_tensors(model)) {
+      if (tensor.format.is_quantized()) {
+        RandomArray& array = arrays[weight_names(model, tensor)[0].name] =
+            random_values(tensor.rows, tensor.columns, random_);
+        array.bytes.back() = std::byte{0x3F};  // the largest comes last
+        expected[{tensor.role, tensor.expert}] = through_fp8(array, tensor);
+      }
+    }
+    const Checkpoint checkpoint(source_of(arrays), model);
+    Arenas arenas = random_arenas(model);
+    round < 6 ? arenas.load(checkpoint) : arenas.load_in_pieces(checkpoint, 1 + (random_() % 60'000));
+    arenas.expect_values(checkpoint, [&](const Tensor& tensor, int row, int column) {
+      return expected.at({tensor.role, tensor.expert})[(row * tensor.columns) + column];
+    });
+  }
+}
+
+TEST_P(Loader, AMatrixsTensorsMayComeInAnyParts) {
+  for (const StoredCase& stored : {stored_cases()[0], stored_cases()[7], stored_cases()[10], stored_cases()[18]}) {
+    const ModelSpec model = model_in(stored, 96);
+    const RandomCheckpoint written(model, false, random_);
+    std::vector<std::map<std::string, RandomArray>> parts(4);
+    for (const auto& named : written.arrays) {
+      parts[random_() % parts.size()].insert(named);
+    }
+    Arenas arenas = random_arenas(model);
+    WaitingParts waiting;
+    for (const auto& part : parts) {
+      if (&part == &parts.back()) {
+        EXPECT_THAT([&] { waiting.finish(); }, fails_with("is missing"));
+      }
+      arenas.load(Checkpoint(source_of(part), model, nullptr, &waiting));
+    }
+    waiting.finish();
+    arenas.expect_values(Checkpoint(source_of(written.arrays), model),
+                         std::bind_front(&RandomCheckpoint::value, &written));
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, Loader, testing::Values(BackendKind::kCpu, BackendKind::kCuda),
+                         testing::PrintToStringParamName());
+
+TEST(QuantizedCheckpoint, NamesATensorThatIsMissingOrMisshapen) {
+  std::mt19937 random(2);
+  for (const StoredCase& stored : stored_cases()) {
+    const ModelSpec model = model_in(stored, 64);
+    const RandomCheckpoint written(model, stored.fused, random);
+    for (int round = 0; round < 12; ++round) {
+      auto arrays = written.arrays;
+      const auto chosen = std::next(arrays.begin(), static_cast<int>(random() % arrays.size()));
+      const std::string name = chosen->first;
+      if (round % 3 == 0) {
+        arrays.erase(chosen);
+      } else if (round % 3 == 1) {
+        ++chosen->second.shape[random() % chosen->second.shape.size()];
+      } else {
+        chosen->second.dtype = "F8_E5M2";
+      }
+      EXPECT_THAT([&] { Checkpoint(source_of(arrays), model); }, fails_with("tensor " + name + " "))
+          << describe(stored.format);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace moebius
