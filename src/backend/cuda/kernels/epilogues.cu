@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "backend/cuda/kernels/epilogues.h"
-#include "backend/cuda/kernels/gemm.cuh"
+#include "backend/cuda/kernels/gemm/gemm.cuh"
 #include "backend/cuda/kernels/norm.cuh"
 
 namespace moebius::cuda {

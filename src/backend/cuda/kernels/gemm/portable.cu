@@ -1,7 +1,7 @@
 // The portable GEMM: one tile a block, through a ring of asynchronous copies.
 #include <algorithm>
 
-#include "backend/cuda/kernels/gemm.cuh"
+#include "backend/cuda/kernels/gemm/gemm.cuh"
 #include "backend/cuda/kernels/mma.cuh"
 
 namespace moebius::cuda {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backend/cuda/kernels/common.cuh"
-#include "backend/cuda/kernels/gemm.h"
+#include "backend/cuda/kernels/gemm/gemm.h"
 
 namespace moebius::cuda {
 

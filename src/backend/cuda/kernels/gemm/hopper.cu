@@ -7,7 +7,7 @@
 #include <algorithm>
 
 #include "backend/cuda/api.h"
-#include "backend/cuda/kernels/gemm_schedule.cuh"
+#include "backend/cuda/kernels/gemm/schedule.cuh"
 
 namespace moebius::cuda {
 namespace {

@@ -8,7 +8,7 @@
 #pragma once
 
 #include "backend/cuda/kernels/cluster.cuh"
-#include "backend/cuda/kernels/gemm.cuh"
+#include "backend/cuda/kernels/gemm/gemm.cuh"
 
 namespace moebius::cuda {
 

@@ -5,7 +5,7 @@
 // themselves.
 #include <algorithm>
 
-#include "backend/cuda/kernels/gemm.cuh"
+#include "backend/cuda/kernels/gemm/gemm.cuh"
 #include "backend/cuda/kernels/mma.cuh"
 
 namespace moebius::cuda {
