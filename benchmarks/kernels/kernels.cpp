@@ -1,9 +1,10 @@
-// bench_kernels [experts] [attention] [sampling] [linear] times CUDA kernels from a graph, and prints a line of JSON
-// for each case. Weights and caches come from several layers in rotation, so that they are not found in L2.
+// bench_kernels [FORMAT] [experts] [attention] [sampling] [linear] times CUDA kernels from a graph, and prints a line
+// of JSON for each case. Weights and caches come from several layers in rotation, so that they are not found in L2.
 #include <algorithm>
 #include <chrono>
 #include <cmath>
 #include <format>
+#include <functional>
 #include <iostream>
 #include <map>
 #include <numeric>
@@ -60,6 +61,28 @@ class Rank {
     return data;
   }
 
+  // The first of `count` matrices, one after another.
+  Matrix weights(const Format& format, int rows, int columns, int count = 1, bool by_columns = false) {
+    constexpr float kSpread = 0.04F;
+    if (!format.is_quantized()) {
+      const auto [lines, length] = by_columns ? std::pair(columns, rows) : std::pair(rows, columns);
+      return {random(count * lines, length, kSpread), lines, length, length};
+    }
+    const Packing packing = pack_matrix(format, rows, columns, by_columns ? columns : 0, by_columns);
+    std::array<std::size_t, kPlanes> offsets{};
+    std::ranges::transform(packing.bytes, offsets.begin(),
+                           [&](std::size_t bytes) { return take<std::byte>(bytes * count) - arena_.data(); });
+    const Packed packed = packing.at(arena_.data(), offsets);
+    for (int i = 0; i < count; ++i) {
+      ops().fill({.rows = {0, rows},
+                  .columns = {0, columns},
+                  .seed = offsets[0] + i,
+                  .spread = kSpread,
+                  .packed = packed_from(packed, 0, 0, i)});
+    }
+    return {.rows = rows, .columns = columns, .packed = packed};
+  }
+
   // The time of one call. A card at its power limit slows by a tenth, so it rests from the previous case first.
   double microseconds(const std::function<void(int layer)>& call, int layers = kLayers) {
     std::this_thread::sleep_for(std::exchange(busy_, {}) * 4);
@@ -112,15 +135,15 @@ std::vector<std::int32_t> draw_choices(std::mt19937& generator, int tokens, int 
 }
 
 // The whole block: sorting, both products, the activation and the sum.
-void time_experts(std::string_view shape, int hidden, int width, int own, int fewest_tokens) {
+void time_experts(const Format& format, std::string_view shape, int hidden, int width, int own, int fewest_tokens) {
   Dimensions dimensions = kQwen30B;
   dimensions.hidden = hidden;
   dimensions.expert_width = width;
   Rank rank(dimensions, 12);
   std::vector<ExpertWeights> weights;
   for (int layer = 0; layer < kLayers; ++layer) {
-    const auto array = [&] { return Matrix{rank.random(own * width, hidden, 0.04F), width, hidden, hidden}; };
-    weights.push_back({array(), array(), array(), own, width});
+    weights.push_back({rank.weights(format, width, hidden, own), rank.weights(format, width, hidden, own),
+                       rank.weights(format, hidden, width, own, true), own, width});
   }
   const Bf16* inputs = rank.random(kMaxRows, hidden);
   const float* routing_weights = rank.put(std::vector(std::size_t{kMaxRows} * dimensions.experts_per_token, 0.125F));
@@ -165,10 +188,10 @@ void time_experts(std::string_view shape, int hidden, int width, int own, int fe
   }
 }
 
-void time_all_experts() {
-  time_experts("30B", 2048, 768, 128, 1);
-  time_experts("235B TP8", 4096, 192, 128, 1);
-  time_experts("235B EP8", 4096, 1536, 16, 200);
+void time_all_experts(const Format& format) {
+  time_experts(format, "30B", 2048, 768, 128, 1);
+  time_experts(format, "235B TP8", 4096, 192, 128, 1);
+  time_experts(format, "235B EP8", 4096, 1536, 16, 200);
 }
 
 // A few random blocks, over and over.
@@ -277,26 +300,30 @@ void time_sampling() {
 }
 
 // The tile that the rules choose, beside every other. This is what the rules' constants are fitted to.
-void time_linear(int features, int depth, int max_splits) {
+void time_linear(const Format& format, int features, int depth, int max_splits) {
   Rank rank(kQwen30B, 6);
-  const int layers = std::clamp((1 << 27) / features / depth, 2, 32);
+  const int layers = std::clamp((1 << 27) / features / depth * (16 / traits_of(format.encoding).bits), 2, 32);
   std::vector<Matrix> weights(layers);
   for (Matrix& matrix : weights) {
-    matrix = {rank.random(features, depth, 0.04F), features, depth, depth};
+    matrix = rank.weights(format, features, depth);
   }
+  const Bf16* inputs = rank.random(kMaxRows, depth);
+  Bf16* narrowed = rank.random(kMaxRows, depth);
   Gemm gemm{.features = features,
             .depth = depth,
-            .inputs = rank.random(kMaxRows, depth),
             .outputs = rank.take<Bf16>(1 << 28),
             .counter = rank.workspace().tile_counter};
   for (const int rows : {1, 8, 16, 32, 64, 128, 256, 512, 2048, 8192}) {
     const int splits = std::min(max_splits, (1 << 28) / features / rows);
     const auto time = [&](const GemmChoice& choice) {
       gemm.rows = rows;
-      gemm.splits = choice.splits;
       return rank.microseconds(
           [&](int layer) {
             gemm.weights[0] = weights[layer];
+            gemm.inputs = choice.kernel == GemmKernel::kFp8 ? narrowed : inputs;
+            if (choice.kernel == GemmKernel::kFp8) {
+              narrow_rows(rank.queue(), {inputs, rows, depth, kLongestRun, narrowed});
+            }
             run_gemm(rank.queue(), gemm, choice);
           },
           layers);
@@ -305,26 +332,26 @@ void time_linear(int features, int depth, int max_splits) {
       continue;
     }
     std::string others;
-    for (const GemmChoice& choice : linear_choices(rank.queue(), rows, features, depth, splits)) {
+    for (const GemmChoice& choice : linear_choices(rank.queue(), {rows, features, depth, splits, format})) {
       if (rows <= 16 * choice.tile_tokens || choice.tile_tokens >= 128) {
         others += std::format(R"("{}":{:.1f},)", name(choice), time(choice));
       }
     }
     others.pop_back();
-    const GemmChoice chosen = choose_linear(rank.queue(), rows, features, depth, splits);
+    const GemmChoice chosen = choose_linear(rank.queue(), {rows, features, depth, splits, format});
     std::cout << std::format(R"({{"kernel":"linear","case":"{} x {} x {}","us":{:.1f},"chosen":"{}","choices":{{{}}}}})"
                              "\n",
                              rows, features, depth, time(chosen), name(chosen), others);
   }
 }
 
-void time_all_linears() {
-  time_linear(5120, 2048, 1);
-  time_linear(2048, 4096, 8);
-  time_linear(128, 2048, 1);
-  time_linear(151936, 2048, 1);
-  time_linear(1280, 4096, 1);
-  time_linear(4096, 1024, 8);
+void time_all_linears(const Format& format) {
+  time_linear(format, 5120, 2048, 1);
+  time_linear(format, 2048, 4096, 8);
+  time_linear(format, 128, 2048, 1);
+  time_linear(format, 151936, 2048, 1);
+  time_linear(format, 1280, 4096, 1);
+  time_linear(format, 4096, 1024, 8);
 }
 
 }  // namespace
@@ -332,18 +359,38 @@ void time_all_linears() {
 
 int main(int argc, char** argv) {
   using namespace moebius::cuda;
-  const std::map<std::string, void (*)()> kernels = {{"experts", time_all_experts},
-                                                     {"attention", time_all_attention},
-                                                     {"sampling", time_sampling},
-                                                     {"linear", time_all_linears}};
+  using moebius::Encoding;
+  using moebius::Format;
+  const std::map<std::string, Format> formats = {{"bf16", {}},
+                                                 {"fp8", {Encoding::kFp8Block, 128, true}},
+                                                 {"fp8-weights", {Encoding::kFp8Block, 128}},
+                                                 {"int4", {Encoding::kInt4, 32}},
+                                                 {"int4-zeros", {Encoding::kInt4Wide, 128}},
+                                                 {"mxfp4", {Encoding::kMxfp4, 32}},
+                                                 {"nvfp4", {Encoding::kNvfp4, 16}}};
+  Format format;
+  const std::map<std::string, std::function<void()>> kernels = {{"experts", [&] { time_all_experts(format); }},
+                                                                {"attention", time_all_attention},
+                                                                {"sampling", time_sampling},
+                                                                {"linear", [&] { time_all_linears(format); }}};
   const std::vector<std::string> names(argv + 1, argv + argc);
-  if (names.empty() || !std::ranges::all_of(names, [&](const std::string& name) { return kernels.contains(name); })) {
-    std::cerr << "usage: bench_kernels [experts] [attention] [sampling] [linear]\n";
+  if (names.empty() || !std::ranges::all_of(names, [&](const std::string& name) {
+        return kernels.contains(name) || formats.contains(name);
+      })) {
+    std::cerr << "usage: bench_kernels [FORMAT] [experts] [attention] [sampling] [linear]\nformats:";
+    for (const auto& [name, value] : formats) {
+      std::cerr << ' ' << name;
+    }
+    std::cerr << '\n';
     return 2;
   }
   try {
     for (const std::string& name : names) {
-      kernels.at(name)();
+      if (formats.contains(name)) {
+        format = formats.at(name);
+      } else {
+        kernels.at(name)();
+      }
     }
   } catch (const std::exception& error) {
     std::cerr << "error: " << error.what() << '\n';

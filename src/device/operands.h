@@ -119,9 +119,9 @@ struct Router {
   std::int32_t* choices = nullptr;  // if given, Routed::experts lies here, where it outlasts the layer
 };
 
-// A row of FP8 activations is its codes, then an FP32 scale for each `run` of them, padded to 16 bytes.
+// A row of FP8 activations is its codes, then an FP32 scale for each `run` of them, padded to whole cache lines.
 constexpr int fp8_row_bytes(int columns, int run = kLongestRun) {
-  return round_up(columns + (4 * ceil_div(columns, run)), 16);
+  return round_up(columns + (4 * ceil_div(columns, run)), 128);
 }
 
 // Tokens on their way to experts. Choices and weights lie in the back end's workspace.

@@ -7,7 +7,7 @@ option(MOEBIUS_KERNEL_REPORT "Print each kernel's registers and memory, and all 
 function(moebius_kernels target)
   set_target_properties(${target} PROPERTIES CUDA_ARCHITECTURES "${MOEBIUS_CUDA_ARCHITECTURES}" CUDA_STANDARD 20
                                              CUDA_RUNTIME_LIBRARY None)
-  set(options --expt-relaxed-constexpr -Xcompiler=-Wno-narrowing -diag-suppress=2361 -Xptxas=-warn-spills)
+  set(options --expt-relaxed-constexpr -Xcompiler=-Wno-narrowing -diag-suppress=2361)
   set(output quiet)
   if(MOEBIUS_KERNEL_REPORT)
     set(output verbose)

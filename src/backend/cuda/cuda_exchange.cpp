@@ -38,10 +38,10 @@ class DirectExchange final : public Exchange {
           "the rank's rows are as announced, and fit the inbox");
     const Arrivals arrivals{next_inbox(), workspace_.arriving_experts, workspace_.arriving_weights};
     combine_turn_ = turn_;
-    cuda::dispatch(queue_, peers_, routed, rows, memory_.dimensions.experts_per_token, hidden_, arrivals,
-                   workspace_.sent);
-    return {arrivals.inputs, arrivals.experts, arrivals.weights,
-            std::reduce(rows.begin(), rows.begin() + peers_.ranks)};
+    cuda::dispatch(queue_, peers_, routed, rows, memory_.dimensions.experts_per_token, routed.input_width(hidden_),
+                   arrivals, workspace_.sent);
+    return {arrivals.inputs, arrivals.experts, arrivals.weights, std::reduce(rows.begin(), rows.begin() + peers_.ranks),
+            routed.fp8};
   }
 
   void combine_add_norm(const AddNorm& step, const RowCounts& rows) override {

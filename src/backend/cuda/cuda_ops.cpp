@@ -1,6 +1,9 @@
 // Each operation as a sequence of kernels.
 #include <algorithm>
+#include <functional>
 #include <numbers>
+#include <numeric>
+#include <span>
 #include <utility>
 
 #include "backend/cuda/cuda_device.h"
@@ -24,9 +27,9 @@ class CudaOps final : public Ops {
 
   Branch attention(const Bf16* inputs, const AttentionWeights& weights, const KvLayer& kv,
                    const Batch& batch) override {
-    memory_.check_own({inputs, weights.query.data, weights.key.data, weights.value.data, weights.output.data, kv.pages,
-                       kv.page_table, kv.given_scales, batch.positions, batch.slots, weights.query_bias,
-                       weights.key_bias, weights.value_bias, weights.output_bias});
+    memory_.check_own({inputs, weights.query.start(), weights.key.start(), weights.value.start(),
+                       weights.output.start(), kv.pages, kv.page_table, kv.given_scales, batch.positions, batch.slots,
+                       weights.query_bias, weights.key_bias, weights.value_bias, weights.output_bias});
     check_rows(batch.rows);
     const Attention attention{.qkv = workspace_.qkv,
                               .outputs = workspace_.attended,
@@ -47,6 +50,8 @@ class CudaOps final : public Ops {
     // Few rows leave the output projection too few tiles for the card, so it is cut by depth into terms.
     const int splits = linear(
         {.weights = {weights.output}, .inputs = attention.outputs, .rows = batch.rows, .outputs = workspace_.terms},
+        {workspace_.qkv,
+         std::size_t{1} * batch.rows * (attention.query_heads + (2 * attention.kv_heads)) * attention.head_size},
         std::min(kMaxSplits, workspace_.term_rows / std::max(batch.rows, 1)));
     if (weights.output_bias != nullptr) {  // to each row's first term
       const int hidden = dimensions_.hidden;
@@ -62,12 +67,14 @@ class CudaOps final : public Ops {
   }
 
   Routed route(const Bf16* inputs, const Router& router, const Batch& batch) override {
-    memory_.check_own({inputs, router.weights.data, router.choices, batch.positions});
+    memory_.check_own({inputs, router.weights.start(), router.choices, batch.positions});
     check_rows(batch.rows);
     linear(
-        {.weights = {router.weights}, .inputs = inputs, .rows = batch.rows, .float_outputs = workspace_.router_logits});
+        {.weights = {router.weights}, .inputs = inputs, .rows = batch.rows, .float_outputs = workspace_.router_logits},
+        {});
     std::int32_t* choices = router.choices != nullptr ? router.choices : workspace_.choices;
     const Routed routed{inputs, choices, workspace_.routing_weights, batch.rows};
+    grouped_ = grouping(routed, dimensions_.experts, choose_experts(queue_, last_experts_, mean_tokens(routed.rows)));
     choose_and_group(queue_,
                      {.logits = workspace_.router_logits,
                       .logit_stride = round_up(router.weights.rows, 8),
@@ -76,9 +83,19 @@ class CudaOps final : public Ops {
                       .positions = batch.positions,
                       .choices = choices,
                       .weights = workspace_.routing_weights},
-                     grouping(routed, dimensions_.experts));
-    grouped_ = routed.experts;
+                     grouped_);
     return routed;
+  }
+
+  Routed narrow_inputs(const Routed& routed, const ExpertWeights& weights, int all_rows) override {
+    if (routed.fp8 || choose_experts(queue_, weights, mean_tokens(all_rows)).gate_up.kernel != GemmKernel::kFp8) {
+      return routed;
+    }
+    memory_.check_own({routed.inputs});
+    const bool follows_router = grouped_.choices == routed.experts;
+    narrow_rows(queue_,
+                {routed.inputs, routed.rows, dimensions_.hidden, kLongestRun, workspace_.terms, follows_router});
+    return {workspace_.terms, routed.experts, routed.weights, routed.rows, true};
   }
 
   Branch experts(const Routed& routed, const ExpertWeights& weights) override {
@@ -87,14 +104,20 @@ class CudaOps final : public Ops {
     const int k = dimensions_.experts_per_token;
     const int hidden = dimensions_.hidden;
     check(routed.rows * k <= workspace_.term_rows, "the experts' rows fit the workspace");
-    const Grouping groups = grouping(routed, weights.count);
-    if (std::exchange(grouped_, nullptr) != routed.experts) {
+    const Routed inputs = narrow_inputs(routed, weights, routed.rows);
+    const ExpertChoice choice = choose_experts(queue_, weights, mean_tokens(routed.rows));
+    const Grouping groups = grouping(routed, weights.count, choice);
+    if (const Grouping done = std::exchange(grouped_, {});
+        done.choices != groups.choices || done.tile_tokens != groups.tile_tokens) {
       group(queue_, groups);
     }
+    last_experts_ = weights;
+    check(inputs.fp8 == (choice.gate_up.kernel == GemmKernel::kFp8),
+          "tokens arrive in FP8 only for experts that take them so");
     const int max_pairs = routed.rows * std::min(k, weights.count);
     const int max_tiles = std::min({max_pairs, weights.count + (max_pairs / groups.tile_tokens),
                                     weights.count * ceil_div(routed.rows, groups.tile_tokens)});
-    const auto run = [&](Gemm gemm) {
+    const auto run = [&](const GemmChoice& kernel, Gemm gemm) {
       gemm.rows = routed.rows;
       gemm.counter = workspace_.tile_counter;
       gemm.experts = weights.count;
@@ -102,45 +125,44 @@ class CudaOps final : public Ops {
       gemm.routing_weights = routed.weights;
       gemm.groups = workspace_.groups;
       gemm.expert_counter = weights.expert_counter;
-      run_gemm(queue_, gemm, choose_experts(queue_, gemm.kind, mean_tokens(routed), gemm.features), max_tiles);
+      run_gemm(queue_, gemm, kernel, max_tiles);
     };
-    run({.kind = GemmKind::kGateUp,
-         .weights = {weights.gate, weights.up},
-         .features = weights.width,
-         .depth = hidden,
-         .inputs = routed.inputs,
-         .outputs = workspace_.activations});
-    run({.kind = GemmKind::kDown,
-         .weights = {weights.down},
-         .features = hidden,
-         .depth = weights.width,
-         .inputs = workspace_.activations,
-         .outputs = workspace_.terms});
+    run(choice.gate_up, {.kind = GemmKind::kGateUp,
+                         .weights = {weights.gate, weights.up},
+                         .features = weights.width,
+                         .depth = hidden,
+                         .inputs = inputs.inputs,
+                         .outputs = workspace_.activations,
+                         .output_run = choice.down.kernel == GemmKernel::kFp8 ? weights.down.packed.scales.run : 0});
+    run(choice.down, {.kind = GemmKind::kDown,
+                      .weights = {weights.down},
+                      .features = hidden,
+                      .depth = weights.width,
+                      .inputs = workspace_.activations,
+                      .outputs = workspace_.terms});
     return {.terms = workspace_.terms, .present = routed.experts, .terms_per_row = k};
   }
 
   // Two linears. As one expert it would save a kernel, but an expert's down projection is not cut by depth, which few
   // rows need, and its tiles do not share weights in L2, which many need.
   Branch mlp(const Bf16* inputs, int rows, const MlpWeights& weights, const Branch& added) override {
-    memory_.check_own({inputs, weights.gate.data, weights.up.data, weights.down.data, weights.scale.data, added.terms});
+    memory_.check_own(
+        {inputs, weights.gate.start(), weights.up.start(), weights.down.start(), weights.scale.start(), added.terms});
     check_rows(rows);
     const int intermediate = weights.gate.rows;
     const int hidden = dimensions_.hidden;
-    const bool scaled = weights.scale.data != nullptr;
+    const bool scaled = weights.scale.rows > 0;
     const std::size_t room_per_row = workspace_.mlp_elements / std::max(rows, 1);
     check(room_per_row >= (2U * intermediate) + kMlpScaleColumns, "an MLP's intermediate channels fit the workspace");
     const auto [first, second] = workspace_.mlp_stages;
 
-    // A tile that hangs over the second matrix's end reads the third, so there must be one.
-    linear({.weights = {weights.gate, weights.up, scaled ? weights.scale : weights.up},
-            .features = (2 * intermediate) + (scaled ? kMlpScaleColumns : 0),
-            .inputs = inputs,
-            .rows = rows,
-            .outputs = first});
+    linear({.weights = {weights.gate, weights.up, weights.scale}, .inputs = inputs, .rows = rows, .outputs = first},
+           workspace_.mlp_narrowed);
     activate(queue_,
              {.products = first, .outputs = second, .rows = rows, .intermediate = intermediate, .scaled = scaled});
-    const int splits = linear({.weights = {weights.down}, .inputs = second, .rows = rows, .outputs = first},
-                              static_cast<int>(std::min<std::size_t>(kMaxSplits, room_per_row / hidden)));
+    const int splits =
+        linear({.weights = {weights.down}, .inputs = second, .rows = rows, .outputs = first}, workspace_.mlp_narrowed,
+               static_cast<int>(std::min<std::size_t>(kMaxSplits, room_per_row / hidden)));
     const Branch branch{.terms = first, .terms_per_row = splits};
     if (added.terms == nullptr) {
       return branch;
@@ -160,8 +182,8 @@ class CudaOps final : public Ops {
   }
 
   void logits(const Bf16* inputs, int rows, const Matrix& head, float scale, float* logits) override {
-    memory_.check_own({inputs, head.data, logits});
-    linear({.weights = {head}, .inputs = inputs, .rows = rows, .float_outputs = logits, .scale = scale});
+    memory_.check_own({inputs, head.start(), logits});
+    linear({.weights = {head}, .inputs = inputs, .rows = rows, .float_outputs = logits, .scale = scale}, all_terms());
   }
 
   void sample(float* logits, const SampleBatch& samples) override {
@@ -195,7 +217,8 @@ class CudaOps final : public Ops {
             .inputs = inputs,
             .rows = rows,
             .outputs = spans ? nullptr : workspace_.qkv,
-            .float_outputs = spans ? workspace_.all_heads : nullptr});
+            .float_outputs = spans ? workspace_.all_heads : nullptr},
+           all_terms());
     if (spans) {
       finish_heads(workspace_.all_heads, rows, weights);
     } else if (weights.query_bias != nullptr) {
@@ -224,30 +247,71 @@ class CudaOps final : public Ops {
                    part(weights.value, weights.value_bias, {}, 0, keys)}});
   }
 
-  // Takes the shape from the weights, unless the features are given, and returns the number of splits chosen.
-  int linear(Gemm gemm, int max_splits = 1) {
-    if (gemm.features == 0) {
-      gemm.features = round_up(gemm.weights[0].rows + gemm.weights[1].rows + gemm.weights[2].rows, 8);
+  // Free from the end of one block until the next one's last GEMM.
+  [[nodiscard]] std::span<Bf16> all_terms() const {
+    return {workspace_.terms, std::size_t{1} * workspace_.term_rows * dimensions_.hidden};
+  }
+
+  // Takes the shape from the weights, and returns the number of splits chosen. Neighbours in one format share a GEMM.
+  // `scratch` may take the inputs as FP8, if they fit.
+  int linear(const Gemm& whole, std::span<Bf16> scratch, int max_splits = 1) {
+    const auto features_of = [](std::span<const Matrix> matrices) {
+      return round_up(
+          std::transform_reduce(matrices.begin(), matrices.end(), 0, std::plus(), std::mem_fn(&Matrix::rows)), 8);
+    };
+    int splits = 1;
+    int first_feature = 0;
+    for (std::span<const Matrix> rest = whole.weights; !rest.empty() && rest[0].rows > 0;) {
+      const auto differs = [&](const Matrix& matrix) {
+        return matrix.rows == 0 || matrix.packed.format != rest[0].packed.format;
+      };
+      const std::span alike(rest.begin(), std::ranges::find_if(rest, differs));
+      Gemm gemm = whole;
+      gemm.weights = {};
+      std::ranges::copy(alike, gemm.weights.begin());
+      gemm.features = features_of(alike);
+      gemm.output_stride = features_of(whole.weights);
+      if (gemm.float_outputs != nullptr) {
+        gemm.float_outputs += first_feature;
+      } else {
+        gemm.outputs += first_feature;
+      }
+      splits = run_linear(gemm, scratch, max_splits);
+      first_feature += gemm.features;
+      rest = rest.subspan(alike.size());
     }
+    return splits;
+  }
+
+  int run_linear(Gemm gemm, std::span<Bf16> scratch, int max_splits) {
+    const Packed& packed = gemm.weights[0].packed;
     gemm.depth = gemm.weights[0].columns;
-    const GemmChoice choice = choose_linear(queue_, gemm.rows, gemm.features, gemm.depth, max_splits);
-    gemm.splits = choice.splits;
     gemm.counter = workspace_.tile_counter;
+    Format format = packed.format;
+    format.fp8_inputs =
+        format.fp8_inputs &&
+        std::size_t{1} * gemm.rows * fp8_row_bytes(gemm.depth, packed.scales.run) <= scratch.size_bytes();
+    const GemmChoice choice = choose_linear(queue_, {gemm.rows, gemm.features, gemm.depth, max_splits, format});
+    if (choice.kernel == GemmKernel::kFp8) {
+      narrow_rows(queue_, {gemm.inputs, gemm.rows, gemm.depth, packed.scales.run, scratch.data()});
+      gemm.inputs = scratch.data();
+    }
     run_gemm(queue_, gemm, choice);
-    return gemm.splits;
+    return choice.splits;
   }
 
   // The same in both layouts: under EP a rank sees every rank's rows, and has a matching share of the experts.
-  [[nodiscard]] double mean_tokens(const Routed& routed) const {
-    return 1.0 * routed.rows * dimensions_.experts_per_token / dimensions_.experts;
+  [[nodiscard]] double mean_tokens(int rows) const {
+    return 1.0 * rows * dimensions_.experts_per_token / dimensions_.experts;
   }
 
-  [[nodiscard]] Grouping grouping(const Routed& routed, int experts) const {
+  [[nodiscard]] Grouping grouping(const Routed& routed, int experts, const ExpertChoice& choice) const {
     return {.choices = routed.experts,
             .rows = routed.rows,
             .experts_per_token = dimensions_.experts_per_token,
             .experts = experts,
-            .tile_tokens = expert_tile_tokens(queue_, mean_tokens(routed)),
+            .tile_tokens = choice.tile_tokens,
+            .granule = choice.granule,
             .groups = workspace_.groups,
             .counters = workspace_.group_counters};
   }
@@ -256,8 +320,10 @@ class CudaOps final : public Ops {
   const RankMemory& memory_;
   const Dimensions& dimensions_;
   const Workspace& workspace_;
-  // The choices that route() grouped on its way, which saves a kernel unless they are dispatched.
-  const std::int32_t* grouped_ = nullptr;
+  // route() groups its choices on its way, into the tiles that the last experts wanted. That saves a kernel, unless
+  // they are dispatched, or this layer's format wants others.
+  Grouping grouped_;
+  ExpertWeights last_experts_;
 };
 
 }  // namespace

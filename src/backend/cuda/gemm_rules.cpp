@@ -10,71 +10,110 @@
 namespace moebius::cuda {
 namespace {
 
-// A linear's tile, and what a multiprocessor spends on it, in nanoseconds. Fitted to `bench_kernels linear` on an H100.
+using enum GemmKernel;
+
+// A linear's tile, and what a multiprocessor spends on it, in nanoseconds. Fitted to `bench_kernels linear`.
 struct Option {
   GemmChoice choice;
   int tile_rows;
   double ns_per_depth;
   double ns_per_tile;
-  int min_split_depth;
+  int min_split_depth = 256;
 };
 
+constexpr bool kTall = true;
 constexpr int kThinDepth = 2048;  // that a block fetches at once
-constexpr Option kThin{{0, kThinTokens}, 16, 0.9, 100.0, kThinDepth};
-constexpr std::array kPortableOptions{kThin, Option{{0, 32}, 64, 7.0, 1000.0, 256},
-                                      Option{{0, 128}, 128, 19.0, 3000.0, 256}};
-constexpr std::array kHopperOptions{kThin,
-                                    Option{{1, 32}, 128, 3.0, 1200.0, 256},
-                                    Option{{1, 64}, 128, 3.5, 1500.0, 256},
-                                    Option{{1, 128}, 128, 5.8, 2000.0, 256},
-                                    Option{{2, 64}, 256, 6.3, 1500.0, 256},
-                                    Option{{2, 128}, 256, 10.3, 2500.0, 256},
-                                    Option{{2, kWgmmaTokens}, 256, 12.5, 3000.0, 256}};
+constexpr Option kThinOption{{kThin}, 16, 0.9, 100.0, kThinDepth};
+constexpr std::array kPortableOptions{kThinOption, Option{{kPortable, 32}, 64, 7.0, 1000.0},
+                                      Option{{kPortable, 128}, 128, 19.0, 3000.0}};
+constexpr std::array kHopperOptions{kThinOption,
+                                    Option{{kHopper, 32}, 128, 3.0, 1200.0},
+                                    Option{{kHopper, 64}, 128, 3.5, 1500.0},
+                                    Option{{kHopper, 128}, 128, 5.8, 2000.0},
+                                    Option{{kHopper, 64, kTall}, 256, 6.3, 1500.0},
+                                    Option{{kHopper, 128, kTall}, 256, 10.3, 2500.0},
+                                    Option{{kHopper, kWgmmaTokens, kTall}, 256, 12.5, 3000.0}};
+constexpr std::array kPackedHopperOptions{Option{{kThin}, 16, 0.5, 150.0, kThinDepth},
+                                          Option{{kThin, kThinTokens, kTall}, 32, 0.9, 150.0, kThinDepth},
+                                          Option{{kPortable, 32}, 64, 1.8, 1200.0, 512},
+                                          Option{{kHopper, 64, kTall}, 256, 7.0, 1500.0},
+                                          Option{{kHopper, kPackedTokens, kTall}, 256, 11.0, 2500.0},
+                                          Option{{kFp8, 64}, 256, 2.9, 1500.0, 512},
+                                          Option{{kFp8, kFp8Tokens}, 256, 5.4, 2000.0, 512}};
+
+std::span<const Option> options_for(const Queue& queue, const Format& format) {
+  if (!queue.hopper()) {
+    return kPortableOptions;
+  }
+  return format.is_quantized() ? std::span<const Option>(kPackedHopperOptions) : kHopperOptions;
+}
 
 // Calls visit(choice, ns) with the time of each choice's busiest multiprocessor. Memory costs all of them the same.
 template <typename Visit>
-void estimate_linear(const Queue& queue, int rows, int features, int depth, int max_splits, Visit visit) {
+void estimate_linear(const Queue& queue, const LinearShape& shape, Visit visit) {
   constexpr double kSumBytesPerNs = 1500.0;  // for writing a split's products and reading them back
-  for (const Option& option : queue.hopper() ? std::span<const Option>(kHopperOptions) : kPortableOptions) {
-    const int tiles = ceil_div(rows, option.choice.tile_tokens) * ceil_div(features, option.tile_rows);
+  constexpr double kNarrowingNs = 1500.0;
+  const auto [rows, features, depth, max_splits, format] = shape;
+  for (const Option& option : options_for(queue, format)) {
     GemmChoice choice = option.choice;
+    if (choice.kernel == kFp8 && !format.fp8_inputs) {
+      continue;
+    }
+    const int tiles = ceil_div(rows, choice.tile_tokens) * ceil_div(features, option.tile_rows);
     for (int splits = 1; splits == 1 || (splits <= max_splits && depth / splits >= option.min_split_depth);
          splits *= 2) {
       const int rounds = ceil_div(tiles * splits, queue.multiprocessors());
       choice.splits = splits;
       visit(choice, (rounds * (option.ns_per_tile + (option.ns_per_depth * depth / splits))) +
-                        ((splits - 1) * 2.0 * rows * features / kSumBytesPerNs));
+                        ((splits - 1) * 2.0 * rows * features / kSumBytesPerNs) +
+                        (choice.kernel == kFp8 ? kNarrowingNs : 0.0));
     }
   }
+}
+
+// For one of an expert's products, whose weights are so many slabs of a Hopper consumer's rows.
+GemmChoice choose_product(const Queue& queue, const Format& format, int slabs, double mean_tokens) {
+  const bool packed = format.is_quantized();
+  if (mean_tokens <= 4.0) {
+    return {.tall = mean_tokens > 0.15, .busy_share = -std::expm1(-mean_tokens)};
+  }
+  if (!queue.hopper()) {
+    return {kPortable, mean_tokens <= 40.0 ? 32 : 128};
+  }
+  if (format.fp8_inputs) {
+    return {kFp8, kFp8Tokens};
+  }
+  if (packed) {
+    return {kHopper, kPackedTokens, kTall};
+  }
+  // Two consumers load the tokens half as often, but the second may hang over a narrow expert's edge.
+  return {kHopper, mean_tokens > kWgmmaTokens ? 2 * kWgmmaTokens : kWgmmaTokens, slabs % 2 == 0 || slabs > 8};
 }
 
 }  // namespace
 
 std::string name(const GemmChoice& choice) {
-  if (choice.consumers > 0) {
-    return std::format("wgmma {}x{} / {}", 128 * choice.consumers, choice.tile_tokens, choice.splits);
-  }
-  return std::format("{} {} / {}", choice.tile_tokens == kThinTokens ? "thin" : "mma", choice.tile_tokens,
-                     choice.splits);
+  constexpr std::array kNames{"thin", "portable", "hopper", "fp8"};
+  return std::format("{} {}{} / {}", kNames.at(static_cast<int>(choice.kernel)), choice.tile_tokens,
+                     choice.tall ? " tall" : "", choice.splits);
 }
 
-std::vector<GemmChoice> linear_choices(const Queue& queue, int rows, int features, int depth, int max_splits) {
+std::vector<GemmChoice> linear_choices(const Queue& queue, const LinearShape& shape) {
   std::vector<GemmChoice> choices;
-  estimate_linear(queue, rows, features, depth, max_splits,
-                  [&](const GemmChoice& choice, double) { choices.push_back(choice); });
+  estimate_linear(queue, shape, [&](const GemmChoice& choice, double) { choices.push_back(choice); });
   return choices;
 }
 
-GemmChoice choose_linear(const Queue& queue, int rows, int features, int depth, int max_splits) {
+GemmChoice choose_linear(const Queue& queue, const LinearShape& shape) {
   // Only the thin kernel's blocks are small enough to move in beside the previous kernel's. That decides it if they
   // can hold most of the weights by the time that kernel ends.
   constexpr double kResidentElements = 160 * 1024;
-  if (rows <= kThinTokens && 1.0 * features * depth <= kResidentElements * queue.multiprocessors()) {
-    return {.tile_tokens = kThinTokens, .splits = std::max(std::min(depth / kThinDepth, max_splits), 1)};
+  if (shape.rows <= kThinTokens && 1.0 * shape.features * shape.depth <= kResidentElements * queue.multiprocessors()) {
+    return {.tall = false, .splits = std::max(std::min(shape.depth / kThinDepth, shape.max_splits), 1)};
   }
   GemmChoice best;
   double best_ns = std::numeric_limits<double>::max();
-  estimate_linear(queue, rows, features, depth, max_splits, [&](const GemmChoice& choice, double ns) {
+  estimate_linear(queue, shape, [&](const GemmChoice& choice, double ns) {
     if (ns < best_ns) {
       best = choice;
       best_ns = ns;
@@ -83,36 +122,43 @@ GemmChoice choose_linear(const Queue& queue, int rows, int features, int depth, 
   return best;
 }
 
-int expert_tile_tokens(const Queue& queue, double mean_tokens) {
-  if (mean_tokens <= 4.0) {
-    return kThinTokens;
-  }
-  if (queue.hopper()) {
-    return mean_tokens > kWgmmaTokens ? 2 * kWgmmaTokens : kWgmmaTokens;
-  }
-  return mean_tokens <= 40.0 ? 32 : 128;
+ExpertChoice choose_experts(const Queue& queue, const ExpertWeights& weights, double mean_tokens) {
+  // Tokens are narrowed, and dispatched, in the longest runs.
+  Format gate_format = weights.gate.packed.format;
+  gate_format.fp8_inputs &= weights.gate.packed.scales.run == kLongestRun;
+  const GemmChoice gate_up = choose_product(queue, gate_format, ceil_div(weights.width, 64), mean_tokens);
+  // Only the FP8 kernel writes FP8 activations, and only where BF16 ones would fit.
+  Format down_format = weights.down.packed.format;
+  down_format.fp8_inputs &= gate_up.kernel == kFp8 && fp8_row_bytes(weights.width, kBand) <= 2 * weights.width;
+  const GemmChoice down = choose_product(queue, down_format, ceil_div(weights.gate.columns, 128), mean_tokens);
+  const int granule = gate_up.kernel == kFp8 ? 64 : (weights.gate.is_quantized() ? 32 : 16);
+  ExpertChoice choice{std::min(gate_up.tile_tokens, down.tile_tokens), granule, gate_up, down};
+  choice.gate_up.tile_tokens = choice.down.tile_tokens = choice.tile_tokens;
+  return choice;
 }
 
-GemmChoice choose_experts(const Queue& queue, GemmKind kind, double mean_tokens, int features) {
-  const int tokens = expert_tile_tokens(queue, mean_tokens);
-  if (tokens == kThinTokens || !queue.hopper()) {
-    return {.tile_tokens = tokens, .busy_share = -std::expm1(-mean_tokens)};
-  }
-  // Two consumers load the tokens half as often, but the second may hang over a narrow expert's edge.
-  const int shares = ceil_div(features, kind == GemmKind::kDown ? 128 : 64);
-  return {.consumers = shares % 2 == 0 || shares > 8 ? 2 : 1, .tile_tokens = tokens};
-}
-
-void run_gemm(Queue& queue, const Gemm& gemm, const GemmChoice& choice, int max_tiles) {
+void run_gemm(Queue& queue, Gemm gemm, const GemmChoice& choice, int max_tiles) {
   if (gemm.rows == 0) {
     return;
   }
-  if (choice.consumers > 0) {
-    gemm_wgmma(queue, gemm, choice.consumers, choice.tile_tokens, max_tiles);
-  } else if (choice.tile_tokens == kThinTokens) {
-    gemm_thin(queue, gemm, std::min(max_tiles, static_cast<int>(std::ceil(choice.busy_share * gemm.experts))));
-  } else {
-    gemm_mma(queue, gemm, choice.tile_tokens, max_tiles);
+  gemm.splits = choice.splits;
+  gemm.output_stride = std::max(gemm.output_stride, gemm.features);
+  const bool packed = gemm.weights[0].is_quantized();
+  switch (choice.kernel) {
+    case kThin: {
+      const int tiles = gemm.kind == GemmKind::kLinear
+                            ? ceil_div(gemm.rows, kThinTokens)
+                            : std::min(max_tiles, static_cast<int>(std::ceil(choice.busy_share * gemm.experts)));
+      return packed ? gemm_stream(queue, gemm, tiles, choice.tall, {.warps = 12, .stages = 3})
+                    : gemm_thin(queue, gemm, tiles);
+    }
+    case kPortable:
+      return (packed ? gemm_portable_packed : gemm_portable)(queue, gemm, choice.tile_tokens, max_tiles);
+    case kHopper:
+      return packed ? gemm_hopper_packed(queue, gemm, choice.tile_tokens, max_tiles)
+                    : gemm_hopper(queue, gemm, choice.tall ? 2 : 1, choice.tile_tokens, max_tiles);
+    case kFp8:
+      return gemm_fp8(queue, gemm, choice.tile_tokens, max_tiles);
   }
 }
 

@@ -1,6 +1,7 @@
 // Which GEMM kernel and tile a shape gets.
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <vector>
 
@@ -9,24 +10,42 @@
 
 namespace moebius::cuda {
 
+enum class GemmKernel : std::uint8_t { kThin, kPortable, kHopper, kFp8 };
+
 struct GemmChoice {
-  int consumers = 0;    // of the Hopper kernel; 0 for the portable ones
-  int tile_tokens = 0;  // kThinTokens means the thin kernel
+  GemmKernel kernel = GemmKernel::kThin;
+  int tile_tokens = kThinTokens;
+  bool tall = false;  // the larger of a kernel's two tiles, in weight rows
   int splits = 1;
   double busy_share = 1.0;  // of the experts, that are likely to have tokens
 };
 
-// Such as "wgmma 256x128 / 2": the kernel, weight rows by tokens, and splits.
+// Such as "hopper 128 tall / 2": the kernel, a tile's tokens, and splits.
 std::string name(const GemmChoice& choice);
 
+struct LinearShape {
+  int rows = 0;
+  int features = 0;
+  int depth = 0;
+  int max_splits = 1;
+  Format format;
+};
+
 // Every way to run a linear, and the one expected to be fastest.
-std::vector<GemmChoice> linear_choices(const Queue& queue, int rows, int features, int depth, int max_splits);
-GemmChoice choose_linear(const Queue& queue, int rows, int features, int depth, int max_splits);
+std::vector<GemmChoice> linear_choices(const Queue& queue, const LinearShape& shape);
+GemmChoice choose_linear(const Queue& queue, const LinearShape& shape);
 
-// The tile size that both expert GEMMs share, when each expert expects `mean_tokens`.
-int expert_tile_tokens(const Queue& queue, double mean_tokens);
-GemmChoice choose_experts(const Queue& queue, GemmKind kind, double mean_tokens, int features);
+// Both expert GEMMs work through the same tiles.
+struct ExpertChoice {
+  int tile_tokens = kThinTokens;
+  int granule = 16;  // the tokens that a kernel takes at a time
+  GemmChoice gate_up;
+  GemmChoice down;
+};
 
-void run_gemm(Queue& queue, const Gemm& gemm, const GemmChoice& choice, int max_tiles = 0);
+// For experts that each expect `mean_tokens`. It looks only at the weights' shapes and formats.
+ExpertChoice choose_experts(const Queue& queue, const ExpertWeights& weights, double mean_tokens);
+
+void run_gemm(Queue& queue, Gemm gemm, const GemmChoice& choice, int max_tiles = 0);
 
 }  // namespace moebius::cuda

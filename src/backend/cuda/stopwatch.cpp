@@ -61,7 +61,7 @@ Ceilings Stopwatch::measure_ceilings() {
                   .rows = kSide,
                   .outputs = matrices + (2 * kElements),
                   .counter = zeros<unsigned>(1)};
-  const double multiplying = seconds([&] { run_gemm(queue_, gemm, choose_linear(queue_, kSide, kSide, kSide, 1)); });
+  const double multiplying = seconds([&] { run_gemm(queue_, gemm, choose_linear(queue_, {kSide, kSide, kSide})); });
 
   // Not from a graph, where a copy is a fifth slower.
   constexpr std::size_t kHalf = kMatrices / 2 * kElements;

@@ -5,6 +5,7 @@
 
 #include "base/bump_allocator.h"
 #include "base/error.h"
+#include "device/operands.h"
 
 namespace moebius::cuda {
 
@@ -61,6 +62,11 @@ Workspace allocate_workspace(std::byte* base, const Dimensions& dimensions, int 
     w.mlp_elements = std::max((2 * intermediate) + (rows * kMlpScaleColumns), rows * d.hidden);
     w.mlp_stages = {allocator.take<Bf16>(w.mlp_elements),
                     allocator.take<Bf16>(std::max(intermediate, rows * d.hidden))};
+    const auto narrowed = [&](std::size_t count, int width) {
+      return d.fp8_inputs ? count * fp8_row_bytes(std::max(width, d.hidden), kBand) / sizeof(Bf16) : 0;
+    };
+    const std::size_t size = std::max(narrowed(tp_rows, d.tp_mlp_width), narrowed(ep_rows, d.ep_mlp_width));
+    w.mlp_narrowed = {allocator.take<Bf16>(size), size};
   }
 
   w.term_rows = static_cast<int>(expert_rows * std::max<std::size_t>(k, 1));

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstddef>
+#include <span>
 
 #include "backend/cuda_memory/scratch.h"
 #include "device/dimensions.h"
@@ -34,6 +35,8 @@ struct Workspace {
   // An MLP's stages take turns at these: gate and up, their activations, the down projection's terms, and a sum.
   std::array<Bf16*, 2> mlp_stages{};
   std::size_t mlp_elements = 0;  // of the first
+
+  std::span<Bf16> mlp_narrowed;  // the FP8 inputs of either of its GEMMs
 
   Bf16* terms = nullptr;  // the Branch of attention or experts
   int term_rows = 0;

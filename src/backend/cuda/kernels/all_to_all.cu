@@ -7,7 +7,7 @@ namespace {
 
 __global__ __launch_bounds__(kMaxRowThreads, 2) void dispatch_kernel(const __grid_constant__ Peers peers,
                                                                      const Routed routed, int first_slot,
-                                                                     int experts_per_token, int hidden,
+                                                                     int experts_per_token, int width,
                                                                      const Arrivals arrivals, std::int32_t* sent) {
   release_next_kernel();
   await_inputs();
@@ -20,11 +20,11 @@ __global__ __launch_bounds__(kMaxRowThreads, 2) void dispatch_kernel(const __gri
     const int owner = expert < 0 ? -1 : expert % peers.ranks;
     const unsigned owners = __reduce_or_sync(kAllLanes, expert < 0 ? 0U : 1U << owner);
 
-    for (int vector = threadIdx.x; vector < hidden / 8; vector += blockDim.x) {
-      const uint4 input = load_vector(row_of(routed.inputs, row, hidden), vector);
+    for (int vector = threadIdx.x; vector < width / 8; vector += blockDim.x) {
+      const uint4 input = load_vector(row_of(routed.inputs, row, width), vector);
       for (int i = 0; i < peers.ranks; ++i) {
         if (const int rank = nth_peer(peers, i); (owners >> rank & 1U) != 0) {
-          store_vector(on_rank(peers, rank, row_of(arrivals.inputs, first_slot + row, hidden)), vector, input);
+          store_vector(on_rank(peers, rank, row_of(arrivals.inputs, first_slot + row, width)), vector, input);
         }
       }
     }
@@ -92,10 +92,10 @@ __global__ __launch_bounds__(kMaxRowThreads, 2) void combine_kernel(const __grid
 }  // namespace
 
 void dispatch(Queue& queue, const Peers& peers, const Routed& routed, const RowCounts& rows, int experts_per_token,
-              int hidden, const Arrivals& arrivals, std::int32_t* sent) {
+              int width, const Arrivals& arrivals, std::int32_t* sent) {
   const Joined joined(rows, peers.ranks);
-  launch<dispatch_kernel>(queue, barrier_blocks(queue, joined.most, row_threads(hidden)), peers, routed,
-                          joined.firsts[peers.rank], experts_per_token, hidden, arrivals, sent);
+  launch<dispatch_kernel>(queue, barrier_blocks(queue, joined.most, row_threads(width)), peers, routed,
+                          joined.firsts[peers.rank], experts_per_token, width, arrivals, sent);
 }
 
 void combine_add_norm(Queue& queue, const Peers& peers, const AddNorm& step, const RowCounts& rows, int hidden,

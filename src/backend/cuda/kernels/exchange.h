@@ -43,9 +43,9 @@ struct Arrivals {
   float* weights = nullptr;
 };
 
-// sent[row][rank] becomes negative unless the row went to that rank.
+// sent[row][rank] becomes negative unless the row went to that rank. `width` is Routed::input_width.
 void dispatch(Queue& queue, const Peers& peers, const Routed& routed, const RowCounts& rows, int experts_per_token,
-              int hidden, const Arrivals& arrivals, std::int32_t* sent);
+              int width, const Arrivals& arrivals, std::int32_t* sent);
 // `inbox` is [row][rank][hidden].
 void combine_add_norm(Queue& queue, const Peers& peers, const AddNorm& step, const RowCounts& rows, int hidden,
                       Bf16* inbox, const std::int32_t* sent);

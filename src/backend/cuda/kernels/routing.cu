@@ -94,12 +94,12 @@ __device__ void group_pairs(const Grouping& grouping, int* counts, int expert, i
     count = has_expert ? atomicExch(&grouping.counters[threadIdx.x], 0) : 0;
   }
 
-  // Sizes go by sixteens, as Hopper's instructions do. That never takes more tiles than the fewest.
+  // Rounding sizes up never takes more tiles than the fewest.
   const int tiles = ceil_div(count, grouping.tile_tokens);
   const Scan scan = scan_block(tiles);
   for (int tile = 0, done = 0; tile < tiles; ++tile) {
     const int rest = count - done;
-    const int size = min(min(round_up(ceil_div(rest, tiles - tile), 16), grouping.tile_tokens), rest);
+    const int size = min(min(round_up(ceil_div(rest, tiles - tile), grouping.granule), grouping.tile_tokens), rest);
     grouping.groups.tiles[scan.before + tile] = {static_cast<int>(threadIdx.x),
                                                  (static_cast<int>(threadIdx.x) * grouping.rows) + done, size};
     done += size;

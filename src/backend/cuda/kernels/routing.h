@@ -14,6 +14,7 @@ struct Grouping {
   int experts_per_token = 0;
   int experts = 0;
   int tile_tokens = 0;  // an expert's pairs are cut into the fewest tiles this large, of about equal size
+  int granule = 0;      // of which all but the last are multiples, as far as tile_tokens allows
   Groups groups;
   std::int32_t* counters = nullptr;  // [kMaxExperts + 1], zero between calls
 };

@@ -87,8 +87,9 @@ __device__ inline void sync_warpgroup(int group) {
   asm volatile("bar.sync %0, %1;" ::"r"(group + 1), "n"(kWarpgroup) : "memory");
 }
 
-// The compiler can see that this is the same across a warp, which keeps descriptors in uniform registers.
-__device__ inline int warpgroup_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpgroup, 0); }
+// Lets the compiler see that a value is the same across a warp, which keeps descriptors in uniform registers.
+__device__ inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+__device__ inline int warpgroup_index() { return uniform(threadIdx.x / kWarpgroup); }
 
 // True in one lane of a warp. The compiler knows that, and so issues copies from it without looping over lanes.
 __device__ inline bool elect_one() {
@@ -115,6 +116,33 @@ __device__ inline void copy_box(SharedAddress target, const CUtensorMap* map, in
       : "memory");
 }
 
+// The same for a box of map_codes.
+__device__ inline void copy_codes(SharedAddress target, const CUtensorMap* map, int piece, int band, int expert,
+                                  Barrier done) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %2, %4, %5}], "
+      "[%6];" ::"r"(target),
+      "l"(map), "r"(0), "r"(piece), "r"(band), "r"(expert), "r"(done.address)
+      : "memory");
+}
+
+// Has the copy engine store a multiple of 16 bytes.
+__device__ inline void store_bulk(void* target, SharedAddress source, int bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;\ncp.async.bulk.commit_group;" ::"l"(target),
+               "r"(source), "r"(bytes)
+               : "memory");
+}
+// Until this thread's have read their sources, or are done.
+__device__ inline void await_bulk_stores_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+__device__ inline void await_bulk_stores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
+// The inverse of load_matrices.
+__device__ inline void store_matrices(SharedAddress row, uint4 m) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(m.x), "r"(m.y),
+               "r"(m.z), "r"(m.w)
+               : "memory");
+}
+
 // The inverse of load_matrices_transposed.
 __device__ inline void store_matrices_transposed(SharedAddress row, uint4 m) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(m.x), "r"(m.y),
@@ -127,6 +155,11 @@ __device__ inline std::uint64_t describe(SharedAddress start, int slab_bytes = 1
   constexpr std::uint64_t kEightRowsApart = std::uint64_t{1024 / 16} << 32U;
   constexpr std::uint64_t kSwizzle128 = std::uint64_t{1} << 62U;
   return kSwizzle128 | kEightRowsApart | ((slab_bytes / 16) << 16U) | ((start & 0x3FFFFU) / 16);
+}
+
+// Names an operand that lies as [eight rows][16 bytes of each][row].
+__device__ inline std::uint64_t describe_unswizzled(SharedAddress start, int eight_rows_bytes) {
+  return (static_cast<std::uint64_t>(eight_rows_bytes / 16) << 32U) | ((128 / 16) << 16U) | ((start & 0x3FFFFU) / 16);
 }
 
 __device__ inline void begin_wgmmas() { cute::warpgroup_arrive(); }
@@ -168,6 +201,19 @@ __device__ void wgmma(float (&d)[kCount], std::uint64_t a, std::uint64_t b, bool
   issue(cute::SM90::GMMA::ss_op_selector<cute::bfloat16_t, cute::bfloat16_t, float, WgmmaShape<kColumns>, kMajorA,
                                          WgmmaMajor::K>(),
         d, accumulate, a, b);
+}
+
+// d += a * transpose(b), with a in registers.
+template <int kColumns, int kCount>
+__device__ void wgmma(float (&d)[kCount], uint4 a, std::uint64_t b) {
+  issue(cute::SM90::GMMA::rs_op_selector<cute::bfloat16_t, cute::bfloat16_t, float, WgmmaShape<kColumns>, WgmmaMajor::K,
+                                         WgmmaMajor::K>(),
+        d, true, a.x, a.y, a.z, a.w, b);
+}
+
+// d[64 x 128] (+)= a[64 x 32] * transpose(b[128 x 32]).
+__device__ inline void wgmma_fp8(float (&d)[64], std::uint64_t a, std::uint64_t b, bool accumulate) {
+  issue(cute::SM90::GMMA::MMA_64x128x32_F32E4M3E4M3_SS_TN<>(), d, accumulate, a, b);
 }
 
 // d += a * b, with a in registers and b stored as [16][columns].

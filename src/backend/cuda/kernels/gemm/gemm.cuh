@@ -6,6 +6,19 @@
 
 namespace moebius::cuda {
 
+// Calls visit(kind) with the kind as a constant.
+template <typename Visit>
+void with_kind(GemmKind kind, Visit visit) {
+  switch (kind) {
+    case GemmKind::kLinear:
+      return visit(std::integral_constant<GemmKind, GemmKind::kLinear>());
+    case GemmKind::kGateUp:
+      return visit(std::integral_constant<GemmKind, GemmKind::kGateUp>());
+    case GemmKind::kDown:
+      return visit(std::integral_constant<GemmKind, GemmKind::kDown>());
+  }
+}
+
 template <GemmKind kKind>
 __device__ TokenTile token_tile(const Gemm& gemm, int index, int tile_tokens) {
   if constexpr (kKind == GemmKind::kLinear) {
@@ -37,7 +50,8 @@ __device__ inline StackedRow find_feature(const Gemm& gemm, int feature) {
   if (feature < first || second == 0) {
     return {0, feature};
   }
-  return feature < first + second ? StackedRow{1, feature - first} : StackedRow{2, feature - first - second};
+  return feature < first + second || gemm.weights[2].rows == 0 ? StackedRow{1, feature - first}
+                                                               : StackedRow{2, feature - first - second};
 }
 
 // The steps of `step_depth` that belong to a split.

@@ -1,7 +1,7 @@
 // The matrix products of a step: outputs = inputs * transpose(weights), for one matrix or for many experts'.
 //
-// All kernels put the weights on the tensor cores' wide side and the tokens on the narrow one, so that few tokens
-// waste little, and gather the tokens' rows as they load them, so that nothing is ever sorted but indices.
+// All kernels but the FP8 one put the weights on the tensor cores' wide side and the tokens on the narrow one, so that
+// few tokens waste little. All gather the tokens' rows as they load them, so that nothing is ever sorted but indices.
 #pragma once
 
 #include <array>
@@ -16,19 +16,21 @@ namespace moebius::cuda {
 enum class GemmKind : std::uint8_t {
   kLinear,  // up to three matrices, one below another; all but the last have a multiple of 64 rows
   kGateUp,  // silu(gate) * up * routing weight. A pair, token * experts_per_token + choice, names the output row.
-  kDown,    // a matrix stored as [depth][features]. The pair names both the input and the output row.
+  kDown,    // in BF16, a matrix stored as [depth][features]. The pair names both the input and the output row.
 };
 
 struct Gemm {
   GemmKind kind = GemmKind::kLinear;
-  std::array<Matrix, 3> weights;  // of expert 0; the others follow densely
+  std::array<Matrix, 3> weights;  // of expert 0, and all in one format
   int features = 0;               // a multiple of 8; outputs past the weights' last row are garbage
   int depth = 0;                  // a multiple of 8
 
-  const Bf16* inputs = nullptr;  // [][depth]
+  const Bf16* inputs = nullptr;  // [][depth], or for gemm_fp8 rows of FP8 with the weights' runs
   int rows = 0;                  // tokens
 
-  Bf16* outputs = nullptr;         // [][splits][features]
+  Bf16* outputs = nullptr;         // [][splits][output_stride]
+  int output_stride = 0;           // 0 stands for the features
+  int output_run = 0;              // if not 0, gemm_fp8's gate-up writes rows of FP8 with such runs
   float* float_outputs = nullptr;  // in place of `outputs`, and scaled
   float scale = 1.0F;
   int splits = 1;  // the depth is cut into this many parts, whose products the caller adds
@@ -42,16 +44,42 @@ struct Gemm {
   std::uint32_t* expert_counter = nullptr;  // ExpertWeights::counter, which kDown keeps
 };
 
-// Any card, tiles of kThinTokens. For experts, `likely_tiles` is a guess at the tiles in gemm.groups, at most the
-// bound.
-void gemm_thin(Queue& queue, const Gemm& gemm, int likely_tiles);
+// Any card, tiles of kThinTokens. For experts, `tiles` is a guess at those in gemm.groups, at most the bound.
+void gemm_thin(Queue& queue, const Gemm& gemm, int tiles);
+
+// The same for quantized weights. A block has 32 weight rows of an expert or 16 of a linear, or twice that if `tall`.
+struct Streaming {
+  int warps = 0;       // for each multiprocessor, short of which they divide the depth
+  int stages = 0;      // of a warp's ring, at most
+  bool paced = false;  // if it may start beside a small kernel, whose loads it must not hold up
+};
+void gemm_stream(Queue& queue, const Gemm& gemm, int tiles, bool tall, const Streaming& streaming);
 
 // Any card, tiles of 32 or 128 tokens.
 // For experts, `max_tiles` bounds the tiles in gemm.groups, which must be no larger than the block's.
-void gemm_mma(Queue& queue, const Gemm& gemm, int tile_tokens, int max_tiles);
+void gemm_portable(Queue& queue, const Gemm& gemm, int tile_tokens, int max_tiles);
+void gemm_portable_packed(Queue& queue, const Gemm& gemm, int tile_tokens, int max_tiles);
 
-// Hopper only. A block's tile is 128 * consumers weight rows by up to `tile_tokens` tokens.
-inline constexpr int kWgmmaTokens = 160;  // the most for one block. Experts' tiles may have twice that, for two.
-void gemm_wgmma(Queue& queue, const Gemm& gemm, int consumers, int tile_tokens, int max_tiles);
+// Hopper only. A block's tile is 128 * consumers weight rows by up to `tile_tokens` tokens. With quantized weights it
+// has two consumers and no cluster, and rounds each scaled INT4 or FP8 weight to BF16.
+inline constexpr int kWgmmaTokens = 160;   // the most for one block. Experts' tiles may have twice that, for two.
+inline constexpr int kPackedTokens = 128;  // the most with quantized weights, which leave fewer registers for sums
+void gemm_hopper(Queue& queue, const Gemm& gemm, int consumers, int tile_tokens, int max_tiles);
+void gemm_hopper_packed(Queue& queue, const Gemm& gemm, int tile_tokens, int max_tiles);
+
+// Hopper only. A block's tile is 256 weight rows by up to `tile_tokens` tokens, which it takes 64 at a time.
+inline constexpr int kFp8Tokens = 128;
+void gemm_fp8(Queue& queue, const Gemm& gemm, int tile_tokens, int max_tiles);
+
+// Makes its inputs, which fp8_row_bytes describes.
+struct NarrowRows {
+  const Bf16* inputs = nullptr;
+  int rows = 0;
+  int columns = 0;
+  int run = 0;
+  Bf16* outputs = nullptr;
+  bool early = false;  // if an earlier GEMM has waited for the inputs, and nothing since uses the outputs' memory
+};
+void narrow_rows(Queue& queue, const NarrowRows& narrowing);
 
 }  // namespace moebius::cuda

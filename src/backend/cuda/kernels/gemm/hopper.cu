@@ -1,459 +1,88 @@
-// The Hopper GEMM: one persistent block a multiprocessor. In its first warpgroup one thread hands out tiles, one has
-// the copy engine fetch weights, and the last two warps bring tokens. Each other warpgroup multiplies two slabs of 64
-// weight rows by those tokens, with an instruction only as wide as the tile has tokens.
-//
-// With tiles too large for one block, L2 would set the pace. A cluster's blocks then share each, and fetch half of its
-// weights for both.
-#include <algorithm>
-
-#include "backend/cuda/api.h"
-#include "backend/cuda/kernels/gemm/schedule.cuh"
+// The Hopper GEMM's BF16 weights, which the tensor cores read where the copy engine has put them.
+#include "backend/cuda/kernels/gemm/hopper.cuh"
 
 namespace moebius::cuda {
 namespace {
 
-constexpr int kSlabBytes = kSlab * kSlab * 2;
-constexpr int kMaxTokens = kWgmmaTokens;
-constexpr int kTokenBytes = kMaxTokens * kSlab * 2;
-constexpr int kPieceBytes = 16 * kSlab * 2;  // outputs leave in pieces: 16 tokens of one slab
-constexpr int kStagingBytes = 4 * kPieceBytes;
+using hopper::Problem;
 
-struct Problem {
-  CUtensorMap maps[3];  // [expert][row][column]
-  CUtensorMap tokens;   // of a linear
-  Gemm gemm;
-  int tile_tokens;
-};
+struct Bf16Weights {
+  static constexpr int kSlabBytes = kSlab * kSlab * 2;
+  static constexpr int kConsumerBytes = 2 * kSlabBytes;
+  static constexpr int kMaxTokens = kWgmmaTokens;
+  static constexpr int kFillers = 1;
+  static constexpr bool kHasLastFactors = false;
 
-template <GemmKind kKind, int kConsumers, bool kAsCluster>
-struct Shape {
-  static constexpr bool kClustered = kAsCluster;
-  static constexpr int kBlocks = kClustered ? 2 : 1;  // on one tile
-  static constexpr int kConsumerFeatures = kKind == GemmKind::kGateUp ? kSlab : 2 * kSlab;
-  static constexpr int kFeatures = kConsumers * kConsumerFeatures;
-  static constexpr int kStages = kConsumers == 2 ? 4 : 6;
-  static constexpr int kWeightBytes = kConsumers * 2 * kSlabBytes;
-  static constexpr int kStageBytes = kWeightBytes + kTokenBytes;
-
-  // After the ring: each consumer's pieces of output, then its table of one word a token, then the barriers.
-  static constexpr int kStaging = kStages * kStageBytes;
-  static constexpr int kTables = kStaging + (kConsumers * kStagingBytes);
-  static constexpr int kBarriers = kTables + (kConsumers * kMaxTokens * 4);
-  static constexpr int kSchedule = kBarriers + (kStages * 16);
-  static constexpr int kSharedBytes = kSchedule + kScheduleBytes + kSharedSlack;
-  static_assert(kSharedBytes <= 227 * 1024);
-};
+  static constexpr int next_width(int tokens) { return tokens + 16; }
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-
-constexpr int kGatherThreads = 64;
-constexpr int kLineStep = kGatherThreads / 8;  // a gathering thread copies one vector of every so many tokens
-constexpr int kLines = kMaxTokens / kLineStep;
-
-template <GemmKind kKind, typename S>
-__device__ Schedule<kKind, S::kFeatures, S::kClustered> schedule_of(const Problem& problem, SharedAddress base) {
-  return {problem.gemm, problem.tile_tokens, base + S::kSchedule};
-}
-
-template <GemmKind kKind, typename S>
-__device__ void fetch_weights(const Problem& problem, SharedAddress base, Ring<S::kStages> ring) {
-  constexpr int kSlabs = S::kWeightBytes / kSlabBytes;
-  schedule_of<kKind, S>(problem, base).template for_each<true>([&](const Work& work) {
-    StackedRow at[kSlabs];
-#pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      at[slab].matrix = kKind == GemmKind::kGateUp ? slab % 2 : 0;
-      at[slab].row = work.first_feature + ((kKind == GemmKind::kGateUp ? slab / 2 : slab) * kSlab);
-      if constexpr (kKind == GemmKind::kLinear) {
-        at[slab] = find_feature(problem.gemm, at[slab].row);
-      }
-    }
-    for (int k = work.steps.first * kSlab; k < work.steps.end() * kSlab; k += kSlab, ring.advance()) {
-      ring.await_drained();
-      const Barrier filled = ring.filled(ring.stage);
-      filled.arrive_expecting(S::kWeightBytes);
-#pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) {
-        constexpr bool kTransposed = kKind == GemmKind::kDown;
-        constexpr auto kCopy = S::kClustered ? multicast_box : copy_box;
-        if (!S::kClustered || slab % 2 == cluster_rank()) {
-          kCopy(base + (ring.stage * S::kStageBytes) + (slab * kSlabBytes), &problem.maps[at[slab].matrix],
-                kTransposed ? at[slab].row : k, kTransposed ? k : at[slab].row, work.tile.expert, filled);
-        }
-      }
-    }
-  });
-}
-
-template <typename S>
-__device__ void fetch_tokens(const Problem& problem, SharedAddress base, Ring<S::kStages> ring) {
-  auto schedule = schedule_of<GemmKind::kLinear, S>(problem, base);
-  int round = 0;
-  schedule.template for_each<true>([&](const Work& work) {
-    schedule.keep_in_step(round++);
-    for (int k = work.steps.first * kSlab; k < work.steps.end() * kSlab; k += kSlab, ring.advance()) {
-      ring.await_drained();
-      const Barrier filled = ring.filled(ring.stage);
-      filled.arrive_expecting(problem.tile_tokens * kSlab * 2);
-      copy_box(base + (ring.stage * S::kStageBytes) + S::kWeightBytes, &problem.tokens, k, work.tile.first, 0, filled);
-    }
-  });
-}
-
-template <int kFirst, int kEnd>
-__device__ void copy_lines(SharedAddress target, const Bf16* const (&sources)[kLines], int offset, int lines) {
-#pragma unroll
-  for (int i = kFirst; i < kEnd; ++i) {
-    copy_async(target + (i * kLineStep * 128), sources[i] + offset, i * kLineStep < lines);
-  }
-}
-
-// Addresses are worked out once for every few steps, which then differ only by constants: a copy holds its address
-// registers for some fifty cycles, so arithmetic between copies would set the pace.
-template <GemmKind kKind, typename S>
-__device__ void gather_tokens(const Problem& problem, SharedAddress base, Ring<S::kStages> ring) {
-  constexpr int kStepsAtOnce = 4;
-  const Gemm& gemm = problem.gemm;
-  const int vector = threadIdx.x % 8;
-  const int first_line = threadIdx.x % kGatherThreads / 8;
-  const SharedAddress first_target = base + S::kWeightBytes + tile_offset<kMaxTokens>(first_line, vector);
-
-  schedule_of<kKind, S>(problem, base).for_each([&](const Work& work) {
-    // The eight lanes that share these lines share the looking up.
-    int looked_up[ceil_div(kLines, 8)];
-#pragma unroll
-    for (int i = 0; i < ceil_div(kLines, 8); ++i) {
-      const int line = first_line + (((i * 8) + vector) * kLineStep);
-      looked_up[i] = output_row<kKind>(gemm, work.tile, min(line, work.tile.count - 1));
-    }
-#pragma unroll
-    for (int i = 0; i < ceil_div(kLines, 8); ++i) {
-      looked_up[i] = input_row<kKind>(gemm, looked_up[i]);
-    }
-#pragma unroll 1
-    for (int first = 0; first < gemm.depth; first += kStepsAtOnce * kSlab) {
-      const int k = first + (vector * 8);
-      const Bf16* sources[kLines];
-#pragma unroll
-      for (int i = 0; i < kLines; ++i) {
-        sources[i] = row_of(gemm.inputs + k, __shfl_sync(kAllLanes, looked_up[i / 8], i % 8, 8), gemm.depth);
-        asm volatile("" : "+l"(sources[i]));  // or the compiler moves that back between the copies
-      }
-#pragma unroll
-      for (int offset = 0; offset < kStepsAtOnce * kSlab; offset += kSlab) {
-        if (first + offset >= gemm.depth) {
-          break;
-        }
-        const SharedAddress target = first_target + (ring.stage * S::kStageBytes);
-        const int lines = k + offset < gemm.depth ? work.tile.count - first_line : 0;
-        ring.await_drained();
-        copy_lines<0, 4>(target, sources, offset, lines);
-        if (work.tile.count > 4 * kLineStep) {
-          copy_lines<4, kLines>(target, sources, offset, lines);
-        }
-        ring.filled(ring.stage).arrive_after_copies();
-        ring.advance();
-      }
-    }
-  });
-  commit_copies();
-  await_copies<0>();
-}
-
-template <GemmKind kKind, typename S>
-class Consumer {
- public:
-  __device__ Consumer(const Gemm& gemm, SharedAddress base, Ring<S::kStages> ring, int index)
-      : gemm_(gemm), base_(base), ring_(ring), index_(index) {}
-
-  __device__ void run(const Work& work) {
-    // A thread looks its tokens up now, and shares the answers when the sums are ready.
-    int rows[kLookups];
-#pragma unroll
-    for (int i = 0; i < kLookups; ++i) {
-      rows[i] = output_row<kKind>(gemm_, work.tile, min(thread() + (i * kWarpgroup), work.tile.count - 1));
-    }
-    float weights[kLookups];
-#pragma unroll
-    for (int i = 0; i < kLookups; ++i) {
-      weights[i] = kKind == GemmKind::kGateUp ? gemm_.routing_weights[rows[i]] : 0.0F;
-    }
-    zero(sums_[0]);
-    zero(sums_[1]);
-    pin(sums_[0]);
-    pin(sums_[1]);
-    multiply<16>(work);
-
-    const int feature = work.first_feature + (index_ * S::kConsumerFeatures);
-    if constexpr (kKind == GemmKind::kGateUp) {
-      share(weights);
-      sync_warpgroup(index_);
-      activate(work.tile.count);
-    } else if (kKind == GemmKind::kLinear && gemm_.float_outputs != nullptr) {
-      write_floats(sums_[0], work, feature);
-      write_floats(sums_[1], work, feature + kSlab);
+  template <GemmKind kKind, typename S>
+  __device__ static void fetch(const Problem& problem, SharedAddress base, Ring<S::kStages> ring) {
+    if (!elect_one()) {
       return;
     }
-    share(rows);
-    write(work, feature);
-  }
-
- private:
-  static constexpr int kLookups = ceil_div(kMaxTokens, kWarpgroup);
-  static constexpr int kSums = kMaxTokens / 2;
-
-  __device__ static int thread() { return threadIdx.x % kWarpgroup; }
-  template <typename T>
-  __device__ T* table() const {
-    return shared_pointer<T>(base_ + S::kTables + (index_ * kMaxTokens * 4));
-  }
-
-  // Waits until the table and the staging are free, and fills the table.
-  template <typename T>
-  __device__ void share(const T (&values)[kLookups]) const {
-    sync_warpgroup(index_);
+    constexpr int kSlabs = S::kWeightBytes / kSlabBytes;
+    hopper::schedule_of<kKind, S>(problem, base).template for_each<true>([&](const Work& work) {
+      StackedRow at[kSlabs];
 #pragma unroll
-    for (int i = 0; i < kLookups; ++i) {
-      if (const int token = thread() + (i * kWarpgroup); token < kMaxTokens) {
-        table<T>()[token] = values[i];
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        at[slab] = slab_start<kKind>(problem.gemm, work, slab);
       }
-    }
+      for (int k = work.steps.first * kSlab; k < work.steps.end() * kSlab; k += kSlab, ring.advance()) {
+        ring.await_drained();
+        const Barrier filled = ring.filled(ring.stage);
+        filled.arrive_expecting(S::kWeightBytes);
+#pragma unroll
+        for (int slab = 0; slab < kSlabs; ++slab) {
+          constexpr bool kTransposed = kKind == GemmKind::kDown;
+          constexpr auto kCopy = S::kClustered ? multicast_box : copy_box;
+          if (!S::kClustered || slab % 2 == cluster_rank()) {
+            kCopy(base + (ring.stage * S::kStageBytes) + (slab * kSlabBytes), &problem.maps[at[slab].matrix],
+                  kTransposed ? at[slab].row : k, kTransposed ? k : at[slab].row, work.tile.expert, filled);
+          }
+        }
+      }
+    });
   }
 
-  template <int kTokens>
-  __device__ void multiply(const Work& work) {
-    if constexpr (kTokens < kMaxTokens) {
-      if (work.tile.count > kTokens) {
-        return multiply<kTokens + 16>(work);
-      }
-    }
+  template <GemmKind kKind, int kTokens, int kSums, typename Done>
+  __device__ static void multiply(float (&sums)[2][kSums], SharedAddress stage, int consumer, std::uint64_t tokens,
+                                  bool accumulate, Done earlier_done) {
     constexpr bool kTransposed = kKind == GemmKind::kDown;
-    int previous = 0;
-    for (int step = 0; step < work.steps.count; ++step, ring_.advance()) {
-      const SharedAddress stage = base_ + (ring_.stage * S::kStageBytes);
-      const std::uint64_t weights = describe(stage + (index_ * 2 * kSlabBytes));
-      const std::uint64_t tokens = describe(stage + S::kWeightBytes);
-      ring_.await_filled();
-      if constexpr (kKind != GemmKind::kLinear) {
-        fence_async_proxy();
-      }
-      begin_wgmmas();
+    const std::uint64_t weights = describe(stage + (consumer * kConsumerBytes));
+    begin_wgmmas();
 #pragma unroll
-      for (int k = 0; k < kSlab; k += 16) {
+    for (int k = 0; k < kSlab; k += 16) {
 #pragma unroll
-        for (int slab = 0; slab < 2; ++slab) {
-          const int offset = (slab * kSlabBytes) + (kTransposed ? k * 128 : k * 2);
-          wgmma<kTokens, kTransposed>(sums_[slab], weights + (offset / 16), tokens + (k * 2 / 16), step + k > 0);
-        }
-      }
-      commit_wgmmas();
-      await_wgmmas<1>();
-      if (step > 0) {
-        drain(previous);
-      }
-      previous = ring_.stage;
-    }
-    await_wgmmas<0>();
-    pin(sums_[0]);
-    pin(sums_[1]);
-    drain(previous);
-  }
-
-  // Both blocks of a cluster write to a stage, so both must hear that it is free.
-  __device__ void drain(int stage) const {
-    if constexpr (!S::kClustered) {
-      ring_.drain(stage);
-    } else if (lane_index() < 2) {
-      arrive_in_cluster_block(lane_index(), ring_.drained(stage));
-    }
-  }
-
-  __device__ void activate(int tokens) {
-#pragma unroll
-    for (int block = 0; block < kMaxTokens / 8; ++block) {
-      if (block * 8 < tokens) {
-        const float2 weights = table<float2>()[(block * 4) + (lane_index() % 4)];
-#pragma unroll
-        for (int i = block * 4; i < (block * 4) + 4; ++i) {
-          sums_[0][i] = swiglu(sums_[0][i], sums_[1][i]) * (i % 2 == 0 ? weights.x : weights.y);
-        }
+      for (int slab = 0; slab < 2; ++slab) {
+        const int offset = (slab * kSlabBytes) + (kTransposed ? k * 128 : k * 2);
+        wgmma<kTokens, kTransposed>(sums[slab], weights + (offset / 16), tokens + (k * 2 / 16), accumulate || k > 0);
       }
     }
+    commit_wgmmas();
+    await_wgmmas<1>();
+    earlier_done();
   }
+#endif
 
-  // The sums are [feature][token] and outputs [token][feature], so they turn through shared memory: two pieces at a
-  // time, while the stores of the last two drain.
-  __device__ void write(const Work& work, int first_feature) {
-    constexpr int kSlabs = S::kConsumerFeatures / kSlab;
-    const int lane = lane_index();
-    const SharedAddress staging = base_ + S::kStaging + (index_ * kStagingBytes);
-    const SharedAddress in =
-        staging + tile_offset<16>((lane / 16 * 8) + (lane % 8), (thread() / 32 * 2) + (lane / 8 % 2));
-    const SharedAddress out = staging + tile_offset<16>(thread() / 8, thread() % 8);
-    const int feature = first_feature + (thread() % 8 * 8);
-    Bf16* const column = row_of(gemm_.outputs, work.split, gemm_.features) + feature;
-    const int stride = gemm_.splits * gemm_.features;
-#pragma unroll
-    for (int pair = 0; pair < kMaxTokens / 16 * kSlabs; pair += 2) {
-      if (pair / kSlabs * 16 >= work.tile.count) {
-        break;
-      }
-#pragma unroll
-      for (int piece = pair; piece < pair + 2; ++piece) {
-        const float* s = sums_[piece % kSlabs] + (piece / kSlabs * 8);
-        store_matrices_transposed(in + (piece % 4 * kPieceBytes), {pack_pair(s[0], s[1]), pack_pair(s[2], s[3]),
-                                                                   pack_pair(s[4], s[5]), pack_pair(s[6], s[7])});
-      }
-      sync_warpgroup(index_);
-#pragma unroll
-      for (int piece = pair; piece < pair + 2; ++piece) {
-        const int token = (piece / kSlabs * 16) + (thread() / 8);
-        const uint4 value = *shared_pointer<uint4>(out + (piece % 4 * kPieceBytes));
-        Bf16* target = row_of(column, table<int>()[token], stride) + (piece % kSlabs * kSlab);
-        if (token < work.tile.count && feature + (piece % kSlabs * kSlab) < gemm_.features) {
-          store_vector(target, 0, value);
-        }
-      }
-    }
-  }
-
-  // Eight lanes hold consecutive features of a token, which is a whole sector of floats.
-  __device__ void write_floats(const float (&sums)[kSums], const Work& work, int first_feature) {
-    const int first_token = lane_index() % 4 * 2;
-    const int feature = first_feature + (thread() / 32 * 16) + (lane_index() / 4);
-    float* const corner = row_of(gemm_.float_outputs, work.tile.first + first_token, gemm_.features) + feature;
-#pragma unroll
-    for (int i = 0; i < kSums; ++i) {
-      const int token = (i / 4 * 8) + (i % 2);
-      if (i % 8 == 0 && token >= work.tile.count) {
-        break;
-      }
-      if (token < work.tile.count - first_token && feature + (i / 2 % 2 * 8) < gemm_.features) {
-        row_of(corner, token, gemm_.features)[i / 2 % 2 * 8] = sums[i] * gemm_.scale;
-      }
-    }
-  }
-
-  const Gemm& gemm_;
-  SharedAddress base_;
-  Ring<S::kStages> ring_;
-  int index_;
-  float sums_[2][kSums];
+  static CUtensorMap map(const Matrix& matrix, int experts) { return map_bf16(matrix, experts, kSlab); }
 };
 
-#endif
-
-template <GemmKind kKind, int kConsumers, bool kClustered>
-__global__ __launch_bounds__(128 * (kConsumers + 1), 1) void gemm_kernel(const __grid_constant__ Problem problem) {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  using S = Shape<kKind, kConsumers, kClustered>;
-  const SharedAddress base = shared_base();
-  const Ring<S::kStages> ring{base + S::kBarriers};
-  if (threadIdx.x == 0) {
-    ring.init(kKind == GemmKind::kLinear ? 2 : 1 + kGatherThreads, S::kBlocks * kConsumers * 4);
-    Schedule<kKind, S::kFeatures, kClustered>::init(base + S::kSchedule,
-                                                    (kConsumers * 4) + (kKind == GemmKind::kLinear ? 2 : 3));
-    fence_async_proxy();
-  }
-  kClustered ? sync_cluster() : __syncthreads();
-
-  keep_count<kKind>(problem.gemm);
-
-  // Only gate-up must wait to learn which weights it needs: the groups are complete when it releases down.
-  if (kKind == GemmKind::kGateUp || warp_index() > 0) {
-    await_inputs();
-    release_next_kernel();
-  }
-  const int group = warpgroup_index();
-  if (group == 0) {
-    if constexpr (kConsumers == 2) {
-      shrink_registers<72>();
-    }
-    if (warp_index() == 0) {
-      if (elect_one()) {
-        fetch_weights<kKind, S>(problem, base, ring);
-      }
-    } else if (warp_index() == 1) {
-      if (elect_one()) {
-        schedule_of<kKind, S>(problem, base).lead();
-      }
-    } else if constexpr (kKind == GemmKind::kLinear) {
-      if (warp_index() == 2 && elect_one()) {
-        fetch_tokens<S>(problem, base, ring);
-      }
-    } else {
-      gather_tokens<kKind, S>(problem, base, ring);
-    }
-  } else {
-    if constexpr (kConsumers == 2) {
-      grow_registers<216>();
-    }
-    Consumer<kKind, S> consumer(problem.gemm, base, ring, group - 1);
-    schedule_of<kKind, S>(problem, base).for_each([&](const Work& work) { consumer.run(work); });
-  }
-  if constexpr (kClustered) {
-    sync_cluster();
-  }
-#else
-  __trap();
-#endif
-}
-
-CUtensorMap map_of(const Matrix& matrix, int experts, cuuint32_t box_rows = kSlab) {
-  const cuuint64_t row_bytes = matrix.stride * sizeof(Bf16);
-  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(matrix.columns), static_cast<cuuint64_t>(matrix.rows),
-                              static_cast<cuuint64_t>(experts)};
-  const cuuint64_t strides[] = {row_bytes, row_bytes * matrix.rows};
-  const cuuint32_t box[] = {kSlab, box_rows, 1};
-  const cuuint32_t dense[] = {1, 1, 1};
-  CUtensorMap map;
-  must(MOEBIUS_DRIVER(cuTensorMapEncodeTiled)(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 3, const_cast<Bf16*>(matrix.data),
-                                              sizes, strides, box, dense, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                                              CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-                                              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
-  return map;
-}
-
-template <GemmKind kKind, int kConsumers, bool kClustered>
-void run(Queue& queue, const Problem& problem, int token_tiles) {
-  using S = Shape<kKind, kConsumers, kClustered>;
-  const int tiles = token_tiles * ceil_div(problem.gemm.features, S::kFeatures) * problem.gemm.splits;
-  launch<gemm_kernel<kKind, kConsumers, kClustered>>(
-      queue,
-      {.grid = std::min(tiles, queue.multiprocessors() / S::kBlocks) * S::kBlocks,
-       .threads = 128 * (kConsumers + 1),
-       .shared_bytes = S::kSharedBytes,
-       .clustered = kClustered},
-      problem);
-}
-
 template <GemmKind kKind, bool kClustered = false>
-void run(Queue& queue, const Problem& problem, int consumers, int token_tiles) {
+void run(Queue& queue, const Gemm& gemm, int consumers, int tile_tokens, int max_tiles) {
   if constexpr (kKind != GemmKind::kLinear && !kClustered) {
-    if (problem.tile_tokens > kMaxTokens) {
-      return run<kKind, true>(queue, problem, consumers, token_tiles);
+    if (tile_tokens > kWgmmaTokens) {
+      return run<kKind, true>(queue, gemm, consumers, tile_tokens, max_tiles);
     }
   }
-  return consumers == 2 ? run<kKind, 2, kClustered>(queue, problem, token_tiles)
-                        : run<kKind, 1, kClustered>(queue, problem, token_tiles);
+  return consumers == 2 ? hopper::run<kKind, Bf16Weights, 2, kClustered>(queue, gemm, tile_tokens, max_tiles)
+                        : hopper::run<kKind, Bf16Weights, 1, kClustered>(queue, gemm, tile_tokens, max_tiles);
 }
 
 }  // namespace
 
-void gemm_wgmma(Queue& queue, const Gemm& gemm, int consumers, int tile_tokens, int max_tiles) {
-  Problem problem{{}, {}, gemm, tile_tokens};
-  for (int i = 0; i < 3 && gemm.weights[i].rows > 0; ++i) {
-    problem.maps[i] = map_of(gemm.weights[i], gemm.experts);
-  }
-  switch (gemm.kind) {
-    case GemmKind::kLinear:
-      problem.tokens = map_of({gemm.inputs, gemm.rows, gemm.depth, gemm.depth}, 1, tile_tokens);
-      return run<GemmKind::kLinear>(queue, problem, consumers, ceil_div(gemm.rows, tile_tokens));
-    case GemmKind::kGateUp:
-      return run<GemmKind::kGateUp>(queue, problem, consumers, max_tiles);
-    case GemmKind::kDown:
-      return run<GemmKind::kDown>(queue, problem, consumers, max_tiles);
-  }
+void gemm_hopper(Queue& queue, const Gemm& gemm, int consumers, int tile_tokens, int max_tiles) {
+  with_kind(gemm.kind, [&](auto kind) { run<kind.value>(queue, gemm, consumers, tile_tokens, max_tiles); });
 }
 
 }  // namespace moebius::cuda

@@ -12,7 +12,7 @@
 
 namespace moebius::cuda {
 
-inline constexpr int kSlab = 64;  // weight rows, and also the depth of a step
+inline constexpr int kSlab = 64;  // weight rows, and also the depth of a step in BF16
 
 struct alignas(16) Work {
   TokenTile tile;  // of no tokens after the block's last
@@ -28,7 +28,17 @@ inline constexpr int kScheduleBytes = kWorkRingBytes + (kRelayedClaims * (sizeof
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-template <GemmKind kKind, int kFeatures, bool kClustered>
+// A tile's weights are slabs one below another. Those of gate-up are gate and up by turns.
+template <GemmKind kKind>
+__device__ StackedRow slab_start(const Gemm& gemm, const Work& work, int slab) {
+  if constexpr (kKind == GemmKind::kGateUp) {
+    return {slab % 2, work.first_feature + (slab / 2 * kSlab)};
+  }
+  const int row = work.first_feature + (slab * kSlab);
+  return kKind == GemmKind::kLinear ? find_feature(gemm, row) : StackedRow{0, row};
+}
+
+template <GemmKind kKind, int kFeatures, bool kClustered, int kStepDepth = kSlab>
 class Schedule {
   static constexpr bool kLinear = kKind == GemmKind::kLinear;
   static constexpr int kSweep = kLinear ? 16 : 1;  // token tiles that go through the features together
@@ -62,10 +72,13 @@ class Schedule {
   // For a whole warp, or with kAlone its only thread.
   template <bool kAlone = false, typename Visit>
   __device__ void for_each(Visit visit) {
-    if (blockIdx.x / kBlocks >= token_tiles() * columns()) {
+    const auto shared = [](int value) { return kAlone ? value : uniform(value); };
+    if (blockIdx.x / kBlocks >= shared(token_tiles()) * columns()) {
       return;
     }
-    for (Work work = work_at(blockIdx.x / kBlocks); work.tile.count > 0; ring_.advance()) {
+    for (Work work = work_at(blockIdx.x / kBlocks); (work.tile.count = shared(work.tile.count)) > 0; ring_.advance()) {
+      work.first_feature = shared(work.first_feature);
+      work.steps = {shared(work.steps.first), shared(work.steps.count)};
       visit(kClustered ? half_of(work) : work);
       ring_.await_filled();
       work = *slot();
@@ -135,7 +148,7 @@ class Schedule {
     const int column = within / sweep;
     const int split = column % splits();
     return {token_tile<kKind>(gemm_, sweep_start + (within % sweep), tile_tokens_), column / splits() * kFeatures,
-            split, steps_of_split(gemm_.depth, splits(), split, kSlab)};
+            split, steps_of_split(gemm_.depth, splits(), split, kStepDepth)};
   }
 
   const Gemm& gemm_;

@@ -1,8 +1,8 @@
-// The GEMM for a few tokens, on any card. It only streams weights, so what counts is how early they are asked for and
-// how little is left to do once the tokens exist. A block makes a few features, and its warps divide the depth: each
-// fetches a patch of weights of its own, if it can while the previous kernel still runs, and takes the tokens straight
-// into registers. Warps synchronise once, to add up. Past the depth's end, weights are zeros and tokens repeat
-// themselves.
+// The GEMM for a few tokens and BF16 weights, on any card. It only streams weights, so what counts is how early they
+// are asked for and how little is left to do once the tokens exist. A block makes a few features, and its warps divide
+// the depth: each fetches a patch of weights of its own, if it can while the previous kernel still runs, and takes the
+// tokens straight into registers. Warps synchronise once, to add up. Past the depth's end, weights are zeros and tokens
+// repeat themselves.
 #include <algorithm>
 
 #include "backend/cuda/kernels/gemm/gemm.cuh"
@@ -179,7 +179,8 @@ __device__ void write_product(const Gemm& gemm, SharedAddress sums, int first_fe
   for (int odd = 0; odd < 2; ++odd) {
     const int token = (lane_index() % 4 * 2) + odd;
     const std::int64_t start =
-        static_cast<std::int64_t>((__shfl_sync(kAllLanes, row, token * 4) * gemm.splits) + blockIdx.z) * gemm.features;
+        static_cast<std::int64_t>((__shfl_sync(kAllLanes, row, token * 4) * gemm.splits) + blockIdx.z) *
+        gemm.output_stride;
     const float token_scale = __shfl_sync(kAllLanes, scale, token * 4);
     const auto write = [&](int feature, float value) {
       if (token >= tokens || feature >= gemm.features) {
@@ -284,15 +285,8 @@ void run(Queue& queue, const Gemm& gemm, int tiles) {
 
 }  // namespace
 
-void gemm_thin(Queue& queue, const Gemm& gemm, int likely_tiles) {
-  switch (gemm.kind) {
-    case GemmKind::kLinear:
-      return run<GemmKind::kLinear>(queue, gemm, ceil_div(gemm.rows, kThinTokens));
-    case GemmKind::kGateUp:
-      return run<GemmKind::kGateUp>(queue, gemm, likely_tiles);
-    case GemmKind::kDown:
-      return run<GemmKind::kDown>(queue, gemm, likely_tiles);
-  }
+void gemm_thin(Queue& queue, const Gemm& gemm, int tiles) {
+  with_kind(gemm.kind, [&](auto kind) { run<kind.value>(queue, gemm, tiles); });
 }
 
 }  // namespace moebius::cuda
