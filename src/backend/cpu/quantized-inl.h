@@ -22,7 +22,8 @@ HWY_BEFORE_NAMESPACE();
 namespace moebius::cpu::HWY_NAMESPACE {
 
 inline constexpr int kCodeTileRows = 4;
-inline constexpr int kFewestWidenedRows = 16;
+// Of x: about where widening a panel becomes the quicker way.
+inline constexpr int kFewestWidenedRows = kMultipliesPairs ? 17 : 6;
 inline constexpr int kLineRows = 64 / kPieceBytes;  // of an entry, in a line of the cache
 
 // For each row of x, kRowLanes partial sums for each row of a band.
