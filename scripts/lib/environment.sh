@@ -88,9 +88,10 @@ install_part() {
     "$manager" "$action" --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge "${specs[@]}" >&2
   ) || fail "$manager could not install $file. Check the network and the free disk space, then run this again."
   mapfile -t specs < <(sed -n 's/^      - //p' "$root/$file")
-  ((${#specs[@]} == 0)) ||
+  if ((${#specs[@]} > 0)); then
     "$prefix/bin/python" -m pip install --quiet --no-deps --root-user-action ignore "${specs[@]}" >&2 ||
-    fail "pip could not install ${specs[*]}. Check the network, then run this again."
+      fail "pip could not install ${specs[*]}. Check the network, then run this again."
+  fi
   mkdir -p "$prefix/.parts"
   cp "$root/$file" "$prefix/.parts/$1.yml"
 }
