@@ -90,7 +90,7 @@ class GatedBlock {
 constexpr std::array kMixedFormats{Format{}, kFp8InputFormats[0], kInt4Formats[5],
                                    Format{}, kFp4Formats[0],      kFp8InputFormats[1]};
 
-const Format& down_format(std::span<const Format> formats, const Format& gate_up, bool mixed) {
+Format down_format(std::span<const Format> formats, const Format& gate_up, bool mixed) {
   return mixed ? formats[(&gate_up - formats.data() + 1) % formats.size()] : gate_up;
 }
 
@@ -141,7 +141,7 @@ class OpsQuantizedExperts : public QuantizedTest {
       const RoutedBuffers routed(rig, row_counts().back());
       for (const Channels& channels : sizes.channels) {
         for_each_format(formats, [&](const Format& format, bool exact) {
-          const Format& down = down_format(formats, format, mixed);
+          const Format down = down_format(formats, format, mixed);
           SCOPED_TRACE(describe({{"hidden", sizes.hidden}, {"experts", sizes.experts}}) + ", " + channels.name() +
                        ", down in " + name_of(down));
           check_rows(rig, GatedBlock(rig, format, down, channels, true, kinds(), exact), routed);
@@ -189,7 +189,7 @@ class OpsQuantizedMlp : public QuantizedTest {
       dimensions.tp_mlp_width = dimensions.ep_mlp_width = channels.width;
       Rig rig = make_rig(dimensions);
       for_each_format(formats, [&](const Format& format, bool exact) {
-        const Format& down = down_format(formats, format, mixed);
+        const Format down = down_format(formats, format, mixed);
         SCOPED_TRACE(describe({{"hidden", hidden}}) + ", " + channels.name() + ", down in " + name_of(down));
         const GatedBlock block(rig, format, down, channels, false, kinds(), exact);
         if (channels.cut == 0) {

@@ -192,13 +192,16 @@ TEST(WidenPage, GivesEveryCodeItsValueInEveryForm) {
   }
 }
 
+std::string name_of_case(const testing::TestParamInfo<Products::ParamType>& test) {
+  return std::string(std::get<0>(test.param).instruction_set) + "_" + std::to_string(std::get<1>(test.param));
+}
+
 INSTANTIATE_TEST_SUITE_P(Cpu, Products,
-                         testing::Combine(testing::ValuesIn(every_form()),
-                                          testing::Values(1, 3, 5, 6, 16, 17, 40, 64, kBlockRows)),
-                         [](const auto& test) {
-                           return std::string(std::get<0>(test.param).instruction_set) + "_" +
-                                  std::to_string(std::get<1>(test.param));
-                         });
+                         testing::Combine(testing::ValuesIn(every_form()), testing::Values(1, 2, 3, 5, 6, 17)),
+                         name_of_case);
+INSTANTIATE_TEST_SUITE_P(CpuWithManyRows, Products,
+                         testing::Combine(testing::ValuesIn(usable_kernels()), testing::Values(16, 40, 64, kBlockRows)),
+                         name_of_case);
 
 }  // namespace
 }  // namespace moebius::cpu
