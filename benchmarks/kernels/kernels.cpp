@@ -217,7 +217,8 @@ std::byte* random_cache(Rank& rank, KvFormat format, std::size_t blocks) {
 }
 
 // All between the two projections: head norms, RoPE, the KV write and attention over shuffled pages.
-void time_attention(int requests, int tokens, bool prefill, KvFormat format) {
+void time_attention(int requests, int tokens, int new_tokens, KvFormat format) {
+  const bool prefill = new_tokens > 1;
   const Dimensions& d = kQwen30B;
   Rank rank(d, 6);
   const int pages_per_slot = ceil_div(tokens, kPageTokens);
@@ -228,8 +229,8 @@ void time_attention(int requests, int tokens, bool prefill, KvFormat format) {
   std::vector<std::int32_t> slots;
   std::vector<Chunk> chunks;
   for (int slot = 0; slot < requests; ++slot) {
-    chunks.push_back({slot * tokens, tokens});
-    for (int position = prefill ? 0 : tokens - 1; position < tokens; ++position) {
+    chunks.push_back({slot * new_tokens, new_tokens});
+    for (int position = tokens - new_tokens; position < tokens; ++position) {
       positions.push_back(position);
       slots.push_back(slot);
     }
@@ -258,19 +259,21 @@ void time_attention(int requests, int tokens, bool prefill, KvFormat format) {
     attend(rank.queue(), attention, rank.workspace().partials);
   });
   const char* phase = prefill ? "prefill" : "decode";
-  std::cout << std::format(R"({{"kernel":"{0}","case":"{1} x {2}{4}","us":{3:.1f},"requests":{1},"tokens":{2}}})"
+  std::cout << std::format(R"({{"kernel":"{0}","case":"{1} x {2}{5}{4}","us":{3:.1f},"requests":{1},"tokens":{2}}})"
                            "\n",
-                           phase, requests, tokens, time, format == KvFormat::kFp8 ? ", FP8" : "");
+                           phase, requests, tokens, time, format == KvFormat::kFp8 ? ", FP8" : "",
+                           prefill && new_tokens < tokens ? std::format(", the last {}", new_tokens) : "");
 }
 
 void time_all_attention() {
   for (const KvFormat format : {KvFormat::kBf16, KvFormat::kFp8}) {
     for (const auto [requests, tokens] : std::initializer_list<std::pair<int, int>>{
              {1, 1024}, {1, 32768}, {3, 777}, {32, 1024}, {48, 1531}, {256, 1024}, {64, 8192}}) {
-      time_attention(requests, tokens, false, format);
+      time_attention(requests, tokens, 1, format);
     }
-    time_attention(8, 1024, true, format);
-    time_attention(1, 8192, true, format);
+    time_attention(8, 1024, 1024, format);
+    time_attention(1, 8192, 8192, format);
+    time_attention(1, 32768, 2048, format);
   }
 }
 

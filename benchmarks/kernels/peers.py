@@ -89,7 +89,7 @@ def main() -> None:
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}: {product_tflops():.0f} TFLOP/s at 8192 cubed\n")
     print("| Kernel | Case | Moebius, us | torch, us |\n|---|---|---|---|")
     for case in cases:
-        if case["case"].endswith("FP8"):  # torch has no such cache
+        if case["kernel"] != "experts" and "," in case["case"]:  # in FP8, or from mid-context
             continue
         theirs = time_experts(case) if case["kernel"] == "experts" else time_attention(case)
         print(f"| {case['kernel']} | {case['case']} | {case['us']} | {theirs} |", flush=True)

@@ -55,7 +55,7 @@ TEST(Roofline, TpReadsEveryReplicaOfAKvHead) {
 TEST(Roofline, AnFp8CacheIsReadWithItsScales) {
   EXPECT_NEAR(
       bytes(1, Layout::kTp, {1, 1, 101, 8, KvFormat::kFp8}) - bytes(1, Layout::kTp, {1, 1, 100, 8, KvFormat::kFp8}),
-      48 * 4 * 2 * (128 + 2), 1.0);
+      48 * 4 * 2 * (128 + 4), 1.0);
 }
 
 TEST(Roofline, PrefillCountsHalfOfAttentionAndOneRowOfLogits) {

@@ -450,7 +450,8 @@ TEST_P(OpsAttention, Prefill) {
 }
 
 TEST_P(OpsAttention, PrefillFromMidContext) {
-  run_every_group({{.chunks = {{7, 8}, {250, 70}, {16, 64}}}, {.chunks = {{8990, 17}}}});
+  run_every_group(
+      {{.chunks = {{7, 8}, {250, 70}, {16, 64}}}, {.chunks = {{128, 40}, {200, 400}}}, {.chunks = {{8990, 17}}}});
 }
 
 TEST_P(OpsAttention, DecodePrefillAndPaddingTogether) { run_every_group(mixed_steps()); }

@@ -20,7 +20,7 @@ class KvBlocks {
   KvBlocks(KvFormat format, int head_size, std::size_t blocks)
       : is_fp8_(format == KvFormat::kFp8), head_size_(head_size), bytes_(blocks * block_bytes(), std::byte{0xFF}) {}
 
-  [[nodiscard]] std::size_t block_bytes() const { return 32 * (is_fp8_ ? line_bytes() + 2 : line_bytes()); }
+  [[nodiscard]] std::size_t block_bytes() const { return (32 * line_bytes()) + (is_fp8_ ? 128 : 0); }
   [[nodiscard]] std::vector<std::byte>& bytes() { return bytes_; }
   [[nodiscard]] const std::vector<std::byte>& bytes() const { return bytes_; }
 

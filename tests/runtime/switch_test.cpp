@@ -119,7 +119,7 @@ TEST_P(RuntimeSwitch, AnFp8CacheKeepsEveryByteOfItsCodesAndScales) {
   check_there_and_back(8, 2, Layout::kEp, Transfer::kDoubleBuffered, KvFormat::kFp8);
 
   Rig rig(make_backend({.ranks = 2}), {.kv_format = KvFormat::kFp8});
-  EXPECT_EQ(rig.switch_to(0).kv_bytes, rig.pages().size() * 3 * 2 * (2048 + 64));
+  EXPECT_EQ(rig.switch_to(0).kv_bytes, rig.pages().size() * 3 * 2 * (2048 + 128));
 }
 
 TEST_P(RuntimeSwitch, AnyBoundaryToAnyOtherWithARankDelayed) {

@@ -37,8 +37,8 @@ def test_qwen3_235b_on_eight_h200s(tmp_path):
 def test_an_fp8_cache_holds_nearly_twice_the_tokens(tmp_path):
     flags = [write_config(tmp_path, **QWEN3_235B), "--ranks", 8, "--gpu-memory", "141GB", "--kv-cache-dtype"]
     bf16, fp8 = plan(*flags, "bf16"), plan(*flags, "fp8_e4m3")
-    assert fp8["switching"]["ep_tokens"] / bf16["switching"]["ep_tokens"] == pytest.approx(256 / 130, rel=0.01)
-    assert fp8["switch"]["kv_bytes_per_token_to_ep"] == 94 * 2 * 4 * 130
+    assert fp8["switching"]["ep_tokens"] / bf16["switching"]["ep_tokens"] == pytest.approx(256 / 132, rel=0.01)
+    assert fp8["switch"]["kv_bytes_per_token_to_ep"] == 94 * 2 * 4 * 132
 
 
 @pytest.mark.parametrize(

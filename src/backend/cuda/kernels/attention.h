@@ -38,7 +38,8 @@ void specialize(const Attention& attention, const auto& run) {
 // Everything for the batch's decode rows. Must follow the QKV projection with at most finish_rows between.
 void attend_decode(Queue& queue, const Attention& attention, const DecodePartials& partials);
 
-// For the prefill rows: turns queries in place, and writes keys and values to the cache.
+// For the prefill rows: turns queries in place, and writes keys and values to the cache. In FP8 it also leaves
+// those in place, as the cache now has them.
 void rotate_and_cache(Queue& queue, const Attention& attention);
 
 // The rest for the prefill rows, on any card or on Hopper.

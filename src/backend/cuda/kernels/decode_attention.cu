@@ -19,7 +19,7 @@ constexpr int kMinStretchPages = kWarps;
 template <int kHead, typename Pages>
 struct Shared {
   static constexpr int kStages = Pages::kStages;
-  static constexpr int kPageBytes = round_up(kv_block_bytes(Pages::kFormat, kHead), 128);
+  static constexpr int kPageBytes = kv_block_bytes(Pages::kFormat, kHead);
   static constexpr int kRingBytes = kStages * kPageBytes;  // a warp's; afterwards its outputs and their statistics
   static constexpr int kOutputStride = kHead + 8;
   static constexpr int kQueries = kWarps * kRingBytes;
@@ -314,7 +314,9 @@ void run(Queue& queue, dim3 blocks, const Attention& attention, const DecodePart
 void attend_decode(Queue& queue, const Attention& attention, const DecodePartials& partials) {
   // With few rows, more stretches would only mean more parts to merge. Older cards have no room for more blocks.
   const int rows = attention.batch.decode_rows;
-  const bool many = queue.hopper() && rows * attention.kv_heads > 2 * queue.multiprocessors();
+  // A block has fewer bytes of FP8 in flight, so it needs company sooner.
+  const int enough = attention.kv.format == KvFormat::kFp8 ? queue.multiprocessors() / 2 : 2 * queue.multiprocessors();
+  const bool many = queue.hopper() && rows * attention.kv_heads > enough;
   const int per_multiprocessor = many ? kDecodeBlocksPerMultiprocessor : 2;
   const dim3 blocks(attention.kv_heads,
                     rows == 0 ? 0 : std::max(per_multiprocessor * queue.multiprocessors() / attention.kv_heads, 1));

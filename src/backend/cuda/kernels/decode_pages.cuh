@@ -102,7 +102,7 @@ class Fp8Pages {
 
  public:
   static constexpr KvFormat kFormat = KvFormat::kFp8;
-  static constexpr int kStages = 4;
+  static constexpr int kStages = 3 * 128 / kHead;
 
   struct Token {
     uint4 vectors[2 * kVectors];

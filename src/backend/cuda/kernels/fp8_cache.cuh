@@ -10,6 +10,15 @@ namespace moebius::cuda {
 struct Fp8Vector {
   uint2 codes;
   Bf16 scale;
+
+  __device__ Floats values() const {
+    Floats x;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      x.at[i] = from_e4m3((i < 4 ? codes.x : codes.y) >> (i % 4 * 8)) * to_float(scale);
+    }
+    return x;
+  }
 };
 
 // For a head whose lanes are as in Rope. It too needs no input of the layer.

@@ -55,6 +55,7 @@ class QueryTile {
   // Lines past the chunk's end repeat its last.
   __device__ int position(int line) const { return first_position_ + (packed(line) / group_); }
   __device__ int keys() const { return position(kQueryLines - 1) + 1; }
+  __device__ int earlier_keys() const { return first_position_; }  // than the chunk's
 
   template <int kThreads>
   __device__ void fetch_queries(SharedAddress tile, int thread) const {
@@ -98,9 +99,25 @@ class QueryTile {
     }
   }
 
-  template <KvFormat kFormat>
-  __device__ const std::byte* block(int page) const {
-    return cached_block<kHead, kFormat>(attention_, page, kv_head_);
+  // The same for keys of this chunk, from where rotate_and_cache left them for an FP8 cache.
+  template <int kThreads, int kKeys>
+  __device__ void fetch_projected(SharedAddress tile, int first_key, bool values, int thread) const {
+    constexpr int kLineStep = kThreads / kVectors;
+    static_assert(kLineStep % 8 == 0);
+    const int line = thread / kVectors;
+    const int remaining = keys() - first_key - line;
+    const int head = attention_.query_heads + (values ? attention_.kv_heads : 0) + kv_head_;
+    const int own_row = first_row_ + first_key + line - first_position_;
+    const SharedAddress target = tile + tile_offset<kKeys>(line, thread % kVectors);
+#pragma unroll
+    for (int key = 0; key < kKeys; key += kLineStep) {
+      copy_async(target + (key * 128), projected_head<kHead>(attention_, own_row + key, head) + (thread % kVectors * 8),
+                 key < remaining);
+    }
+  }
+
+  __device__ const std::byte* fp8_block(int page) const {
+    return cached_block<kHead, KvFormat::kFp8>(attention_, page, kv_head_);
   }
 
   // Writes a warp's 16 lines, by way of the same lines of a tile like the queries'.
@@ -138,10 +155,11 @@ class QueryTile {
 };
 
 // A warp's way from an FP8 cache to a tile: it copies the keys, or the values, of kKeys tokens to a buffer of its own,
-// and later widens them to BF16 with their scales. The products are then those of a BF16 cache.
+// reads them from there, and widens them to BF16 with their scales. The products are then those of a BF16 cache.
 template <int kHead, int kKeys>
 class Widener {
   static constexpr int kVectors = kHead / 16;
+  static constexpr int kOwnVectors = kVectors * kKeys / 32;
   static constexpr int kScales = kKeys * kHead;
 
  public:
@@ -156,7 +174,8 @@ class Widener {
     const SharedAddress target = buffer_ + code_offset<kHead>(lane / kVectors, lane % kVectors);
 #pragma unroll
     for (int key = 0; key < kKeys; key += kPageTokens) {
-      const std::byte* source = tile_.template block<KvFormat::kFp8>(pages.ids[key / kPageTokens]) + (lane * 16);
+      const std::byte* source = tile_.fp8_block(pages.ids[key / kPageTokens]) + (lane * 16);
+      asm("" : "+l"(source));  // or each copy gets its own 64-bit sums
 #pragma unroll
       for (int line = 0; line < kPageTokens; line += 32 / kVectors) {
         copy_async(code_step<kHead>(target, key + line, 0), source + ((first_line_ + line) * kHead));
@@ -167,47 +186,53 @@ class Widener {
     }
   }
 
-  // Once the warp's copies have landed. Slots past the last key become zeros, whatever they held.
-  template <int kTileRows>
-  __device__ void widen(int first_key, SharedAddress tile, int first_row) const {
-    constexpr int kOwnVectors = kVectors * kKeys / 32;
-    constexpr int kAtOnce = kOwnVectors < 4 ? kOwnVectors : 4;  // Hopper's producers have few registers
-    constexpr float kLargestScale = 128.0F;                     // whose factor is still finite
-    const int key = lane_index() % kKeys;
-    const int first = lane_index() / kKeys * kOwnVectors;
-    const SharedAddress source = buffer_ + code_offset<kHead>(key, first);
-    const SharedAddress target = tile + tile_offset<kTileRows>(first_row + key, 2 * first);
+  // A lane's part of one line.
+  struct Codes {
+    uint4 vectors[kOwnVectors];
+    float scale;
+  };
+
+  // Once the warp's copies have landed. The buffer is then free. Slots past the last key get a scale of zero.
+  __device__ Codes read(int first_key) const {
+    SharedAddress source = buffer_ + code_offset<kHead>(own_key(), first_vector());
+    asm volatile("" : "+r"(source));  // or every step's address keeps a register for good
+    Codes codes;
     __syncwarp();
-    const float scale = first_key + key < tile_.keys() ? to_float(shared_pointer<Bf16>(buffer_ + kScales)[key]) : 0.0F;
-    const __nv_bfloat162 factor = __float2bfloat162_rn(fminf(scale, kLargestScale) * 0x1p120F);
-#pragma unroll 1
-    for (int start = 0; start < kOwnVectors; start += kAtOnce) {
-      const SharedAddress from = code_step<kHead>(source, 0, start);
-      const SharedAddress to = tile_step<kTileRows>(target, 0, 2 * start);
-      uint4 codes[kAtOnce];
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        codes[i] = *shared_pointer<uint4>(code_step<kHead>(from, 0, i));
-      }
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        *shared_pointer<uint4>(tile_step<kTileRows>(to, 0, 2 * i)) = widen(codes[i].x, codes[i].y, factor);
-        *shared_pointer<uint4>(tile_step<kTileRows>(to, 0, (2 * i) + 1)) = widen(codes[i].z, codes[i].w, factor);
-      }
+    for (int i = 0; i < kOwnVectors; ++i) {
+      codes.vectors[i] = *shared_pointer<uint4>(code_step<kHead>(source, 0, i));
     }
-    if (!(scale <= kLargestScale)) {
+    const Bf16 scale = shared_pointer<Bf16>(buffer_ + kScales)[own_key()];
+    codes.scale = first_key + own_key() < tile_.keys() ? to_float(scale) : 0.0F;
+    __syncwarp();
+    return codes;
+  }
+
+  template <int kTileRows>
+  __device__ static void widen(const Codes& codes, SharedAddress tile, int first_row) {
+    constexpr float kLargestScale = 128.0F;  // whose factor is still finite
+    const SharedAddress target = tile + tile_offset<kTileRows>(first_row + own_key(), 2 * first_vector());
+    const auto vector_at = [&](int i) -> uint4& { return *shared_pointer<uint4>(tile_step<kTileRows>(target, 0, i)); };
+    const __nv_bfloat162 factor = __float2bfloat162_rn(fminf(codes.scale, kLargestScale) * 0x1p120F);
+#pragma unroll
+    for (int i = 0; i < kOwnVectors; ++i) {
+      vector_at(2 * i) = widen(codes.vectors[i].x, codes.vectors[i].y, factor);
+      vector_at((2 * i) + 1) = widen(codes.vectors[i].z, codes.vectors[i].w, factor);
+    }
+    if (!(codes.scale <= kLargestScale)) {
 #pragma unroll 1
       for (int i = 0; i < 2 * kOwnVectors; ++i) {
-        uint4& vector = *shared_pointer<uint4>(tile_step<kTileRows>(target, 0, i));
         Floats scaled;
-        scaled.add(Floats::of(vector), scale / kLargestScale);
-        vector = scaled.packed();
+        scaled.add(Floats::of(vector_at(i)), codes.scale / kLargestScale);
+        vector_at(i) = scaled.packed();
       }
     }
-    __syncwarp();
   }
 
  private:
+  __device__ static int own_key() { return lane_index() % kKeys; }
+  __device__ static int first_vector() { return lane_index() / kKeys * kOwnVectors; }
+
   // E4M3's bits, put in the same places of a BF16, stand for 2^-120 times as much. Its NaN stands for a number.
   __device__ static uint4 widen(std::uint32_t low, std::uint32_t high, __nv_bfloat162 factor) {
     const auto times_factor = [&](std::uint32_t spread) {

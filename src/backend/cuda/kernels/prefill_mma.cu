@@ -49,7 +49,7 @@ __global__ __launch_bounds__(kThreads) void prefill_kernel(const __grid_constant
     await_copies<0>();
     __syncthreads();
     if constexpr (kWidens) {
-      widener.template widen<2 * kKeys>(key + own_key, stage_of(key), warp_index() * kPageTokens);
+      PageWidener::template widen<2 * kKeys>(widener.read(key + own_key), stage_of(key), warp_index() * kPageTokens);
       __syncthreads();
     }
     fetch(key + kKeys);

@@ -77,41 +77,57 @@ __device__ void produce(const QueryTile<kHead>& tile, int number, SharedAddress 
   fetch(rings.values, pages, true);
 }
 
-// The same order, and each tile's bytes are on their way while the one before it is widened.
+// The same for FP8. Widening takes time from the consumers, so only tiles with keys from before the chunk are widened,
+// and each one's bytes are on their way while the one before it is.
 template <int kHead>
 __device__ void produce_widened(const QueryTile<kHead>& tile, int number, SharedAddress base, Rings& rings) {
   using S = Shared<kHead>;
   constexpr int kOwnKeys = kKeys / 4;
   using WarpWidener = Widener<kHead, kOwnKeys>;
   const int own_key = warp_index() * kOwnKeys;
-  const SharedAddress buffers = base + S::kWideners + (warp_index() * 2 * WarpWidener::kBytes);
-  const WarpWidener keys(tile, false, buffers);
-  const WarpWidener values(tile, true, buffers + WarpWidener::kBytes);
-  auto pages = tile.template look_up<kOwnKeys>(own_key);
-  keys.fetch(pages);
-  commit_copies();
-  values.fetch(pages);
-  commit_copies();
-  for (int key = 0; key < tile.keys(); key += kKeys) {
-    pages = tile.template look_up<kOwnKeys>(key + kKeys + own_key);
-    const auto pass_on = [&](const WarpWidener& widener, Ring<kStages>& ring, int ring_offset) {
+  const auto widener_of = [&](bool values) {
+    return WarpWidener(tile, values, base + S::kWideners + (((2 * warp_index()) + values) * WarpWidener::kBytes));
+  };
+  typename WarpWidener::Pages pages{};
+  const auto look_up = [&](int key) {
+    if (key < tile.earlier_keys()) {
+      pages = tile.template look_up<kOwnKeys>(key + own_key);
+    }
+  };
+  const auto start_fetch = [&](int key, bool values) {
+    if (key < tile.earlier_keys()) {
+      widener_of(values).fetch(pages);
+    }
+    commit_copies();
+  };
+  const auto fill = [&](Ring<kStages>& ring, int key, bool values) {
+    const SharedAddress target = base + (values ? S::kValueRing : S::kKeyRing) + (ring.stage * S::kTileBytes);
+    if (key < tile.earlier_keys()) {
       await_copies<1>();
+      const auto codes = widener_of(values).read(key + own_key);
       ring.await_drained();
-      widener.template widen<kKeys>(key + own_key, base + ring_offset + (ring.stage * S::kTileBytes), own_key);
+      WarpWidener::template widen<kKeys>(codes, target, own_key);
       ring.filled(ring.stage).arrive();
-      ring.advance();
-      if (key + kKeys < tile.keys()) {
-        widener.fetch(pages);
-      }
-      commit_copies();
-    };
-    pass_on(keys, rings.keys, S::kKeyRing);
+      start_fetch(key + kKeys, values);
+    } else {
+      ring.await_drained();
+      tile.template fetch_projected<kWarpgroup, kKeys>(target, key, values, threadIdx.x);
+      ring.filled(ring.stage).arrive_after_copies();
+    }
+    ring.advance();
+  };
+  look_up(0);
+  start_fetch(0, false);
+  start_fetch(0, true);
+  for (int key = 0; key < tile.keys(); key += kKeys) {
+    look_up(key + kKeys);
+    fill(rings.keys, key, false);
     if (key == 0) {
       rings.queries.await_drained();
       tile.template fetch_queries<kWarpgroup>(base, threadIdx.x);
       announce<kHead>(number, base, rings.queries);
     }
-    pass_on(values, rings.values, S::kValueRing);
+    fill(rings.values, key, true);
   }
 }
 

@@ -38,16 +38,17 @@ __global__ __launch_bounds__(kThreads) void rope_kernel(const __grid_constant__ 
                        rope.vector(), turned);
         }
       } else {
-        const Floats turned = rope.apply_unrounded(raw[i], head);
+        Floats turned = rope.apply_unrounded(raw[i], head);
         const bool is_cached = head >= attention.query_heads && head < heads;
-        if (head < attention.query_heads) {
-          store_vector(projected_head<kHead>(attention, row, head), rope.vector(), turned.packed());
-        }
         if (__any_sync(kAllLanes, is_cached)) {
           const Fp8Vector part = Quantizer<kHead>(attention, head)(turned);
           if (is_cached) {
             store_line<kHead>(attention, page, position, head, part);
+            turned = part.values();
           }
+        }
+        if (head < heads) {
+          store_vector(projected_head<kHead>(attention, row, head), rope.vector(), turned.packed());
         }
       }
     }
