@@ -96,6 +96,9 @@ Checkpoint::Checkpoint(const std::filesystem::path& folder, const ModelSpec& mod
     tensors_.push_back(copies.front());
   }
   kv_scales_ = take_kv_scales(directory, model);
+  if (!kv_scales_.empty() && has_foreign_kv_scales(folder_)) {
+    kv_scales_.clear();
+  }
   verify_the_rest(directory, locator, model);
   sort_as_stored(tensors_, files_);
 }

@@ -1,13 +1,17 @@
 #include "model/kv_scales.h"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <format>
+#include <initializer_list>
 #include <map>
+#include <string>
 #include <string_view>
 #include <utility>
 
 #include "base/error.h"
+#include "base/json_file.h"
 
 namespace moebius {
 namespace {
@@ -24,7 +28,27 @@ constexpr auto kKvScaleNames = std::to_array<KvScaleName>({{"k_scale", {0, 1}},
                                                            {"v_proj.v_scale", {1, 1}},
                                                            {"kv_scale", {0, 2}},
                                                            {"q_scale", {}},
-                                                           {"prob_scale", {}}});
+                                                           {"prob_scale", {}},
+                                                           {"q_zero_point", {}},
+                                                           {"k_zero_point", {}},
+                                                           {"v_zero_point", {}}});
+
+// ModelOpt has a word for the cache, AutoFP8 says "static", and compressed-tensors describes the numbers.
+bool is_fp8_cache(const nlohmann::json& scheme) {
+  if (scheme.is_object()) {
+    return scheme.value("type", nlohmann::json()) == "float" && scheme.value("num_bits", nlohmann::json(8)) == 8;
+  }
+  return scheme == "FP8" || scheme == "fp8" || scheme == "static";
+}
+
+bool declares_another_cache(const nlohmann::json& file, std::initializer_list<std::string> sections) {
+  return std::ranges::any_of(sections, [&](const std::string& section) {
+    return std::ranges::any_of(std::array{"/kv_cache_scheme", "/kv_cache_quant_algo"}, [&](const char* key) {
+      const nlohmann::json::json_pointer place(section + key);
+      return file.contains(place) && !file.at(place).is_null() && !is_fp8_cache(file.at(place));
+    });
+  });
+}
 
 // One for all heads, or one for each.
 std::vector<Bf16> read_kv_scale(const FoundEntry& found, std::uint64_t heads) {
@@ -56,6 +80,12 @@ std::vector<StoredKvScale> take_kv_scales(Directory& directory, const ModelSpec&
     }
   }
   return stored;
+}
+
+bool has_foreign_kv_scales(const std::filesystem::path& folder) {
+  return declares_another_cache(read_optional_json(folder / "config.json"),
+                                {"/quantization_config", "/text_config/quantization_config", "/compression_config"}) ||
+         declares_another_cache(read_optional_json(folder / "hf_quant_config.json"), {"", "/quantization"});
 }
 
 std::vector<Bf16> read_kv_scales(std::span<const StoredKvScale> stored, const ModelSpec& model) {

@@ -167,6 +167,28 @@ TEST_F(CheckpointTest, SkipsKnownExtras) {
   EXPECT_EQ(Checkpoint(sent(), model_).tensors().size(), list_tensors(model_).size());
 }
 
+TEST_F(CheckpointTest, TakesKvScalesOnlyIfTheyAreForAnFp8Cache) {
+  entries_["model.layers.0.self_attn.k_scale"] = entry("[1]", 128, 2);
+  entries_["model.layers.0.self_attn.k_zero_point"] = entry("[1]", 130, 1, "I8");
+  write_tensors();
+  const auto count_with = [&](const std::string& file, const std::string& section, const std::string& setting) {
+    write(file, "{\"" + section + "\": {" + setting + "}}");
+    return Checkpoint(folder_, model_).kv_scales().size();
+  };
+  for (const auto& [scheme, count] : {std::pair(R"({"type": "int", "num_bits": 8})", 0U),
+                                      {R"({"type": "float", "num_bits": 4})", 0U},
+                                      {R"({"num_bits": 8})", 0U},
+                                      {R"("NVFP4")", 0U},
+                                      {R"({"type": "float", "num_bits": 8})", 1U},
+                                      {R"("static")", 1U},
+                                      {"null", 1U}}) {
+    EXPECT_EQ(count_with("config.json", "quantization_config", std::string(R"("kv_cache_scheme": )") + scheme), count)
+        << scheme;
+  }
+  EXPECT_EQ(count_with("hf_quant_config.json", "quantization", R"("kv_cache_quant_algo": "FP8")"), 1U);
+  EXPECT_EQ(count_with("hf_quant_config.json", "quantization", R"("kv_cache_quant_algo": "INT8")"), 0U);
+}
+
 TEST_F(CheckpointTest, SkipsOnlyTheLayersThatAnOverrideCuts) {
   std::string deeper(kConfig);
   deeper.replace(deeper.find(": 1,"), 4, ": 3,");
