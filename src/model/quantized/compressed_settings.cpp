@@ -108,7 +108,9 @@ Format read_config_group(const Config& group, Encoding int4, Dialect& dialect) {
 
 Quantization read_compressed_tensors(const Config& settings, Encoding int4) {
   settings.refuse_unless("transform_config", nlohmann::json::object(), "transforming weights and activations");
-  settings.refuse_unless("sparsity_config", nlohmann::json::object(), "sparsity");
+  if (settings.has("sparsity_config") && !settings.at("sparsity_config").empty()) {
+    read_word(settings.section("sparsity_config"), "format", {"dense"});  // which only counts the zeros
+  }
   const Targets ignored = read_targets(settings, "ignore");
   Quantization quantization{{Dialect::Method::kCompressedTensors},
                             {{match_any({ignored.names, ignored.expressions, ignored.classes})}}};

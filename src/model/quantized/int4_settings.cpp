@@ -10,12 +10,13 @@ namespace {
 
 // How the weights were found, and which kernel to run them with, as transformers, GPTQModel and AutoRound note it.
 constexpr std::string_view kInt4Notes =
-    "act_group_aware amp autoround_version backend batch_size block_name_to_quantize cache_block_outputs "
-    "damp_auto_increment damp_percent dataset do_fuse enable_full_range enable_minmax_tuning enable_norm_bias_tuning "
-    "enable_quanted_input exllama_config fuse_max_seq_len gradient_accumulate_steps hyb_act iters low_gpu_mem_usage lr "
-    "max_input_length meta method minmax_lr model_file_base_name model_name_or_path model_seqlen "
-    "module_name_preceding_first_block modules_to_fuse mse nsamples pad_token_id provider scale_dtype seqlen "
-    "static_groups to_quant_block_names tokenizer true_sequential use_cuda_fp16 use_exllama disable_exllama";
+    "act_data_type act_dynamic act_group_aware act_group_size act_sym amp autoround_version backend batch_size "
+    "block_name_to_quantize cache_block_outputs damp_auto_increment damp_percent dataset do_fuse enable_full_range "
+    "enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input exllama_config fuse_max_seq_len "
+    "gradient_accumulate_steps hyb_act iters low_gpu_mem_usage lr max_input_length meta method minmax_lr "
+    "model_file_base_name model_name_or_path model_seqlen module_name_preceding_first_block modules_to_fuse mse "
+    "nsamples pack_impl pad_token_id provider scale_dtype seqlen static_groups to_quant_block_names tokenizer "
+    "true_sequential use_cuda_fp16 use_exllama disable_exllama";
 
 bool flag_or(const Config& settings, std::string_view key, bool otherwise) {
   return settings.has(key) ? settings.flag(key) : otherwise;
@@ -37,6 +38,8 @@ Format read_int4(const Config& settings, Format format, std::string_view symmetr
   if (!flag_or(settings, "static_groups", false) && format.group != 0) {
     settings.refuse_unless("desc_act", false, "scattering a group's columns (act-order)");
   }
+  settings.expect(!settings.has("act_bits") || settings.at("act_bits") == 16 || settings.at("act_bits") == 32,
+                  "act_bits", "16 or 32, since integer activations are not supported");
   read_word(settings, "pack_dtype", {"int32"});
   read_word(settings, "data_type", {"int"});
   settings.refuse_unless("is_marlin_format", false, "Marlin's packing");
