@@ -34,7 +34,7 @@ std::string dtype_of(const std::string& name, const Array& array) {
     }
   }
   throw Error("tensor " + name +
-              " is not of bfloat16, float16 or float32, nor of a type that quantised checkpoints have: convert it");
+              " is not of bfloat16, float16 or float32, nor of a type that quantized checkpoints have: convert it");
 }
 
 std::optional<int> card_of(const std::string& name, const Array& array) {

@@ -44,7 +44,7 @@ struct Fixed {
 constexpr std::string_view kAnyValue = "*";
 
 constexpr auto kFixed = std::to_array<Fixed>({
-    {"--dtype", "auto bfloat16", "activations, and weights that are not quantised, are BF16"},
+    {"--dtype", "auto bfloat16", "activations, and weights that are not quantized, are BF16"},
     {"--pipeline-parallel-size -pp --pp-size", "1", "there is no pipeline parallelism; give all the GPUs to --ranks"},
     {"--data-parallel-size -dp --dp-size --dp", "1",
      "give all the GPUs to --ranks, whose EP layout has data-parallel attention, or run several servers"},

@@ -137,7 +137,7 @@ std::vector<Option> make_option_table() {
       {"--load-format", kModel, "dummy makes random weights from config.json alone",
        choice<bool>({{"auto", false}, {"safetensors", false}, {"dummy", true}}, MOEBIUS_FIELD(dummy_weights))},
       {"--hf-overrides", kModel, "Merged over config.json", any_text(kJson, MOEBIUS_FIELD(hf_overrides))},
-      {"--quantization", kModel, "fp8 quantises as the model loads; a quantised checkpoint needs no flag",
+      {"--quantization", kModel, "fp8 quantizes as the model loads; a quantized checkpoint needs no flag",
        quantization_word()},
       {"--revision", kModel, "A branch, tag or commit on the hub", any_text(kText, MOEBIUS_FIELD(hub.revision))},
       {"--download-dir", kModel, "The hub's cache (default: by HF_HOME)", any_text(kPath, MOEBIUS_FIELD(hub.cache))},

@@ -31,7 +31,7 @@ std::optional<StoredTensor> Locator::locate_values(const Tensor& tensor, const W
   }
   if (tensor.format.is_quantized() && traits_of(tensor.format.encoding).element != Element::kFp8) {
     throw Error(
-        std::format("tensor {} is not quantised, but the model keeps it in {}, and only FP8 is quantised as it "
+        std::format("tensor {} is not quantized, but the model keeps it in {}, and only FP8 is quantized as it "
                     "loads; give it as the model's checkpoint has it",
                     weight.name, describe(tensor.format)));
   }

@@ -51,7 +51,7 @@ TEST(ForeignFlags, AnyMixOfFlagsIsTranslatedFlagByFlag) {
 TEST(ForeignFlags, WhatCannotBeHonouredIsRefusedWithTheReason) {
   const std::vector<std::pair<Line, std::string>> cases = {
       {{"serve", "--dtype", "float16"},
-       "--dtype float16 is not supported: activations, and weights that are not quantised, are BF16"},
+       "--dtype float16 is not supported: activations, and weights that are not quantized, are BF16"},
       {{"serve", "--dtype", "auto bfloat16"}, "is not supported"},
       {{"serve", "--dtype"}, "--dtype needs a value"},
       {{"serve", "--seed", "1"}, "send `seed` in each request"},

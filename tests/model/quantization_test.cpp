@@ -145,7 +145,7 @@ TEST(Quantization, RefusesByName) {
       {one_group(R"("type": "codebook", "num_bits": 4)"), "type"},
       {one_group(kInt4Weights, R"(, "input_activations": {"type": "int", "num_bits": 8})"), "input_activations.type"},
       {one_group(kInt4Weights, R"(, "output_activations": {"num_bits": 8})"), "output_activations"},
-      {one_group(kInt4Weights, R"(, "targets": ["Embedding"])"), "quantised embedding"},
+      {one_group(kInt4Weights, R"(, "targets": ["Embedding"])"), "quantized embedding"},
       {one_group(kInt4Weights) + R"(, "format": "marlin-24")", "format"},
       {one_group(kInt4Weights) + R"(, "format": "dense")", "format"},
       {one_group(kInt4Weights) + R"(, "transform_config": {"config_groups": {}})", "transform_config"},
@@ -246,7 +246,7 @@ TEST_F(QuantizedFolder, TheSettingsMayLieElsewhere) {
 TEST_F(QuantizedFolder, TheFlagQuantizesOrMustAgree) {
   write("config.json", config_with(""));
   EXPECT_EQ(formats({.quantization = "fp8"}), "FP8 in blocks of 128 x 128 (attention, experts, MLPs), BF16 (the rest)");
-  EXPECT_THAT([&] { formats({.quantization = "awq"}); }, fails_with("is not quantised"));
+  EXPECT_THAT([&] { formats({.quantization = "awq"}); }, fails_with("is not quantized"));
   write("quantize_config.json", "{}");
   for (const char* word : {"gptq", "gptq_marlin", "moe_wna16"}) {
     EXPECT_EQ(formats({.quantization = word}), formats());

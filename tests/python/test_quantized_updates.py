@@ -1,4 +1,4 @@
-"""A trainer's tensors go into a quantised model as a checkpoint's do."""
+"""A trainer's tensors go into a quantized model as a checkpoint's do."""
 
 import random
 

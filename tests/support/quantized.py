@@ -1,4 +1,4 @@
-"""Writes quantised checkpoints with torch alone, each beside a plain one of the values that it stands for."""
+"""Writes quantized checkpoints with torch alone, each beside a plain one of the values that it stands for."""
 
 import dataclasses
 import functools

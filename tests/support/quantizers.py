@@ -1,4 +1,4 @@
-"""Has the formats' own libraries quantise a checkpoint, and dequantise it again.
+"""Has the formats' own libraries quantize a checkpoint, and dequantize it again.
 
 Each function imports its library, and takes a folder to write in and quantized.write_source's checkpoint.
 """

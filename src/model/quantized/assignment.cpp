@@ -79,7 +79,7 @@ class StoredFormats {
     for (const Format& format : formats_) {
       const Tensor tensor{.format = format};
       if (const auto parts = QuantizedParts(directory_, model_.dialect, tensor, embedding).present(); !parts.empty()) {
-        throw Error(std::format("tensor {} belongs to a quantised embedding, which is not supported",
+        throw Error(std::format("tensor {} belongs to a quantized embedding, which is not supported",
                                 parts.front()->entry->name));
       }
     }
@@ -148,7 +148,7 @@ void require_true_of(const ModelSpec& model, const QuantizationWord& word) {
   const auto has_element = [&](const Format& format) { return traits_of(format.encoding).element == word.element; };
   if (model.dialect.method == Dialect::Method::kNone) {
     throw Error(std::format(
-        "--quantization is {}, but the checkpoint is not quantised; only fp8 quantises a checkpoint as it loads",
+        "--quantization is {}, but the checkpoint is not quantized; only fp8 quantizes a checkpoint as it loads",
         word.word));
   }
   if (std::ranges::count(word.methods, model.dialect.method) == 0 ||

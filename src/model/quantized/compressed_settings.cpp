@@ -50,7 +50,7 @@ Format read_weight_scheme(const Config& weights, Encoding int4, Dialect& dialect
   const nlohmann::json& bits = weights.at("num_bits");
   weights.expect(bits == 4 || (is_float && bits == 8), "num_bits",
                  is_float ? "4 or 8" : "4, since no other integers are supported");
-  weights.refuse_unless("dynamic", false, "quantising weights anew in each step");
+  weights.refuse_unless("dynamic", false, "quantizing weights anew in each step");
   if (weights.has("actorder") && weights.at("actorder") != false) {
     read_word(weights, "actorder", {"weight", "static"});
   }
@@ -96,9 +96,9 @@ Format read_config_group(const Config& group, Encoding int4, Dialect& dialect) {
   Format format = group.has("weights") ? read_weight_scheme(group.section("weights"), int4, dialect) : Format{};
   const bool fp8_inputs = group.has("input_activations") && read_input_scheme(group.section("input_activations"));
   format.fp8_inputs = fp8_inputs && traits_of(format.encoding).element == Element::kFp8;
-  group.refuse_unless("output_activations", nullptr, "quantising outputs");
+  group.refuse_unless("output_activations", nullptr, "quantizing outputs");
   group.expect(std::ranges::count(group.texts("targets"), "Embedding") == 0, "targets",
-               "without Embedding, since a quantised embedding is not supported");
+               "without Embedding, since a quantized embedding is not supported");
   require_known_packing(group, format.is_quantized());
   refuse_other_keys(group, "");
   return format;

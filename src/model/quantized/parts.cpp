@@ -125,7 +125,7 @@ std::string QuantizedParts::missing() const {
                                       {global_ == nullptr && !spelling_.global.empty(), spelling_.global}}) {
     if (lacks) {
       return std::format("tensor {} is missing{}, and {} needs it beside {}", name_with(weight_, ending),
-                         ending.empty() ? " or not quantised" : "", describe(tensor_.format),
+                         ending.empty() ? " or not quantized" : "", describe(tensor_.format),
                          present().front()->entry->name);
     }
   }

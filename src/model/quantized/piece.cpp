@@ -33,7 +33,7 @@ bool has_e4m3_nan(std::span<const std::byte> bytes) {
 }
 
 [[noreturn]] void throw_not_finite(const StoredArray& stored) {
-  throw Error(std::format("tensor {} holds a NaN or an infinity; quantise the model again", stored.name));
+  throw Error(std::format("tensor {} holds a NaN or an infinity; quantize the model again", stored.name));
 }
 
 void read_scales(const StoredArray& stored, Range lines, const Format& format, std::vector<float>& scales) {

@@ -116,7 +116,7 @@ DAMAGE = {
     "no index": (lambda folder: (folder / "model.safetensors.index.json").unlink(), "--load-format dummy"),
     "broken config": (lambda folder: (folder / "config.json").write_text("{"), "config.json is not valid JSON"),
     "other family": (edit_config(model_type="gpt2", quantization_config={}), '"gpt2" is not supported'),
-    "quantised": (edit_config(quantization_config={"quant_method": "hqq"}), "quantization_config.quant_method"),
+    "quantized": (edit_config(quantization_config={"quant_method": "hqq"}), "quantization_config.quant_method"),
 }
 
 

@@ -204,7 +204,7 @@ def test_a_rate_limit_is_waited_out(hub, user, headers):
     assert len(hub.asked("/revision/")) == 2
 
 
-def test_a_quantisation_that_is_not_supported_is_refused_before_the_weights(hub, user, files):
+def test_a_quantization_that_is_not_supported_is_refused_before_the_weights(hub, user, files):
     hub.publish(files | {"hf_quant_config.json": b'{"quantization": {"quant_algo": "W4A8_AWQ"}}'})
     assert "hf_quant_config.json: quantization.quant_algo" in user.fail()
     assert not hub.asked(SHARD)

@@ -1,4 +1,4 @@
-"""The tensors say which modules are quantised, and one that is not as its format has it is named."""
+"""The tensors say which modules are quantized, and one that is not as its format has it is named."""
 
 import functools
 import json
@@ -53,7 +53,7 @@ SPOILED = {
     "transposed scales": ("fp8", f"{DOWN}.weight_scale_inv", lambda scales: scales.T, "has shape [3,2]"),
     "other groups": ("gptq", f"{KEY}.scales", lambda scales: scales.repeat(2, 1), "has shape [4,128]"),
     "e5m2": ("fp8", f"{KEY}.weight", lambda codes: codes.view(torch.float8_e5m2), "F8_E5M2"),
-    "widened codes": ("fp8", f"{KEY}.weight", lambda codes: codes.bfloat16(), "not quantised"),
+    "widened codes": ("fp8", f"{KEY}.weight", lambda codes: codes.bfloat16(), "not quantized"),
     "NaN code": ("fp8", f"{DOWN}.weight", last_is(torch.nan), "holds a NaN"),
     "NaN scale": ("nvfp4", f"{DOWN}.weight_scale", last_is(torch.nan), "holds a NaN"),
     "infinite scale": ("awq", f"{KEY}.scales", last_is(torch.inf), "or an infinity"),
@@ -63,7 +63,7 @@ SPOILED = {
     "act-order": ("gptq", f"{DOWN}.g_idx", lambda groups: groups.roll(1), "act-order"),
     "a bias": ("gptq", f"{DOWN}.bias", lambda _: torch.ones(256), "is not zero"),
     "scaled inputs": ("nvfp4", f"{KEY}.pre_quant_scale", lambda _: torch.ones(256), "has no tensor"),
-    "embedding": ("fp8", f"{EMBEDDING}.weight_scale_inv", lambda _: torch.ones(5, 2), "quantised embedding"),
+    "embedding": ("fp8", f"{EMBEDDING}.weight_scale_inv", lambda _: torch.ones(5, 2), "quantized embedding"),
 }
 
 
@@ -104,7 +104,7 @@ def test_the_tensors_overrule_the_lists_and_harmless_ones_change_nothing(source,
     assert serve_scores(save(tmp_path / "listed", source, load(written.folder) | extras, settings))[0] == expected
 
 
-def test_the_flag_quantises_as_torch_does(source, quantized):
+def test_the_flag_quantizes_as_torch_does(source, quantized):
     assert serve_scores(source, "--quantization", "fp8")[0] == serve_scores(quantized("fp8"))[0]
 
 
@@ -125,7 +125,7 @@ def test_an_update_from_disk_is_held_to_the_same_rules(source, quantized, tmp_pa
         status, reply = update(quantized("awq"))
         assert status == 400 and "quant_method is awq" in reply["message"]
         status, reply = update(source)
-        assert status == 200 if writer == "fp8" else "only FP8 is quantised" in json.dumps(reply)
+        assert status == 200 if writer == "fp8" else "only FP8 is quantized" in json.dumps(reply)
         assert scores(server) == expected
 
 

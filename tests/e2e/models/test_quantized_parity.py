@@ -1,4 +1,4 @@
-"""A quantised checkpoint's logprobs agree with transformers' on its dequantised weights. `pytest -s` shows figures."""
+"""A quantized checkpoint's logprobs agree with transformers' on its dequantized weights. `pytest -s` shows figures."""
 
 import functools
 import importlib.util
