@@ -48,6 +48,7 @@ constexpr float decode(Element element, std::uint8_t code, int zero) {
 // Item `index` of the plane's entry for a row and a column.
 template <typename T>
 constexpr T& item_of(const Plane& plane, int row, int column, int index) {
+  // NOLINTNEXTLINE(bugprone-casting-through-void): kernels call this, so it must be constexpr
   return static_cast<T*>(static_cast<void*>(plane.entry(row / kBand, column / plane.run)))[index];
 }
 

@@ -33,13 +33,14 @@ constexpr std::array kHopperOptions{kThinOption,
                                     Option{{kHopper, 64, kTall}, 256, 6.3, 1500.0},
                                     Option{{kHopper, 128, kTall}, 256, 10.3, 2500.0},
                                     Option{{kHopper, kWgmmaTokens, kTall}, 256, 12.5, 3000.0}};
-constexpr std::array kPackedHopperOptions{Option{{kThin}, 16, 0.5, 150.0, kThinDepth},
-                                          Option{{kThin, kThinTokens, kTall}, 32, 0.9, 150.0, kThinDepth},
-                                          Option{{kPortable, 32}, 64, 1.8, 1200.0, 512},
-                                          Option{{kHopper, 64, kTall}, 256, 7.0, 1500.0},
-                                          Option{{kHopper, kPackedTokens, kTall}, 256, 11.0, 2500.0},
-                                          Option{{kFp8, 64}, 256, 2.9, 1500.0, 512},
-                                          Option{{kFp8, kFp8Tokens}, 256, 5.4, 2000.0, 512}};
+constexpr std::array kPackedHopperOptions{Option{{kThin}, 16, 0.7, 150.0, kThinDepth},
+                                          Option{{kThin, kThinTokens, kTall}, 32, 1.05, 150.0, kThinDepth},
+                                          Option{{kThin, 2 * kThinTokens, kTall}, 32, 1.2, 200.0, kThinDepth},
+                                          Option{{kPortable, 32}, 64, 4.8, 1500.0, 512},
+                                          Option{{kHopper, 64, kTall}, 256, 8.8, 1500.0},
+                                          Option{{kHopper, kPackedTokens, kTall}, 256, 11.3, 2500.0},
+                                          Option{{kFp8, 64}, 256, 4.0, 3000.0, 512},
+                                          Option{{kFp8, kFp8Tokens}, 256, 6.2, 3500.0, 512}};
 
 std::span<const Option> options_for(const Queue& queue, const Format& format) {
   if (!queue.hopper()) {
@@ -52,7 +53,7 @@ std::span<const Option> options_for(const Queue& queue, const Format& format) {
 template <typename Visit>
 void estimate_linear(const Queue& queue, const LinearShape& shape, Visit visit) {
   constexpr double kSumBytesPerNs = 1500.0;  // for writing a split's products and reading them back
-  constexpr double kNarrowingNs = 1500.0;
+  constexpr double kNarrowingNs = 2000.0;
   const auto [rows, features, depth, max_splits, format] = shape;
   for (const Option& option : options_for(queue, format)) {
     GemmChoice choice = option.choice;
@@ -71,19 +72,23 @@ void estimate_linear(const Queue& queue, const LinearShape& shape, Visit visit) 
   }
 }
 
+// That an expert may expect. The more work a larger tile takes besides its products, the later it pays.
+double most_thin_tokens(const Queue& queue, const Format& format) {
+  if (!format.is_quantized()) {
+    return 4.0;
+  }
+  return format.fp8_inputs && queue.hopper() ? 7.0 : 9.0;
+}
+
 // For one of an expert's products, whose weights are so many slabs of a Hopper consumer's rows.
 GemmChoice choose_product(const Queue& queue, const Format& format, int slabs, double mean_tokens) {
-  const bool packed = format.is_quantized();
-  if (mean_tokens <= 4.0) {
-    return {.tall = mean_tokens > 0.15, .busy_share = -std::expm1(-mean_tokens)};
-  }
   if (!queue.hopper()) {
     return {kPortable, mean_tokens <= 40.0 ? 32 : 128};
   }
   if (format.fp8_inputs) {
     return {kFp8, kFp8Tokens};
   }
-  if (packed) {
+  if (format.is_quantized()) {
     return {kHopper, kPackedTokens, kTall};
   }
   // Two consumers load the tokens half as often, but the second may hang over a narrow expert's edge.
@@ -109,7 +114,9 @@ GemmChoice choose_linear(const Queue& queue, const LinearShape& shape) {
   // can hold most of the weights by the time that kernel ends.
   constexpr double kResidentElements = 160 * 1024;
   if (shape.rows <= kThinTokens && 1.0 * shape.features * shape.depth <= kResidentElements * queue.multiprocessors()) {
-    return {.tall = false, .splits = std::max(std::min(shape.depth / kThinDepth, shape.max_splits), 1)};
+    const int splits = std::max(std::min(shape.depth / kThinDepth, shape.max_splits), 1);
+    const bool tall = shape.format.is_quantized() && shape.features * splits > 16 * queue.multiprocessors();
+    return {.tall = tall, .splits = splits};
   }
   GemmChoice best;
   double best_ns = std::numeric_limits<double>::max();
@@ -123,6 +130,10 @@ GemmChoice choose_linear(const Queue& queue, const LinearShape& shape) {
 }
 
 ExpertChoice choose_experts(const Queue& queue, const ExpertWeights& weights, double mean_tokens) {
+  if (mean_tokens <= most_thin_tokens(queue, weights.gate.packed.format)) {
+    const GemmChoice thin{.busy_share = -std::expm1(-mean_tokens)};
+    return {.gate_up = thin, .down = thin};
+  }
   // Tokens are narrowed, and dispatched, in the longest runs.
   Format gate_format = weights.gate.packed.format;
   gate_format.fp8_inputs &= weights.gate.packed.scales.run == kLongestRun;
@@ -147,10 +158,9 @@ void run_gemm(Queue& queue, Gemm gemm, const GemmChoice& choice, int max_tiles) 
   switch (choice.kernel) {
     case kThin: {
       const int tiles = gemm.kind == GemmKind::kLinear
-                            ? ceil_div(gemm.rows, kThinTokens)
+                            ? ceil_div(gemm.rows, choice.tile_tokens)
                             : std::min(max_tiles, static_cast<int>(std::ceil(choice.busy_share * gemm.experts)));
-      return packed ? gemm_stream(queue, gemm, tiles, choice.tall, {.warps = 12, .stages = 3})
-                    : gemm_thin(queue, gemm, tiles);
+      return packed ? gemm_stream(queue, gemm, choice.tile_tokens, choice.tall, tiles) : gemm_thin(queue, gemm, tiles);
     }
     case kPortable:
       return (packed ? gemm_portable_packed : gemm_portable)(queue, gemm, choice.tile_tokens, max_tiles);

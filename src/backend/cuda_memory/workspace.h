@@ -21,7 +21,7 @@ struct Workspace {
   unsigned* tile_counter = nullptr;
 
   float* all_heads = nullptr;  // what is projected where norms span heads, of which qkv gets the rank's own
-  Bf16* qkv = nullptr;
+  Bf16* qkv = nullptr;         // later, the output projection's FP8 inputs
   Bf16* attended = nullptr;
   DecodePartials partials;
 
@@ -38,7 +38,7 @@ struct Workspace {
 
   std::span<Bf16> mlp_narrowed;  // the FP8 inputs of either of its GEMMs
 
-  Bf16* terms = nullptr;  // the Branch of attention or experts
+  Bf16* terms = nullptr;  // the Branch of attention or experts; before that, their first GEMM's FP8 inputs
   int term_rows = 0;
 
   Survey* surveys = nullptr;

@@ -221,63 +221,94 @@ class Consumer {
     const Destination destination = outputs_.look_up(work);
     zero(sums_[0]);
     zero(sums_[1]);
-    const bool has_weights = work.first_feature + (index_ * kFeatures<kKind> / kConsumers) < gemm_.features;
     const int run = gemm_.weights[0].packed.scales.run;
-    if (run == kLongestRun) {
-      multiply<kLongestRun>(work, has_weights);
+    if (work.first_feature + (index_ * kFeatures<kKind> / kConsumers) >= gemm_.features) {
+      stand_by(work, run);
+    } else if (run == kLongestRun) {
+      multiply<kLongestRun>(work);
     } else if (run == 2 * kBand) {
-      multiply<2 * kBand>(work, has_weights);
+      multiply<2 * kBand>(work);
     } else {
-      multiply<kBand>(work, has_weights);
+      multiply<kBand>(work);
     }
     outputs_.write(sums_, work, destination);
   }
 
  private:
-  // Left to themselves, the consumers would finish their products together, and then both leave the tensor cores idle.
+  // The consumers take turns, or they might finish their products together and both leave the tensor cores idle.
   __device__ void await_turn() const { asm volatile("bar.sync %0, 256;" ::"r"(kFirstFreeBarrier + index_) : "memory"); }
   __device__ void pass_turn() const {
     asm volatile("bar.arrive %0, 256;" ::"r"(kFirstFreeBarrier + 1 - index_) : "memory");
   }
 
-  template <int kRun>
-  __device__ void multiply(const Work& work, bool has_weights) {
-    const int first_token = (warp_index() % 4 * 16) + (lane_index() / 4);
-    for (int step = work.steps.first; step < work.steps.end(); ++step, ring_.advance()) {
-      const SharedAddress stage = base_ + (ring_.stage * kStageBytes);
-      const std::uint64_t weights = describe_unswizzled(stage + (index_ * 2 * kSlabBytes), 8 * kStepDepth);
-      const std::uint64_t tokens = describe(stage + kWeightBytes);
+  __device__ int columns_of(const Work& work) const {
+    return min(work.steps.end() * kStepDepth, gemm_.depth) - (work.steps.first * kStepDepth);
+  }
+
+  __device__ void drain() const {
+    if (elect_one()) {
+      ring_.drained(ring_.stage).arrive();
+    }
+  }
+
+  // For a consumer whose weights would lie past the matrix's end.
+  __device__ void stand_by(const Work& work, int run) {
+    for (int columns = columns_of(work); columns > 0; columns -= kStepDepth, ring_.advance()) {
+      ring_.await_filled();
+      drain();
+      for (int turn = 0; turn < ceil_div(min(columns, kStepDepth), run) * ceil_div(work.tile.count, kSlab); ++turn) {
+        await_turn();
+        pass_turn();
+      }
+    }
+  }
+
+  // Whatever a consumer does between two of its products delays the second, so this loop leaves it few choices to make.
+  template <int kRun, int kTokenSlabs = 1>
+  __device__ void multiply(const Work& work) {
+    if constexpr (kTokenSlabs == 1) {
+      if (work.tile.count > kSlab) {
+        return multiply<kRun, 2>(work);
+      }
+    }
+    constexpr int kTurnsInStep = kStepDepth / kRun * kTokenSlabs;
+    const std::uint64_t first_weights = describe_unswizzled(base_ + (index_ * 2 * kSlabBytes), 8 * kStepDepth);
+    const std::uint64_t first_tokens = describe(base_ + kWeightBytes);
+#pragma unroll 1
+    for (int columns = columns_of(work); columns > 0; columns -= kStepDepth, ring_.advance()) {
       const StageScales& scales = *shared_pointer<StageScales>(scales_of_stage<kKind>(base_, ring_.stage));
+      const std::uint64_t weights = first_weights + (ring_.stage * (kStageBytes / 16));
+      const std::uint64_t tokens = first_tokens + (ring_.stage * (kStageBytes / 16));
       ring_.await_filled();
       fence_async_proxy();
-#pragma unroll 1
-      for (int k = 0; k < kStepDepth && (k == 0 || (step * kStepDepth) + k < gemm_.depth); k += kRun) {
 #pragma unroll
-        for (int slab = 0; slab < 2; ++slab) {
-          if (slab > 0 && work.tile.count <= kSlab) {
-            break;
-          }
-          await_turn();
-          if (!has_weights) {
-            pass_turn();
-            continue;
-          }
-          begin_wgmmas();
-#pragma unroll
-          for (int i = 0; i < kRun; i += 32) {
-            wgmma_fp8(products_, tokens + (((slab * kSlabBytes) + k + i) / 16), weights + ((k + i) * 8 / 16), i > 0);
-          }
-          commit_wgmmas();
-          pass_turn();
-          const float4 bands = reinterpret_cast<const float4*>(scales.bands[k / kRun])[index_];
-          const float upper = scales.tokens[(slab * kSlab) + first_token][k / kRun];
-          const float lower = scales.tokens[(slab * kSlab) + first_token + 8][k / kRun];
-          await_wgmmas<0>();
-          pin(products_);
-          add_products(sums_[slab], {bands.x, bands.y, bands.z, bands.w}, upper, lower);
+      for (int turn = 0; turn < kTurnsInStep; ++turn) {
+        const int run = turn / kTokenSlabs;
+        const int slab = turn % kTokenSlabs;
+        if (run > 0 && run * kRun >= columns) {
+          break;
         }
+        const float4 bands = reinterpret_cast<const float4*>(scales.bands[run])[index_];
+        const float upper = scales.tokens[(slab * kSlab) + first_token_][run];
+        const float lower = scales.tokens[(slab * kSlab) + first_token_ + 8][run];
+        await_turn();
+        begin_wgmmas();
+#pragma unroll
+        for (int k = run * kRun; k < (run + 1) * kRun; k += 32) {
+          wgmma_fp8(products_, tokens + (((slab * kSlabBytes) + k) / 16), weights + (k * 8 / 16), k > run * kRun);
+        }
+        commit_wgmmas();
+        pass_turn();
+        await_wgmmas<0>();
+        pin(products_);
+        if (kRun == kStepDepth && turn + 1 == kTurnsInStep) {
+          drain();
+        }
+        add_products(sums_[slab], {bands.x, bands.y, bands.z, bands.w}, upper, lower);
       }
-      ring_.drain(ring_.stage);
+      if constexpr (kRun < kStepDepth) {
+        drain();
+      }
     }
   }
 
@@ -293,6 +324,7 @@ class Consumer {
   Stages<kKind> ring_;
   int index_;
   Outputs<kKind> outputs_;
+  int first_token_ = (warp_index() % 4 * 16) + (lane_index() / 4);
   float sums_[2][kSums];
   float products_[kSums];
 };
@@ -302,7 +334,7 @@ class Consumer {
 template <GemmKind kKind>
 __global__ __launch_bounds__(128 * (kConsumers + 1), 1) void gemm_kernel(const __grid_constant__ Problem problem) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  const SharedAddress base = shared_base();
+  const SharedAddress base = uniform(shared_base());  // or the compiler works it out again at every step
   const Stages<kKind> ring{base + Room<kKind>::kBarriers};
   if (threadIdx.x == 0) {
     ring.init(1 + kGatherThreads, kConsumers * 4);

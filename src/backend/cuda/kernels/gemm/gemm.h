@@ -23,7 +23,7 @@ struct Gemm {
   GemmKind kind = GemmKind::kLinear;
   std::array<Matrix, 3> weights;  // of expert 0, and all in one format
   int features = 0;               // a multiple of 8; outputs past the weights' last row are garbage
-  int depth = 0;                  // a multiple of 8
+  int depth = 0;                  // a multiple of 8, or of kBand if the weights are quantized
 
   const Bf16* inputs = nullptr;  // [][depth], or for gemm_fp8 rows of FP8 with the weights' runs
   int rows = 0;                  // tokens
@@ -47,13 +47,9 @@ struct Gemm {
 // Any card, tiles of kThinTokens. For experts, `tiles` is a guess at those in gemm.groups, at most the bound.
 void gemm_thin(Queue& queue, const Gemm& gemm, int tiles);
 
-// The same for quantized weights. A block has 32 weight rows of an expert or 16 of a linear, or twice that if `tall`.
-struct Streaming {
-  int warps = 0;       // for each multiprocessor, short of which they divide the depth
-  int stages = 0;      // of a warp's ring, at most
-  bool paced = false;  // if it may start beside a small kernel, whose loads it must not hold up
-};
-void gemm_stream(Queue& queue, const Gemm& gemm, int tiles, bool tall, const Streaming& streaming);
+// The same for quantized weights. A block has 32 weight rows, or a linear's only 16 unless `tall`. A tall linear's
+// tiles may also have twice the tokens.
+void gemm_stream(Queue& queue, const Gemm& gemm, int tile_tokens, bool tall, int tiles);
 
 // Any card, tiles of 32 or 128 tokens.
 // For experts, `max_tiles` bounds the tiles in gemm.groups, which must be no larger than the block's.

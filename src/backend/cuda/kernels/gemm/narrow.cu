@@ -23,7 +23,8 @@ __global__ __launch_bounds__(kThreads) void narrow_kernel(const NarrowRows job) 
   float largest = 0.0F;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    values[half] = Floats::of(exists ? load_vector(row_of(inputs, row, columns) + column, half) : uint4{});
+    values[half] = Floats::of(
+        exists ? __ldcg(reinterpret_cast<const uint4*>(row_of(inputs, row, columns) + column) + half) : uint4{});
 #pragma unroll
     for (const float value : values[half].at) {
       largest = fmaxf(largest, fabsf(value));

@@ -92,17 +92,7 @@ class WarpProduct {
     }
   }
 
-  // All tokens, half or none: a branch for every eight would leave each product waiting for its own operands.
   __device__ void accumulate(SharedAddress stage, int tokens) {
-    if (tokens - first_token_ > kTokenBlocks * 4) {
-      accumulate_blocks<kTokenBlocks>(stage);
-    } else if (tokens > first_token_) {
-      accumulate_blocks<kTokenBlocks / 2>(stage);
-    }
-  }
-
-  template <int kBlocks>
-  __device__ void accumulate_blocks(SharedAddress stage) {
     const int lane = lane_index();
 #pragma unroll
     for (int step = 0; step < kWarpDepth; step += 32) {
@@ -113,12 +103,14 @@ class WarpProduct {
         weights[m] = Weights::read(stage + T::kTokenBytes, first_row_ + (m * 16), k);
       }
 #pragma unroll
-      for (int n = 0; n < kBlocks; ++n) {
+      for (int n = 0; n < kTokenBlocks; ++n) {
         const int token = first_token_ + (n * 8);
-        const uint4 inputs = load_matrices(stage + tile_offset<T::kTokens>(token + (lane % 8), (k / 8) + (lane / 8)));
+        if (token < tokens) {
+          const uint4 inputs = load_matrices(stage + tile_offset<T::kTokens>(token + (lane % 8), (k / 8) + (lane / 8)));
 #pragma unroll
-        for (int m = 0; m < kRowBlocks; ++m) {
-          Weights::multiply(sums_[m][n], weights[m], inputs);
+          for (int m = 0; m < kRowBlocks; ++m) {
+            Weights::multiply(sums_[m][n], weights[m], inputs);
+          }
         }
       }
     }
