@@ -29,12 +29,14 @@ constexpr int kv_block_bytes(KvFormat format, int head_size) {
 
 // The scale of a line whose largest magnitude is `largest`. That one becomes E4M3's largest number, and so is kept as
 // exactly as the scale is, which matters where one channel dwarfs the rest. A checkpoint's scale, `given`, is taken
-// instead unless it would clip the line; it is 0 if there is none. A line that is not finite has a scale that is not.
+// instead if it neither clips the line nor pushes much of it among the subnormal numbers, as the scale of 1 that some
+// tools write does to small values. It is 0 if there is none. A line that is not finite has a scale that is not.
 constexpr Bf16 kv_scale(float largest, float given) {
   constexpr float kLeast = 0x1p-60F;
-  const float least = std::max(given, float{kLeast});
-  const float needed = largest * (1.0F / kLargestE4m3);
-  return to_bf16(needed < least ? least : needed);
+  constexpr float kMostSlack = 64.0F;
+  const float exact = largest * (1.0F / kLargestE4m3);
+  const float needed = exact < kLeast ? kLeast : exact;
+  return to_bf16(needed <= given && given <= kMostSlack * needed ? given : needed);
 }
 
 // A key bias can be a hundred times as large as the rest of a key, which E4M3's rounding would then drown. So an FP8

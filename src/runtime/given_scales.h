@@ -15,7 +15,7 @@ class GivenScales {
   GivenScales(const Checkpoint& checkpoint, const Deployment& deployment);
 
   // A folder replaces all of the ranks' scales, and a trainer's tensors only those that they have. A scale that is left
-  // over from other weights does no harm, since it never clips.
+  // over from other weights does no harm, since a line takes it only if it suits.
   void upload(Backend& backend) const;
 
  private:

@@ -9,14 +9,14 @@
 namespace moebius {
 namespace {
 
-TEST(KvScale, NeverClipsAndKeepsTheLargestNumberAsBf16Would) {
+TEST(KvScale, TakesAGivenScaleOnlyIfItSuitsAndOtherwiseKeepsTheLargestNumberAsBf16Would) {
   std::mt19937 generator(1);
   std::uniform_real_distribution<float> exponents(-40.0F, 100.0F);
   for (int i = 0; i < 10000; ++i) {
     const float largest = std::exp2(exponents(generator));
-    const float given = i % 2 == 0 ? 0.0F : to_float(to_bf16(std::exp2(exponents(generator))));
+    const float given = i % 2 == 0 ? 0.0F : to_float(to_bf16(largest * std::exp2((exponents(generator) - 50) / 8)));
     const float scale = to_float(kv_scale(largest, given));
-    if (largest <= given * 448) {
+    if (largest <= given * 448 && largest >= given * 7) {
       ASSERT_EQ(scale, given);
     } else {
       ASSERT_NEAR(scale * from_e4m3(to_e4m3(largest / scale)), largest, largest / 255);

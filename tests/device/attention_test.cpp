@@ -236,17 +236,19 @@ class Layer {
     return keys;
   }
 
-  // E4M3 rounds by up to 2^-4, or by 2^-10 of the scale. An outlier may have been rounded to BF16, twice.
+  // E4M3 rounds by up to 2^-4, or by 2^-10 of the scale, which if given is at most a seventh of a line's largest
+  // number. An outlier may have been rounded to BF16, twice.
   [[nodiscard]] Tolerance cached(Tolerance computed, float outlier) const {
     return is_fp8() ? Tolerance{computed.of_value + 0.0625F,
-                                computed.of_row + (shape_.given_scale / 512) + (outlier / 256) + 2e-5F}
+                                computed.of_row + (shape_.given_scale > 0.0F ? 1e-3F : 0.0F) + (outlier / 256) + 2e-5F}
                     : computed;
   }
 
-  // Either the line reaches E4M3's largest number, or it has the given scale. No smaller one is taken.
+  // Either the line reaches E4M3's largest number, or it has the given scale and reaches a 64th of that.
   static bool is_well_scaled(const Floats& line, float scale, float given) {
-    const auto reaches = [&](float value) { return std::abs(value) == 448 * scale; };
-    return scale == given || (scale > given && std::ranges::any_of(line, reaches));
+    const float largest = std::abs(std::ranges::max(line, {}, [](float value) { return std::abs(value); }));
+    const bool suits = largest < 440 * given && largest > 8 * given;
+    return scale == given ? largest >= 6.5F * scale : largest == 448 * scale && !suits;
   }
 
   void check_cache(const Placement& place, const Indices& kinds, const KvBlocks& before, KvBlocks after) const {
@@ -492,9 +494,10 @@ TEST_P(OpsAttention, RealShapes) {
   }
 }
 
-// The second scale would clip about half of the lines, and the third leaves only subnormal numbers.
-TEST_P(OpsAttention, Fp8TakesGivenScalesUnlessTheyClip) {
-  for (const float scale : {1.0F, 0.0055F, 256.0F}) {
+// The first scale suits all lines. Each of the next two suits about half, and the last would leave only subnormal
+// numbers.
+TEST_P(OpsAttention, Fp8TakesGivenScalesWhereTheySuit) {
+  for (const float scale : {0.05F, 0.0055F, 0.35F, 256.0F}) {
     run_in_its_format(
         {.hidden = 128, .head_size = 128, .kv_heads = 2, .group = 4, .format = KvFormat::kFp8, .given_scale = scale},
         mixed_steps());

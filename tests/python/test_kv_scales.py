@@ -7,8 +7,9 @@ from safetensors.torch import load_file, save_file
 from test_training import scores
 
 LAYER = "model.layers.1.self_attn."
-# So large that everything rounds to zero, which shows where it is applied.
+# So large that everything would round to zero.
 HUGE = 2.0**30
+SUITABLE = 2.0**-4
 
 
 @pytest.fixture(scope="module")
@@ -37,25 +38,43 @@ def llm(start, folder_with):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_heads_scale_reaches_that_head(start, folder_with, device):
-    scaled = folder_with({"v_scale": torch.tensor([1e-9, HUGE]).view(2, 1, 1)})
-    zeroed = folder_with({}, zeroed_value_rows=range(128, 256))
+    # Head 1 has only zeros for values, so its scale can change nothing, and head 0's must.
+    cases = {
+        "none": {},
+        "first": {"v_scale": torch.tensor([SUITABLE, 1e-9])},
+        "second": {"v_scale": torch.tensor([1e-9, SUITABLE])},
+    }
     options = {"device": device, "ranks": 4, "kv_cache_dtype": "fp8", "enable_prefix_caching": False}
-    results = []
-    for folder in [scaled, zeroed]:
-        with start(folder, layout="tp", **options) as llm:
-            in_tp = scores(llm)
-            llm.set_layout("ep")
-            results.append([*in_tp, *scores(llm)])
-    assert results[0] == pytest.approx(results[1], abs=0 if device == "cpu" else 0.1)
+    results = {}
+    with start(folder_with({}), **options) as llm:
+        for case, scales in cases.items():
+            llm.update_weights(
+                folder_with(
+                    {name: scale.view(2, 1, 1) for name, scale in scales.items()}, zeroed_value_rows=range(128, 256)
+                )
+            )
+            for layout in ["tp", "ep"]:
+                llm.set_layout(layout)
+                results[case, layout] = scores(llm)
+    for layout in ["tp", "ep"]:
+        assert results["first", layout] != results["none", layout] == results["second", layout]
 
 
 def test_every_dialect_means_the_same(llm, folder_with):
     dynamic = scores(llm)
     dialects = [
-        {"k_scale": torch.tensor([0.25]).bfloat16(), "v_scale": torch.tensor([0.25]).half()},
-        {"k_scale": torch.full([2, 1, 1], 0.25), "v_scale": torch.full([2, 1, 1], 0.25), "q_scale": torch.ones(8)},
-        {"k_proj.k_scale": torch.tensor(0.25), "v_proj.v_scale": torch.tensor(0.25), "prob_scale": torch.tensor(0.0)},
-        {"kv_scale": torch.tensor(0.25)},
+        {"k_scale": torch.tensor([SUITABLE]).bfloat16(), "v_scale": torch.tensor([SUITABLE]).half()},
+        {
+            "k_scale": torch.full([2, 1, 1], SUITABLE),
+            "v_scale": torch.full([2, 1, 1], SUITABLE),
+            "q_scale": torch.ones(8),
+        },
+        {
+            "k_proj.k_scale": torch.tensor(SUITABLE),
+            "v_proj.v_scale": torch.tensor(SUITABLE),
+            "prob_scale": torch.tensor(0.0),
+        },
+        {"kv_scale": torch.tensor(SUITABLE)},
     ]
     results = []
     for scales in dialects:
@@ -64,15 +83,16 @@ def test_every_dialect_means_the_same(llm, folder_with):
     assert all(result == results[0] != dynamic for result in results)
 
 
-def test_a_scale_that_would_clip_is_not_taken(llm, folder_with):
+@pytest.mark.parametrize("scale", [1e-4, HUGE])
+def test_a_scale_that_would_clip_or_drown_a_token_is_not_taken(llm, folder_with, scale):
     dynamic = scores(llm)
-    llm.update_weights(folder_with({"kv_scale": torch.tensor(1e-4)}))
+    llm.update_weights(folder_with({"kv_scale": torch.tensor(scale)}))
     assert scores(llm) == dynamic
 
 
 def test_scales_last_until_they_are_replaced_or_dropped(llm, model, folder_with):
     dynamic = scores(llm)
-    llm.update_weights(folder_with({"k_scale": torch.tensor(0.5), "v_scale": torch.tensor(0.25)}))
+    llm.update_weights(folder_with({"k_scale": torch.tensor(2 * SUITABLE), "v_scale": torch.tensor(SUITABLE)}))
     scaled = scores(llm)
     llm.update_weights(model.named_parameters())
     llm.sleep()
@@ -81,8 +101,8 @@ def test_scales_last_until_they_are_replaced_or_dropped(llm, model, folder_with)
 
     llm.update_weights(folder_with({}))
     assert scores(llm) == dynamic
-    llm.update_weights({LAYER + "k_scale": torch.tensor(0.5)})
-    llm.update_weights({LAYER + "v_scale": torch.tensor(0.25)})
+    llm.update_weights({LAYER + "k_scale": torch.tensor(2 * SUITABLE)})
+    llm.update_weights({LAYER + "v_scale": torch.tensor(SUITABLE)})
     assert scores(llm) == scaled
 
     llm.sleep(level=2)
