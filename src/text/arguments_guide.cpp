@@ -1,16 +1,16 @@
 #include "text/arguments_guide.h"
 
+#include <format>
 #include <string>
 #include <vector>
 
 namespace moebius {
 namespace {
 
-// Any text, in which an object follows each key that ToolCallParser takes for the arguments. It spells JSON out because
+// Any text, in which an object follows each `key` that ToolCallParser takes to lead them. It spells JSON out because
 // %json refuses some of it, such as "\/", and a reply that is valid by itself must not change.
 constexpr std::string_view kArgumentsGrammar = R"lark(
 start: (key GAP? object)* TEXT
-key[lazy]: /(?s:.*)"(arguments|parameters)"[ \t\r\n]*:/
 TEXT: /(?s:.*)/
 object: "{" GAP? (member ("," GAP? member)*)? "}"
 member: STRING GAP? ":" GAP? value
@@ -20,6 +20,20 @@ STRING: /"([^"\\\x00-\x1F]|\\["\\\/bfnrt]|\\u[0-9a-fA-F]{4})*"/
 NUMBER: /-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?/
 GAP: /[ \t\r\n]{1,128}/
 )lark";
+
+// A regular expression. The parser ignores whitespace within a tag.
+std::string arguments_key(const ToolFormat& format) {
+  if (format.body == CallBody::kJsonCall) {
+    return R"re("(arguments|parameters)"[ \t\r\n]*:)re";
+  }
+  std::string key;
+  for (const char byte : trim(format.call.middle)) {
+    const auto code = static_cast<unsigned char>(byte);
+    key += key.empty() || (code & 0xC0U) == 0x80U ? "" : R"([ \t\r\n]*)";
+    key += code < 0x80U ? std::format("\\x{:02X}", code) : std::string(1, byte);
+  }
+  return key;
+}
 
 // As far as the engine plans ahead of the last token that a guide has seen.
 constexpr int kTokensBeforeArguments = 3;
@@ -69,7 +83,8 @@ void ArgumentsGuide::accept(TokenId token) {
 
 const GrammarMatcher& ArgumentsGuide::fresh_matcher() {
   if (!fresh_) {
-    fresh_.emplace(compiler_->compile({.source = std::string(kArgumentsGrammar)}));
+    const std::string key = "key[lazy]: /(?s:.*)" + arguments_key(*format_) + "/\n";
+    fresh_.emplace(compiler_->compile({.source = std::string(kArgumentsGrammar) + key}));
   }
   return *fresh_;
 }

@@ -1,5 +1,6 @@
-// Holds the arguments of any tool call in a reply to a JSON object, and leaves all else free: the text, the reasoning,
-// and the call's name and spacing. Outside a call it compiles nothing and lets the engine run ahead.
+// Holds the arguments of any tool call in a reply to a JSON object, in a format that has them as JSON. It leaves all
+// else free: the text, the reasoning, and the call's name and spacing. Outside a call it compiles nothing and lets the
+// engine run ahead.
 #pragma once
 
 #include <memory>
@@ -17,7 +18,7 @@ class ArgumentsGuide final : public ReplyGuide {
  public:
   // `compiler` must outlive the guide.
   ArgumentsGuide(const GrammarCompiler& compiler, const ToolFormat& format)
-      : compiler_(&compiler), calls_(format, false) {}
+      : compiler_(&compiler), format_(&format), calls_(format, false) {}
 
   [[nodiscard]] std::unique_ptr<ReplyGuide> copy() const override { return std::make_unique<ArgumentsGuide>(*this); }
   [[nodiscard]] int free_tokens() const override;
@@ -30,6 +31,7 @@ class ArgumentsGuide final : public ReplyGuide {
   [[nodiscard]] bool opens_call(std::string_view text) const;
 
   const GrammarCompiler* compiler_;
+  const ToolFormat* format_;
   ToolCallParser calls_;
   std::optional<GrammarMatcher> fresh_;
   std::optional<GrammarMatcher> matcher_;  // from an opening marker until the text after its calls

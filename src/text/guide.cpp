@@ -10,6 +10,7 @@ namespace moebius {
 Guide::Guide(const GrammarCompiler& compiler, const Constraint& constraint, ReasoningPhase start)
     : compiler_(&compiler),
       calls_(constraint.calls),
+      trigger_format_(constraint.trigger),
       matcher_(compiler.compile(constraint.grammar)),
       reasoning_(start, constraint.calls) {
   reasoning_.limit_gap();
@@ -66,10 +67,14 @@ void Guide::accept(TokenId token) {
 
   if (trigger_) {
     std::string passed;
-    const auto last = std::ranges::find_if(answer, [&](char byte) { return !trigger_->push(byte, passed).empty(); });
+    std::string_view marker;
+    const auto last = std::ranges::find_if(answer, [&](char byte) {
+      marker = trigger_->push(byte, passed);
+      return !marker.empty();
+    });
     if (last != answer.end()) {
       trigger_.reset();
-      check(matcher_.try_text(std::string_view(last + 1, answer.end())),
+      check(matcher_.try_text(trigger_format_->implied_by(marker).append(last + 1, answer.end())),
             "a trigger's token goes on as the grammar does");
     }
   } else if (!opens && !in_gap && !was_reasoning && !reasoning_.is_reasoning()) {
@@ -87,11 +92,15 @@ void Guide::allow_gap(TokenBits& allowed) const {
   }
 }
 
+bool Guide::may_follow_trigger(std::string_view marker, std::string_view text) const {
+  return GrammarMatcher(matcher_).try_text(trigger_format_->implied_by(marker).append(text));
+}
+
 void Guide::find_bad_triggers(std::string_view marker) {
   for (TokenId token = 0; !marker.empty() && token < compiler_->vocabulary(); ++token) {
     const std::string_view text = compiler_->text_of(token);
     const std::size_t at = text.find(marker);
-    if (at != std::string_view::npos && !GrammarMatcher(matcher_).try_text(text.substr(at + marker.size()))) {
+    if (at != std::string_view::npos && !may_follow_trigger(marker, text.substr(at + marker.size()))) {
       bad_triggers_.push_back(token);
     }
   }
@@ -102,18 +111,24 @@ bool Guide::reasoning_ends_with_answer() const {
   if (calls.empty()) {
     return false;
   }
-  calls.remove_prefix((calls.starts_with(calls_->open) ? calls_->open : calls_->other_open).size());
+  const std::string_view marker = calls.starts_with(calls_->open) ? calls_->open : calls_->other_open;
+  calls.remove_prefix(marker.size());
   GrammarMatcher trial(matcher_);
-  return (trigger_ || trial.try_text(calls_->open)) && trial.try_text(calls) && compiler_->allows_end(trial.allowed());
+  return (trigger_ || trial.try_text(calls_->open)) && trial.try_text(calls_->implied_by(marker).append(calls)) &&
+         compiler_->allows_end(trial.allowed());
 }
 
-// A grammar takes whole tokens, so none may end the marker that is awaited and go on past it.
+// A grammar takes whole tokens, so none may end the marker that is awaited and go on past it, except as a call does.
 TokenBits Guide::free_text(TokenBits allowed, const MarkerScanner& awaited) const {
   for (const std::string_view remainder : awaited.remainders()) {
     for (TokenId token = 0; token < compiler_->vocabulary(); ++token) {
       const std::string_view text = compiler_->text_of(token);
       if (text.size() > remainder.size() && text.starts_with(remainder)) {
-        set_allowed(allowed, token, false);
+        const bool goes_on = !reasoning_.is_reasoning() && may_follow_trigger(trigger_format_->open.ends_with(remainder)
+                                                                                  ? trigger_format_->open
+                                                                                  : trigger_format_->other_open,
+                                                                              text.substr(remainder.size()));
+        set_allowed(allowed, token, goes_on);
       }
     }
   }

@@ -37,11 +37,13 @@ class Guide final : public ReplyGuide {
  private:
   [[nodiscard]] TokenBits free_text(TokenBits allowed, const MarkerScanner& awaited) const;
   void allow_gap(TokenBits& allowed) const;
+  [[nodiscard]] bool may_follow_trigger(std::string_view marker, std::string_view text) const;
   void find_bad_triggers(std::string_view marker);
   [[nodiscard]] bool reasoning_ends_with_answer() const;
 
   const GrammarCompiler* compiler_;
   const ToolFormat* calls_;
+  const ToolFormat* trigger_format_;
   GrammarMatcher matcher_;
   ReasoningParser reasoning_;
   std::optional<MarkerScanner> trigger_;  // until it is met

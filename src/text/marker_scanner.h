@@ -10,6 +10,13 @@ namespace moebius {
 
 inline constexpr std::string_view kWhitespace = " \t\r\n";
 
+inline bool is_whitespace(char byte) { return kWhitespace.find(byte) != std::string_view::npos; }
+
+inline std::string_view trim(std::string_view text) {
+  const std::size_t first = text.find_first_not_of(kWhitespace);
+  return first == std::string_view::npos ? "" : text.substr(first, text.find_last_not_of(kWhitespace) + 1 - first);
+}
+
 class MarkerScanner {
  public:
   // A marker's first byte must occur nowhere else in any of them. Empty ones are left out. `padding` is a set of bytes.

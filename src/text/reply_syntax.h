@@ -1,26 +1,16 @@
 // How a model marks its reasoning and its tool calls.
 #pragma once
 
-#include <cstdint>
 #include <string_view>
 #include <vector>
 
 #include "text/chat_template.h"
+#include "text/tool_format.h"
 
 namespace moebius {
 
 inline constexpr std::string_view kReasoningOpen = "<think>";
 inline constexpr std::string_view kReasoningClose = "</think>";
-
-// A call is the JSON object {"name": ..., "arguments": {...}}.
-struct ToolFormat {
-  std::string_view open;
-  std::string_view other_open;  // what the model may write in its place; empty if nothing
-  std::string_view close;       // if empty, one `open` leads a JSON list of all the calls
-};
-
-inline constexpr ToolFormat kHermesTools{.open = "<tool_call>", .close = "</tool_call>"};
-inline constexpr ToolFormat kGraniteTools{.open = "<|tool_call|>", .other_open = "<tool_call>"};
 
 struct ReplySyntax {
   bool reasons = false;

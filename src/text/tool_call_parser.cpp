@@ -7,8 +7,6 @@
 namespace moebius {
 namespace {
 
-bool is_whitespace(char byte) { return kWhitespace.find(byte) != std::string_view::npos; }
-
 bool parts_members(char byte) {
   return is_whitespace(byte) || byte == ':' || byte == ',' || byte == '}' || byte == ']';
 }
@@ -31,8 +29,11 @@ void append_part(std::vector<ToolCallPart>& parts, ToolCallPart part) {
   }
 }
 
-ToolCallParser::ToolCallParser(const ToolFormat& format, bool only_one)
-    : format_(&format), only_one_(only_one), markers_({format.open, format.other_open, format.close}, kWhitespace) {}
+ToolCallParser::ToolCallParser(const ToolFormat& format, bool only_one, std::shared_ptr<const ToolTypes> types)
+    : format_(&format),
+      only_one_(only_one),
+      types_(std::move(types)),
+      markers_({format.open, format.other_open, format.close}, kWhitespace) {}
 
 void ToolCallParser::push(std::string_view piece, std::string& text, std::vector<ToolCallPart>& calls) {
   for (const char byte : piece) {
@@ -40,20 +41,41 @@ void ToolCallParser::push(std::string_view piece, std::string& text, std::vector
   }
 }
 
-void ToolCallParser::finish(std::string& text) {
-  if (place_ == Place::kBlock) {
+void ToolCallParser::finish(std::string& text, std::vector<ToolCallPart>& calls) {
+  if (place_ == Place::kValue) {
+    std::string json;
+    value_->finish(json);
+    add_arguments(json, {text, calls});
+  } else if (format_->body != CallBody::kJsonCall) {
+    leave_tags(text);
+  } else if (place_ == Place::kBlock) {
     end_block(text);
   }
   text += std::exchange(unproven_, {}) + markers_.take();
 }
 
 void ToolCallParser::read(char byte, const Results& results) {
-  if (place_ == Place::kText) {
-    read_text(byte, results.text);
-  } else if (place_ == Place::kBlock) {
-    read_block(byte, results);
-  } else if (place_ == Place::kCall) {
-    read_call(byte, results);
+  switch (place_) {
+    case Place::kText:
+      return read_text(byte, results.text);
+    case Place::kBlock:
+      return format_->body == CallBody::kJsonCall ? read_block(byte, results) : read_tag(byte, results);
+    case Place::kCall:
+      return read_call(byte, results);
+    case Place::kName:
+      return read_name(byte, results);
+    case Place::kAfterName:
+    case Place::kBody:
+    case Place::kAfterKey:
+      return read_tag(byte, results);
+    case Place::kArguments:
+      return read_arguments(byte, results);
+    case Place::kKey:
+      return read_key(byte, results);
+    case Place::kValue:
+      return read_value(byte, results);
+    case Place::kDone:
+      return;
   }
 }
 
@@ -68,6 +90,9 @@ void ToolCallParser::read_text(char byte, std::string& text) {
   if (marker != format_->close) {
     unproven_ = std::move(held);
     place_ = Place::kBlock;
+    if (marker == format_->call.open) {
+      begin_name();
+    }
   } else if (ends_calls) {
     skip_whitespace_ = true;
   } else {
@@ -75,7 +100,7 @@ void ToolCallParser::read_text(char byte, std::string& text) {
   }
 }
 
-// Either format may have a list or a bare object here: models mix them up.
+// Any such format may have a list or a bare object here: models mix them up.
 void ToolCallParser::read_block(char byte, const Results& results) {
   if (byte == '{') {
     unproven_ += byte;
@@ -101,13 +126,8 @@ void ToolCallParser::read_call(char byte, const Results& results) {
   if (!call_.named) {
     unproven_ += byte;
   }
-  if (call_.in_string) {
-    call_.in_string = call_.escaped || byte != '"';
-    call_.escaped = !call_.escaped && byte == '\\';
-    add_to_member(byte, results);
-  } else if (call_.depth > 1 || !parts_members(byte)) {
-    call_.in_string = byte == '"';
-    call_.depth += static_cast<int>(byte == '{' || byte == '[') - static_cast<int>(byte == '}' || byte == ']');
+  if (call_.in_string || call_.depth > 1 || !parts_members(byte)) {
+    call_.follow_json(byte);
     add_to_member(byte, results);
   } else if (byte == ':') {
     call_.in_value = true;
@@ -115,6 +135,16 @@ void ToolCallParser::read_call(char byte, const Results& results) {
     end_member(results);
   } else if (!is_whitespace(byte)) {
     end_call(results);
+  }
+}
+
+void ToolCallParser::Call::follow_json(char byte) {
+  if (in_string) {
+    in_string = escaped || byte != '"';
+    escaped = !escaped && byte == '\\';
+  } else {
+    in_string = byte == '"';
+    depth += static_cast<int>(byte == '{' || byte == '[') - static_cast<int>(byte == '}' || byte == ']');
   }
 }
 

@@ -101,7 +101,12 @@ def write_config(folder: Path, **changes: object) -> Path:
     return folder
 
 
-def write_tokenizer(folder: Path, template: str = TEMPLATE, pieces: Sequence[str] = ()) -> None:
+def write_tokenizer(
+    folder: Path,
+    template: str = TEMPLATE,
+    pieces: Sequence[str] = (),
+    special_markers: Sequence[str] = (SPECIAL_MARKER,),
+) -> None:
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
     # Byte-level tokenizers spell a printable byte as itself, and the others as the characters from U+0100 on.
@@ -109,14 +114,15 @@ def write_tokenizer(folder: Path, template: str = TEMPLATE, pieces: Sequence[str
     stand_ins = itertools.count(256)
     letters = [chr(byte) if chr(byte) in printable else chr(next(stand_ins)) for byte in range(256)]
     special = ["<s>", "</s>", "<|end|>"]
-    spelled = [piece if piece in MARKERS else "".join(letters[byte] for byte in piece.encode()) for piece in pieces]
+    added = {*MARKERS, *special_markers}
+    spelled = [piece if piece in added else "".join(letters[byte] for byte in piece.encode()) for piece in pieces]
     vocabulary = {token: index for index, token in enumerate([*letters, "ab", "cd", "Hi", *special, *spelled])}
 
     tokenizer = Tokenizer(models.BPE(vocabulary, [("a", "b"), ("c", "d"), ("H", "i")]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(special + [piece for piece in pieces if piece == SPECIAL_MARKER])
-    tokenizer.add_tokens([piece for piece in pieces if piece in MARKERS])
+    tokenizer.add_special_tokens(special + [piece for piece in pieces if piece in special_markers])
+    tokenizer.add_tokens([piece for piece in pieces if piece in MARKERS and piece not in special_markers])
     tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BEGIN)])
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<s>", "chat_template": template}))

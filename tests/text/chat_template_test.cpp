@@ -109,10 +109,12 @@ TEST_F(ChatTemplateTest, UsersTextIsNotATemplate) {
 TEST_F(ChatTemplateTest, ShowsTheSyntaxOfReplies) {
   const auto syntax = [&](const std::string& source) { return recognise_syntax(*ChatTemplate::load(folder_, source)); };
   EXPECT_THAT(syntax("plain"), testing::FieldsAre(false, nullptr));
-  EXPECT_THAT(syntax("</think><tool_call>"), testing::FieldsAre(true, &kHermesTools));
-  EXPECT_THAT(syntax("<|tool_call|>"), testing::FieldsAre(false, &kGraniteTools));
-  EXPECT_EQ(syntax("<tool_call><function=").tools, nullptr);
-  EXPECT_THAT([] { tool_format_named("mistral"); }, fails_with("choose from: hermes"));
+  EXPECT_THAT(syntax("</think><tool_call>"), testing::FieldsAre(true, &tool_format_named("hermes")));
+  EXPECT_THAT(syntax("<|tool_call|>"), testing::FieldsAre(false, &tool_format_named("granite")));
+  EXPECT_EQ(syntax("<seed:tool_call><function=").tools, nullptr);
+  EXPECT_EQ(syntax("<tool_call><function=").tools, &tool_format_named("qwen3_xml"));
+  EXPECT_THAT([] { tool_format_named("mistral"); }, fails_with(" granite hermes "));
+  EXPECT_THAT([] { tool_format_named(""); }, fails_with("choose from: deepseek"));
 }
 
 TEST_F(ChatTemplateTest, ExplainsFailures) {

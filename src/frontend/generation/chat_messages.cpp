@@ -160,17 +160,21 @@ void MessageWriter::write_calls(JsonWriter& json, const RequestFields& message) 
   }
 }
 
-// Clients send arguments as a string of JSON, and templates expect an object.
+// Clients send arguments as a string of JSON, and most templates expect an object.
 void MessageWriter::write_function(JsonWriter& json, const RequestFields& function) {
   json.key("function").begin_object().key("name").string(function.required_string("name")).key("arguments");
   const Json* arguments = function.find("arguments");
-  if (arguments == nullptr || kind_of(*arguments) != JsonKind::kString) {
+  const bool is_text = arguments != nullptr && kind_of(*arguments) == JsonKind::kString;
+  met_calls_ = true;
+  if (form_ == ArgumentsForm::kText) {
+    json.string(is_text ? std::string(string_of(*arguments)) : text_of(function.object("arguments").json()));
+  } else if (!is_text) {
     json.raw(text_of(function.object("arguments").json()));
   } else if (const std::optional<std::string> object = object_in(string_of(*arguments))) {
     json.raw(*object);
   } else {
     met_broken_arguments_ = true;
-    if (broken_ == BrokenArguments::kAsText) {
+    if (form_ == ArgumentsForm::kObjectOrText) {
       json.string(string_of(*arguments));
     } else {
       json.begin_object().key("arguments").string(string_of(*arguments)).end_object();

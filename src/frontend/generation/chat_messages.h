@@ -13,21 +13,22 @@
 
 namespace moebius {
 
-// What a template gets for a call's arguments if they are no JSON object, as when the reply was cut short.
-enum class BrokenArguments : std::uint8_t {
-  kAsText,    // as transformers would pass them
-  kInObject,  // {"arguments": text}, for a template that takes nothing but an object
+// What a template gets for a call's arguments. Broken ones are no JSON object, as when the reply was cut short.
+enum class ArgumentsForm : std::uint8_t {
+  kObjectOrText,  // broken ones as text, as transformers would pass them
+  kObject,        // broken ones as {"arguments": text}
+  kText,
 };
 
 // Its methods throw an ApiError that says what is wrong with a message.
 class MessageWriter {
  public:
-  MessageWriter(const ChatTemplate& chat_template, BrokenArguments broken)
-      : template_(chat_template), broken_(broken) {}
+  MessageWriter(const ChatTemplate& chat_template, ArgumentsForm form) : template_(chat_template), form_(form) {}
 
   // Writes a list. `ending` is put after the last message's text.
   void write(JsonWriter& json, std::span<const RequestFields> messages, std::string_view ending);
 
+  [[nodiscard]] bool met_calls() const { return met_calls_; }
   [[nodiscard]] bool met_broken_arguments() const { return met_broken_arguments_; }
   [[nodiscard]] const std::string& last_text() const { return last_text_; }
 
@@ -40,7 +41,8 @@ class MessageWriter {
   [[nodiscard]] bool shows(std::string_view probe);
 
   const ChatTemplate& template_;
-  BrokenArguments broken_;
+  ArgumentsForm form_;
+  bool met_calls_ = false;
   bool met_broken_arguments_ = false;
   std::string last_text_;
   std::map<std::string_view, bool> shown_;  // by probe

@@ -67,7 +67,8 @@ class Generation : public std::enable_shared_from_this<Generation> {
                     [self = shared_from_this()] { self->compile_and_submit(); });
       return;
     }
-    if (calls_ != nullptr && model_.grammars) {
+    // Tagged arguments need no guide: the parser makes JSON of whatever they are.
+    if (calls_ != nullptr && calls_->body != CallBody::kParameters && model_.grammars) {
       const ArgumentsGuide guide(*model_.grammars, *calls_);
       submit(&guide);
     } else {

@@ -1,5 +1,6 @@
 #include "frontend/generation/prompt_reader.h"
 
+#include <exception>
 #include <limits>
 #include <span>
 #include <string>
@@ -62,11 +63,15 @@ std::optional<ReasoningWish> read_reasoning_wish(const RequestFields& fields) {
   return std::nullopt;
 }
 
+// DeepSeek's and Kimi's name for `enable_thinking`.
+bool has_thinking_switch(const ChatTemplate& chat_template) { return chat_template.mentions(" thinking is defined"); }
+
 // A template's mention of <think> may only be to strip it from earlier turns. Its prompt shows whether the model must
 // reason.
 void require_grantable(const ReasoningWish& wish, const ServedModel& model, ReasoningPhase phase) {
   const ChatTemplate& chat_template = *model.chat_template;
-  if (chat_template.mentions("reasoning_effort") || chat_template.mentions("enable_thinking")) {
+  if (chat_template.mentions("reasoning_effort") || chat_template.mentions("enable_thinking") ||
+      has_thinking_switch(chat_template)) {
     return;
   }
   if (wish.wanted ? wish.field == "reasoning_effort" && !model.syntax.reasons : phase == ReasoningPhase::kOpened) {
@@ -82,6 +87,10 @@ std::string read_settings_for(const ChatTemplate& chat_template, const RequestFi
   json.key("add_generation_prompt").boolean(opens_turn);
   if (wish) {
     json.key("enable_thinking").boolean(wish->wanted);
+  }
+  // A template that knows both names derives this one, and the request's own `enable_thinking` must still count.
+  if (wish && has_thinking_switch(chat_template) && !chat_template.mentions("enable_thinking")) {
+    json.key("thinking").boolean(wish->wanted);
   }
   if (wish && wish->effort) {
     json.key("reasoning_effort").string(*wish->effort);
@@ -102,22 +111,32 @@ struct RenderedChat {
   std::string last_text;
 };
 
+// Some templates take a call's arguments only as an object, and some only as text. If no form will do, the error
+// is the one for objects, which most take.
 RenderedChat render_chat(const ChatTemplate& chat_template, std::string_view settings,
-                         std::span<const RequestFields> messages, std::string_view ending,
-                         BrokenArguments broken = BrokenArguments::kAsText) {
-  MessageWriter writer(chat_template, broken);
-  std::string variables;
-  JsonWriter json(variables);
-  writer.write(json.begin_object().raw(settings).key("messages"), messages, ending);
-  json.end_object();
-  try {
-    return {chat_template.render(variables), writer.last_text()};
-  } catch (const Error&) {
-    if (broken == BrokenArguments::kAsText && writer.met_broken_arguments()) {
-      return render_chat(chat_template, settings, messages, ending, BrokenArguments::kInObject);
+                         std::span<const RequestFields> messages, std::string_view ending) {
+  std::exception_ptr failure;
+  bool has_broken_arguments = false;
+  for (const ArgumentsForm form : {ArgumentsForm::kObjectOrText, ArgumentsForm::kObject, ArgumentsForm::kText}) {
+    if (form == ArgumentsForm::kObject && !has_broken_arguments) {
+      continue;
     }
-    throw;
+    MessageWriter writer(chat_template, form);
+    std::string variables;
+    JsonWriter json(variables);
+    writer.write(json.begin_object().raw(settings).key("messages"), messages, ending);
+    json.end_object();
+    try {
+      return {chat_template.render(variables), writer.last_text()};
+    } catch (const Error&) {
+      failure = form == ArgumentsForm::kText ? failure : std::current_exception();
+    }
+    if (!writer.met_calls()) {
+      break;
+    }
+    has_broken_arguments = writer.met_broken_arguments();
   }
+  std::rethrow_exception(failure);
 }
 
 void cut_after_final_message(std::string& prompt, const RequestFields& fields) {
@@ -191,7 +210,9 @@ TokenizedPrompt read_chat_prompt(const RequestFields& fields, const ServedModel&
   if (wish) {
     require_grantable(*wish, model, phase);
   }
-  const bool overruled = fields.object("chat_template_kwargs").find("enable_thinking") != nullptr;
+  const RequestFields own = fields.object("chat_template_kwargs");
+  const bool overruled =
+      own.find("enable_thinking") != nullptr || (own.find("thinking") != nullptr && has_thinking_switch(chat_template));
   // A template writes its own begin token, so the tokenizer adds none.
   return {.tokens = encode_prompt("messages", prompt, fields.flag("add_special_tokens"), model, max_model_len),
           .is_chat = true,

@@ -37,7 +37,7 @@ ReplyDecoder::ReplyDecoder(const ServedModel& model, const TextOptions& options,
     stream_.emplace(*model.tokenizer, options.special, (guided ? model.syntax : parsed).markers());
   }
   if (options.calls != nullptr) {
-    calls_.emplace(*options.calls, options.only_one_call);
+    calls_.emplace(*options.calls, options.only_one_call, options.types);
   }
 }
 
@@ -57,7 +57,7 @@ Piece ReplyDecoder::decode(Output output) {
     if (calls_->done()) {
       finish = Finish::kStop;
     } else if (finish) {
-      calls_->finish(piece.text);
+      calls_->finish(piece.text, piece.calls);
     }
   }
   if (!separate_reasoning_) {

@@ -2,6 +2,7 @@
 // answer.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -25,6 +26,7 @@ struct TextOptions {
   bool separate_reasoning = true;                      // or else it stays in the text, with its markers
   bool exact_answer = false;                           // a grammar spells all of it, so it keeps its first newlines
   const ToolFormat* calls = nullptr;                   // to look for
+  std::shared_ptr<const ToolTypes> types;              // of their arguments
   bool only_one_call = false;
 
   // Whether the text can end a reply before the engine does.

@@ -40,6 +40,7 @@ void RequestBuilder::constrain(AnswerForm form) {
 
 void RequestBuilder::expect_calls(const AnswerForm& form) {
   built_.text.calls = form.calls;
+  built_.text.types = form.types;
   built_.text.only_one_call = form.only_one_call;
   if (form.forbids_calls && !form.constraint && model_.syntax.tools != nullptr) {
     ban(model_.syntax.tools->open);

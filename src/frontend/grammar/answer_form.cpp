@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "frontend/grammar/lark.h"
+#include "frontend/grammar/parameter_schema.h"
 #include "frontend/grammar/schema_literals.h"
 #include "frontend/json/api_error.h"
 #include "frontend/json/request_limits.h"
@@ -201,6 +202,14 @@ std::vector<Tool> read_tools(const RequestFields& fields, GrammarCost& cost) {
   return tools;
 }
 
+std::shared_ptr<const ToolTypes> types_of_tools(const std::vector<Tool>& tools) {
+  auto types = std::make_shared<ToolTypes>();
+  for (const Tool& tool : tools) {
+    types->emplace(tool.name, ParameterSchema(tool.parameters.json).types());
+  }
+  return types;
+}
+
 enum class ToolChoice : std::uint8_t { kNone, kAuto, kRequired, kNamed };
 
 // Leaves in `tools` those that may be called.
@@ -258,7 +267,10 @@ AnswerForm read_answer_form(const RequestFields& fields, const ServedModel& mode
     fields.reject("tools", "cannot be called: this model's format for tool calls is not one that the server knows");
   }
   form.only_one_call = !fields.flag("parallel_tool_calls", true) || form.named_tool;
-  const ToolUse use{form.calls, tools, form.only_one_call};
+  if (form.calls->body == CallBody::kParameters) {
+    form.types = types_of_tools(tools);
+  }
+  const ToolUse use{form.calls, tools, form.only_one_call, &cost};
   form.field = "tools";
   if (choice != ToolChoice::kAuto) {
     form.constraint = tool_calls(use);

@@ -2,6 +2,7 @@
 // SGLang's fields for structured output.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -9,6 +10,7 @@
 #include "frontend/json/request_fields.h"
 #include "frontend/model/served_model.h"
 #include "text/guide.h"
+#include "text/parameter_value.h"
 
 namespace moebius {
 
@@ -17,7 +19,8 @@ struct AnswerForm {
   std::string field;  // that asked for it
   GrammarEstimate estimate;
 
-  const ToolFormat* calls = nullptr;  // in which the answer may have them
+  const ToolFormat* calls = nullptr;       // in which the answer may have them
+  std::shared_ptr<const ToolTypes> types;  // if that format needs them
   bool only_one_call = false;
   bool named_tool = false;
   bool forbids_calls = false;  // though the conversation may have earlier ones to imitate

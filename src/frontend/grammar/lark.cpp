@@ -1,7 +1,10 @@
 #include "frontend/grammar/lark.h"
 
+#include <algorithm>
 #include <utility>
 
+#include "frontend/grammar/parameter_rules.h"
+#include "frontend/json/api_error.h"
 #include "frontend/json/json_writer.h"
 
 namespace moebius {
@@ -10,8 +13,51 @@ namespace {
 // Room for any usual layout. With no bound, a model that would rather say something else writes whitespace for ever.
 constexpr std::string_view kJsonWhitespace = R"( |\n[ \t]{0,40})";
 
+// What comes before a call's arguments.
+std::string call_head(const ToolFormat& format, const std::string& name) {
+  const std::string open(format.call.open);
+  const std::string middle(format.call.middle);
+  if (format.body == CallBody::kJsonCall) {
+    return lark_literal(open + lark_literal(name) + middle);
+  }
+  require_spellable(format.call, name);
+  if (format.id_prefix.empty()) {
+    return lark_literal(open + name + middle);
+  }
+  return lark_literal(open + std::string(format.id_prefix) + name + ":") + " /[0-9]{1,6}/ " + lark_literal(middle);
+}
+
+// Defines `calls`: all that follows the first opening marker, spaced as the templates space it.
+std::string call_rules(const ToolUse& use) {
+  const ToolFormat& format = *use.format;
+  std::string more_blocks;
+  std::string more_calls;
+  if (!use.only_one && format.between_blocks) {
+    more_blocks = " (" + lark_literal(std::string(*format.between_blocks).append(format.open)) + " block)*";
+  } else if (!use.only_one) {
+    more_calls = " (" + lark_literal(format.separator) + " call)*";
+  }
+  std::string rules = "calls: block" + more_blocks + "\nblock: " + lark_literal(format.lead) + " call" + more_calls +
+                      " " + lark_literal(std::string(format.tail).append(format.close)) + "\n";
+  ParameterRules parameters(format, *use.cost);
+  std::string alternatives;
+  for (std::size_t i = 0; i < use.tools.size(); ++i) {
+    const Tool& tool = use.tools[i];
+    const std::string arguments = "arguments_" + std::to_string(i);
+    const std::string body = format.body == CallBody::kParameters ? parameters.add(tool) : json_rule(tool.parameters);
+    alternatives.append(i == 0 ? "" : " | ").append(call_head(format, tool.name));
+    if (!body.empty()) {
+      alternatives.append(" ").append(arguments);
+      rules.append(arguments).append(": ").append(body).append("\n");
+    }
+  }
+  return rules + parameters.rules() + "call: (" + alternatives + ") " + lark_literal(format.call.close) + "\n";
+}
+
+}  // namespace
+
 // Lark's strings are JSON's.
-std::string literal(std::string_view text) {
+std::string lark_literal(std::string_view text) {
   std::string out;
   JsonWriter(out).string(text);
   return out;
@@ -36,28 +82,12 @@ std::string json_rule(const Schema& schema) {
   return rule;
 }
 
-// Defines `calls`: all that follows the first opening marker, spaced as the templates space it.
-std::string call_rules(const ToolUse& use) {
-  const ToolFormat& format = *use.format;
-  std::string rules;
-  if (format.close.empty()) {
-    rules = std::string(R"(calls: "[" call )") + (use.only_one ? "" : R"((", " call)* )") + R"("]")";
-  } else {
-    const std::string more = " (" + literal("\n" + std::string(format.open)) + " closed)*";
-    rules = "calls: closed" + (use.only_one ? "" : more) + "\n";
-    rules += R"(closed: "\n" call )" + literal("\n" + std::string(format.close));
+void require_spellable(const CallElement& element, std::string_view word) {
+  if (trim(word) != word || std::ranges::any_of(word, [&](char byte) { return element.ends_word(byte); })) {
+    throw ApiError::in_field(
+        "tools", "cannot be enforced: this model's format for calls cannot spell the name `" + excerpt(word) + "`");
   }
-  std::string alternatives;
-  for (std::size_t i = 0; i < use.tools.size(); ++i) {
-    const std::string arguments = "arguments_" + std::to_string(i);
-    const std::string head = R"({"name": )" + literal(use.tools[i].name) + R"(, "arguments": )";
-    alternatives.append(i == 0 ? "" : " | ").append(literal(head)).append(" ").append(arguments);
-    rules.append("\n").append(arguments).append(": ").append(json_rule(use.tools[i].parameters));
-  }
-  return rules + "\ncall: (" + alternatives + ") \"}\"\n";
 }
-
-}  // namespace
 
 Constraint json_answer(const Schema& schema) { return {.grammar = {.source = "start: " + json_rule(schema)}}; }
 
@@ -66,15 +96,16 @@ Constraint one_of(std::span<const std::string> choices) {
   std::string source = "start: CHOICE\nCHOICE: ";
   std::string_view separator;
   for (const std::string& choice : choices) {
-    source.append(std::exchange(separator, " | ")).append(literal(choice));
+    source.append(std::exchange(separator, " | ")).append(lark_literal(choice));
   }
   return {.grammar = {.source = std::move(source)}};
 }
 
 Constraint tool_calls(const ToolUse& use, const std::optional<Schema>& otherwise) {
   const std::string answer = otherwise ? " | answer\nanswer: " + json_rule(*otherwise) : "";
-  return {.grammar = {.source = "start: " + literal(use.format->open) + " calls" + answer + "\n" + call_rules(use)},
-          .calls = use.format};
+  return {
+      .grammar = {.source = "start: " + lark_literal(use.format->open) + " calls" + answer + "\n" + call_rules(use)},
+      .calls = use.format};
 }
 
 Constraint tool_calls_if_any(const ToolUse& use) {

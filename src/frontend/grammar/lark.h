@@ -6,6 +6,7 @@
 #include <string>
 #include <string_view>
 
+#include "frontend/grammar/grammar_cost.h"
 #include "text/guide.h"
 
 namespace moebius {
@@ -25,7 +26,13 @@ struct ToolUse {
   const ToolFormat* format;
   std::span<const Tool> tools;
   bool only_one;
+  GrammarCost* cost;  // that has the tools' schemas, and gets whatever else their grammar takes
 };
+
+std::string lark_literal(std::string_view text);
+std::string json_rule(const Schema& schema);
+// Throws an ApiError if the parser would not read `word` back as the element's name or key.
+void require_spellable(const CallElement& element, std::string_view word);
 
 Constraint json_answer(const Schema& schema);
 Constraint one_of(std::span<const std::string> choices);

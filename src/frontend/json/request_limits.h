@@ -32,6 +32,8 @@ inline constexpr std::size_t kMaxMessages = 16384;  // and as many parts, calls 
 inline constexpr std::size_t kMaxTools = 1024;
 inline constexpr std::size_t kMaxSchemaBytes = 1U << 20U;    // a schema, a list of choices, or all the tools
 inline constexpr std::size_t kMaxGrammarBytes = 64U << 10U;  // in Lark or GBNF
+// The tools' grammar in a format that tags each argument, where each parameter has a copy of what it refers to.
+inline constexpr std::size_t kMaxParameterRuleBytes = 4U << 20U;
 inline constexpr std::size_t kMaxAnswerChoices = 65536;
 inline constexpr int kMaxSubschemas = 100'000;  // in all of a request's schemas, written out
 // For all the choices' grammars: by an estimate when the request is read, and by their sizes while it runs.

@@ -228,7 +228,8 @@ class OpenAiFormat final : public ReplyFormat {
     if (part.name.empty()) {
       json.key("function").begin_object();
     } else {
-      json.key("id").string("call_" + hex(mix_seed(mix_seed(options_.id, choice), part.index)));
+      json.key("id").string(part.id.empty() ? "call_" + hex(mix_seed(mix_seed(options_.id, choice), part.index))
+                                            : part.id);
       json.key("type").string("function").key("function").begin_object().key("name").string(part.name);
     }
     json.key("arguments").string(part.arguments).end_object().end_object();

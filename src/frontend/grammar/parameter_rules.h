@@ -1,0 +1,50 @@
+// Writes the grammar of arguments that are tagged one by one. A string is bare there, so it gets a rule of its own. Any
+// other value is JSON, and is left to llguidance.
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "frontend/grammar/grammar_cost.h"
+#include "frontend/grammar/lark.h"
+#include "frontend/grammar/parameter_schema.h"
+
+namespace moebius {
+
+// Its methods throw an ApiError if a schema cannot be enforced in the format.
+class ParameterRules {
+ public:
+  // `cost` has each tool's schema once, and gets the copies that are made of its parts.
+  ParameterRules(const ToolFormat& format, GrammarCost& cost) : format_(&format), cost_(&cost) {}
+
+  // What matches the tool's arguments, given rules().
+  [[nodiscard]] std::string add(const Tool& tool);
+  [[nodiscard]] const std::string& rules() const { return rules_; }
+
+ private:
+  struct Alternatives {
+    std::vector<std::string> strings;  // each with the tag that closes it
+    std::vector<std::string> others;
+  };
+
+  [[nodiscard]] std::string parameter(std::string_view key, const Json& schema);
+  void add_alternatives(const Json& schema, int depth, Alternatives& alternatives);
+  [[nodiscard]] std::string string_value(const Json& schema);
+  [[nodiscard]] std::string json_value(const Json& schema, ValueTypes types);
+  void require_enforced(const Json& schema, std::span<const std::string_view> keywords) const;
+  std::string define(std::string_view kind, std::string_view attribute, std::string_view body);
+  void spend(std::size_t bytes);
+
+  const ToolFormat* format_;
+  GrammarCost* cost_;
+  const Tool* tool_ = nullptr;
+  ParameterSchema* schema_ = nullptr;
+  std::string rules_;
+  std::string any_string_;  // its rule, once one is needed
+  int defined_ = 0;
+  std::size_t spent_ = 0;
+};
+
+}  // namespace moebius
