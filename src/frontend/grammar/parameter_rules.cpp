@@ -212,15 +212,18 @@ void ParameterRules::require_enforced(const Json& schema, std::span<const std::s
 
 std::string ParameterRules::define(std::string_view kind, std::string_view attribute, std::string_view body) {
   spend(body.size());
-  std::string name = std::format("{}_{}", kind, defined_++);
-  rules_.append(name).append(attribute).append(": ").append(body).append("\n");
-  return name;
+  const auto [rule, is_new] = names_.try_emplace(std::string(body), std::format("{}_{}", kind, names_.size()));
+  if (is_new) {
+    rules_.append(rule->second).append(attribute).append(": ").append(body).append("\n");
+  }
+  return rule->second;
 }
 
 void ParameterRules::spend(std::size_t bytes) {
-  if ((spent_ += bytes) > kMaxParameterRuleBytes) {
+  spent_ += bytes;
+  if (spent_ > kMaxParameterRuleBytes) {
     throw ApiError::in_field("tools", std::format("is too costly to enforce: with each parameter's references written "
-                                                  "out, it has more than {} bytes",
+                                                  "out, its grammar has more than {} bytes",
                                                   kMaxParameterRuleBytes));
   }
 }

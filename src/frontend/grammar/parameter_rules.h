@@ -3,6 +3,8 @@
 #pragma once
 
 #include <cstddef>
+#include <map>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -42,8 +44,8 @@ class ParameterRules {
   const Tool* tool_ = nullptr;
   ParameterSchema* schema_ = nullptr;
   std::string rules_;
-  std::string any_string_;  // its rule, once one is needed
-  int defined_ = 0;
+  std::string any_string_;                    // its rule, once one is needed
+  std::map<std::string, std::string> names_;  // by the rule's body, which many parameters share
   std::size_t spent_ = 0;
 };
 

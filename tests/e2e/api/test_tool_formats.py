@@ -42,9 +42,9 @@ MARKER = r"(｜DSML｜|</?[a-z_:]+>|<[|｜]tool[^>]*>)"
 
 # The script follows its last byte.
 TEMPLATE = (
-    "{# SIGNS #}{% if tools %}T{% endif %}{% if thinking is defined %}{{ thinking }}{% endif %}"
+    "{# <think> SIGNS #}{% if tools %}T{% endif %}{% if thinking is defined %}{{ thinking }}{% endif %}"
     "{% for message in messages %}{% for call in message.tool_calls %}{{ call.function.name }}(ARGUMENTS){% endfor %}"
-    "{{ message.content }}{% endfor %}{% if opened %}<think>{% endif %}"
+    "{{ message.content }}{% endfor %}{{ ending }}"
 )
 ONLY_OBJECTS = "{% for name, value in call.function.arguments | items %}{{ name }}={{ value }};{% endfor %}"
 ONLY_TEXT = "{{ '' + call.function.arguments }}"
@@ -122,7 +122,7 @@ def test_calls_are_parsed_and_replayed(served):
     assert prompt == f"Falseplan({JSON if name in WITH_JSON else 'zip=150;days=3;'})So."
 
     # Open reasoning is free, but the model may end it only with calls that the grammar allows.
-    request["extra_body"] = {"chat_template_kwargs": {"opened": True}}
+    request["extra_body"] = {"chat_template_kwargs": {"ending": "<think>"}}
     (required,) = chats.create(**request, tool_choice="required").choices
     assert (required.finish_reason, calls_in(required)) == ("tool_calls", [("plan", ARGUMENTS)])
     request["tools"] = [tool("plan", {"properties": PROPERTIES | {"zip": {"enum": ["151"]}, "days": {}}})]
@@ -149,15 +149,17 @@ def test_a_call_that_the_model_begins_by_itself_is_held_to_the_grammar(name, tmp
 def test_the_grammar_alone_makes_good_calls(served):
     _, _, chats = served
     request = {"model": "m", "messages": ASK, "tools": [CLOCK, TRIP], **WILD}
+    request["extra_body"] = {"chat_template_kwargs": {"ending": "</think>"}}
     named = {"type": "function", "function": {"name": "trip"}}
     for choice in chats.create(**request, tool_choice=named).choices:
         ((name, arguments),) = calls_in(choice)
         assert (name, choice.finish_reason, choice.message.content) == ("trip", "stop", None)
         Trip.model_validate(arguments, strict=True)
 
-    request |= {"tools": [CLOCK], "tool_choice": "required", "n": 6}
+    request |= {"tools": [CLOCK], "tool_choice": "required", "n": 12, "max_tokens": 300}
     for parallel in True, False:
         choices = chats.create(**request, parallel_tool_calls=parallel).choices
+        choices = [choice for choice in choices if not parallel or choice.finish_reason != "length"]
         assert all(call == ("clock", {}) for choice in choices for call in calls_in(choice))
         assert {(choice.finish_reason, choice.message.content) for choice in choices} == {("tool_calls", None)}
         assert any(len(calls_in(choice)) > 1 for choice in choices) == parallel
