@@ -9,6 +9,7 @@
 #include "base/error.h"
 #include "bench/switch_timing.h"
 #include "cli/bench/systems.h"
+#include "runtime/startup.h"
 
 namespace moebius {
 namespace {
@@ -38,7 +39,7 @@ ReportJson phases_row(const SwitchTiming& timing, double copy_rate) {
           {"kv_of_copy_rate", of_copy_rate(cost.kv_bytes, cost.kv_seconds)}};
 }
 
-// Returns the fastest of its starts. All have about the cache of the first, which has the least room for one.
+// Returns the fastest of its starts. Each has the cache of the one before, unless its buffers leave less room.
 Restart report_phases(Systems& systems, const BenchSwitchOptions& options, double copy_rate, Report& report) {
   report.begin_table("phases", {{"transfer       ", "transfer"},
                                 {"transport ", "transport"},
@@ -53,6 +54,7 @@ Restart report_phases(Systems& systems, const BenchSwitchOptions& options, doubl
   report.show_progress(kTransfers.size() * options.occupancies.size() * kLayouts.size());
   Restart fastest{.seconds = HUGE_VAL};
   RuntimeOptions runtime = systems.launch().engine.runtime;
+  DeploymentOptions wanted = runtime.deployment;
   for (const auto& [transfer, word] : kTransfers) {
     runtime.deployment.transfer = transfer;
     const double start_seconds = now_seconds();
@@ -61,12 +63,16 @@ Restart report_phases(Systems& systems, const BenchSwitchOptions& options, doubl
     if (has_links && transfer == Transfer::kDirect) {
       break;
     }
+    if (!wanted.kv_cache_tokens) {
+      wanted.transfer = transfer;
+      const Capacity most = fit_to_memory(*hardware, systems.model(), wanted).capacity;
+      // Free memory wanders a little from start to start.
+      const std::int64_t tokens = most.total_pages(Layout::kEp) * kPageTokens * 99 / 100;
+      runtime.deployment.kv_cache_tokens = std::min(tokens, runtime.deployment.kv_cache_tokens.value_or(tokens));
+    }
     RankGroup ranks(std::move(hardware), systems.model(), runtime);
     if (const double seconds = now_seconds() - start_seconds; seconds < fastest.seconds) {
       fastest = {seconds, ranks.capture_seconds()};
-    }
-    if (!runtime.deployment.kv_cache_tokens) {  // free memory wanders a little from start to start
-      runtime.deployment.kv_cache_tokens = ranks.capacity().total_pages(Layout::kEp) * kPageTokens * 99 / 100;
     }
 
     for (const double percent : options.occupancies) {
