@@ -141,6 +141,7 @@ void time_experts(const Format& format, std::string_view shape, int hidden, int 
   dimensions.expert_width = width;
   Rank rank(dimensions, 12);
   std::vector<ExpertWeights> weights;
+  weights.reserve(kLayers);
   for (int layer = 0; layer < kLayers; ++layer) {
     weights.push_back({rank.weights(format, width, hidden, own), rank.weights(format, width, hidden, own),
                        rank.weights(format, hidden, width, own, true), own, width});

@@ -80,7 +80,7 @@ std::vector<std::byte> StoredArray::read(Range lines) const {
   for (int line = 1; line < lines.count && line_stride > line_bytes; ++line) {
     std::memmove(&bytes[line * line_bytes], &bytes[line * line_stride], line_bytes);
   }
-  bytes.resize(lines.count * line_bytes);
+  bytes.erase(bytes.begin() + static_cast<std::ptrdiff_t>(lines.count * line_bytes), bytes.end());
   return bytes;
 }
 

@@ -10,12 +10,13 @@ struct Bf16Weights {
   static constexpr int kSlabBytes = kSlab * kSlab * 2;
   static constexpr int kConsumerBytes = 2 * kSlabBytes;
   static constexpr int kMaxTokens = kWgmmaTokens;
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
   static constexpr int kFillers = 1;
   static constexpr bool kHasLastFactors = false;
 
   static constexpr int next_width(int tokens) { return tokens + 16; }
 
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
   template <GemmKind kKind, typename S>
   __device__ static void fetch(const Problem& problem, SharedAddress base, Ring<S::kStages> ring) {
     if (!elect_one()) {

@@ -13,12 +13,13 @@ struct PackedWeights {
   using P = Panel<Decoder, kConsumers * 2 * kSlab, kSlab>;
   static constexpr int kConsumerBytes = round_up(P::kBytes, 1024) / kConsumers;
   static constexpr int kMaxTokens = kPackedTokens;
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
   static constexpr int kFillers = 1 + 32;
   static constexpr bool kHasLastFactors = Decoder::kHasRowScales || Decoder::kLastFactor != 1.0F;
 
   static constexpr int next_width(int tokens) { return tokens + (tokens < 32 ? 16 : 32); }
 
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
   // The copy engine brings the codes, and each lane the scales of one strip and step.
   template <GemmKind kKind, typename S>
   __device__ static void fetch(const Problem& problem, SharedAddress base, Ring<S::kStages> ring) {
