@@ -17,9 +17,14 @@ Guide::Guide(const GrammarCompiler& compiler, const Constraint& constraint, Reas
   // Asked for at once, so that a grammar that fails at its first token does so before the reply begins.
   const TokenBits first = matcher_.allowed();
   if (constraint.trigger != nullptr) {
-    trigger_.emplace(std::vector{constraint.trigger->open, constraint.trigger->other_open}, "");
-    find_bad_triggers(constraint.trigger->open);
-    find_bad_triggers(constraint.trigger->other_open);
+    const ToolFormat& format = *constraint.trigger;
+    const bool is_bare = format.is_bare(format.other_open);
+    trigger_.emplace(std::vector{format.open, is_bare ? "" : format.other_open}, "");
+    for (std::size_t i = 0; is_bare && i < constraint.tools.size(); ++i) {
+      heads_.insert(std::string(format.call.open) + constraint.tools[i] + format.call.middle.front());
+    }
+    find_bad_triggers(format.open);
+    find_bad_triggers(format.other_open);
   }
   if (start == ReasoningPhase::kUndecided) {
     opening_ = compiler.tokenizer().encode(kReasoningOpen, SpecialTokens::kWithout);
@@ -41,6 +46,7 @@ TokenBits Guide::allowed() {
     for (const TokenId token : bad_triggers_) {
       set_allowed(allowed, token, false);
     }
+    forbid_bad_heads(allowed);
     return allowed;
   }
   TokenBits allowed = opening_begun_ ? TokenBits(compiler_->all_tokens().size()) : matcher_.allowed();
@@ -66,19 +72,44 @@ void Guide::accept(TokenId token) {
   const bool in_gap = reasoning_.phase() == ReasoningPhase::kClosed && !text.empty();
 
   if (trigger_) {
-    std::string passed;
-    std::string_view marker;
-    const auto last = std::ranges::find_if(answer, [&](char byte) {
-      marker = trigger_->push(byte, passed);
-      return !marker.empty();
-    });
-    if (last != answer.end()) {
-      trigger_.reset();
-      check(matcher_.try_text(trigger_format_->implied_by(marker).append(last + 1, answer.end())),
-            "a trigger's token goes on as the grammar does");
+    for (std::size_t at = 0; trigger_ && at < answer.size(); ++at) {
+      if (std::optional<std::string> begun = read_trigger(answer[at])) {
+        trigger_.reset();
+        check(matcher_.try_text(begun->append(answer, at + 1)), "a trigger's token goes on as the grammar does");
+      }
     }
   } else if (!opens && !in_gap && !was_reasoning && !reasoning_.is_reasoning()) {
     matcher_.accept(token);
+  }
+}
+
+// If `byte` completes a trigger, returns what that stands for in the grammar.
+std::optional<std::string> Guide::read_trigger(char byte) {
+  std::string passed;
+  if (const std::string_view marker = trigger_->push(byte, passed); !marker.empty()) {
+    return trigger_format_->implied_by(marker);
+  }
+  if (byte == '\n' || heads_.empty()) {
+    line_.clear();
+    return std::nullopt;
+  }
+  line_ += byte;
+  return heads_.contains(line_) ? std::optional(std::string(trigger_format_->lead) + line_) : std::nullopt;
+}
+
+// No token may complete a bare call's head and go on as the grammar does not.
+void Guide::forbid_bad_heads(TokenBits& allowed) const {
+  const auto next = heads_.lower_bound(line_);
+  if (line_.empty() || next == heads_.end() || !next->starts_with(line_)) {
+    return;
+  }
+  for (TokenId token = 0; token < compiler_->vocabulary(); ++token) {
+    const std::string_view text = compiler_->text_of(token);
+    const std::size_t end = text.find(next->back());
+    if (end != std::string_view::npos && heads_.contains(line_ + std::string(text.substr(0, end + 1))) &&
+        !GrammarMatcher(matcher_).try_text(std::string(trigger_format_->lead).append(line_).append(text))) {
+      set_allowed(allowed, token, false);
+    }
   }
 }
 

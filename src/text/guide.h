@@ -3,6 +3,8 @@
 
 #include <memory>
 #include <optional>
+#include <set>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -20,6 +22,8 @@ struct Constraint {
   const ToolFormat* trigger = nullptr;
   // If set, a reply may end with calls that the grammar allows though its reasoning is still open.
   const ToolFormat* calls = nullptr;
+  // The tools' names. A line that opens a call to one is a trigger too, if the format may leave its marker out.
+  std::vector<std::string> tools;
 };
 
 // Free text never goes through the grammar, so it costs next to nothing.
@@ -38,6 +42,8 @@ class Guide final : public ReplyGuide {
   [[nodiscard]] TokenBits free_text(TokenBits allowed, const MarkerScanner& awaited) const;
   void allow_gap(TokenBits& allowed) const;
   [[nodiscard]] bool may_follow_trigger(std::string_view marker, std::string_view text) const;
+  void forbid_bad_heads(TokenBits& allowed) const;
+  [[nodiscard]] std::optional<std::string> read_trigger(char byte);
   void find_bad_triggers(std::string_view marker);
   [[nodiscard]] bool reasoning_ends_with_answer() const;
 
@@ -48,6 +54,8 @@ class Guide final : public ReplyGuide {
   ReasoningParser reasoning_;
   std::optional<MarkerScanner> trigger_;  // until it is met
   std::vector<TokenId> bad_triggers_;     // tokens that have all of it, and go on as the grammar does not
+  std::set<std::string> heads_;           // of bare calls, up to the byte that ends the name
+  std::string line_;                      // the answer's last, until the trigger
 
   std::vector<TokenId> opening_;  // the tokens of <think> that are still to come, last first
   bool opening_begun_ = false;

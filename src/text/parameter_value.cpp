@@ -93,7 +93,14 @@ std::optional<std::string> as_typed_json(std::string_view text, ValueTypes types
   return type != kIntegerType || is_whole_number(json) ? std::optional(std::move(json)) : std::nullopt;
 }
 
+std::string without_whitespace(std::string text) {
+  std::erase_if(text, is_whitespace);
+  return text;
+}
+
 }  // namespace
+
+bool reads_as_string(std::string_view text, ValueTypes types) { return !as_typed_json(trim(text), types); }
 
 void append_in_json_string(std::string& json, std::string_view text) {
   constexpr std::string_view kEscaped = "\"\\\n\r\t";
@@ -109,34 +116,123 @@ void append_in_json_string(std::string& json, std::string_view text) {
   }
 }
 
-ParameterValue::ParameterValue(const ToolFormat& format, ValueTypes types)
-    : padding_(format.padding), types_(types), closing_({trim(format.parameter.close)}, format.padding) {}
+ParameterValue::ParameterValue(const ToolFormat& format, const ParameterTypes* tool, ValueTypes types,
+                               std::size_t least_length)
+    : format_(&format),
+      tool_(tool),
+      types_(types),
+      least_length_(least_length),
+      enforced_(tool != nullptr && tool->enforced),
+      close_(trim(format.parameter.close)),
+      line_break_(format.padding.empty() ? format.parameter_gap() : format.padding) {
+  const auto ending = [&](std::string_view next) {
+    const std::string tags = next.empty() ? "" : std::string(format.parameter.close).append(trim(next));
+    return enforced_ ? tags : without_whitespace(tags);
+  };
+  endings_ = {ending(format.parameter.open), ending(format.call.close), ending(format.close)};
+  if (!enforced_) {
+    const std::string call = without_whitespace(std::string(format.call.close));
+    const std::string block = without_whitespace(std::string(format.close));
+    call_endings_ = {call, block, call + block};
+  }
+}
 
-bool ParameterValue::push(char byte, std::string& json) {
-  if (!std::exchange(begun_, true) && padding_.starts_with(byte)) {
-    return false;
+// A byte is read again once for each "<" before it in the markup, which has only a few.
+std::optional<std::string> ParameterValue::push(char byte, const Keys& given, std::string& json) {
+  if (!std::exchange(begun_, true) && format_->padding.starts_with(byte)) {
+    return std::nullopt;
   }
-  std::string text;
-  const std::string_view marker = closing_.push(byte, text);
-  add(text, json);
-  if (marker.empty()) {
-    return false;
+  std::string input(1, byte);
+  for (std::size_t at = 0; at < input.size();) {
+    const char next = input[at++];
+    if (markup_.empty() && next != '<') {
+      read_plain(next, json);
+      continue;
+    }
+    const Markup markup = read_markup(next, given);
+    if (markup == Markup::kEnd) {
+      return end(json).append(input, at);
+    }
+    if (markup == Markup::kText) {
+      input.replace(0, std::exchange(at, 0), markup_, 1);
+      markup_.clear();
+      tags_.clear();
+      read_plain('<', json);
+    }
   }
-  std::string padding = closing_.take();
-  padding.resize(padding.size() - marker.size());
-  add(std::string_view(padding).substr(padding.empty() ? 0 : 1), json);
+  return std::nullopt;
+}
+
+std::optional<std::string> ParameterValue::finish(std::string& json) {
+  if (markup_.starts_with(close_) || ends_call()) {
+    return end(json);
+  }
+  add(break_held_ ? line_break_ : "", json);
+  add(markup_, json);
+  begin_string(json);
+  return std::nullopt;
+}
+
+bool ParameterValue::ends_call() const { return !tags_.empty() && std::ranges::count(call_endings_, tags_) > 0; }
+
+ParameterValue::Markup ParameterValue::read_markup(char byte, const Keys& given) {
+  markup_ += byte;
+  if (enforced_ || !is_whitespace(byte)) {
+    tags_ += byte;
+  }
+  const auto is_begun = [&](const std::string& tags) { return tags.starts_with(tags_); };
+  if (may_close() && std::ranges::any_of(endings_, is_begun)) {
+    return std::ranges::count(endings_, tags_) > 0 ? Markup::kEnd : Markup::kUndecided;
+  }
+  return std::ranges::any_of(call_endings_, is_begun) ? Markup::kUndecided : read_opening(byte, given);
+}
+
+ParameterValue::Markup ParameterValue::read_opening(char byte, const Keys& given) const {
+  const CallElement& tags = format_->parameter;
+  const bool starts_line = break_held_ || line_break_.empty() || length_ == 0;
+  if (enforced_ || tool_ == nullptr || !starts_line ||
+      !tags.open.starts_with(std::string_view(markup_).substr(0, tags.open.size()))) {
+    return Markup::kText;
+  }
+  if (markup_.size() <= tags.open.size() || !tags.ends_word(byte)) {
+    return Markup::kUndecided;
+  }
+  const std::string_view key =
+      std::string_view(markup_).substr(tags.open.size(), markup_.size() - tags.open.size() - 1);
+  return tags.middle.starts_with(byte) && tool_->named.contains(key) && !given.contains(key) ? Markup::kEnd
+                                                                                             : Markup::kText;
+}
+
+bool ParameterValue::may_close() const {
+  // JSON's strings have no line breaks, so only a format without them can have an enforced ending there.
+  const bool in_json = enforced_ && line_break_.empty() && quoted_ && !is_string_ && (types_ & kStringType) == 0;
+  return !in_json && length_ >= least_length_ && close_.starts_with(std::string_view(markup_).substr(0, close_.size()));
+}
+
+void ParameterValue::read_plain(char byte, std::string& json) {
+  length_ += (static_cast<unsigned char>(byte) & 0xC0U) == 0x80U ? 0 : 1;
+  quoted_ = quoted_ != (byte == '"' && !escaped_);
+  escaped_ = !escaped_ && byte == '\\';
+  if (std::exchange(break_held_, line_break_.starts_with(byte))) {
+    add(line_break_, json);
+  }
+  if (!break_held_) {
+    add({&byte, 1}, json);
+  }
+}
+
+std::string ParameterValue::end(std::string& json) {
+  const bool closed = markup_.starts_with(close_);
+  if (break_held_ && closed && format_->padding.empty()) {
+    add(line_break_, json);
+  }
   if (const std::optional<std::string> typed = as_typed_json(trim(held_), types_)) {
     json += *typed;
   } else {
     begin_string(json);
     json += '"';
   }
-  return true;
-}
-
-void ParameterValue::finish(std::string& json) {
-  add(closing_.take(), json);
-  begin_string(json);
+  return markup_.substr(closed ? close_.size() : 0);
 }
 
 void ParameterValue::add(std::string_view text, std::string& json) {

@@ -44,14 +44,19 @@ void ToolCallParser::push(std::string_view piece, std::string& text, std::vector
 void ToolCallParser::finish(std::string& text, std::vector<ToolCallPart>& calls) {
   if (place_ == Place::kValue) {
     std::string json;
-    value_->finish(json);
-    add_arguments(json, {text, calls});
-  } else if (format_->body != CallBody::kJsonCall) {
+    const std::optional<std::string> rest = value_->finish(json);
+    take_value(json, rest, {text, calls});
+  }
+  if (format_->body != CallBody::kJsonCall) {
     leave_tags(text);
   } else if (place_ == Place::kBlock) {
     end_block(text);
   }
   text += std::exchange(unproven_, {}) + markers_.take();
+}
+
+bool ToolCallParser::in_call() const {
+  return place_ >= Place::kCall && call_.named && !call_.whole && (place_ != Place::kValue || !value_->ends_call());
 }
 
 void ToolCallParser::read(char byte, const Results& results) {
@@ -81,20 +86,23 @@ void ToolCallParser::read(char byte, const Results& results) {
 
 void ToolCallParser::read_text(char byte, std::string& text) {
   skip_whitespace_ = skip_whitespace_ && is_whitespace(byte);
+  column_ = skip_whitespace_ || byte == '\n' ? 0 : column_ + 1;
   const std::string_view marker = skip_whitespace_ ? "" : markers_.push(byte, text);
   if (marker.empty()) {
     return;
   }
   std::string held = markers_.take();
   const bool ends_calls = std::exchange(block_called_, false);
-  if (marker != format_->close) {
+  block_bare_ = format_->is_bare(marker);
+  if (marker != format_->close && (!block_bare_ || column_ == marker.size())) {
     unproven_ = std::move(held);
     place_ = Place::kBlock;
-    if (marker == format_->call.open) {
+    if (block_bare_) {
       begin_name();
     }
-  } else if (ends_calls) {
+  } else if (marker == format_->close && ends_calls) {
     skip_whitespace_ = true;
+    column_ = 0;
   } else {
     text += held;
   }
@@ -202,6 +210,7 @@ void ToolCallParser::end_block(std::string& text) {
   if (!block_called_) {
     text += unproven_;
   }
+  column_ = block_called_ || unproven_.ends_with('\n') ? 0 : 1;
   unproven_.clear();
   skip_whitespace_ = block_called_;
   place_ = Place::kText;

@@ -34,7 +34,8 @@ void append_part(std::vector<ToolCallPart>& parts, ToolCallPart part);
 
 class ToolCallParser {
  public:
-  // A tagged value that `types` does not describe may be of any type.
+  // A tagged value that `types` does not describe may be of any type. If `types` is given, a call that leaves out
+  // its opening marker must name one of its tools.
   ToolCallParser(const ToolFormat& format, bool only_one, std::shared_ptr<const ToolTypes> types = nullptr);
 
   // Both append to `text` and `calls`.
@@ -46,7 +47,7 @@ class ToolCallParser {
   // Whether it is neither in a call nor between a marker and one.
   [[nodiscard]] bool in_text() const { return place_ == Place::kText; }
   // Whether a call has been reported whose end has not come.
-  [[nodiscard]] bool in_call() const { return place_ >= Place::kCall && call_.named && !call_.whole; }
+  [[nodiscard]] bool in_call() const;
 
  private:
   enum class Place : std::uint8_t {
@@ -80,6 +81,7 @@ class ToolCallParser {
     std::string early_arguments;  // that came before the name
     std::string name;             // as written between tags
     const ParameterTypes* types = nullptr;
+    ParameterValue::Keys given;
     bool whole = false;  // it lacks only its closing tag
 
     void follow_json(char byte);
@@ -115,6 +117,7 @@ class ToolCallParser {
   void read_key(char byte, const Results& results);
   void begin_value(Tag tag, const Results& results);
   void read_value(char byte, const Results& results);
+  void take_value(std::string_view json, const std::optional<std::string>& rest, const Results& results);
 
   const ToolFormat* format_;
   bool only_one_;
@@ -125,7 +128,9 @@ class ToolCallParser {
   int calls_ = 0;
   std::string unproven_;       // the text that has not yet proved to be part of a call
   bool block_called_ = false;  // the last block made a call
+  bool block_bare_ = false;    // it began without its opening marker
   bool skip_whitespace_ = false;
+  std::size_t column_ = 0;     // the bytes of text since a line began or calls ended
   std::string tag_;            // what has been read of one, without whitespace
   std::size_t tag_start_ = 0;  // in `unproven_`
   std::optional<ParameterValue> value_;

@@ -139,14 +139,16 @@ std::string_view ToolCallParser::tagged_name() const {
 }
 
 void ToolCallParser::read_name(char byte, const Results& results) {
-  if (call_.name.empty() && is_whitespace(byte)) {
+  if (call_.name.empty() && is_whitespace(byte) && !block_bare_) {
     unproven_ += byte;
   } else if (!format_->call.ends_word(byte)) {
     unproven_ += byte;
     call_.name += byte;
   } else {
     place_ = Place::kAfterName;
-    if (tagged_name().empty()) {
+    const bool is_prose =
+        block_bare_ && types_ != nullptr && (!format_->call.middle.starts_with(byte) || !types_->contains(call_.name));
+    if (tagged_name().empty() || is_prose) {
       leave_tags(results.text);
     }
     read(byte, results);
@@ -197,7 +199,7 @@ void ToolCallParser::begin_value(Tag tag, const Results& results) {
   const std::string_view key = trim(call_.key);
   ValueTypes types = kAnyType;
   if (!format_->json_middle.empty()) {
-    types = tag == Tag::kJsonKeyEnd ? kAnyType : kStringType;
+    types = tag == Tag::kJsonKeyEnd ? kAnyType & ~kStringType : kStringType;
   } else if (call_.types != nullptr) {
     const auto found = call_.types->named.find(key);
     types = found == call_.types->named.end() ? call_.types->others : found->second;
@@ -206,17 +208,29 @@ void ToolCallParser::begin_value(Tag tag, const Results& results) {
   append_in_json_string(json, key);
   add_arguments(json + "\": ", results);
   unproven_.clear();
-  value_.emplace(*format_, types);
+  std::size_t least_length = 0;
+  if (call_.types != nullptr && tag == Tag::kKeyEnd) {
+    const auto found = call_.types->least_lengths.find(key);
+    least_length = found == call_.types->least_lengths.end() ? 0 : found->second;
+  }
+  call_.given.emplace(key);
+  value_.emplace(*format_, call_.types, types, least_length);
   place_ = Place::kValue;
 }
 
 void ToolCallParser::read_value(char byte, const Results& results) {
   std::string json;
-  if (value_->push(byte, json)) {
-    place_ = Place::kBody;
-  }
+  const std::optional<std::string> rest = value_->push(byte, call_.given, json);
+  take_value(json, rest, results);
+}
+
+void ToolCallParser::take_value(std::string_view json, const std::optional<std::string>& rest, const Results& results) {
   if (!json.empty()) {
     add_arguments(json, results);
+  }
+  if (rest) {
+    place_ = Place::kBody;
+    push(*rest, results.text, results.calls);
   }
 }
 

@@ -104,8 +104,10 @@ constexpr auto kToolFormats = std::to_array<ToolFormat>({
 
 bool CallElement::ends_word(char byte) const { return byte == '<' || byte == '\n' || trim(middle).starts_with(byte); }
 
+std::string_view ToolFormat::parameter_gap() const { return parameter.close.substr(trim(parameter.close).size()); }
+
 std::string ToolFormat::implied_by(std::string_view marker) const {
-  return marker == call.open ? std::string(lead).append(marker) : std::string();
+  return is_bare(marker) ? std::string(lead).append(marker) : std::string();
 }
 
 std::vector<std::string_view> ToolFormat::markers() const {

@@ -53,6 +53,10 @@ struct ToolFormat {
   std::string_view padding;      // at most one byte
   std::string_view inner_token;  // a token of the model's own that is only a part of a tag
 
+  // Whether `marker` begins a call with `open` left out. It does so only at the start of a line.
+  [[nodiscard]] bool is_bare(std::string_view marker) const { return !marker.empty() && marker == call.open; }
+  // The whitespace that `parameter.close` ends with: at most one byte.
+  [[nodiscard]] std::string_view parameter_gap() const;
   // What a model that begins its calls with `marker` has left out or written, after where `open` belongs.
   [[nodiscard]] std::string implied_by(std::string_view marker) const;
   // Whatever may be a special token.

@@ -282,19 +282,25 @@ Argument random_argument(Dice& dice) {
     other.json = other.bare;
     return other;
   }
-  const std::vector<std::pair<std::string, std::string>> words = {{"\n", "\\n"},
-                                                                  {"\"", "\\\""},
-                                                                  {"\\", "\\\\"},
-                                                                  {"\x01", "\\u0001"},
-                                                                  {" ", " "},
-                                                                  {"7", "7"},
-                                                                  {"null", "null"},
-                                                                  {"日", "日"},
-                                                                  {"<", "<"},
-                                                                  {"</param", "</param"},
-                                                                  {"</｜", "</｜"},
-                                                                  {"}", "}"},
-                                                                  {"</tool_call>", "</tool_call>"}};
+  const std::vector<std::pair<std::string, std::string>> words = {
+      {"\n", "\\n"},
+      {"\"", "\\\""},
+      {"\\", "\\\\"},
+      {"\x01", "\\u0001"},
+      {" ", " "},
+      {"7", "7"},
+      {"null", "null"},
+      {"日", "日"},
+      {"<", "<"},
+      {"</param", "</param"},
+      {"</parameter>\n <x/>", "</parameter>\\n <x/>"},
+      {"</arg_value>.", "</arg_value>."},
+      {"</｜DSML｜parameter></a>", "</｜DSML｜parameter></a>"},
+      {"\n<parameter=z>", "\\n<parameter=z>"},
+      {"</function>", "</function>"},
+      {"</｜", "</｜"},
+      {"}", "}"},
+      {"</tool_call>", "</tool_call>"}};
   Argument string{.json = "\"", .type = kStringType};
   for (std::size_t count = dice.below(5); count > 0; --count) {
     const auto& [bare, json] = words[dice.below(words.size())];
@@ -412,13 +418,74 @@ TEST(TaggedCalls, StringsStreamAndOnlyAClosedCallIsWhole) {
   EXPECT_EQ(reply, (Reply{.calls = {{0, "f", R"({"k": "Now we"})"}}}));
 }
 
+TEST(TaggedCalls, AValueEndsWithoutItsClosingTag) {
+  Dice dice;
+  for (int round = 0; round < 700; ++round) {
+    const Spelled& spelled = kSpelled[round % 7];
+    const ToolFormat& format = tool_format_named(spelled.parser);
+    ToolTypes types;
+    std::string tagged;
+    std::string json;
+    for (const std::string key : {"a", "b", "c"}) {
+      types["f"].named[key] = kStringType;
+      // A parameter that the call has, or that the tool lacks, is only quoted.
+      const std::string quoted = dice.text_of({"a", "z"}, 1);
+      const std::string value = std::format("1\n{}{}{}.", format.parameter.open, quoted, format.parameter.middle);
+      std::string parameter = fill(spelled.parameter, key, value, true);
+      if (const std::string_view close = trim(format.parameter.close); dice.below(2) == 0) {
+        parameter.erase(parameter.rfind(close), close.size() + format.padding.size());
+      }
+      tagged += parameter;
+      json += std::format(R"({}"{}": ")", json.empty() ? "{" : ", ", key);
+      append_in_json_string(json, value);
+      json += '"';
+    }
+    const std::string text = fill(spelled.calls, fill(spelled.call, "f", tagged));
+    ASSERT_EQ(parse_pieces(dice.cut(text), format, kAnswer, types), (Reply{.calls = {{0, "f", json + "}"}}})) << text;
+    ToolCallParser parser(format, false, std::make_shared<ToolTypes>(types));
+    Reply reply;
+    parser.push(text, reply.text, reply.calls);
+    ASSERT_FALSE(parser.in_call()) << text;
+  }
+}
+
+TEST(TaggedCalls, AnEnforcedValueEndsOnlyWhereItsGrammarDoes) {
+  const ToolTypes types = {
+      {"f", {.named = {{"a", kStringType}, {"b", kArrayType}}, .enforced = true, .least_lengths = {{"a", 2}}}}};
+  const auto arguments = [&](std::string_view format, const std::string& text) {
+    return parse_pieces({text}, tool_format_named(format), kAnswer, types).calls.at(0).arguments;
+  };
+  EXPECT_EQ(
+      arguments("mimo", "<tool_call><function=f><parameter=a>é</parameter>\n<parameter=b>x</parameter>\n</function>"),
+      R"({"a": "é</parameter>\n<parameter=b>x"})");
+  EXPECT_EQ(
+      arguments("glm47",
+                R"(<tool_call>f<arg_key>b</arg_key><arg_value>["\"</arg_value><arg_key>"]</arg_value></tool_call>)"),
+      R"({"b": ["\"</arg_value><arg_key>"]})");
+}
+
+TEST(TaggedCalls, ABareCallStartsALineAndNamesATool) {
+  const ToolFormat& qwen = tool_format_named("qwen3_coder");
+  Dice dice;
+  for (int round = 0; round < 1000; ++round) {
+    const std::string text =
+        dice.text_of({"`<function=f>`", "so <function=f>", "<function=NAME>", "\n", "</function>"}, 6);
+    ASSERT_EQ(parse_pieces(dice.cut(text), qwen, kAnswer, {{"f", {}}}), (Reply{"", text}));
+    ASSERT_EQ(parse_pieces(dice.cut(text + ".\n<function=f></function>"), qwen, kAnswer, {{"f", {}}}),
+              (Reply{"", text + ".", {{0, "f", "{}"}}}));
+  }
+}
+
 TEST(TaggedCalls, ForgiveTheUsualSlips) {
   const ToolFormat& qwen = tool_format_named("qwen3_coder");
   const Calls calls = {{0, "f", R"({"a": 1})"}, {1, "g", "{}"}};
   const std::string f = "<function=f><parameter=a>1</parameter>";
-  EXPECT_EQ(parse("So\n" + f + "</function></tool_call><function=g></function>", qwen), (Reply{"", "So", calls}));
+  EXPECT_EQ(parse_pieces({"So\n" + f + "</function></tool_call><function=g></function>"}, qwen, kAnswer,
+                         {{"f", {}}, {"g", {}}}),
+            (Reply{"", "So", calls}));
   EXPECT_EQ(parse("<tool_call>" + f + "</tool_call><tool_call><function=g></tool_call>", qwen), (Reply{"", "", calls}));
-  EXPECT_EQ(parse("<tool_call>" + f + "Oh<function=g></function></tool_call>", qwen), (Reply{"", "Oh", calls}));
+  EXPECT_EQ(parse("<tool_call>" + f + "</function>Oh\n<tool_call><function=g></function></tool_call>", qwen),
+            (Reply{"", "Oh", calls}));
   EXPECT_EQ(
       parse("<|tool_calls_section_begin|> <|tool_call_begin|> g <|tool_call_argument_begin|> {} <|tool_call_end|>",
             tool_format_named("kimi_k2")),

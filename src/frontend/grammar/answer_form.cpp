@@ -202,7 +202,7 @@ std::vector<Tool> read_tools(const RequestFields& fields, GrammarCost& cost) {
   return tools;
 }
 
-std::shared_ptr<const ToolTypes> types_of_tools(const std::vector<Tool>& tools) {
+std::shared_ptr<ToolTypes> types_of_tools(const std::vector<Tool>& tools) {
   auto types = std::make_shared<ToolTypes>();
   for (const Tool& tool : tools) {
     types->emplace(tool.name, ParameterSchema(tool.parameters.json).types());
@@ -267,25 +267,28 @@ AnswerForm read_answer_form(const RequestFields& fields, const ServedModel& mode
     fields.reject("tools", "cannot be called: this model's format for tool calls is not one that the server knows");
   }
   form.only_one_call = !fields.flag("parallel_tool_calls", true) || form.named_tool;
-  if (form.calls->body == CallBody::kParameters) {
-    form.types = types_of_tools(tools);
-  }
-  const ToolUse use{form.calls, tools, form.only_one_call, &cost};
+  const auto types = form.calls->body == CallBody::kParameters ? types_of_tools(tools) : nullptr;
+  form.types = types;
   form.field = "tools";
-  if (choice != ToolChoice::kAuto) {
-    form.constraint = tool_calls(use);
-  } else if (format && !format->schema) {
+  const bool is_auto = choice == ToolChoice::kAuto;
+  if (is_auto && format && !format->schema) {
     fields.reject(format->field, "cannot be combined with `tools`");
+  }
+  if (is_auto && !format && std::ranges::all_of(tools, [](const Tool& tool) { return tool.parameters.lenient; })) {
+    return form;
+  }
+  cost.check("tools");
+  const ToolUse use{form.calls, tools, form.only_one_call, &cost, types.get()};
+  if (!is_auto) {
+    form.constraint = tool_calls(use);
   } else if (format) {
     form.field = format->field;
     form.constraint = tool_calls(use, format->schema);
-  } else if (std::ranges::any_of(tools, [](const Tool& tool) { return !tool.parameters.lenient; })) {
+  } else {
     form.constraint = tool_calls_if_any(use);
   }
-  if (form.constraint) {
-    cost.check("tools");
-    form.estimate = cost.estimate(form.constraint->grammar.source.size());
-  }
+  cost.check("tools");  // with the copies that the grammar has made
+  form.estimate = cost.estimate(form.constraint->grammar.source.size());
   return form;
 }
 

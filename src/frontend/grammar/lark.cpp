@@ -44,7 +44,8 @@ std::string call_rules(const ToolUse& use) {
   for (std::size_t i = 0; i < use.tools.size(); ++i) {
     const Tool& tool = use.tools[i];
     const std::string arguments = "arguments_" + std::to_string(i);
-    const std::string body = format.body == CallBody::kParameters ? parameters.add(tool) : json_rule(tool.parameters);
+    const std::string body = format.body == CallBody::kParameters ? parameters.add(tool, use.types->at(tool.name))
+                                                                  : json_rule(tool.parameters);
     alternatives.append(i == 0 ? "" : " | ").append(call_head(format, tool.name));
     if (!body.empty()) {
       alternatives.append(" ").append(arguments);
@@ -109,7 +110,12 @@ Constraint tool_calls(const ToolUse& use, const std::optional<Schema>& otherwise
 }
 
 Constraint tool_calls_if_any(const ToolUse& use) {
-  return {.grammar = {.source = "start: calls\n" + call_rules(use)}, .trigger = use.format, .calls = use.format};
+  Constraint constraint{
+      .grammar = {.source = "start: calls\n" + call_rules(use)}, .trigger = use.format, .calls = use.format};
+  for (const Tool& tool : use.tools) {
+    constraint.tools.push_back(tool.name);
+  }
+  return constraint;
 }
 
 }  // namespace moebius

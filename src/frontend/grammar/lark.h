@@ -27,6 +27,8 @@ struct ToolUse {
   std::span<const Tool> tools;
   bool only_one;
   GrammarCost* cost;  // that has the tools' schemas, and gets whatever else their grammar takes
+  ToolTypes*
+      types;  // that has the tools if the format tags arguments, and gets what the parser must know of the grammar
 };
 
 std::string lark_literal(std::string_view text);

@@ -38,12 +38,12 @@ std::string either(const std::vector<std::string>& alternatives) {
   return text + ")";
 }
 
-std::optional<std::uint32_t> length_in(const Json& schema, std::string_view name) {
+std::optional<std::size_t> length_in(const Json& schema, std::string_view name) {
   const Json* given = member_of(schema, name);
   if (given == nullptr || !given->is_number()) {
     return std::nullopt;
   }
-  return static_cast<std::uint32_t>(std::clamp(number_of(*given), 0.0, 1e9));
+  return static_cast<std::size_t>(std::clamp(number_of(*given), 0.0, 1e9));
 }
 
 // Points references at a copy of the root under "$defs", and notes which of the root's members they lead into.
@@ -61,10 +61,12 @@ void move_references(Json& value, std::set<std::string>& entered) {
 
 }  // namespace
 
-std::string ParameterRules::add(const Tool& tool) {
+std::string ParameterRules::add(const Tool& tool, ParameterTypes& types) {
   ParameterSchema schema(tool.parameters.json);
   tool_ = &tool;
   schema_ = &schema;
+  types_ = &types;
+  types.enforced = true;
   require_enforced(schema.object(), kNotOnArguments);
 
   std::set<std::string_view> required;
@@ -76,41 +78,61 @@ std::string ParameterRules::add(const Tool& tool) {
   std::string sequence;
   const auto add_parameter = [&](std::string_view name, const Json& value, bool is_required) {
     require_spellable(format_->parameter, name);
-    const std::string rule = parameter(lark_literal(std::string(format_->parameter.open).append(name)), value);
-    sequence.append(" ").append(rule).append(is_required ? "" : "?");
+    sequence.append(" ").append(parameter(name, value)).append(is_required ? "" : "?");
   };
   for (const auto& [name, value] : schema.properties()) {
     if (*value != false) {
       add_parameter(name, *value, required.erase(name) > 0);
     }
   }
+  const Json& others = schema.others();
   for (const std::string_view name : required) {
-    add_parameter(name, schema.others(), true);
+    add_parameter(name, others, true);
   }
-  if (sequence.empty() && schema.others() != false) {
-    sequence = parameter(lark_literal(format_->parameter.open) + " /[A-Za-z0-9_.-]{1,64}/", schema.others()) + "*";
+  if (sequence.empty() && others != false) {
+    sequence = parameter(std::nullopt, others) + "*";
   }
   return sequence;
 }
 
-std::string ParameterRules::parameter(std::string_view key, const Json& schema) {
+std::string ParameterRules::parameter(std::optional<std::string_view> name, const Json& schema) {
   Alternatives values;
   add_alternatives(schema.is_object() ? schema : empty_object(), 0, values);
   const CallElement& tags = format_->parameter;
   const std::string padding(format_->padding);
   const std::string_view close = trim(tags.close);
+  const bool marks_json = !format_->json_middle.empty();
+  const ValueTypes rivals = marks_json ? 0 : schema_->types_of(schema) & ~kStringType;
+  std::vector<std::string> strings;
+  for (const Json* string : values.strings) {
+    require_enforced(*string, kNotOnStrings);
+    if (std::string listed = listed_string(*string, rivals); !listed.empty()) {
+      strings.push_back(std::move(listed));
+      continue;
+    }
+    const std::optional<std::size_t> most = length_in(*string, "maxLength");
+    std::size_t least = length_in(*string, "minLength").value_or(0);
+    // The parser reads past a closing tag that comes too early, so no other value may be shorter.
+    const bool is_shortest = rivals == 0 || (rivals == kNullType && least <= std::string_view("null").size());
+    if (least > 0 && name && values.strings.size() == 1 && is_shortest && least <= most.value_or(least)) {
+      types_->least_lengths.emplace(*name, length_before_close(least));
+    } else if (std::exchange(least, 0) > 0) {
+      refuse_if_strict("minLength");
+    }
+    strings.push_back(free_string(least, most));
+  }
   std::vector<std::string> forms;
-  if (!values.strings.empty()) {
-    forms.push_back(lark_literal(std::string(tags.middle) + padding) + " " + either(values.strings));
+  if (!strings.empty()) {
+    forms.push_back(lark_literal(std::string(tags.middle) + padding) + " " + either(strings));
   }
   // Where no tag tells them apart, any string already spells every other value.
-  const bool marks_json = !format_->json_middle.empty();
-  if (!values.others.empty() && (marks_json || std::ranges::count(values.strings, any_string_) == 0)) {
+  if (!values.others.empty() && (marks_json || std::ranges::count(strings, any_string_) == 0)) {
     forms.push_back(lark_literal(std::string(marks_json ? format_->json_middle : tags.middle) + padding) + " " +
                     either(values.others) + " " + lark_literal(padding + std::string(close)));
   }
-  return define("parameter", "",
-                std::format("{} {} {}", key, either(forms), lark_literal(tags.close.substr(close.size()))));
+  const std::string key =
+      name ? lark_literal(std::string(tags.open).append(*name)) : lark_literal(tags.open) + " /[A-Za-z0-9_.-]{1,64}/";
+  return define("parameter", "", std::format("{} {} {}", key, either(forms), lark_literal(format_->parameter_gap())));
 }
 
 void ParameterRules::add_alternatives(const Json& schema, int depth, Alternatives& alternatives) {
@@ -125,7 +147,9 @@ void ParameterRules::add_alternatives(const Json& schema, int depth, Alternative
     return std::ranges::count_if(keywords, [&](std::string_view name) { return member_of(schema, name) != nullptr; });
   };
   std::vector<const Json*> parts = list_in(schema, schema.contains("anyOf") ? "anyOf" : "oneOf");
-  if (const std::vector<const Json*> all = list_in(schema, "allOf"); all.size() == 1) {
+  const std::vector<const Json*> all = list_in(schema, "allOf");
+  spend(parts.size() + all.size());
+  if (all.size() == 1) {
     parts = all;
   } else if (const Json* target = schema_->target_of(schema)) {
     parts = {target};
@@ -136,38 +160,62 @@ void ParameterRules::add_alternatives(const Json& schema, int depth, Alternative
     }
     return;
   }
-  alternatives.strings.push_back(string_value(schema));
+  alternatives.strings.push_back(&schema);
   if (types != kStringType) {
     alternatives.others.push_back(json_value(schema, types & ~kStringType));
   }
 }
 
-std::string ParameterRules::string_value(const Json& schema) {
-  require_enforced(schema, kNotOnStrings);
-  const std::string close = lark_literal(trim(format_->parameter.close));
-  const std::string ending = lark_literal(std::string(format_->padding).append(trim(format_->parameter.close)));
+std::string ParameterRules::listed_string(const Json& schema, ValueTypes types) {
+  const std::string early_ending = std::string(format_->parameter.close) + "<";
   const Json* only = member_of(schema, "const");
   std::vector<std::string> choices;
   for (const Json* choice : only != nullptr ? std::vector{only} : list_in(schema, "enum")) {
     spend(1);
-    if (choice->is_string()) {
-      choices.push_back(lark_literal(string_of(*choice)));
+    if (!choice->is_string()) {
+      continue;
     }
+    const std::string_view text = string_of(*choice);
+    if (!reads_as_string(text, types) ||
+        std::format("{}{}<", text, format_->padding).find(early_ending) != std::string::npos) {
+      refuse_if_strict(only != nullptr ? "const" : "enum");
+    }
+    choices.push_back(lark_literal(text));
   }
-  if (!choices.empty()) {
-    return define("CHOICE", "", either(choices) + " " + ending);
+  const std::string ending = lark_literal(std::string(format_->padding).append(trim(format_->parameter.close)));
+  return choices.empty() ? "" : define("CHOICE", "", either(choices) + " " + ending);
+}
+
+std::size_t ParameterRules::length_before_close(std::size_t least) const {
+  return least == 0 ? 0 : least + format_->padding.size();
+}
+
+// Counts are cheap for llguidance only as long as nothing is intersected with them.
+std::string ParameterRules::free_string(std::size_t least, std::optional<std::size_t> most) {
+  const std::string close = lark_literal(trim(format_->parameter.close));
+  const auto characters = [&](std::size_t from) {
+    return std::format("/(?s:.{{{},{}}})/", from, most ? std::to_string(*most) : "");
+  };
+  const std::size_t unpadded = length_before_close(least);
+  if (most) {
+    std::vector<std::string> forms;
+    if (unpadded <= *most) {
+      forms.push_back(characters(unpadded));
+    }
+    if (!format_->padding.empty()) {
+      forms.push_back(characters(least) + " " + lark_literal(format_->padding));
+    }
+    return define("text", "[lazy]", either(forms) + " " + close);
   }
-  const std::optional<std::uint32_t> least = length_in(schema, "minLength");
-  const std::optional<std::uint32_t> most = length_in(schema, "maxLength");
-  if (least || most) {
-    return define("text", "[lazy]",
-                  std::format("(/(?s:.{{{},{}}})/ & ~(/(?s:.*)/ {} /(?s:.*)/)) {}", least.value_or(0),
-                              most ? std::to_string(*most) : "", close, ending));
+  // After a closing tag the string may go on, though not with a tag, so that a misplaced one never becomes a part of
+  // it.
+  const std::string first = define("text", "[lazy]", characters(unpadded) + " " + close);
+  const std::string more = define("text", "[lazy]", R"(/[^<\n](?s:.*)/ )" + close);
+  std::string rule = define("string", "", std::format(R"({} ("\n"* {})*)", first, more));
+  if (least == 0) {
+    any_string_ = rule;
   }
-  if (any_string_.empty()) {
-    any_string_ = define("text", "[lazy]", "/(?s:.*)/ " + close);
-  }
-  return any_string_;
+  return rule;
 }
 
 // The value is a schema of its own, so it takes along what its references lead to.
@@ -202,11 +250,17 @@ std::string ParameterRules::json_value(const Json& schema, ValueTypes types) {
 
 void ParameterRules::require_enforced(const Json& schema, std::span<const std::string_view> keywords) const {
   for (const std::string_view keyword : keywords) {
-    if (!tool_->parameters.lenient && member_of(schema, keyword) != nullptr) {
-      throw ApiError::in_field("tools", std::format("cannot be enforced: this model's format for calls cannot keep to "
-                                                    "the `{}` in `{}`; remove it, or turn `strict` off",
-                                                    keyword, excerpt(tool_->name)));
+    if (member_of(schema, keyword) != nullptr) {
+      refuse_if_strict(keyword);
     }
+  }
+}
+
+void ParameterRules::refuse_if_strict(std::string_view keyword) const {
+  if (!tool_->parameters.lenient) {
+    throw ApiError::in_field("tools", std::format("cannot be enforced: this model's format for calls cannot keep to "
+                                                  "the `{}` in `{}`; remove it, or turn `strict` off",
+                                                  keyword, excerpt(tool_->name)));
   }
 }
 

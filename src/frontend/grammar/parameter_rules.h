@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <map>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -21,21 +22,26 @@ class ParameterRules {
   // `cost` has each tool's schema once, and gets the copies that are made of its parts.
   ParameterRules(const ToolFormat& format, GrammarCost& cost) : format_(&format), cost_(&cost) {}
 
-  // What matches the tool's arguments, given rules().
-  [[nodiscard]] std::string add(const Tool& tool);
+  // What matches the tool's arguments, given rules(). Notes in `types` how the parser is to read them.
+  [[nodiscard]] std::string add(const Tool& tool, ParameterTypes& types);
   [[nodiscard]] const std::string& rules() const { return rules_; }
 
  private:
   struct Alternatives {
-    std::vector<std::string> strings;  // each with the tag that closes it
-    std::vector<std::string> others;
+    std::vector<const Json*> strings;
+    std::vector<std::string> others;  // their rules
   };
 
-  [[nodiscard]] std::string parameter(std::string_view key, const Json& schema);
+  // With no name, it may have any.
+  [[nodiscard]] std::string parameter(std::optional<std::string_view> name, const Json& schema);
   void add_alternatives(const Json& schema, int depth, Alternatives& alternatives);
-  [[nodiscard]] std::string string_value(const Json& schema);
+  // These rules have the tag that closes the string. The first is empty if the schema lists no strings.
+  [[nodiscard]] std::string listed_string(const Json& schema, ValueTypes types);
+  [[nodiscard]] std::string free_string(std::size_t least, std::optional<std::size_t> most);
+  [[nodiscard]] std::size_t length_before_close(std::size_t least) const;
   [[nodiscard]] std::string json_value(const Json& schema, ValueTypes types);
   void require_enforced(const Json& schema, std::span<const std::string_view> keywords) const;
+  void refuse_if_strict(std::string_view keyword) const;
   std::string define(std::string_view kind, std::string_view attribute, std::string_view body);
   void spend(std::size_t bytes);
 
@@ -43,6 +49,7 @@ class ParameterRules {
   GrammarCost* cost_;
   const Tool* tool_ = nullptr;
   ParameterSchema* schema_ = nullptr;
+  ParameterTypes* types_ = nullptr;
   std::string rules_;
   std::string any_string_;                    // its rule, once one is needed
   std::map<std::string, std::string> names_;  // by the rule's body, which many parameters share

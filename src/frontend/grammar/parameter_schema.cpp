@@ -1,6 +1,9 @@
 #include "frontend/grammar/parameter_schema.h"
 
 #include <array>
+#include <charconv>
+#include <set>
+#include <string>
 #include <utility>
 
 namespace moebius {
@@ -40,6 +43,16 @@ ValueTypes union_of(const std::vector<const Json*>& items, const auto& types_of_
   return types;
 }
 
+std::string unescaped_step(std::string_view step) {
+  std::string name;
+  while (!step.empty()) {
+    const bool is_escape = step.starts_with("~0") || step.starts_with("~1");
+    name += step.starts_with("~1") ? '/' : step.front();
+    step.remove_prefix(is_escape ? 2 : 1);
+  }
+  return name;
+}
+
 }  // namespace
 
 std::vector<const Json*> list_in(const Json& schema, std::string_view name) {
@@ -58,9 +71,44 @@ ParameterSchema::ParameterSchema(std::string_view json) : root_(parse_object(jso
   }
 }
 
-std::vector<JsonMember> ParameterSchema::properties() const {
-  const Json* given = member_of(*object_, "properties");
-  return members_of(given != nullptr && kind_of(*given) == JsonKind::kObject ? *given : empty_object());
+std::vector<ParameterSchema::Declaration> ParameterSchema::declarations() {
+  std::vector<Declaration> found;
+  std::vector<std::pair<const Json*, bool>> parts = {{object_, false}};
+  std::set<const Json*> seen;
+  for (std::size_t i = 0; i < parts.size(); ++i) {
+    const auto [part, is_alternative] = parts[i];
+    if (part == nullptr || kind_of(*part) != JsonKind::kObject || !seen.insert(part).second) {
+      continue;
+    }
+    if (const Json* given = member_of(*part, "properties"); given != nullptr && kind_of(*given) == JsonKind::kObject) {
+      for (const JsonMember& property : members_of(*given)) {
+        found.push_back({property, part == object_, is_alternative});
+      }
+    }
+    parts.emplace_back(target_of(*part), is_alternative);
+    for (const std::string_view keyword : {"allOf", "anyOf", "oneOf"}) {
+      for (const Json* branch : list_in(*part, keyword)) {
+        parts.emplace_back(branch, is_alternative || keyword != "allOf");
+      }
+    }
+  }
+  return found;
+}
+
+std::vector<JsonMember> ParameterSchema::properties() {
+  std::vector<JsonMember> merged;
+  std::map<std::string_view, std::size_t> places;
+  std::size_t own = 0;
+  for (const Declaration& declaration : declarations()) {
+    const auto [place, is_new] = places.try_emplace(declaration.property.name, merged.size());
+    if (is_new) {
+      merged.push_back(declaration.property);
+      own += declaration.is_own ? 1 : 0;
+    } else if (place->second >= own) {
+      merged[place->second].value = &empty_object();
+    }
+  }
+  return merged;
 }
 
 const Json& ParameterSchema::others() const {
@@ -75,17 +123,27 @@ const Json* ParameterSchema::target_of(const Json& schema) {
   }
   const Json* target = root_.get();
   std::string_view path = string_of(*reference).substr(1);
-  while (path.starts_with('/') && target != nullptr && kind_of(*target) == JsonKind::kObject) {
-    const std::string_view name = path.substr(1, path.find('/', 1) - 1);
-    path.remove_prefix(1 + name.size());
-    const auto [members, is_new] = members_.try_emplace(target);
-    for (const JsonMember& member : members_of(is_new ? *target : empty_object())) {
-      members->second.emplace(member.name, member.value);
-    }
-    const auto found = members->second.find(name);
-    target = found == members->second.end() ? nullptr : found->second;
+  while (path.starts_with('/') && target != nullptr) {
+    const std::string_view step = path.substr(1, path.find('/', 1) - 1);
+    path.remove_prefix(1 + step.size());
+    target = step_into(*target, step);
   }
   return path.empty() ? target : nullptr;
+}
+
+const Json* ParameterSchema::step_into(const Json& parent, std::string_view step) {
+  if (kind_of(parent) == JsonKind::kList) {
+    std::size_t index = size_of(parent);
+    const char* end = std::from_chars(step.data(), step.data() + step.size(), index).ptr;
+    return end == step.data() + step.size() && index < size_of(parent) ? &item_of(parent, index) : nullptr;
+  }
+  const auto [members, is_new] = members_.try_emplace(&parent);
+  for (const JsonMember& member :
+       members_of(is_new && kind_of(parent) == JsonKind::kObject ? parent : empty_object())) {
+    members->second.emplace(member.name, member.value);
+  }
+  const auto found = members->second.find(unescaped_step(step));
+  return found == members->second.end() ? nullptr : found->second;
 }
 
 ValueTypes ParameterSchema::types_of(const Json& schema, int depth) {
@@ -116,8 +174,20 @@ ValueTypes ParameterSchema::types_of(const Json& schema, int depth) {
 
 ParameterTypes ParameterSchema::types() {
   ParameterTypes types{.others = types_of(others())};
-  for (const auto& [name, schema] : properties()) {
-    types.named.emplace(name, types_of(*schema));
+  std::map<std::string_view, ValueTypes> alternatives;
+  for (const Declaration& declaration : declarations()) {
+    const ValueTypes declared = types_of(*declaration.property.value);
+    ValueTypes& named = types.named.try_emplace(std::string(declaration.property.name), kAnyType).first->second;
+    if (!declaration.is_alternative) {
+      named &= declared;
+    } else if (declared != kAnyType) {
+      alternatives[declaration.property.name] |= declared;
+    }
+  }
+  // An alternative may say nothing of a parameter, so the others only stand in for a type that is not given.
+  for (const auto& [name, declared] : alternatives) {
+    ValueTypes& named = types.named.find(name)->second;
+    named = named == kAnyType ? declared : named;
   }
   return types;
 }

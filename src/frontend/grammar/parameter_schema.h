@@ -19,7 +19,8 @@ class ParameterSchema {
   [[nodiscard]] const Json& root() const { return *root_; }
   // What describes the arguments' object: the root, or what that refers to.
   [[nodiscard]] const Json& object() const { return *object_; }
-  [[nodiscard]] std::vector<JsonMember> properties() const;
+  // Its own, and then those of the schemas that it combines. One that several of those declare may be anything.
+  [[nodiscard]] std::vector<JsonMember> properties();
   // The schema of any other parameter.
   [[nodiscard]] const Json& others() const;
 
@@ -30,6 +31,15 @@ class ParameterSchema {
   [[nodiscard]] ParameterTypes types();
 
  private:
+  struct Declaration {
+    JsonMember property;
+    bool is_own;
+    bool is_alternative;  // it is under an "anyOf" or a "oneOf"
+  };
+
+  [[nodiscard]] std::vector<Declaration> declarations();
+  [[nodiscard]] const Json* step_into(const Json& parent, std::string_view step);
+
   std::shared_ptr<const Json> root_;
   const Json* object_;
   std::map<const Json*, ValueTypes> types_;

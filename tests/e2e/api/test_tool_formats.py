@@ -134,7 +134,7 @@ def test_a_call_that_the_model_begins_by_itself_is_held_to_the_grammar(name, tmp
     """Qwen3-Coder leaves out its first tag, DeepSeek-V3.2 has a token that runs past it, and the rest write no JSON."""
     head = CALLS[name].split(JSON)[0]
     pieces = {
-        "qwen3_coder": ["<function", "=plan", "oops"],
+        "qwen3_coder": ["<function", "=plan>", "oops"],
         "deepseek_v32": ["<｜DSML｜function_calls", ">\n", "oops"],
     }.get(name, [*cut(head), "oops"])
     write_tokenizer(tmp_path, TEMPLATE.replace("SIGNS", CALLS[name]), pieces)
@@ -165,6 +165,63 @@ def test_the_grammar_alone_makes_good_calls(served):
         assert any(len(calls_in(choice)) > 1 for choice in choices) == parallel
 
 
+def test_lengths_of_strings_are_enforced(served):
+    _, _, chats = served
+    request = {"model": "m", "messages": ASK, "tool_choice": "required", "parallel_tool_calls": False, **WILD, "n": 1}
+    request["extra_body"] = {"chat_template_kwargs": {"ending": "</think>"}}
+
+    def choice_for(bounds, max_tokens):
+        parameters = {
+            "properties": {"a": {"type": "string", **bounds}},
+            "required": ["a"],
+            "additionalProperties": False,
+        }
+        return chats.create(**request | {"max_tokens": max_tokens}, tools=[tool("f", parameters, strict=True)]).choices[
+            0
+        ]
+
+    for least, most in (2, 2), (10, 40):
+        ((_, arguments),) = calls_in(choice_for({"minLength": least, "maxLength": most}, 900))
+        assert least <= len(arguments["a"]) <= most
+    for bounds in {"minLength": 10, "maxLength": 500}, {"maxLength": 100000}, {"minLength": 200}:
+        assert choice_for(bounds, 220).message.tool_calls[0].function.name == "f"
+
+
+def test_types_are_found_in_branches_and_behind_pointers(served):
+    _, _, chats = served
+    string = {"type": "string"}
+    branch = {"properties": {"zip": string, "days": {"type": "integer"}}}
+    pointed = {"a/~": {"anyOf": [{"type": "null"}, string]}, "zip": {"$ref": "#/properties/a~1~0/anyOf/1"}}
+    for parameters in *({keyword: [{}, branch]} for keyword in ("allOf", "anyOf", "oneOf")), {"properties": pointed}:
+        reply = chats.create(model="m", messages=ASK, tools=[tool("plan", parameters)], temperature=0, max_tokens=50)
+        assert calls_in(reply.choices[0]) == [("plan", ARGUMENTS)]
+
+
+def test_quoted_tags_stay_text_with_and_without_a_grammar(tmp_path):
+    prose = "It writes `<function=save>`, as in\n<function=NAME> here."
+    content = '<config>\n  <parameter name="hot">true</parameter>\n  <x/>\n</config>\n'
+    pieces = [
+        *["It writes `<function", "=save>`, as in\n", "<function", "=NAME> here."],
+        "\n<function=save>",
+        f"\n<parameter=content>\n{content}\n</parameter>",
+        '\n<parameter=list>\n["a</parameter>b"]\n</parameter>',
+        "\n</function>\n</tool_call>",
+    ]
+    write_tokenizer(tmp_path, TEMPLATE.replace("SIGNS", CALLS["qwen3_coder"]), pieces)
+    script = [*range(OTHER_END + 1, OTHER_END + 1 + len(pieces)), END]
+    write_successors(tmp_path, [[ord("?"), *script]])
+    parameters = {"properties": {"content": {"type": "string"}, "list": {"type": "array"}}}
+    with Server(tmp_path, *FLAGS) as server:
+        for strict in False, True:
+            body = {"messages": ASK, "tools": [tool("save", parameters, strict=strict)], "temperature": 0}
+            (choice,) = server.post("/v1/chat/completions", body | {"max_tokens": 50, "parallel_tool_calls": False})[
+                "choices"
+            ]
+            (call,) = choice["message"]["tool_calls"]
+            assert (choice["message"]["content"], choice["finish_reason"]) == (prose, "tool_calls")
+            assert json.loads(call["function"]["arguments"]) == {"content": content, "list": ["a</parameter>b"]}
+
+
 @pytest.mark.parametrize("served", ["qwen3_coder"], indirect=True)
 def test_what_tags_cannot_express_is_refused(served):
     _, _, chats = served
@@ -172,10 +229,15 @@ def test_what_tags_cannot_express_is_refused(served):
     pattern = {"properties": {"a": {"type": "string", "pattern": "x"}}}
     chats.create(**request, tools=[tool("f", pattern)])
     wide = {"properties": {str(i): {"$ref": "#/$defs/A"} for i in range(200)}, "$defs": {"A": {"const": "a" * 50000}}}
+    others = {"type": "string", "allOf": [True] * 3000}
+    repeated = {"required": [str(i) for i in range(1500)], "additionalProperties": others}
     for bad, complaint in [
         (tool("f", pattern, strict=True), "`pattern` in `f`"),
         (tool("f", {"properties": {"a<b": {}}}), "cannot spell the name `a<b`"),
         (tool("f", wide), "too costly"),
+        (tool("f", {"properties": {"a": {"enum": ["123", 5]}}}, strict=True), "`enum` in `f`"),
+        (tool("f", {"properties": {"a": {"minLength": 9}}}, strict=True), "`minLength` in `f`"),
+        (tool("f", repeated), "too costly"),
     ]:
         with pytest.raises(openai.BadRequestError, match=complaint):
             chats.create(**request, tools=[bad])
