@@ -7,6 +7,7 @@ import torch
 import transformers
 from checkpoints import make_model
 from parity import Judge, Reference, complete_together, mean_errors
+from quantized import write_quantized, write_source
 from serving import Server
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -72,6 +73,16 @@ def test_every_layout_agrees_with_the_rendering(tmp_path, device):
     model = make_model("qwen3_moe")
     tokens = 64 if device == "cpu" else 240
     judge_of(model, tmp_path).check_server(device, 4, random_prompts(model), tokens, start=start)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_every_layout_agrees_with_quantized_weights_too(tmp_path, device):
+    written = write_quantized(tmp_path, write_source(tmp_path / "source"), "gptq")
+    judge = Judge(written.plain, margin=MARGIN)
+    judge.bf16 = rendering(written.plain)
+    prompts = random_prompts(judge.fp32.model)
+    tokens = 64 if device == "cpu" else 240
+    judge.check_server(device, 4, prompts, tokens, start=lambda _, *flags: start(written.folder, *flags))
 
 
 @pytest.mark.parametrize("device", DEVICES)
