@@ -27,12 +27,12 @@ struct Block {
   static constexpr bool kGated = kKind == GemmKind::kGateUp;
   static constexpr int kFeatures = kGated ? kLines / 2 : kLines;
   static constexpr int kStrips = kLines / kStrip;
-  static constexpr int kOctads = kTokens / 8;    // eights of tokens, which is what a product takes
-  static constexpr int kSumStride = kLines + 4;  // of a warp's sums, [token][line], which reuse its ring
+  static constexpr int kTokenBlocks = kTokens / 8;  // eights of tokens, which is what a product takes
+  static constexpr int kSumStride = kLines + 4;     // of a warp's sums, [token][line], which reuse its ring
   static constexpr int kRingBytes = std::max(kStages * P::kBytes, kTokens * kSumStride * 4);
 
-  using Inputs = uint4[kOctads][kSteps];
-  using Sums = float[kOctads][kStrips][4];
+  using Inputs = uint4[kTokenBlocks][kSteps];
+  using Sums = float[kTokenBlocks][kStrips][4];
 
   __device__ static StackedRow row_of_line(const Gemm& gemm, int line) {
     const int first = blockIdx.x * kFeatures;
@@ -129,20 +129,21 @@ __device__ void multiply_patch(SharedAddress patch, const typename B::Inputs& in
         }
       }
 #pragma unroll
-      for (int octad = 0; octad < B::kOctads; ++octad) {
-        multiply_step<Decoder::kLeavesFactor>(sums[octad][strip], fragments_of(pairs, factors), inputs[octad][step]);
+      for (int block = 0; block < B::kTokenBlocks; ++block) {
+        multiply_step<Decoder::kLeavesFactor>(sums[block][strip], fragments_of(pairs, factors), inputs[block][step]);
       }
     }
   }
 }
 
 template <typename B>
-__device__ void load_inputs(const Bf16* const (&tokens)[B::kOctads], int column, int end, typename B::Inputs& inputs) {
+__device__ void load_inputs(const Bf16* const (&tokens)[B::kTokenBlocks], int column, int end,
+                            typename B::Inputs& inputs) {
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
 #pragma unroll
-    for (int octad = 0; octad < B::kOctads; ++octad) {
-      inputs[octad][step] = step * kBand < end - column ? load_vector(tokens[octad] + column, step * 4) : uint4{};
+    for (int block = 0; block < B::kTokenBlocks; ++block) {
+      inputs[block][step] = step * kBand < end - column ? load_vector(tokens[block] + column, step * 4) : uint4{};
     }
   }
 }
@@ -158,10 +159,10 @@ __device__ void write_sums(const Gemm& gemm, const typename B::Sums& sums, const
   float* own = shared_pointer<float>(shared_base() + (warp_index() * B::kRingBytes)) + (lane % 4 * 2 * B::kSumStride) +
                (lane / 4);
 #pragma unroll
-  for (int octad = 0; octad < B::kOctads; ++octad) {
+  for (int block = 0; block < B::kTokenBlocks; ++block) {
 #pragma unroll
     for (int i = 0; i < B::kStrips * 4; ++i) {
-      own[(((octad * 8) + (i % 2)) * B::kSumStride) + (i / 2 * 8)] = sums[octad][i / 4][i % 4];
+      own[(((block * 8) + (i % 2)) * B::kSumStride) + (i / 2 * 8)] = sums[block][i / 4][i % 4];
     }
   }
   __syncthreads();
@@ -195,16 +196,16 @@ __device__ void write_sums(const Gemm& gemm, const typename B::Sums& sums, const
 template <typename B>
 __device__ void multiply_tile(const Gemm& gemm, const TokenTile& tile, int split_depth) {
   constexpr GemmKind kKind = B::kKind;
-  constexpr bool kLooksAhead = B::kOctads == 1;  // for which there are registers to spare
+  constexpr bool kLooksAhead = B::kTokenBlocks == 1;  // for which there are registers to spare
   const SharedAddress ring = shared_base() + (warp_index() * B::kRingBytes);
   const int stride = blockDim.x / 32 * kDepth;
   const int first = (blockIdx.z * split_depth) + (warp_index() * kDepth);
   const int end = min(static_cast<int>(blockIdx.z + 1) * split_depth, gemm.depth);
-  const auto row_of_octad = [&](int octad) {
-    return output_row<kKind>(gemm, tile, min((octad * 8) + (lane_index() / 4), tile.count - 1));
+  const auto row_of_block = [&](int block) {
+    return output_row<kKind>(gemm, tile, min((block * 8) + (lane_index() / 4), tile.count - 1));
   };
 
-  const int row = row_of_octad(0);
+  const int row = row_of_block(0);
   Fetcher<B> fetcher(gemm, tile.expert, first, stride);
 #pragma unroll 1
   for (int stage = 0; stage < kStages; ++stage) {
@@ -215,10 +216,10 @@ __device__ void multiply_tile(const Gemm& gemm, const TokenTile& tile, int split
   }
   const StackedRow at = B::row_of_line(gemm, lane_index() % B::kLines);
   const float factor = last_factor<typename B::Decoder>(gemm.weights[at.matrix], tile.expert, at.row);
-  const Bf16* tokens[B::kOctads];
+  const Bf16* tokens[B::kTokenBlocks];
 #pragma unroll
-  for (int octad = 0; octad < B::kOctads; ++octad) {
-    tokens[octad] = row_of(gemm.inputs, input_row<kKind>(gemm, octad == 0 ? row : row_of_octad(octad)), gemm.depth) +
+  for (int block = 0; block < B::kTokenBlocks; ++block) {
+    tokens[block] = row_of(gemm.inputs, input_row<kKind>(gemm, block == 0 ? row : row_of_block(block)), gemm.depth) +
                     (lane_index() % 4 * 8);
   }
   if constexpr (!B::kGated) {
@@ -252,7 +253,8 @@ __device__ void multiply_tile(const Gemm& gemm, const TokenTile& tile, int split
 }
 
 template <typename B>
-__global__ __maxnreg__(B::kOctads > 1 ? 128 : 96) void gemm_kernel(const __grid_constant__ Gemm gemm, int split_depth) {
+__global__ __maxnreg__(B::kTokenBlocks > 1 ? 128 : 96) void gemm_kernel(const __grid_constant__ Gemm gemm,
+                                                                        int split_depth) {
   // The groups come from the kernel before gate-up, and are complete when gate-up releases down.
   if constexpr (B::kGated) {
     await_inputs();
