@@ -33,6 +33,7 @@ struct Request {
   std::vector<TokenBias> logit_bias;  // added before the penalties; of two for one token, the last counts
   bool masked = false;                // each token, the first too, awaits a mask of those allowed
   bool wants_routed_experts = false;  // needs Capacity::routed_experts_per_row
+  int priority = 0;                   // lower runs sooner
 };
 
 enum class Finish : std::uint8_t {
