@@ -105,17 +105,16 @@ class Rank {
   std::unique_ptr<Ops> ops_ = make_ops(queue(), memory_);
 };
 
-constexpr Dimensions kQwen30B{.hidden = 2048,
-                              .query_heads = 32,
-                              .kv_heads = 4,
-                              .head_size = 128,
-                              .experts = 128,
-                              .experts_per_token = 8,
-                              .expert_width = 768,
-                              .vocabulary = 151936,
-                              .vocabulary_shard = 151936,
-                              .max_tp_rows = kMaxRows,
-                              .max_samples = 256};
+constexpr int kMaxSamples = 256;
+const Dimensions kQwen30B{.hidden = 2048,
+                          .mixers = {{.query_heads = 32, .kv_heads = 4, .head_size = 128, .value_size = 128}},
+                          .experts = 128,
+                          .experts_per_token = 8,
+                          .expert_width = 768,
+                          .vocabulary = 151936,
+                          .vocabulary_shard = 151936,
+                          .max_tp_rows = kMaxRows,
+                          .max_samples = kMaxSamples};
 
 // Choices among all of a model's experts, of which the rank has the first `own`. Skewed ones follow Zipf's law.
 std::vector<std::int32_t> draw_choices(std::mt19937& generator, int tokens, int own, bool skewed) {
@@ -197,7 +196,7 @@ void time_all_experts(const Format& format) {
 
 // A few random blocks, over and over.
 std::byte* random_cache(Rank& rank, KvFormat format, std::size_t blocks) {
-  const int head_size = kQwen30B.head_size;
+  const int head_size = kQwen30B.mixers[0].head_size;
   const std::size_t block_bytes = kv_block_bytes(format, head_size);
   if (format == KvFormat::kBf16) {
     return reinterpret_cast<std::byte*>(rank.random(static_cast<int>(blocks), kKvBlockLines * head_size));
@@ -237,23 +236,24 @@ void time_attention(int requests, int tokens, int new_tokens, KvFormat format) {
     }
   }
   const int rows = static_cast<int>(positions.size());
-  const Norm norm{rank.random(1, d.head_size, 1.7F), 1e-6F};
-  Attention attention{.qkv = rank.random(rows, (d.query_heads + (2 * d.kv_heads)) * d.head_size),
-                      .outputs = rank.workspace().attended,
-                      .query_heads = d.query_heads,
-                      .kv_heads = d.kv_heads,
-                      .head_size = d.head_size,
-                      .query_norm = norm,
-                      .key_norm = norm,
-                      .rope_frequencies = rank.put(std::vector(d.head_size / 2, 0.01F)),
-                      .scale_log2 = 0.1275F,
-                      .kv = {nullptr, rank.put(table), pages_per_slot, format},
-                      .batch = {rows, prefill ? 0 : rows, prefill ? requests : 0, rank.put(positions), rank.put(slots),
-                                rank.put(chunks)},
-                      .counter = rank.workspace().tile_counter};
+  const Norm norm{rank.random(1, d.mixers[0].head_size, 1.7F), 1e-6F};
+  Attention attention{
+      .qkv = rank.random(rows, (d.mixers[0].query_heads + (2 * d.mixers[0].kv_heads)) * d.mixers[0].head_size),
+      .outputs = rank.workspace().attended,
+      .query_heads = d.mixers[0].query_heads,
+      .kv_heads = d.mixers[0].kv_heads,
+      .head_size = d.mixers[0].head_size,
+      .query_norm = norm,
+      .key_norm = norm,
+      .rope_frequencies = rank.put(std::vector(d.mixers[0].head_size / 2, 0.01F)),
+      .scale_log2 = 0.1275F,
+      .kv = {nullptr, rank.put(table), pages_per_slot, format},
+      .batch = {rows, prefill ? 0 : rows, prefill ? requests : 0, rank.put(positions), rank.put(slots),
+                rank.put(chunks)},
+      .counter = rank.workspace().tile_counter};
   std::vector<std::byte*> caches(requests * tokens > 1 << 18 ? 2 : kLayers);
   for (std::byte*& cache : caches) {
-    cache = random_cache(rank, format, table.size() * d.kv_heads);
+    cache = random_cache(rank, format, table.size() * d.mixers[0].kv_heads);
   }
   const double time = rank.microseconds([&](int layer) {
     attention.kv.pages = caches[layer % caches.size()];
@@ -279,7 +279,7 @@ void time_all_attention() {
 }
 
 void time_sampling() {
-  constexpr int kRows = kQwen30B.max_samples;
+  constexpr int kRows = kMaxSamples;
   Rank rank(kQwen30B, 2);
   float* logits = rank.take<float>(std::size_t{kRows} * kQwen30B.vocabulary);
   const int hidden = kQwen30B.hidden;

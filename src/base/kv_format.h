@@ -1,6 +1,6 @@
 // How the KV cache holds keys and values. A block is one KV head of one page, and has all that is needed to read it:
 //
-//   BF16  [K, V][kPageTokens][head_size]
+//   BF16  keys [kPageTokens][head_size], then values [kPageTokens][value_size]
 //   FP8   the same in E4M3, then the scales that multiply them, [K, V][kPageTokens] in BF16, then padding
 #pragma once
 
@@ -19,13 +19,17 @@ inline constexpr int kKvBlockLines = 2 * kPageTokens;  // a line is one token's 
 
 constexpr int kv_line_bytes(KvFormat format, int head_size) { return (format == KvFormat::kFp8 ? 1 : 2) * head_size; }
 
-constexpr int kv_scales_offset(int head_size) { return kKvBlockLines * kv_line_bytes(KvFormat::kFp8, head_size); }
+constexpr int kv_scales_offset(int head_size, int value_size) {
+  return kPageTokens * kv_line_bytes(KvFormat::kFp8, head_size + value_size);
+}
+constexpr int kv_scales_offset(int head_size) { return kv_scales_offset(head_size, head_size); }
 
 // A GPU reads blocks that start at multiples of 128 bytes 5% faster, which is worth FP8's padding.
-constexpr int kv_block_bytes(KvFormat format, int head_size) {
-  const int scale_bytes = format == KvFormat::kFp8 ? sizeof(Bf16) : 0;
-  return round_up(kKvBlockLines * (kv_line_bytes(format, head_size) + scale_bytes), 128);
+constexpr int kv_block_bytes(KvFormat format, int head_size, int value_size) {
+  const int scale_bytes = format == KvFormat::kFp8 ? kKvBlockLines * sizeof(Bf16) : 0;
+  return round_up((kPageTokens * kv_line_bytes(format, head_size + value_size)) + scale_bytes, 128);
 }
+constexpr int kv_block_bytes(KvFormat format, int head_size) { return kv_block_bytes(format, head_size, head_size); }
 
 // The scale of a line whose largest magnitude is `largest`. That one becomes E4M3's largest number, and so is kept as
 // exactly as the scale is, which matters where one channel dwarfs the rest. A checkpoint's scale, `given`, is taken

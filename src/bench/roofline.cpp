@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <initializer_list>
 
-#include "layout/sharding.h"
+#include "base/cache_blocks.h"
+#include "layout/cache_map.h"
+#include "model/tensors.h"
 
 namespace moebius {
 namespace {
@@ -15,16 +17,55 @@ struct Use {
   double rows;
 };
 
+double least_seconds(double bytes, double flops, const Ceilings& ceilings) {
+  return std::max(bytes / ceilings.read_bytes_per_second, flops / ceilings.flops_per_second);
+}
+
+// Those that the layer lacks are left out.
 double products_seconds(const ModelSpec& model, int layer, const Ceilings& ceilings, std::initializer_list<Use> uses) {
   double bytes = 0.0;
   double flops = 0.0;
   for (const Use& use : uses) {
-    const Tensor tensor = describe_tensor(model, use.role, layer);
-    const double weights = 1.0 * tensor.rows * tensor.columns;
-    bytes += weights == 0.0 ? 0.0 : use.copies * weights * bytes_per_weight(tensor.format, tensor.columns);
-    flops += 2.0 * use.rows * weights / (tensor.format.fp8_inputs ? ceilings.fp8_speedup : 1.0);
+    if (use.role == Role::kHead || tensor_kind(use.role).exists(model, layer)) {
+      const Tensor tensor = describe_tensor(model, use.role, layer);
+      const double weights = 1.0 * tensor.rows * tensor.columns;
+      bytes += use.copies * weights * bytes_per_weight(tensor.format, tensor.columns);
+      flops += 2.0 * use.rows * weights / (tensor.format.fp8_inputs ? ceilings.fp8_speedup : 1.0);
+    }
   }
-  return std::max(bytes / ceilings.read_bytes_per_second, flops / ceilings.flops_per_second);
+  return least_seconds(bytes, flops, ceilings);
+}
+
+// The pairs of a new token and one that it sees, in one request, if none sees more than `reach`.
+double pairs_seen(const StepWork& work, double reach) {
+  const double growing = std::clamp<double>(reach - work.cached_tokens, 0.0, work.new_tokens);
+  return (growing * (work.cached_tokens + (growing / 2))) + ((work.new_tokens - growing) * reach);
+}
+
+// A mixer's work between its projections. `copies` is how many ranks read each block.
+double mixing_seconds(const Mixer& mixer, double copies, const StepWork& work, const Ceilings& ceilings) {
+  const double blocks = copies * work.requests * cached_heads(mixer);
+  if (mixer.kind == Mixer::Kind::kDelta) {  // a state is read and written, and takes three products for each token
+    return least_seconds(blocks * kDeltaBlockBytes * (work.cached_tokens > 0 ? 2 : 1),
+                         6.0 * blocks * work.new_tokens * mixer.head_size * mixer.value_size, ceilings);
+  }
+  const double context = work.cached_tokens + work.new_tokens;
+  const int limit = std::max(mixer.window, mixer.indexer.tokens);
+  const double reach = limit > 0 ? limit : context;
+  const bool is_latent = mixer.kind == Mixer::Kind::kLatent;
+  const int page_bytes = is_latent ? LatentBlock(work.kv_format, false).bytes
+                                   : kv_block_bytes(mixer.window > 0 ? KvFormat::kBf16 : work.kv_format,
+                                                    mixer.head_size, mixer.value_size);
+  // A decode reads latents as they are, which makes its heads wider. A prefill could expand them first.
+  const int width =
+      is_latent && work.new_tokens == 1 ? (2 * kLatentSize) + kLatentRopeSize : mixer.head_size + mixer.value_size;
+  double seconds = least_seconds(blocks * std::min(context, reach + work.new_tokens - 1) * page_bytes / kPageTokens,
+                                 2.0 * mixer.query_heads * width * work.requests * pairs_seen(work, reach), ceilings);
+  if (mixer.indexer.heads > 0 && context > reach) {
+    seconds += least_seconds(blocks * context * kIndexSize * sizeof(Bf16),
+                             2.0 * blocks * mixer.indexer.heads * kIndexSize * pairs_seen(work, context), ceilings);
+  }
+  return seconds;
 }
 
 }  // namespace
@@ -34,31 +75,37 @@ double roofline_seconds(const ModelSpec& model, int ranks, Layout layout, const 
   const bool tp = layout == Layout::kTp;
   const double busy_ranks = tp ? ranks : std::min(ranks, work.requests);
   const double copies = tp ? 1.0 : busy_ranks;  // of what EP does not divide
-  const double kv_copies = tp ? shard_model(model, ranks).kv_replicas : 1.0;
   const double tokens = 1.0 * work.requests * work.new_tokens;
   const double pairs = tokens * model.experts_per_token;
   const double experts = work.experts_used * model.layers / std::max(model.expert_layers({0, model.layers}), 1);
+  const CacheMap cache(model, {.ranks = ranks});
 
-  const double token_bytes = 1.0 * model.kv_heads * kv_block_bytes(work.kv_format, model.head_size) / kPageTokens;
-  const double kv_bytes = kv_copies * token_bytes * work.requests * (work.cached_tokens + work.new_tokens);
-  const double attention_flops =
-      4.0 * model.query_heads * model.head_size * tokens * (work.cached_tokens + (work.new_tokens / 2.0));
-  double seconds =
-      model.layers * std::max(kv_bytes / ceilings.read_bytes_per_second, attention_flops / ceilings.flops_per_second);
-
+  double seconds = 0.0;
   for (int layer = 0; layer < model.layers; ++layer) {
     const auto add = [&](std::initializer_list<Use> uses) {
       seconds += products_seconds(model, layer, ceilings, uses);
     };
+    const CacheGroup& group = cache.groups()[cache.group_of(layer)];
+    const double kv_copies = tp ? 1.0 * group.tp_blocks(ranks) / group.heads : 1.0;
+    seconds += mixing_seconds(model.mixer(layer), kv_copies, work, ceilings);
     add({{Role::kQuery, copies, tokens},
          {Role::kKey, copies * kv_copies, tokens},
-         {Role::kValue, copies * kv_copies, tokens}});
-    add({{Role::kOutput, copies, tokens}});
+         {Role::kValue, copies * kv_copies, tokens},
+         {Role::kQueryDown, busy_ranks, tokens},
+         {Role::kLatentDown, busy_ranks, tokens},
+         {Role::kIndexKey, busy_ranks, tokens},
+         {Role::kIndexWeights, busy_ranks, tokens}});
+    add({{Role::kQueryUp, copies, tokens}, {Role::kIndexQuery, busy_ranks, tokens}, {Role::kLatentUp, copies, tokens}});
+    add({{Role::kDeltaQuery, copies, tokens},
+         {Role::kDeltaKey, copies, tokens},
+         {Role::kDeltaValue, copies, tokens},
+         {Role::kDeltaGate, copies, tokens},
+         {Role::kDeltaBeta, busy_ranks, tokens},
+         {Role::kDeltaDecay, busy_ranks, tokens}});
+    add({{Role::kOutput, copies, tokens}, {Role::kDeltaOutput, copies, tokens}});
     add({{Role::kMlpGate, copies, tokens}, {Role::kMlpUp, copies, tokens}, {Role::kMlpDown, copies, tokens}});
-    if (model.has_experts(layer)) {
-      add({{Role::kRouter, busy_ranks, tokens}});
-      add({{Role::kGate, experts, pairs}, {Role::kUp, experts, pairs}, {Role::kDown, experts, pairs}});
-    }
+    add({{Role::kRouter, busy_ranks, tokens}});
+    add({{Role::kGate, experts, pairs}, {Role::kUp, experts, pairs}, {Role::kDown, experts, pairs}});
   }
   return seconds + products_seconds(model, 0, ceilings, {{Role::kHead, 1.0, 1.0 * work.requests}});
 }

@@ -1,5 +1,5 @@
 // The least time that a step could take: for each operation its bytes over the read rate, or its arithmetic over the
-// product rate, whichever is more. Only weights and KV count as bytes, once for each rank that needs a copy.
+// product rate, whichever is more. Only weights, KV and states count as bytes, once for each rank that needs a copy.
 #pragma once
 
 #include "base/kv_format.h"

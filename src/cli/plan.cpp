@@ -29,6 +29,9 @@ ReportJson row_of(const std::string& system, const Deployment& deployment) {
   for (const Layout layout : kLayouts) {
     if (capacity.runs(layout)) {
       row[std::format("{}_tokens", name(layout))] = capacity.total_pages(layout) * kPageTokens;
+      if (capacity.has_states()) {
+        row[std::format("{}_states", name(layout))] = capacity.total_states(layout);
+      }
       row[std::format("{}_step_tokens", name(layout))] =
           layout == Layout::kTp ? capacity.tp_step_tokens : capacity.ep_step_tokens;
     }
@@ -43,6 +46,9 @@ void report_overhead(const Deployment& switching, const MemoryLimits& limits, De
   options.switching = false;
   options.max_num_batched_tokens = switching.capacity.ep_step_tokens;
   options.kv_cache_tokens = switching.capacity.total_pages(Layout::kEp) * kPageTokens;
+  if (switching.capacity.has_states()) {
+    options.state_cache_size = switching.capacity.total_states(Layout::kEp);
+  }
   const std::size_t bytes =
       switching.memory.total_bytes - fit_to_memory(limits, switching.model, options).memory.total_bytes;
   const double share = static_cast<double>(bytes) / static_cast<double>(switching.memory.total_bytes);
@@ -55,8 +61,13 @@ void report_overhead(const Deployment& switching, const MemoryLimits& limits, De
 void report_switch(const Deployment& deployment, Report& report) {
   const auto& [model, sharding, capacity, memory] = deployment;
   const std::size_t weight_bytes = expert_bytes_sent(model, sharding, {0, model.layers}) * sharding.ranks;
-  const std::size_t to_ep = memory.kv_block_bytes / kPageTokens * model.kv_heads * model.layers;
-  const std::size_t to_tp = to_ep * sharding.kv_replicas;
+  const std::size_t to_ep = memory.cache.page_bytes() / kPageTokens;
+  std::size_t to_tp = 0;
+  std::size_t state_to_tp = 0;
+  for (const CacheGroup& group : memory.cache.groups()) {
+    const std::size_t bytes = group.block_bytes * group.layers * group.tp_blocks(sharding.ranks);
+    (group.holds_states ? state_to_tp : to_tp) += group.holds_states ? bytes : bytes / kPageTokens;
+  }
   const std::size_t tokens = std::size_t{1} * capacity.tp_pages * kPageTokens;
   report.say(
       std::format("On all ranks together a switch moves {:.2f} GiB of experts, and for each cached token {:.1f} KiB of "
@@ -64,9 +75,15 @@ void report_switch(const Deployment& deployment, Report& report) {
                   "{:.1f} KiB to TP. With TP's cache full, that is {:.2f} or {:.2f} GiB.",
                   to_gib(weight_bytes), static_cast<double>(to_ep) / 1024, static_cast<double>(to_tp) / 1024,
                   to_gib(to_ep * tokens), to_gib(to_tp * tokens)));
-  report.set(
-      "switch",
-      {{"weight_bytes", weight_bytes}, {"kv_bytes_per_token_to_ep", to_ep}, {"kv_bytes_per_token_to_tp", to_tp}});
+  ReportJson moved{
+      {"weight_bytes", weight_bytes}, {"kv_bytes_per_token_to_ep", to_ep}, {"kv_bytes_per_token_to_tp", to_tp}};
+  if (capacity.has_states()) {
+    report.say(std::format("It also moves each request's state: {:.1f} MiB to EP or {:.1f} MiB to TP.",
+                           1024 * to_gib(memory.cache.state_bytes()), 1024 * to_gib(state_to_tp)));
+    moved["state_bytes_to_ep"] = memory.cache.state_bytes();
+    moved["state_bytes_to_tp"] = state_to_tp;
+  }
+  report.set("switch", moved);
 }
 
 }  // namespace
@@ -86,13 +103,17 @@ void show_plan(const PlanOptions& options) {
                          options.gpu_bytes * kPerGib, ranks, to_gib(limits->max_arena_bytes())));
   report.set("weight_formats", describe_formats(model));
   report.say(std::format("The weights are {}.", describe_formats(model)));
-  report.begin_table("systems", {{"system   ", "system"},
-                                 {"weights GiB", "weight_bytes", 2, kPerGib},
-                                 {"KV GiB", "kv_bytes", 2, kPerGib},
-                                 {"buffers GiB", "buffer_bytes", 2, kPerGib},
-                                 {"tokens in TP", "tp_tokens"},
-                                 {"tokens in EP", "ep_tokens"},
-                                 {"longest request", "max_model_len"}});
+  std::vector<Column> columns{{"system   ", "system"},
+                              {"weights GiB", "weight_bytes", 2, kPerGib},
+                              {"KV GiB", "kv_bytes", 2, kPerGib},
+                              {"buffers GiB", "buffer_bytes", 2, kPerGib},
+                              {"tokens in TP", "tp_tokens"},
+                              {"tokens in EP", "ep_tokens"},
+                              {"longest request", "max_model_len"}};
+  if (model.has_states()) {
+    columns.insert(columns.end(), {{"states in TP", "tp_states"}, {"states in EP", "ep_states"}});
+  }
+  report.begin_table("systems", columns);
   std::optional<Deployment> switching;
   std::vector<std::string> refusals;
   const std::array<std::optional<Layout>, 3> systems{std::nullopt, Layout::kTp, Layout::kEp};

@@ -5,11 +5,11 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "base/kv_format.h"
 #include "base/limits.h"
 #include "base/logits_processors.h"
 #include "base/numbers.h"
 #include "base/packed_matrix.h"
+#include "base/routing.h"
 #include "base/sampling.h"
 
 namespace moebius {
@@ -31,6 +31,7 @@ struct Matrix {
 struct Norm {
   const Bf16* weight = nullptr;  // null where a model has no such norm
   float epsilon = 0.0F;
+  float offset = 0.0F;  // added to each weight, in FP32
 };
 
 // The hidden state between blocks: the residual stream, and its RMSNorm, which the next block reads.
@@ -74,49 +75,20 @@ struct Batch {
   const std::int32_t* positions = nullptr;  // [rows]
   const std::int32_t* slots = nullptr;      // [rows]: the request's row of the page table
   const Chunk* chunks = nullptr;            // [chunk_count], in row order, covering every row past the decode rows
-};
 
-// One layer of the KV cache as [page][local KV head] blocks. Slots past a request's last token may hold anything, NaN
-// included.
-struct KvLayer {
-  std::byte* pages = nullptr;
-  const std::int32_t* page_table = nullptr;  // [slot][pages_per_slot]
-  int pages_per_slot = 0;
-  KvFormat format = KvFormat::kBf16;
-  const Bf16* given_scales = nullptr;  // in FP8, [local KV head][K, V] for kv_scale, or null for zeros
-};
-
-// The rank's heads. Query head h uses KV head h / (query heads / KV heads), counted within these matrices.
-struct AttentionWeights {
-  Matrix query;   // [query heads * head_size][hidden]
-  Matrix key;     // [KV heads * head_size][hidden]
-  Matrix value;   // as key
-  Matrix output;  // [hidden][query heads * head_size]
-  Norm query_norm;
-  Norm key_norm;
-  const float* rope_frequencies = nullptr;  // [head_size / 2]; dimension i turns with i + head_size / 2
-  float scale = 1.0F;
-
-  // One value for each row of the matrix. The first three come together or not at all.
-  const Bf16* query_bias = nullptr;
-  const Bf16* key_bias = nullptr;
-  const Bf16* value_bias = nullptr;
-  const Bf16* output_bias = nullptr;
-
-  // If so, `query` and `key`, their biases and their norms have all of the model's heads, each norm takes them as one
-  // vector, and the rank goes on with its own, which start at these.
-  bool norms_span_heads = false;
-  int first_query_head = 0;
-  int first_kv_head = 0;
-
-  // What an FP8 cache takes off the keys' slow channels; see is_slow_channel. A norm leaves no constant to take off.
-  [[nodiscard]] constexpr const Bf16* key_offsets() const { return key_norm.weight == nullptr ? key_bias : nullptr; }
+  // [rows], if the model has states. A decode row or a chunk starts from the state that its first row reads, or at
+  // position 0 from none. Its last row writes a state, and so may others that end a page; the rest have -1. Only the
+  // last may write the state that was read. No two rows write one state, and no other chunk or row reads it.
+  const std::int32_t* read_states = nullptr;
+  const std::int32_t* written_states = nullptr;
 };
 
 struct Router {
   Matrix weights;  // [experts][hidden]
-  bool renormalize = true;
-  std::int32_t* choices = nullptr;  // if given, Routed::experts lies here, where it outlasts the layer
+  Routing routing;
+  const float* bias = nullptr;         // [experts], added to the logits, or null
+  const float* choice_bias = nullptr;  // [experts], or null
+  std::int32_t* choices = nullptr;     // if given, Routed::experts lies here, where it outlasts the layer
 };
 
 // A row of FP8 activations is its codes, then an FP32 scale for each `run` of them, padded to whole cache lines.
@@ -135,6 +107,8 @@ struct Routed {
   [[nodiscard]] constexpr int input_width(int hidden) const { return fp8 ? fp8_row_bytes(hidden) / 2 : hidden; }
 };
 
+inline constexpr float kClampedSlope = 1.702F;
+
 // The matrices are the first expert's, and the others' follow: densely in BF16, or else by Plane::expert_stride. TP has
 // a slice of every expert, EP every intermediate channel of a few. Any range of those channels is contiguous in all
 // three matrices, because the down projection is transposed in BF16, and lies by columns if it is quantized.
@@ -145,6 +119,15 @@ struct ExpertWeights {
   int count = 0;
   int width = 0;
   std::uint32_t* expert_counter = nullptr;  // if given, grows by `width` for each expert that has tokens, and wraps
+
+  // Null if there are none. Each expert's lie a stride after the one before's, and are finite for padding channels.
+  const Bf16* gate_up_bias = nullptr;  // [width][gate, up]
+  int gate_up_bias_stride = 0;
+  const Bf16* down_bias = nullptr;  // [hidden], added before the routing weight
+  int down_bias_stride = 0;
+  // If it is not 0, gates are at most this and ups within it either way, and the activation is
+  // (up + 1) * gate * sigmoid(kClampedSlope * gate).
+  float swiglu_limit = 0.0F;
 };
 
 // Intermediate channels that every token takes: a dense layer's, or a shared expert's. Their number is a multiple

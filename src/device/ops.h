@@ -2,6 +2,7 @@
 // They run in the order called, allocate nothing, accumulate in FP32, and accept zero rows.
 #pragma once
 
+#include "device/mixer_operands.h"
 #include "device/operands.h"
 
 namespace moebius {
@@ -14,8 +15,13 @@ class Ops {
   // projection.
   virtual Branch attention(const Bf16* inputs, const AttentionWeights& weights, const KvLayer& kv,
                            const Batch& batch) = 0;
+  // The other two mixers, also from the inputs to the output projection.
+  virtual Branch latent_attention(const Bf16* inputs, const LatentWeights& weights, const KvLayer& kv,
+                                  const Batch& batch) = 0;
+  virtual Branch delta_rule(const Bf16* inputs, const DeltaWeights& weights, const KvLayer& states,
+                            const Batch& batch) = 0;
 
-  // Softmax over all experts and the top experts_per_token of them, likeliest first, ties to the lowest id.
+  // The best experts_per_token experts, as Routing says, best first. Ties go to the lowest id, among groups too.
   // Padding rows choose -1; any other row, even of NaNs, chooses distinct valid experts.
   virtual Routed route(const Bf16* inputs, const Router& router, const Batch& batch) = 0;
 
@@ -36,6 +42,10 @@ class Ops {
 
   // Row i of `to` becomes row rows[i] of `from`. Residuals are left out if to.residual is null.
   virtual void select_rows(const Hidden& from, const std::int32_t* rows, const Hidden& to) = 0;
+
+  // The same for `count` rows of `width` indices.
+  virtual void select_indices(const std::int32_t* from, const std::int32_t* rows, int count, int width,
+                              std::int32_t* to) = 0;
 
   // logits[rows][head.rows] = scale * inputs * transpose(head).
   virtual void logits(const Bf16* inputs, int rows, const Matrix& head, float scale, float* logits) = 0;

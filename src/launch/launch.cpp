@@ -44,8 +44,7 @@ int ranks_that_suit(const ModelSpec& model, const DeploymentOptions& deployment,
   const bool runs_tp = deployment.switching || deployment.first_layout == Layout::kTp;
   const int ranks = runs_tp ? most_tp_ranks(model, most) : most;
   if (ranks < most) {
-    spdlog::info("Taking {} of {} ranks: TP cannot split {} query heads and {} KV heads among more", ranks, most,
-                 model.query_heads, model.kv_heads);
+    spdlog::info("Taking {} of {} ranks: TP gives each a head, and the model has too few for more", ranks, most);
   }
   return ranks;
 }

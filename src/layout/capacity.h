@@ -15,8 +15,10 @@ struct Capacity {
   int layers = 0;
 
   // Both are 0 for a layout that the deployment never runs.
-  int tp_pages = 0;  // one pool; every rank has its heads of every page
-  int ep_pages = 0;  // in each rank's own pool
+  int tp_pages = 0;   // one pool; every rank has its heads of every page
+  int ep_pages = 0;   // in each rank's own pool
+  int tp_states = 0;  // likewise; also 0 in a model whose layers all have pages
+  int ep_states = 0;
 
   KvFormat kv_format = KvFormat::kBf16;
 
@@ -37,6 +39,8 @@ struct Capacity {
   [[nodiscard]] std::int64_t total_pages(Layout layout) const {
     return layout == Layout::kTp ? tp_pages : std::int64_t{ep_pages} * ranks;
   }
+  [[nodiscard]] bool has_states() const { return tp_states > 0 || ep_states > 0; }
+  [[nodiscard]] int total_states(Layout layout) const { return layout == Layout::kTp ? tp_states : ep_states * ranks; }
   [[nodiscard]] int pages_per_slot() const { return ceil_div(max_request_tokens, kPageTokens); }
 };
 

@@ -5,6 +5,7 @@
 #include <limits>
 #include <string_view>
 
+#include "base/cache_blocks.h"
 #include "base/error.h"
 #include "base/limits.h"
 #include "base/logits_processors.h"
@@ -19,6 +20,7 @@ constexpr int kHostStepTokens = 512;
 constexpr int kMinLogitsRowsPerRank = 64;     // so that a prompt's logprobs come at a fair pace even with few slots
 constexpr int kProcessorWordsPerSlot = 4096;  // most of a mask, or penalties for 1,365 different tokens
 constexpr std::size_t kHostKvBytes = std::size_t{2} << 30U;  // over all ranks
+constexpr int kStatesPerSlot = 3;  // a request's own, and snapshots of its prompt and its reply
 
 // With these, indices of rows, blocks and table entries fit 32 bits.
 constexpr int kMaxSlots = 1 << 16;
@@ -36,7 +38,8 @@ void validate(const ModelSpec& model, const DeploymentOptions& options, int rank
   require_range("--max-num-seqs", options.max_num_seqs, kMaxSlots);
   require_range("--max-num-batched-tokens", options.max_num_batched_tokens, kMaxStepTokens);
   require_range("--kv-cache-tokens", options.kv_cache_tokens,
-                std::int64_t{kMaxKvBlocks} / model.kv_heads * kPageTokens * ranks);
+                std::int64_t{kMaxKvBlocks} / model.paged_mixer().kv_heads * kPageTokens * ranks);
+  require_range("--state-cache-size", options.state_cache_size, std::int64_t{kStatesPerSlot} * kMaxSlots);
   if (options.max_model_len > model.max_positions) {
     throw Error(std::format("--max-model-len is {}, but the model has only {} positions; lower it or leave it out",
                             options.max_model_len.value_or(0), model.max_positions));
@@ -50,14 +53,22 @@ void validate(const ModelSpec& model, const DeploymentOptions& options, int rank
   }
 }
 
-// Everything follows from one number: `pages`, how many pages of all KV heads a rank has memory for.
+// How many of a pool's entries TP has room for, where a rank has it for so many whole ones.
+int under_tp(int whole_entries, const Mixer& mixer, int ranks) {
+  return whole_entries * cached_heads(mixer) / HeadSplit(mixer, ranks).cached_heads_of(0).count;
+}
+
+// States get their room first. All else follows from one number: `pages`, how many pages of all KV heads a rank has
+// memory for.
 class Fitter {
  public:
   Fitter(const ModelSpec& model, const DeploymentOptions& options, const Hardware& hardware)
       : model_(model), options_(options), hardware_(hardware), sharding_(shard_model(model, hardware.ranks)) {
+    choose_states();
     // EP's buffers have room for every rank's tokens. Where memory is tight, a shorter step is the lesser loss.
     while (ep_step_tokens_ * hardware.ranks > kTpStepTokens && buffers_crowd_out_kv()) {
       ep_step_tokens_ /= 2;
+      choose_states();
     }
   }
 
@@ -70,7 +81,7 @@ class Fitter {
   // 0 if not even one fits.
   [[nodiscard]] int most_pages() const {
     int fitting = 0;
-    int too_many = (kMaxKvBlocks / model_.kv_heads) + 1;
+    int too_many = (kMaxKvBlocks / model_.paged_mixer().kv_heads) + 1;
     while (too_many - fitting > 1) {
       const int middle = (fitting + too_many) / 2;
       (with_pages(middle).memory.total_bytes <= hardware_.max_arena_bytes ? fitting : too_many) = middle;
@@ -80,14 +91,35 @@ class Fitter {
 
   // On the host, a modest cache; but enough for one request of a length that the user has asked for.
   [[nodiscard]] int modest_pages(int most_pages) const {
-    const MemoryMap one_page = with_pages(1).memory;
-    const std::size_t page_bytes = (one_page.total_bytes - one_page.kv) * hardware_.ranks;
+    const std::size_t page_bytes = (cache_bytes(2) - cache_bytes(1)) * hardware_.ranks;
     const int modest = std::min(static_cast<int>(kHostKvBytes / page_bytes), most_pages / 2);
     return std::clamp(std::max(modest, ceil_div(options_.max_model_len.value_or(0), kPageTokens)), 1, most_pages);
   }
 
  private:
   [[nodiscard]] bool runs(Layout layout) const { return options_.switching || options_.first_layout == layout; }
+
+  [[nodiscard]] std::size_t cache_bytes(int pages) const { return CacheMap(model_, capacity_with(pages)).bytes(); }
+
+  // As many as the requests can use, in at most half of the room that pages would otherwise have.
+  void choose_states() {
+    if (!model_.has_states()) {
+      return;
+    }
+    if (options_.state_cache_size) {
+      states_ = ceil_div(*options_.state_cache_size, hardware_.ranks);
+      return;
+    }
+    states_ = 1;
+    const std::size_t least_bytes = cache_bytes(1);
+    std::size_t room = (cache_bytes(std::max(most_pages(), 1)) - least_bytes) / 2;
+    if (hardware_.uses_host_memory) {
+      room = std::min(room / 2, kHostKvBytes / hardware_.ranks);
+    }
+    states_ = 2;
+    const std::size_t wanted = std::size_t{kStatesPerSlot} * ceil_div(options_.max_num_seqs, hardware_.ranks);
+    states_ = static_cast<int>(std::min(1 + (room / (cache_bytes(1) - least_bytes)), wanted));
+  }
 
   [[nodiscard]] bool buffers_crowd_out_kv() const {
     const MemoryMap memory = with_pages(std::max(most_pages(), 1)).memory;
@@ -100,11 +132,18 @@ class Fitter {
 
   [[nodiscard]] Capacity capacity_with(int pages) const {
     Capacity capacity{.ranks = hardware_.ranks, .layers = model_.layers, .kv_format = options_.kv_format};
-    capacity.tp_pages = runs(Layout::kTp) ? pages * model_.kv_heads / sharding_.tp_kv_heads : 0;
+    capacity.tp_pages = runs(Layout::kTp) ? under_tp(pages, model_.paged_mixer(), capacity.ranks) : 0;
     capacity.ep_pages = runs(Layout::kEp) ? pages : 0;
 
     // A request holds at least one page, so more slots than pages would stay empty.
     capacity.slots = std::min(options_.max_num_seqs, std::max(capacity.tp_pages, capacity.ep_pages * capacity.ranks));
+    if (states_ > 0) {
+      const Mixer& mixer = *std::ranges::find_if(model_.mixers, &Mixer::has_state);
+      capacity.tp_states = runs(Layout::kTp) ? under_tp(states_, mixer, capacity.ranks) : 0;
+      capacity.ep_states = runs(Layout::kEp) ? states_ : 0;
+      capacity.slots =
+          std::min(capacity.slots, std::max(capacity.total_states(Layout::kTp), capacity.total_states(Layout::kEp)));
+    }
     capacity.slots_per_rank = ceil_div(capacity.slots, capacity.ranks);
     capacity.logits_rows_per_rank = std::max(capacity.slots_per_rank, kMinLogitsRowsPerRank);
     const int row_words =
@@ -128,6 +167,7 @@ class Fitter {
   const Hardware& hardware_;
   Sharding sharding_;
   int ep_step_tokens_ = kEpStepTokens;
+  int states_ = 0;  // whole ones, on each rank
 };
 
 [[noreturn]] void throw_too_large(const MemoryMap& smallest, const Hardware& hardware, bool switching) {
@@ -149,6 +189,13 @@ Deployment fit_deployment(const ModelSpec& model, const DeploymentOptions& optio
   const Fitter fitter(model, options, hardware);
   const int most_pages = fitter.most_pages();
   if (most_pages == 0) {
+    if (const MemoryMap least = fitter.with_pages(1).memory;
+        options.state_cache_size && model.has_states() && least.kv < hardware.max_arena_bytes) {
+      throw Error(
+          std::format("--state-cache-size is {}, and each state takes {:.1f} MiB, which leaves no memory for "
+                      "KV; lower it or leave it out",
+                      *options.state_cache_size, 1024 * to_gib(least.cache.state_bytes())));
+    }
     throw_too_large(fitter.with_pages(1).memory, hardware, options.switching);
   }
 

@@ -29,6 +29,7 @@ struct DeploymentOptions {
   int max_num_seqs = 2048;
   std::optional<int> max_num_batched_tokens;
   std::optional<std::int64_t> kv_cache_tokens;  // the total under EP
+  std::optional<int> state_cache_size;          // in states, likewise
   KvFormat kv_format = KvFormat::kBf16;
   Transfer transfer = Transfer::kDirect;
   bool record_routed_experts = false;

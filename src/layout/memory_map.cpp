@@ -22,6 +22,9 @@ void map_activations(const ModelSpec& model, const Sharding& sharding, const Cap
   map.normed = arena.reserve(rows * model.hidden * sizeof(Bf16));
   map.kept_residual = arena.reserve(kept_rows * model.hidden * sizeof(float));
   map.kept_normed = arena.reserve(kept_rows * model.hidden * sizeof(Bf16));
+  const std::size_t chosen_bytes = model.paged_mixer().indexer.tokens * sizeof(std::int32_t);
+  map.chosen_tokens = arena.reserve(rows * chosen_bytes);
+  map.kept_chosen_tokens = arena.reserve(kept_rows * chosen_bytes);
 
   const std::size_t own_logits_rows = capacity.logits_rows_per_rank;
   const std::size_t all_logits_rows = own_logits_rows * sharding.ranks;
@@ -77,15 +80,13 @@ MemoryMap map_memory(const ModelSpec& model, const Sharding& sharding, const Cap
   map.page_tables = arena.reserve(tables * capacity.slots * capacity.pages_per_slot() * sizeof(std::int32_t));
 
   map.weights = arena.used_bytes();
-  map.rope_frequencies = arena.reserve(model.head_size / 2 * sizeof(float));
-  map.kv_scales =
-      arena.reserve(capacity.kv_format == KvFormat::kFp8 ? sizeof(Bf16) * model.layers * model.kv_heads * 2 : 0);
+  map.cache = CacheMap(model, capacity);
+  map.rope_frequencies = arena.reserve(map.cache.groups().size() * (kMaxHeadSize / 2) * sizeof(float));
+  const std::size_t scaled_heads = capacity.kv_format == KvFormat::kFp8 ? model.paged_mixer().kv_heads : 0;
+  map.kv_scales = arena.reserve(sizeof(Bf16) * model.layers * scaled_heads * 2);
   map_tensors(model, sharding, held_layout(capacity), arena, map);
 
-  map.kv_block_bytes = kv_block_bytes(capacity.kv_format, model.head_size);
-  map.kv_layer_bytes = std::max(map.kv_block_bytes * capacity.tp_pages * sharding.tp_kv_heads,
-                                map.kv_block_bytes * capacity.ep_pages * model.kv_heads);
-  map.kv = arena.reserve((model.layers + (capacity.switches() ? 1 : 0)) * map.kv_layer_bytes);
+  map.kv = arena.reserve(map.cache.bytes());
   map.total_bytes = arena.used_bytes();
   return map;
 }

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <vector>
 
+#include "layout/cache_map.h"
 #include "layout/capacity.h"
 #include "layout/sharding.h"
 #include "model/spec.h"
@@ -28,6 +29,8 @@ struct MemoryMap {
   std::size_t normed = 0;
   std::size_t kept_residual = 0;  // a rank's own rows, past the boundary between TP and EP layers
   std::size_t kept_normed = 0;
+  std::size_t chosen_tokens = 0;  // see LatentWeights
+  std::size_t kept_chosen_tokens = 0;
   std::size_t scored = 0;       // the rows whose logits are wanted
   std::size_t joined = 0;       // those of all ranks, under EP
   std::size_t logit_shard = 0;  // this rank's columns of all logits
@@ -41,14 +44,13 @@ struct MemoryMap {
   std::size_t last_tokens = 0;  // [slot]
   std::size_t page_tables = 0;  // see page_table_index
 
-  std::size_t weights = 0;  // all weights lie in [weights, kv)
-  std::size_t rope_frequencies = 0;
+  std::size_t weights = 0;           // all weights lie in [weights, kv)
+  std::size_t rope_frequencies = 0;  // see rope_offset
   std::size_t kv_scales = 0;  // those that the checkpoint gives an FP8 cache: [layer][KV head][K, V] in BF16, or zeros
   std::vector<std::array<PlaneOffsets, kRoles>> tensors;  // see tensor_offsets
 
   std::size_t kv = 0;
-  std::size_t kv_layer_bytes = 0;  // one layer
-  std::size_t kv_block_bytes = 0;  // one head of one page
+  CacheMap cache;  // which lies in [kv, total_bytes)
 
   std::size_t total_bytes = 0;
 };
@@ -70,11 +72,13 @@ inline const PlaneOffsets& tensor_offsets(const MemoryMap& memory, Role role, in
   return memory.tensors[layer][static_cast<std::size_t>(role)];
 }
 
-// A deployment that switches has room for one layer more than it has. The spare room lies at the boundary between TP
-// and EP.
-inline std::size_t kv_layer_offset(const MemoryMap& memory, const Capacity& capacity, int layer, Layout layout) {
-  const int place = capacity.switches() && layout == Layout::kEp ? layer + 1 : layer;
-  return memory.kv + (place * memory.kv_layer_bytes);
+// The layers of a cache group have the same mixer, and so share their frequencies.
+inline std::size_t rope_offset(const MemoryMap& memory, int layer) {
+  return memory.rope_frequencies + (sizeof(float) * (kMaxHeadSize / 2) * memory.cache.group_of(layer));
+}
+
+inline std::size_t kv_layer_offset(const MemoryMap& memory, int layer, Layout layout) {
+  return memory.kv + memory.cache.offset_of(layer, layout);
 }
 
 }  // namespace moebius

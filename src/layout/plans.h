@@ -24,6 +24,17 @@ struct PageAssignment {
   std::int32_t count = 1;
 };
 
+inline constexpr std::int32_t kNoState = -1;
+
+// A state's number in each layout that has layers in the step: under EP, within the owner's pool.
+struct StatePlace {
+  std::int32_t tp = kNoState;
+  std::int32_t ep = kNoState;
+
+  [[nodiscard]] std::int32_t in(Layout layout) const { return layout == Layout::kTp ? tp : ep; }
+  bool operator==(const StatePlace&) const = default;
+};
+
 // Consecutive tokens of one request. A step has at most one segment for a slot.
 struct Segment {
   // In place of first_token, for a segment of one token: the token last sampled for this slot.
@@ -34,6 +45,18 @@ struct Segment {
   std::int32_t position = 0;  // of the first token; all before it are in the cache
   std::int32_t length = 1;
   std::int32_t first_token = kLastSampled;  // an index into StepPlan::tokens
+
+  // If the model has states: the one that it starts from, unless its position is 0, and the one that it leaves. They
+  // may be the same. Other segments may read a state only if none writes it.
+  StatePlace read_state;
+  StatePlace written_state;
+};
+
+// A further state that a segment leaves: that after one of its rows, which ends a page and is not its last.
+struct StateSnapshot {
+  std::int32_t segment = 0;
+  std::int32_t offset = 0;
+  StatePlace state;
 };
 
 // A row whose logits are wanted: to sample the slot's next token, or to give the logprob of a known one.
@@ -52,6 +75,7 @@ struct StepPlan {
   std::vector<TokenId> tokens;
   std::vector<LogitsRow> logits_rows;
   std::vector<std::uint32_t> processor_words;
+  std::vector<StateSnapshot> snapshots;
 };
 
 using ExpertId = std::uint16_t;
@@ -80,6 +104,9 @@ struct SwitchPlan {
   int to_tp_layers = 0;
   std::vector<PageAssignment> pages;
   std::vector<PagePair> moves;
+  std::vector<PagePair> state_moves;  // of states, by the same rules
+
+  [[nodiscard]] Layout target() const { return to_tp_layers > from_tp_layers ? Layout::kTp : Layout::kEp; }
 };
 
 // Bytes are summed over the ranks, and times are the slowest rank's.

@@ -1,10 +1,10 @@
 #include "layout/sharding.h"
 
 #include <algorithm>
+#include <bit>
 #include <format>
 #include <numeric>
 #include <ranges>
-#include <string>
 
 #include "base/error.h"
 #include "base/limits.h"
@@ -12,9 +12,7 @@
 namespace moebius {
 namespace {
 
-bool heads_split(const ModelSpec& model, int ranks) {
-  return model.query_heads % ranks == 0 && (model.kv_heads % ranks == 0 || ranks % model.kv_heads == 0);
-}
+int fewest_heads(const ModelSpec& model) { return std::ranges::min(model.mixers, {}, &Mixer::query_heads).query_heads; }
 
 bool has_quantized_experts(const ModelSpec& model) {
   return std::ranges::any_of(std::views::iota(0, model.layers), [&](int layer) {
@@ -25,27 +23,32 @@ bool has_quantized_experts(const ModelSpec& model) {
 Range cut_off(Range range, int end) { return {range.first, std::clamp(end - range.first, 0, range.count)}; }
 
 // With its padding.
-Range part_of(Axis axis, int size, const ModelSpec& model, const Sharding& sharding, int rank, Layout layout) {
+Range part_of(Axis axis, int size, const Mixer& mixer, const Sharding& sharding, int rank, Layout layout) {
   const bool tp = layout == Layout::kTp;
   const Range whole{0, size};
+  const HeadSplit split(mixer, sharding.ranks);
   const auto slice = [rank](int length) { return Range{rank * length, length}; };
-  const auto heads = [&](Range own) {
-    return tp ? Range{own.first * model.head_size, own.count * model.head_size} : whole;
+  const auto heads = [&](Range own, int all) {
+    return tp ? Range{own.first * (size / all), own.count * (size / all)} : whole;
   };
-  // A norm across heads needs all of them. Under TP every rank projects them all: that takes about as long as one
-  // more all-reduce would, and needs no exchange.
-  const auto normed_heads = [&](Range own) { return model.norms_span_heads ? whole : heads(own); };
+  const Range by_query_heads = heads(split.query_heads_of(rank), mixer.query_heads);
+  const Range by_kv_heads = heads(split.kv_heads_of(rank), mixer.kv_heads);
   switch (axis) {
     case Axis::kVocabulary:
       return slice(sharding.vocabulary_shard);
+    // A norm across heads needs all of them. Under TP every rank projects them all: that takes about as long as one
+    // more all-reduce would, and needs no exchange.
     case Axis::kQueries:
-      return normed_heads(sharding.query_heads_of(rank));
+      return mixer.norms_span_heads ? whole : by_query_heads;
     case Axis::kKeys:
-      return normed_heads(sharding.kv_heads_of(rank));
+      return mixer.norms_span_heads ? whole : by_kv_heads;
     case Axis::kValues:
-      return heads(sharding.kv_heads_of(rank));
+      return by_kv_heads;
     case Axis::kAttended:
-      return heads(sharding.query_heads_of(rank));
+    case Axis::kExpanded:
+      return by_query_heads;
+    case Axis::kGatesAndUps:
+      return {0, 2 * sharding.expert_width};
     case Axis::kExpertChannels:
       return tp ? slice(sharding.expert_width / sharding.ranks) : Range{0, sharding.expert_width};
     case Axis::kMlpChannels:
@@ -72,34 +75,20 @@ Sharding shard_model(const ModelSpec& model, int ranks) {
       .experts = round_up(model.experts, ranks),
       .expert_width = round_up(model.expert_width, (has_quantized_experts(model) ? kBand : 8) * ranks),
       .vocabulary_shard = round_up(ceil_div(model.vocabulary, ranks), 64),
-      .tp_query_heads = model.query_heads / ranks,
-      .tp_kv_heads = std::max(1, model.kv_heads / ranks),
-      .kv_replicas = std::max(1, ranks / model.kv_heads),
   };
 }
 
 int most_tp_ranks(const ModelSpec& model, int limit) {
-  int ranks = 1;
-  while (2 * ranks <= limit && heads_split(model, 2 * ranks)) {
-    ranks *= 2;
-  }
-  return ranks;
+  return static_cast<int>(std::bit_floor(static_cast<unsigned>(std::min(limit, fewest_heads(model)))));
 }
 
 void require_tp(const ModelSpec& model, int ranks) {
-  if (heads_split(model, ranks)) {
-    return;
+  if (ranks > fewest_heads(model)) {
+    throw Error(
+        std::format("TP cannot split {} heads among {} ranks; make --ranks, or a launcher's processes, at most {}, or "
+                    "use --layout ep --no-switching",
+                    fewest_heads(model), ranks, most_tp_ranks(model)));
   }
-  std::string working = "1";
-  for (int count = 2; count <= std::max(ranks, kMaxLocalRanks); count *= 2) {
-    if (heads_split(model, count)) {
-      working += std::format(" or {}", count);
-    }
-  }
-  throw Error(
-      std::format("TP cannot split {} query heads and {} KV heads among {} ranks; make --ranks, or a launcher's "
-                  "processes, {}, or use --layout ep --no-switching",
-                  model.query_heads, model.kv_heads, ranks, working));
 }
 
 Share share_of(const ModelSpec& model, const Sharding& sharding, const Tensor& tensor, int rank, Layout layout) {
@@ -113,15 +102,17 @@ Share share_of(const ModelSpec& model, const Sharding& sharding, const Tensor& t
 
 Share padded_share_of(const ModelSpec& model, const Sharding& sharding, const Tensor& tensor, int rank, Layout layout) {
   const TensorKind& kind = tensor_kind(tensor.role);
+  const Mixer& mixer = model.mixer(tensor.layer);
   return {
-      .rows = part_of(tensor.transposed ? kind.columns : kind.rows, tensor.rows, model, sharding, rank, layout),
-      .columns = part_of(tensor.transposed ? kind.rows : kind.columns, tensor.columns, model, sharding, rank, layout)};
+      .rows = part_of(tensor.transposed ? kind.columns : kind.rows, tensor.rows, mixer, sharding, rank, layout),
+      .columns = part_of(tensor.transposed ? kind.rows : kind.columns, tensor.columns, mixer, sharding, rank, layout)};
 }
 
 Packing pack_share(const ModelSpec& model, const Sharding& sharding, const Tensor& tensor, Layout layout) {
   const Share share = padded_share_of(model, sharding, tensor, 0, layout);
   if (!tensor.format.is_quantized()) {
-    return {.bytes = {sizeof(Bf16) * share.rows.count * share.columns.count}};
+    const std::size_t element_bytes = tensor_kind(tensor.role).is_fp32() ? sizeof(float) : sizeof(Bf16);
+    return {.bytes = {element_bytes * share.rows.count * share.columns.count}};
   }
   int cut = 0;
   for (int rank = 1; rank < sharding.ranks; ++rank) {

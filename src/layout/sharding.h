@@ -6,6 +6,7 @@
 #include "base/limits.h"
 #include "base/numbers.h"
 #include "base/packed_matrix.h"
+#include "layout/head_split.h"
 #include "layout/layout.h"
 #include "model/spec.h"
 #include "model/tensors.h"
@@ -19,13 +20,6 @@ struct Sharding {
   int expert_width = 0;
   int vocabulary_shard = 0;
 
-  int tp_query_heads = 0;  // on each rank
-  int tp_kv_heads = 0;     // on each rank
-  int kv_replicas = 1;     // how many neighbouring ranks hold the same KV head under TP
-
-  [[nodiscard]] Range query_heads_of(int rank) const { return {rank * tp_query_heads, tp_query_heads}; }
-  [[nodiscard]] Range kv_heads_of(int rank) const { return {rank / kv_replicas * tp_kv_heads, tp_kv_heads}; }
-
   // An MLP's intermediate channels go to the ranks in blocks, as evenly as those allow, and at least one block to each.
   static constexpr int kMlpBlock = 64;
   [[nodiscard]] int padded_mlp(int width) const {
@@ -38,10 +32,9 @@ struct Sharding {
   }
 };
 
-// The TP figures mean something only if require_tp accepts the same arguments.
 Sharding shard_model(const ModelSpec& model, int ranks);
 
-// Throws an Error, naming the rank counts that work, if the heads cannot be split.
+// Throws an Error, naming the most ranks that work, if some rank would have no head.
 void require_tp(const ModelSpec& model, int ranks);
 
 // The most ranks, a power of two up to `limit`, that TP can split the heads among.

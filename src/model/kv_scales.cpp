@@ -89,7 +89,7 @@ bool has_foreign_kv_scales(const std::filesystem::path& folder) {
 }
 
 std::vector<Bf16> read_kv_scales(std::span<const StoredKvScale> stored, const ModelSpec& model) {
-  const std::size_t heads = model.kv_heads;
+  const std::size_t heads = model.paged_mixer().kv_heads;
   std::vector<Bf16> all(model.layers * heads * 2);
   std::map<std::pair<int, int>, std::string_view> names;
   for (const auto& [layer, side, found] : stored) {

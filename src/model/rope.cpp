@@ -26,23 +26,23 @@ double yarn_gain(const Config& rope, double factor) {
              : gain(1.0);
 }
 
-void read_yarn(const Config& rope, ModelSpec& model) {
+void read_yarn(const Config& rope, Mixer& mixer, int& max_positions) {
   if (rope.has("attn_factor")) {
     throw Error(
         R"(config.json: rope_scaling has attn_factor, which transformers ignores and vLLM applies; drop it with )"
         R"(--hf-overrides '{"rope_scaling": {"attn_factor": null}}', and give any gain as attention_factor)");
   }
-  RopeScaling& scaling = model.rope_scaling;
+  RopeScaling& scaling = mixer.rope.scaling;
   scaling.kind = RopeScaling::Kind::kYarn;
   scaling.factor = rope.positive("factor");
   scaling.slow_turns = rope.positive_or("beta_slow", 1.0);
   scaling.fast_turns = rope.positive_or("beta_fast", 32.0);
   rope.refuse_null("truncate");
   scaling.whole_pairs = !rope.has("truncate") || rope.flag("truncate");
-  model.attention_scale *= static_cast<float>(std::pow(yarn_gain(rope, scaling.factor), 2));
+  mixer.scale *= static_cast<float>(std::pow(yarn_gain(rope, scaling.factor), 2));
   // Users add YaRN to a config whose max_position_embeddings is still the length without it.
   const double reach = std::min<double>(scaling.factor * scaling.original_positions, kMaxPositions);
-  model.max_positions = std::max(model.max_positions, static_cast<int>(reach));
+  max_positions = std::max(max_positions, static_cast<int>(reach));
 }
 
 void read_llama3(const Config& rope, RopeScaling& scaling) {
@@ -83,8 +83,8 @@ double ramp(double x, double from, double to) {
 }
 
 // How much of the slowing a pair of dimensions gets, from 0 to 1.
-double slowed_share(const ModelSpec& model, int pair, double frequency) {
-  const RopeScaling& scaling = model.rope_scaling;
+double slowed_share(const RopeSettings& rope, int pair, double frequency) {
+  const RopeScaling& scaling = rope.scaling;
   if (scaling.kind == RopeScaling::Kind::kLinear) {
     return 1.0;
   }
@@ -92,12 +92,12 @@ double slowed_share(const ModelSpec& model, int pair, double frequency) {
     return 1.0 - ramp(frequency * scaling.original_positions / kTurn, scaling.slow_turns, scaling.fast_turns);
   }
   const auto pair_that_turns = [&](double times) {
-    return model.head_size * std::log(scaling.original_positions / (times * kTurn)) / (2.0 * std::log(model.rope_base));
+    return rope.size * std::log(scaling.original_positions / (times * kTurn)) / (2.0 * std::log(rope.base));
   };
   const double first = pair_that_turns(scaling.fast_turns);
   const double last = pair_that_turns(scaling.slow_turns);
   return ramp(pair, std::max(scaling.whole_pairs ? std::floor(first) : first, 0.0),
-              std::min(scaling.whole_pairs ? std::ceil(last) : last, model.head_size - 1.0));
+              std::min(scaling.whole_pairs ? std::ceil(last) : last, rope.size - 1.0));
 }
 
 }  // namespace
@@ -127,9 +127,9 @@ void respell_rope(nlohmann::json& config) {
   }
 }
 
-void read_rope(const Config& config, const nlohmann::json& overrides, ModelSpec& model) {
-  model.rope_base = config.positive("rope_theta");
-  config.expect(model.rope_base > 1.0, "rope_theta", "more than 1");
+void read_rope(const Config& config, const nlohmann::json& overrides, Mixer& mixer, int& max_positions) {
+  mixer.rope.base = config.positive("rope_theta");
+  config.expect(mixer.rope.base > 1.0, "rope_theta", "more than 1");
   if (!config.has("rope_scaling")) {
     return;
   }
@@ -139,33 +139,33 @@ void read_rope(const Config& config, const nlohmann::json& overrides, ModelSpec&
   const Config rope(settings);
   constexpr std::string_view kOriginal = "original_max_position_embeddings";
   const Config& nearest = config.has(kOriginal) ? config : rope;
-  model.rope_scaling.original_positions =
-      nearest.has(kOriginal) ? nearest.size(kOriginal, kMaxPositions) : model.max_positions;
+  mixer.rope.scaling.original_positions =
+      nearest.has(kOriginal) ? nearest.size(kOriginal, kMaxPositions) : max_positions;
 
   if (!rope.has("rope_type")) {
     refuse_untyped(settings);
   }
   const std::string type = rope.has("rope_type") ? rope.text("rope_type") : "default";
   if (type == "yarn") {
-    read_yarn(rope, model);
+    read_yarn(rope, mixer, max_positions);
   } else if (type == "llama3") {
-    read_llama3(rope, model.rope_scaling);
+    read_llama3(rope, mixer.rope.scaling);
   } else if (type == "linear") {
-    model.rope_scaling.factor = rope.positive("factor");
+    mixer.rope.scaling.factor = rope.positive("factor");
   } else {
     rope.refuse_unless("rope_type", "default", "RoPE scaling other than yarn, llama3 and linear");
   }
   refuse_idle_overrides(overrides, rope, type);
 }
 
-std::vector<float> rope_frequencies(const ModelSpec& model) {
+std::vector<float> rope_frequencies(const RopeSettings& rope) {
   // In float, as transformers does it: at distant positions the last bit of a frequency shows.
   std::vector<float> frequencies;
-  for (int pair = 0; 2 * pair < model.head_size; ++pair) {
-    const float exponent = static_cast<float>(2 * pair) / static_cast<float>(model.head_size);
-    const double plain = 1.0F / std::pow(static_cast<float>(model.rope_base), exponent);
+  for (int pair = 0; 2 * pair < rope.size; ++pair) {
+    const float exponent = static_cast<float>(2 * pair) / static_cast<float>(rope.size);
+    const double plain = 1.0F / std::pow(static_cast<float>(rope.base), exponent);
     frequencies.push_back(
-        static_cast<float>(std::lerp(plain, plain / model.rope_scaling.factor, slowed_share(model, pair, plain))));
+        static_cast<float>(std::lerp(plain, plain / rope.scaling.factor, slowed_share(rope, pair, plain))));
   }
   return frequencies;
 }

@@ -11,6 +11,6 @@ void respell_rope(nlohmann::json& config);
 
 // Sets the base and the scaling. YaRN also raises the model's positions and its attention scale.
 // Both `config` and `overrides`, which it includes, have been respelt.
-void read_rope(const Config& config, const nlohmann::json& overrides, ModelSpec& model);
+void read_rope(const Config& config, const nlohmann::json& overrides, Mixer& mixer, int& max_positions);
 
 }  // namespace moebius

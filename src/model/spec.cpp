@@ -47,24 +47,27 @@ bool is_on(const Config& config, const Setting& setting) {
   return setting.key.empty() ? setting.fixed : config.flag(setting.key);
 }
 
-void read_attention(const Config& config, const Family& family, ModelSpec& model) {
-  model.query_heads = config.size("num_attention_heads", kMaxHeads);
-  model.kv_heads =
-      config.has("num_key_value_heads") ? config.size("num_key_value_heads", kMaxHeads) : model.query_heads;
-  if (model.query_heads % model.kv_heads != 0) {
+Mixer read_attention(const Config& config, const Family& family, int hidden) {
+  Mixer mixer;
+  mixer.query_heads = config.size("num_attention_heads", kMaxHeads);
+  mixer.kv_heads =
+      config.has("num_key_value_heads") ? config.size("num_key_value_heads", kMaxHeads) : mixer.query_heads;
+  if (mixer.query_heads % mixer.kv_heads != 0) {
     throw Error(std::format("config.json: num_attention_heads is {}, but must be a multiple of num_key_value_heads, {}",
-                            model.query_heads, model.kv_heads));
+                            mixer.query_heads, mixer.kv_heads));
   }
-  model.head_size = config.has("head_dim") ? config.size("head_dim", kMaxHidden) : model.hidden / model.query_heads;
-  if (model.head_size != 64 && model.head_size != 128) {
+  mixer.head_size = config.has("head_dim") ? config.size("head_dim", kMaxHidden) : hidden / mixer.query_heads;
+  if (mixer.head_size != 64 && mixer.head_size != 128) {
     throw Error(
-        std::format("config.json: the head size (head_dim) is {}, and only 64 and 128 are supported", model.head_size));
+        std::format("config.json: the head size (head_dim) is {}, and only 64 and 128 are supported", mixer.head_size));
   }
-  model.attention_scale = 1.0F / std::sqrt(static_cast<float>(model.head_size));
-  model.head_norms = family.head_norms != HeadNorms::kNone;
-  model.norms_span_heads = family.head_norms == HeadNorms::kAcrossHeads;
-  model.qkv_bias = is_on(config, family.qkv_bias);
-  model.output_bias = is_on(config, family.output_bias);
+  mixer.value_size = mixer.rope.size = mixer.head_size;
+  mixer.scale = 1.0F / std::sqrt(static_cast<float>(mixer.head_size));
+  mixer.head_norms = family.head_norms != HeadNorms::kNone;
+  mixer.norms_span_heads = family.head_norms == HeadNorms::kAcrossHeads;
+  mixer.qkv_bias = is_on(config, family.qkv_bias);
+  mixer.output_bias = is_on(config, family.output_bias);
+  return mixer;
 }
 
 std::vector<int> read_dense_layers(const Config& config, int layers) {
@@ -88,10 +91,11 @@ void read_feed_forward(const Config& config, const Family& family, ModelSpec& mo
     model.experts = config.size("num_experts", kMaxExperts);
     model.experts_per_token = config.size("num_experts_per_tok", std::min(model.experts, kMaxExpertsPerToken));
     model.expert_width = config.size(experts.width_key, kMaxWidth);
-    model.renormalize_routing = is_on(config, experts.renormalize);
+    model.routing.renormalize = is_on(config, experts.renormalize);
   }
   if (!experts.shared_width_key.empty()) {
     model.shared_width = config.size(experts.shared_width_key, kMaxWidth);
+    model.shared_gate = true;
   }
   if (experts.among_dense_layers) {
     model.dense_layers = read_dense_layers(config, model.layers);
@@ -160,15 +164,16 @@ ModelSpec make_spec(std::string_view config_text, const std::filesystem::path& f
   model.norm_epsilon = config.factor("rms_norm_eps");
   model.tied_embeddings = config.flag("tie_word_embeddings");
 
-  read_attention(config, family, model);
+  Mixer mixer = read_attention(config, family, model.hidden);
   read_feed_forward(config, family, model);
   if (family.multipliers) {
     model.embedding_scale = config.factor("embedding_multiplier");
-    model.attention_scale = config.factor("attention_multiplier");
+    mixer.scale = config.factor("attention_multiplier");
     model.branch_scale = config.factor("residual_multiplier");
     model.logit_scale = 1.0F / config.factor("logits_scaling");
   }
-  read_rope(config, respelt_patch, model);
+  read_rope(config, respelt_patch, mixer, model.max_positions);
+  model.mixers = {mixer};
   refuse_windows(config, family, model.max_positions);
   if (config.has("eos_token_id")) {
     model.end_tokens = read_end_tokens(config.at("eos_token_id"));
@@ -181,6 +186,17 @@ ModelSpec make_spec(std::string_view config_text, const std::filesystem::path& f
 }
 
 }  // namespace
+
+void ModelSpec::add_layer_mixer(const Mixer& mixer) {
+  layer_mixers.push_back(static_cast<int>(std::ranges::find(mixers, mixer) - mixers.begin()));
+  if (layer_mixers.back() == std::ssize(mixers)) {
+    mixers.push_back(mixer);
+  }
+}
+
+const Mixer& ModelSpec::paged_mixer() const { return *std::ranges::find(mixers, false, &Mixer::has_state); }
+
+bool ModelSpec::has_states() const { return std::ranges::any_of(mixers, &Mixer::has_state); }
 
 bool ModelSpec::has_experts(int layer) const { return experts > 0 && !std::ranges::binary_search(dense_layers, layer); }
 

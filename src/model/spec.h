@@ -7,23 +7,12 @@
 #include <string_view>
 #include <vector>
 
+#include "base/mixer.h"
 #include "base/number_format.h"
 #include "base/numbers.h"
+#include "base/routing.h"
 
 namespace moebius {
-
-// Stretches RoPE over more positions than a model was first trained on, by making its slow frequencies `factor` times
-// slower still. Pairs that turned fewer than `slow_turns` times in `original_positions` are slow, those that turned
-// more than `fast_turns` times stay as they are, and the kinds differ in how they blend the ones between.
-struct RopeScaling {
-  enum class Kind : std::uint8_t { kLinear, kYarn, kLlama3 };  // the first slows every pair
-  Kind kind = Kind::kLinear;
-  double factor = 1.0;
-  int original_positions = 0;
-  double slow_turns = 0.0;
-  double fast_turns = 0.0;
-  bool whole_pairs = true;  // YaRN's blend starts and ends at a pair
-};
 
 // Whose conventions a checkpoint's quantized tensors follow.
 struct Dialect {
@@ -41,29 +30,28 @@ struct ModelSpec {
   int vocabulary = 0;
   int max_positions = 0;
 
-  int query_heads = 0;
-  int kv_heads = 0;
-  int head_size = 0;
-  bool head_norms = false;        // RMSNorm on queries and on keys
-  bool norms_span_heads = false;  // each of those takes all heads as one vector
-  bool qkv_bias = false;
-  bool output_bias = false;
-  double rope_base = 0.0;
-  RopeScaling rope_scaling;
+  // Each kind once. Some kind has pages, and all with pages, or all with states, have the same number of heads.
+  std::vector<Mixer> mixers;
+  std::vector<int> layer_mixers;  // an index into those for each layer; empty if all have the first
 
   int experts = 0;  // 0 in a dense model, as are the next two
   int experts_per_token = 0;
   int expert_width = 0;
-  bool renormalize_routing = true;  // the chosen experts' weights sum to 1
-  int shared_width = 0;             // of an expert that every token takes, scaled by a sigmoid gate; 0 for none
-  std::vector<int> dense_layers;    // of a model with experts, rising
-  int dense_width = 0;              // 0 if every layer has experts
+  Routing routing;
+  bool router_bias = false;       // added to its logits
+  bool choice_bias = false;       // see Routing
+  bool expert_biases = false;     // on all three projections
+  float swiglu_limit = 0.0F;      // see ExpertWeights
+  int shared_width = 0;           // of an expert that every token takes; 0 for none
+  bool shared_gate = false;       // a sigmoid scales that expert's output
+  std::vector<int> dense_layers;  // of a model with experts, rising
+  int dense_width = 0;            // 0 if every layer has experts
 
   float norm_epsilon = 0.0F;
+  float norm_offset = 0.0F;  // added to the weights of every RMSNorm but the delta rule's
   bool tied_embeddings = false;
   float embedding_scale = 1.0F;
-  float attention_scale = 1.0F;  // multiplies query-key products
-  float branch_scale = 1.0F;     // multiplies what attention and experts add to the residual
+  float branch_scale = 1.0F;  // multiplies what attention and experts add to the residual
   float logit_scale = 1.0F;
 
   std::vector<Format> formats;  // see format_of in model/tensors.h; empty if all weights are BF16
@@ -71,6 +59,11 @@ struct ModelSpec {
 
   std::vector<TokenId> end_tokens;  // of config.json; a ServedModel adds those of the model's other files
 
+  [[nodiscard]] int mixer_index(int layer) const { return layer_mixers.empty() ? 0 : layer_mixers[layer]; }
+  [[nodiscard]] const Mixer& mixer(int layer) const { return mixers[mixer_index(layer)]; }
+  void add_layer_mixer(const Mixer& mixer);        // gives it to the first layer that has none
+  [[nodiscard]] const Mixer& paged_mixer() const;  // the first
+  [[nodiscard]] bool has_states() const;
   [[nodiscard]] bool has_experts(int layer) const;
   [[nodiscard]] int expert_layers(Range among) const;
   // A layer's MLP takes every token: it is the shared expert, or all that a dense layer has. 0 if there is none.
@@ -89,7 +82,7 @@ ModelSpec parse_model_spec(std::string_view config, std::string_view overrides =
 // From a folder's config.json, and whichever other files say how its weights are quantized.
 ModelSpec read_model_spec(const std::filesystem::path& folder, const ModelOptions& options = {});
 
-// The angle that each pair of a head's dimensions turns by from one position to the next: head_size / 2 values.
-std::vector<float> rope_frequencies(const ModelSpec& model);
+// The angle that each pair of a head's dimensions turns by from one position to the next: size / 2 values.
+std::vector<float> rope_frequencies(const RopeSettings& rope);
 
 }  // namespace moebius

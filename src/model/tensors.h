@@ -37,8 +37,37 @@ enum class Role : std::uint8_t {
   kMlpUp,
   kMlpDown,
   kMlpScale,  // the shared expert's gate
+  kRouterBias,
+  kChoiceBias,
+  kGateUpBias,  // of all experts, with gate and up alternating
+  kDownBias,
+  kSinks,
+  kQueryDown,  // from here on, the names are those of device/mixer_operands.h
+  kQueryDownNorm,
+  kQueryUp,
+  kLatentDown,
+  kLatentNorm,
+  kLatentUp,
+  kIndexQuery,
+  kIndexKey,
+  kIndexKeyNorm,
+  kIndexKeyBias,
+  kIndexWeights,
+  kDeltaQuery,
+  kDeltaKey,
+  kDeltaValue,
+  kDeltaGate,
+  kQueryTaps,
+  kKeyTaps,
+  kValueTaps,
+  kDeltaBeta,
+  kDeltaDecay,
+  kDecayRates,
+  kDecayBiases,
+  kDeltaNorm,
+  kDeltaOutput,
 };
-inline constexpr std::size_t kRoles = static_cast<std::size_t>(Role::kMlpScale) + 1;
+inline constexpr std::size_t kRoles = static_cast<std::size_t>(Role::kDeltaOutput) + 1;
 
 // What a tensor's rows or columns count. That decides both their number and how the ranks divide them.
 enum class Axis : std::uint8_t {
@@ -46,14 +75,25 @@ enum class Axis : std::uint8_t {
   kOne,
   kHidden,
   kVocabulary,
-  kQueries,  // these four are heads times their size
+  kQueries,  // these five are heads times their size
   kKeys,
   kValues,
-  kAttended,  // as many as the queries, but divided even where those are not
+  kAttended,  // the heads' outputs
+  kExpanded,  // what each head makes of a latent
+  kHeads,     // never divided
   kQueryNorm,
   kKeyNorm,
+  kValueNorm,
+  kTaps,
+  kQueryRank,
+  kLatent,
+  kLatentAndKey,
+  kIndexQueries,
+  kIndexKey,
+  kIndexHeads,
   kExperts,
   kExpertChannels,
+  kGatesAndUps,  // twice those, and never divided
   kMlpChannels,  // see ModelSpec::mlp_width
 };
 
@@ -72,6 +112,11 @@ enum class Purpose : std::uint8_t {
   kExpertBranch,
   kBias,
   kBranchBias,
+  kPlainNorm,  // without ModelSpec::norm_offset
+  kTaps,
+  kShift,  // added to a logit; these last two are kept in FP32, since their last bits decide choices or add up over
+           // time
+  kDecayRate,
 };
 
 struct TensorKind {
@@ -87,7 +132,11 @@ struct TensorKind {
   // Whether a switch cuts it between columns, which must therefore be contiguous.
   [[nodiscard]] bool by_columns() const { return columns == Axis::kExpertChannels; }
   // Whether it is multiplied by activations, and so may be quantized.
-  [[nodiscard]] bool is_linear() const { return rows != Axis::kAbsent && role != Role::kEmbedding; }
+  [[nodiscard]] bool is_linear() const {
+    return role == Role::kHead || purpose == Purpose::kProjection || purpose == Purpose::kQueryOrKey ||
+           purpose == Purpose::kBranch || purpose == Purpose::kExpertBranch;
+  }
+  [[nodiscard]] bool is_fp32() const { return purpose == Purpose::kShift || purpose == Purpose::kDecayRate; }
 };
 
 // In the order that they have in the arena.

@@ -2,8 +2,10 @@
 
 #include <cmath>
 #include <numbers>
+#include <vector>
 
 #include "base/random.h"
+#include "device/dummy_values.h"
 #include "layout/placement.h"
 #include "model/tensors.h"
 
@@ -18,6 +20,7 @@ constexpr float kLogitDeviation = 2.0F;
 constexpr float kBranchesDeviation = 0.5F;
 constexpr float kNormDeviation = 0.1F;
 constexpr float kBiasDeviation = 0.1F;
+constexpr float kShiftDeviation = 0.005F;
 
 struct Distribution {
   float mean = 0.0F;
@@ -28,17 +31,21 @@ float root(int value) { return std::sqrt(static_cast<float>(value)); }
 
 Distribution distribution_of(const ModelSpec& model, const Tensor& tensor) {
   const float unit = 1.0F / root(tensor.columns);  // turns inputs of size 1 into outputs of size 1
-  const float gain = std::sqrt(kScoreDeviation / (model.attention_scale * root(model.head_size)));
+  const Mixer& mixer = model.mixer(tensor.layer);
+  const float gain = std::sqrt(kScoreDeviation / (mixer.scale * root(mixer.head_size)));
   const float branch = kBranchesDeviation / (root(2 * model.layers) * model.branch_scale);
   switch (tensor_kind(tensor.role).purpose) {
     case Purpose::kEmbedding:
       return {.deviation = 1.0F / model.embedding_scale};
     case Purpose::kFinalNorm:  // of random sign, or a tied head would always predict the token it was given
-      return {.deviation = kLogitDeviation * unit * model.embedding_scale / model.logit_scale};
+      return {.mean = -model.norm_offset,
+              .deviation = kLogitDeviation * unit * model.embedding_scale / model.logit_scale};
     case Purpose::kNorm:
+      return {.mean = 1.0F - model.norm_offset, .deviation = kNormDeviation};
+    case Purpose::kPlainNorm:
       return {.mean = 1.0F, .deviation = kNormDeviation};
     case Purpose::kHeadNorm:
-      return {.mean = gain, .deviation = gain * kNormDeviation};
+      return {.mean = gain - model.norm_offset, .deviation = gain * kNormDeviation};
     case Purpose::kQueryOrKey:
       return {.deviation = gain * unit};
     case Purpose::kBranch:
@@ -49,10 +56,25 @@ Distribution distribution_of(const ModelSpec& model, const Tensor& tensor) {
       return {.deviation = kBiasDeviation};
     case Purpose::kBranchBias:
       return {.deviation = branch * kBiasDeviation};
+    case Purpose::kShift:  // small, so that the router still spreads tokens evenly
+      return {.deviation = kShiftDeviation};
+    case Purpose::kDecayRate:  // a state remembers from a few tokens to a thousand
+      return {.mean = -4.0F, .deviation = 1.5F};
+    case Purpose::kTaps:
     case Purpose::kProjection:
       break;
   }
   return {.deviation = unit};
+}
+
+// Such tensors are short vectors, which every rank has whole.
+void upload_floats(const RankContext& context, const DummyFill& fill, std::size_t offset) {
+  std::vector<float> values(fill.columns.count);
+  for (int column = 0; column < fill.columns.count; ++column) {
+    values[column] = to_float(dummy_value(fill, 0, column));
+  }
+  context.device.upload(context.at(offset), values.data(), values.size() * sizeof(float));
+  context.device.wait();
 }
 
 }  // namespace
@@ -70,6 +92,10 @@ void seed_weights(const RankContext& context, Layout layout, std::uint64_t seed)
                    .center = distribution.mean,
                    .spread = distribution.deviation * std::numbers::sqrt3_v<float>};
     if (share.rows.count == 0 || share.columns.count == 0) {
+      continue;
+    }
+    if (tensor_kind(tensor.role).is_fp32()) {
+      upload_floats(context, fill, placement.offsets[0]);
       continue;
     }
     if (tensor.format.is_quantized()) {

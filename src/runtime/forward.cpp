@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <variant>
 
 #include "runtime/routed_experts.h"
 
@@ -14,7 +15,9 @@ Batch make_batch(const BatchShape& shape, const BatchInputs& inputs) {
           .chunk_count = shape.chunks,
           .positions = inputs.positions,
           .slots = inputs.slots,
-          .chunks = inputs.chunks};
+          .chunks = inputs.chunks,
+          .read_states = inputs.read_states,
+          .written_states = inputs.written_states};
 }
 
 }  // namespace
@@ -29,7 +32,7 @@ Forward::Forward(const RankContext& context)
       weights_(view_weights(context)) {}
 
 void Forward::run(const StepShape& shape) const {
-  const StepInputs inputs = allocate_step_inputs(context_.at(memory_.plan), shape, model_.layers, context_.rank);
+  const StepInputs inputs = allocate_step_inputs(context_.at(memory_.plan), shape, capacity_, context_.rank);
   const BatchShape& own = shape.ep[context_.rank];
   auto* last_tokens = context_.at<TokenId>(memory_.last_tokens);
 
@@ -44,10 +47,12 @@ void Forward::run(const StepShape& shape) const {
                    .scale = model_.embedding_scale},
                   weights_.first_norm, hidden, shape.tp_layers > 0 ? std::nullopt : std::optional(ep_rows));
 
+  auto* chosen_tokens = context_.at<std::int32_t>(memory_.chosen_tokens);
   run_layers(shape, {.layout = Layout::kTp,
                      .layers = {0, shape.tp_layers},
                      .batch = make_batch(shape.tp, inputs.tp),
-                     .hidden = hidden});
+                     .hidden = hidden,
+                     .chosen_tokens = chosen_tokens});
 
   if (shape.tp_layers > 0 && shape.tp_layers < model_.layers) {
     const Hidden kept{.residual = context_.at<float>(memory_.kept_residual),
@@ -55,13 +60,19 @@ void Forward::run(const StepShape& shape) const {
                       .rows = own.rows};
     ops_.select_rows(hidden, inputs.kept_rows, kept);
     hidden = kept;
+    if (const Indexer& next = model_.mixer(shape.tp_layers).indexer; next.tokens > 0 && next.heads == 0) {
+      auto* kept_tokens = context_.at<std::int32_t>(memory_.kept_chosen_tokens);
+      ops_.select_indices(chosen_tokens, inputs.kept_rows, own.rows, next.tokens, kept_tokens);
+      chosen_tokens = kept_tokens;
+    }
   }
 
   const Stage ep{.layout = Layout::kEp,
                  .layers = {shape.tp_layers, model_.layers - shape.tp_layers},
                  .batch = make_batch(own, inputs.ep),
                  .hidden = hidden,
-                 .rows_by_rank = ep_rows};
+                 .rows_by_rank = ep_rows,
+                 .chosen_tokens = chosen_tokens};
   run_layers(shape, ep);
 
   const SampleBatch samples{.samples = inputs.samples,
@@ -79,20 +90,14 @@ void Forward::run(const StepShape& shape) const {
 }
 
 const Bf16* Forward::given_scales(int layer, int first_kv_head) const {
-  const std::ptrdiff_t head = (layer * model_.kv_heads) + first_kv_head;
-  return capacity_.kv_format == KvFormat::kFp8 ? context_.at<Bf16>(memory_.kv_scales) + (2 * head) : nullptr;
+  const std::ptrdiff_t head = (layer * model_.paged_mixer().kv_heads) + first_kv_head;
+  return context_.at<Bf16>(memory_.kv_scales) + (2 * head);
 }
 
 void Forward::run_layers(const StepShape& shape, const Stage& stage) const {
   for (int layer = stage.layers.first; layer < stage.layers.end(); ++layer) {
     const LayerWeights& weights = (stage.layout == Layout::kTp ? weights_.tp_layers : weights_.ep_layers)[layer];
-    const KvLayer kv{
-        .pages = context_.at(kv_layer_offset(memory_, capacity_, layer, stage.layout)),
-        .page_table = context_.at<std::int32_t>(memory_.page_tables) + page_table_index(capacity_, stage.layout, 0, 0),
-        .pages_per_slot = capacity_.pages_per_slot(),
-        .format = capacity_.kv_format,
-        .given_scales = given_scales(layer, weights.attention.first_kv_head)};
-    add(stage, ops_.attention(stage.hidden.normed, weights.attention, kv, stage.batch), weights.expert_norm);
+    add(stage, mix(stage, weights.mixer, layer), weights.expert_norm);
 
     if (model_.has_experts(layer)) {
       run_experts(stage, weights, route(shape, stage, weights.router, layer));
@@ -100,6 +105,26 @@ void Forward::run_layers(const StepShape& shape, const Stage& stage) const {
       add(stage, with_mlp(stage, weights, {}), weights.next_norm);
     }
   }
+}
+
+Branch Forward::mix(const Stage& stage, const MixerWeights& weights, int layer) const {
+  const Bf16* inputs = stage.hidden.normed;
+  KvLayer kv{.pages = context_.at(kv_layer_offset(memory_, layer, stage.layout))};
+  if (!model_.mixer(layer).has_state()) {
+    kv.page_table = context_.at<std::int32_t>(memory_.page_tables) + page_table_index(capacity_, stage.layout, 0, 0);
+    kv.pages_per_slot = capacity_.pages_per_slot();
+    kv.format = capacity_.kv_format;
+  }
+  if (const auto* attention = std::get_if<AttentionWeights>(&weights)) {
+    kv.given_scales = kv.format == KvFormat::kFp8 ? given_scales(layer, attention->first_kv_head) : nullptr;
+    return ops_.attention(inputs, *attention, kv, stage.batch);
+  }
+  if (const auto* delta = std::get_if<DeltaWeights>(&weights)) {
+    return ops_.delta_rule(inputs, *delta, kv, stage.batch);
+  }
+  LatentWeights latent = std::get<LatentWeights>(weights);
+  latent.chosen_tokens = latent.mixer.indexer.tokens > 0 ? stage.chosen_tokens : nullptr;
+  return ops_.latent_attention(inputs, latent, kv, stage.batch);
 }
 
 Routed Forward::route(const StepShape& shape, const Stage& stage, Router router, int layer) const {

@@ -25,10 +25,12 @@ class Forward {
     Batch batch;
     Hidden hidden;
     RowCounts rows_by_rank{};  // under EP
+    std::int32_t* chosen_tokens = nullptr;
   };
 
   [[nodiscard]] const Bf16* given_scales(int layer, int first_kv_head) const;
   void run_layers(const StepShape& shape, const Stage& stage) const;
+  [[nodiscard]] Branch mix(const Stage& stage, const MixerWeights& weights, int layer) const;
   [[nodiscard]] Routed route(const StepShape& shape, const Stage& stage, Router router, int layer) const;
   void run_experts(const Stage& stage, const LayerWeights& weights, const Routed& routed) const;
   // `branch` plus the output of the layer's MLP, if it has one.

@@ -12,9 +12,7 @@ Dimensions dimensions_of(const ModelSpec& model, const Sharding& sharding, const
   };
   return {.ranks = sharding.ranks,
           .hidden = model.hidden,
-          .query_heads = model.query_heads,
-          .kv_heads = model.kv_heads,
-          .head_size = model.head_size,
+          .mixers = model.mixers,
           .experts = sharding.experts,
           .experts_per_token = model.experts_per_token,
           .expert_width = sharding.expert_width,
@@ -22,10 +20,10 @@ Dimensions dimensions_of(const ModelSpec& model, const Sharding& sharding, const
           .vocabulary_shard = sharding.vocabulary_shard,
           .max_tp_rows = capacity.runs(Layout::kTp) ? capacity.tp_step_tokens : 0,
           .max_ep_rows = capacity.runs(Layout::kEp) ? capacity.ep_step_tokens : 0,
+          .max_context = capacity.max_request_tokens,
           .max_samples = capacity.logits_rows_per_rank,
           .tp_mlp_width = mlp_width(Layout::kTp),
           .ep_mlp_width = mlp_width(Layout::kEp),
-          .norms_span_heads = model.norms_span_heads,
           .fp8_inputs = std::ranges::any_of(model.formats, &Format::fp8_inputs)};
 }
 

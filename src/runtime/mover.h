@@ -3,7 +3,7 @@
 
 #include <cstddef>
 #include <memory>
-#include <span>
+#include <vector>
 
 #include "device/backend.h"
 #include "layout/expert_arrays.h"
@@ -18,13 +18,13 @@ class Mover {
  public:
   virtual ~Mover() = default;
 
-  // Returns how many blocks of KV this rank sends in each layer.
-  virtual std::size_t prepare(std::span<const PagePair> moves, Layout to) = 0;
+  // Returns how many blocks this rank sends in each layer of each cache group.
+  virtual std::vector<std::size_t> prepare(const SwitchPlan& plan) = 0;
 
   // Ranks must synchronise before the experts are used.
   virtual void move_experts(std::byte* blocks, const ExpertArray& array) = 0;
   // Afterwards `sources` may be the next layer's `targets`.
-  virtual void move_kv(const std::byte* sources, std::byte* targets) = 0;
+  virtual void move_kv(int group, const std::byte* sources, std::byte* targets) = 0;
 };
 
 // Only while no rank has work queued.

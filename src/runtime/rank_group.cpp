@@ -74,7 +74,7 @@ void RankGroup::launch(std::shared_ptr<const StepPlan> plan) {
   check(state.launched - state.collected < kMaxStepsInFlight, "a step is launched only when there is a slot for it");
   check(plan->tp_layers == state.tp_layers, "a step is planned for the layout that the ranks are in");
   state.announce(RankCall::kLaunch, plan->tp_layers, plan->pages, plan->segments, plan->tokens, plan->logits_rows,
-                 plan->processor_words);
+                 plan->processor_words, plan->snapshots);
 
   const auto slot = static_cast<int>(state.launched % kMaxStepsInFlight);
   auto& [step, ticket] = state.in_flight[slot];
@@ -154,7 +154,8 @@ void RankGroup::launch_move(SwitchPlan plan) {
   check(state.moves_launched - state.moves_collected < kMaxMovesInFlight, "a move is launched only into a free slot");
   check(plan.from_tp_layers == state.tp_layers && plan.to_tp_layers >= 0 && plan.to_tp_layers <= capacity().layers,
         "a switch goes from the present boundary to another within the model");
-  state.announce(RankCall::kLaunchMove, plan.from_tp_layers, plan.to_tp_layers, plan.pages, plan.moves);
+  state.announce(RankCall::kLaunchMove, plan.from_tp_layers, plan.to_tp_layers, plan.pages, plan.moves,
+                 plan.state_moves);
 
   State::Move& move = state.moves[state.moves_launched++ % kMaxMovesInFlight];
   move.plan = std::move(plan);

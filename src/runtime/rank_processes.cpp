@@ -82,7 +82,7 @@ void RankGroup::follow() {
       case RankCall::kLaunch: {
         auto plan = std::make_shared<StepPlan>();
         reader.read_into(plan->tp_layers, plan->pages, plan->segments, plan->tokens, plan->logits_rows,
-                         plan->processor_words);
+                         plan->processor_words, plan->snapshots);
         launch(std::move(plan));
         break;
       }
@@ -91,7 +91,7 @@ void RankGroup::follow() {
         break;
       case RankCall::kLaunchMove: {
         SwitchPlan plan;
-        reader.read_into(plan.from_tp_layers, plan.to_tp_layers, plan.pages, plan.moves);
+        reader.read_into(plan.from_tp_layers, plan.to_tp_layers, plan.pages, plan.moves, plan.state_moves);
         launch_move(std::move(plan));
         break;
       }

@@ -18,7 +18,7 @@ namespace moebius {
 namespace {
 
 constexpr std::size_t kLargestBufferBytes = std::size_t{64} << 20U;
-constexpr std::size_t kLargestPieceBytes = std::size_t{16} << 10U;  // at least a block of KV
+constexpr std::size_t kLargestPieceBytes = std::size_t{16} << 10U;
 
 using ArrayShape = std::pair<std::size_t, int>;  // an ExpertArray's block_bytes and groups
 
@@ -46,10 +46,15 @@ struct Staging {
       array_bytes = std::max(array_bytes, bytes_of_shape);
       pieces += bytes_of_shape / piece_bytes(block_bytes);
     }
-    const std::size_t kv_bytes = max_kv_sends(sharding, capacity) * kv_block_bytes(capacity.kv_format, model.head_size);
-    const std::size_t buffer_bytes = std::min(std::max(array_bytes, kv_bytes) / 4, kLargestBufferBytes);
-    peer_bytes = round_up(buffer_bytes / sharding.ranks, kLargestPieceBytes);
-    most_copies = 3 * (pieces + max_kv_sends(sharding, capacity));
+    const CacheMap cache(model, capacity);
+    std::size_t largest_block_bytes = 0;
+    for (const CacheGroup& group : cache.groups()) {
+      array_bytes = std::max(array_bytes, max_kv_sends(group, sharding.ranks) * group.block_bytes);
+      largest_block_bytes = std::max(largest_block_bytes, group.block_bytes);
+    }
+    const std::size_t buffer_bytes = std::min(array_bytes / 4, kLargestBufferBytes);
+    peer_bytes = round_up(std::max(buffer_bytes / sharding.ranks, largest_block_bytes), kLargestPieceBytes);
+    most_copies = 3 * (pieces + max_kv_sends(cache, sharding.ranks));
 
     BumpAllocator allocator;
     for (std::size_t* buffer : {&leaving[0], &arriving[0], &arriving[1]}) {
@@ -111,15 +116,21 @@ class StagedMover final : public Mover {
     expert_copies_ = count_;
   }
 
-  std::size_t prepare(std::span<const PagePair> moves, Layout to) override {
+  std::vector<std::size_t> prepare(const SwitchPlan& plan) override {
     count_ = expert_copies_;
     turn_ = 0;
-    kv_ = plan_route(context_.deployment.memory.kv_block_bytes,
-                     [&](int from, const auto& send) { for_each_kv_send(context_.deployment, moves, to, from, send); });
+    kv_.clear();
+    std::vector<std::size_t> sent;
+    for (const CacheGroup& group : context_.deployment.memory.cache.groups()) {
+      kv_.push_back(plan_route(group.block_bytes, [&](int from, const auto& send) {
+        for_each_kv_send(group, ranks_, moves_of(plan, group), plan.target(), from, send);
+      }));
+      sent.push_back(kv_.back().blocks_sent);
+    }
     if (count_ > 0) {
       context_.device.upload(staged(staging_.copies), copies_.data(), count_ * sizeof(BlockCopy));
     }
-    return kv_.blocks_sent;
+    return sent;
   }
 
   // In place: a round unpacks into the very pieces that it has packed.
@@ -127,7 +138,9 @@ class StagedMover final : public Mover {
     follow(experts_.at({array.block_bytes, array.groups}), blocks, blocks);
   }
 
-  void move_kv(const std::byte* sources, std::byte* targets) override { follow(kv_, sources, targets); }
+  void move_kv(int group, const std::byte* sources, std::byte* targets) override {
+    follow(kv_[group], sources, targets);
+  }
 
  private:
   // for_each_send(from, send) calls send(source block, target rank, target block) for each block of rank `from`.
@@ -284,7 +297,7 @@ class StagedMover final : public Mover {
   int expert_copies_ = 0;
   int count_ = 0;
   std::map<ArrayShape, Route> experts_;
-  Route kv_;
+  std::vector<Route> kv_;  // for each cache group
   unsigned turn_ = 0;
 };
 

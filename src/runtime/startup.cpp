@@ -21,7 +21,7 @@ namespace {
 std::size_t plan_bytes(const ModelSpec& model, const Sharding& sharding, const Capacity& capacity, Transfer transfer,
                        bool has_links) {
   return std::max({PageWriter::kStepWrites * sizeof(TableWrite), max_step_input_bytes(capacity),
-                   max_kv_sends(sharding, capacity) * sizeof(BlockCopy),
+                   max_kv_sends(CacheMap(model, capacity), sharding.ranks) * sizeof(BlockCopy),
                    transfer == Transfer::kDirect ? 0 : staging_bytes(model, sharding, capacity, has_links)});
 }
 
@@ -40,6 +40,12 @@ void log_deployment(const Deployment& deployment, const DeploymentOptions& optio
     spdlog::info("EP holds {} tokens of KV, {} on each rank, and runs up to {} tokens a step on each",
                  tokens * capacity.ranks, tokens, capacity.ep_step_tokens);
   }
+  for (const Layout layout : kLayouts) {
+    if (const int states = capacity.total_states(layout); states > 0) {
+      spdlog::info("{} holds {} states of {:.1f} MiB, for running requests and for the prefix cache",
+                   layout == Layout::kTp ? "TP" : "EP", states, 1024 * to_gib(memory.cache.state_bytes()));
+    }
+  }
   spdlog::info("Up to {} requests run at once, each of up to {} tokens", capacity.slots, capacity.max_request_tokens);
   if (!options.max_model_len && capacity.max_request_tokens < deployment.model.max_positions) {
     spdlog::warn("--max-model-len shrinks from the model's {} to {}, the longest request that the KV cache can hold",
@@ -50,11 +56,15 @@ void log_deployment(const Deployment& deployment, const DeploymentOptions& optio
 }  // namespace
 
 void upload_rope_frequencies(Backend& backend, const Deployment& deployment) {
-  const std::vector<float> frequencies = rope_frequencies(deployment.model);
+  const MemoryMap& memory = deployment.memory;
+  std::vector<float> frequencies(memory.cache.groups().size() * (kMaxHeadSize / 2));
+  for (int layer = 0; layer < deployment.model.layers; ++layer) {
+    std::ranges::copy(rope_frequencies(deployment.model.mixer(layer).rope),
+                      &frequencies[(rope_offset(memory, layer) - memory.rope_frequencies) / sizeof(float)]);
+  }
   for (int rank = backend.local_ranks().first; rank < backend.local_ranks().end(); ++rank) {
     Device& device = backend.device(rank);
-    device.upload(&device.arena()[deployment.memory.rope_frequencies], frequencies.data(),
-                  frequencies.size() * sizeof(float));
+    device.upload(&device.arena()[memory.rope_frequencies], frequencies.data(), frequencies.size() * sizeof(float));
     device.wait();
   }
 }

@@ -4,16 +4,47 @@
 #include <numeric>
 
 #include "base/bump_allocator.h"
+#include "base/error.h"
 
 namespace moebius {
 namespace {
 
 constexpr std::size_t kAlignment = 16;
 
-BatchInputs allocate_batch(BumpAllocator& allocator, const BatchShape& batch) {
+BatchInputs allocate_batch(BumpAllocator& allocator, const BatchShape& batch, bool has_states) {
   return {.positions = allocator.take<std::int32_t>(batch.rows),
           .slots = allocator.take<std::int32_t>(batch.rows),
-          .chunks = allocator.take<Chunk>(batch.chunks)};
+          .chunks = allocator.take<Chunk>(batch.chunks),
+          .read_states = has_states ? allocator.take<std::int32_t>(batch.rows) : nullptr,
+          .written_states = has_states ? allocator.take<std::int32_t>(batch.rows) : nullptr};
+}
+
+void pack_states(const StepPlan& plan, std::span<const std::int32_t> first_rows, int rows, const BatchInputs& batch,
+                 Layout layout, const Capacity& capacity) {
+  if (!capacity.has_states()) {
+    return;
+  }
+  const auto checked = [&, pool = layout == Layout::kTp ? capacity.tp_states : capacity.ep_states](StatePlace place) {
+    check(place.in(layout) >= 0 && place.in(layout) < pool, "a step uses states that exist");
+    return place.in(layout);
+  };
+  std::fill_n(batch.read_states, rows, kNoState);
+  std::fill_n(batch.written_states, rows, kNoState);
+  for (std::size_t i = 0; i < plan.segments.size(); ++i) {
+    if (const Segment& segment = plan.segments[i]; first_rows[i] != kNoRow) {
+      batch.read_states[first_rows[i]] = segment.position == 0 ? kNoState : checked(segment.read_state);
+      batch.written_states[first_rows[i] + segment.length - 1] = checked(segment.written_state);
+    }
+  }
+  for (const StateSnapshot& snapshot : plan.snapshots) {
+    const Segment& segment = plan.segments[snapshot.segment];
+    check(snapshot.offset >= 0 && snapshot.offset < segment.length - 1 &&
+              (segment.position + snapshot.offset + 1) % kPageTokens == 0,
+          "a snapshot ends a page inside its segment");
+    if (const std::int32_t row = first_rows[snapshot.segment]; row != kNoRow) {
+      batch.written_states[row + snapshot.offset] = checked(snapshot.state);
+    }
+  }
 }
 
 // `tokens` is null for a batch that takes its rows from an earlier one.
@@ -51,15 +82,15 @@ void pack_batch(const StepPlan& plan, std::span<const std::int32_t> first_rows, 
 
 }  // namespace
 
-StepInputs allocate_step_inputs(std::byte* base, const StepShape& shape, int layers, int rank) {
+StepInputs allocate_step_inputs(std::byte* base, const StepShape& shape, const Capacity& capacity, int rank) {
   const bool starts_tp = shape.tp_layers > 0;
-  const bool ends_ep = shape.tp_layers < layers;
+  const bool ends_ep = shape.tp_layers < capacity.layers;
   const BatchShape& own = shape.ep[rank];
   BumpAllocator allocator(base, kAlignment);
   StepInputs inputs;
   inputs.tokens = allocator.take<std::int32_t>(starts_tp ? shape.tp.rows : own.rows);
-  inputs.tp = allocate_batch(allocator, shape.tp);
-  inputs.ep = allocate_batch(allocator, own);
+  inputs.tp = allocate_batch(allocator, shape.tp, capacity.has_states());
+  inputs.ep = allocate_batch(allocator, own, capacity.has_states());
   inputs.kept_rows = allocator.take<std::int32_t>(starts_tp ? own.rows : 0);
   inputs.scored_count = ends_ep ? shape.samples[rank] : shape.logit_rows;
   inputs.scored_rows = allocator.take<std::int32_t>(inputs.scored_count);
@@ -80,24 +111,26 @@ std::size_t max_step_input_bytes(const Capacity& capacity) {
                         .ep = {batch},
                         .logit_rows = capacity.ranks * capacity.logits_rows_per_rank,
                         .samples = {capacity.logits_rows_per_rank}};
-  return allocate_step_inputs(nullptr, shape, capacity.layers, 0).bytes +
+  return allocate_step_inputs(nullptr, shape, capacity, 0).bytes +
          (capacity.processor_words_per_rank * sizeof(std::uint32_t));
 }
 
 StepPacker::StepPacker(const Capacity& capacity, int rank)
-    : layers_(capacity.layers), rank_(rank), tp_first_rows_(capacity.slots), ep_first_rows_(capacity.slots) {}
+    : capacity_(capacity), rank_(rank), tp_first_rows_(capacity.slots), ep_first_rows_(capacity.slots) {}
 
 std::size_t StepPacker::pack(const StepPlan& plan, const StepShape& shape, std::byte* host) {
-  const StepInputs inputs = allocate_step_inputs(host, shape, layers_, rank_);
+  const StepInputs inputs = allocate_step_inputs(host, shape, capacity_, rank_);
   const bool starts_tp = shape.tp_layers > 0;
-  const bool ends_ep = shape.tp_layers < layers_;
+  const bool ends_ep = shape.tp_layers < capacity_.layers;
   if (starts_tp) {
     place_segments(plan.segments, kEveryOwner, shape.tp, tp_first_rows_);
     pack_batch(plan, tp_first_rows_, shape.tp, inputs.tp, inputs.tokens);
+    pack_states(plan, tp_first_rows_, shape.tp.rows, inputs.tp, Layout::kTp, capacity_);
   }
   if (ends_ep) {
     place_segments(plan.segments, rank_, shape.ep[rank_], ep_first_rows_);
     pack_batch(plan, ep_first_rows_, shape.ep[rank_], inputs.ep, starts_tp ? nullptr : inputs.tokens);
+    pack_states(plan, ep_first_rows_, shape.ep[rank_].rows, inputs.ep, Layout::kEp, capacity_);
   }
   if (starts_tp && ends_ep) {
     pack_kept_rows(plan, inputs);
@@ -116,7 +149,7 @@ void StepPacker::pack_kept_rows(const StepPlan& plan, const StepInputs& inputs) 
 
 // Under TP the rows of logits are in the plan's order. Under EP each owner brings its own, and they are joined.
 int StepPacker::pack_scores(const StepPlan& plan, const StepShape& shape, const StepInputs& inputs) const {
-  const bool ends_ep = shape.tp_layers < layers_;
+  const bool ends_ep = shape.tp_layers < capacity_.layers;
   std::fill_n(inputs.scored_rows, inputs.scored_count, 0);
   std::fill_n(inputs.owners, shape.logit_rows, Owner{});
   PerRank first_joined{};

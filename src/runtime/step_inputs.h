@@ -17,6 +17,8 @@ struct BatchInputs {
   std::int32_t* positions = nullptr;
   std::int32_t* slots = nullptr;
   Chunk* chunks = nullptr;
+  std::int32_t* read_states = nullptr;  // null if the model has none
+  std::int32_t* written_states = nullptr;
 };
 
 // Offsets depend on the step's shape alone, so a graph finds every step's inputs where it found the first's.
@@ -37,7 +39,7 @@ struct StepInputs {
 };
 
 // `base` may be host memory, device memory, or null for the size alone.
-StepInputs allocate_step_inputs(std::byte* base, const StepShape& shape, int layers, int rank);
+StepInputs allocate_step_inputs(std::byte* base, const StepShape& shape, const Capacity& capacity, int rank);
 
 std::size_t max_step_input_bytes(const Capacity& capacity);
 
@@ -54,7 +56,7 @@ class StepPacker {
   // Returns the number of processor words.
   [[nodiscard]] int pack_scores(const StepPlan& plan, const StepShape& shape, const StepInputs& inputs) const;
 
-  int layers_;
+  Capacity capacity_;
   int rank_;
   std::vector<std::int32_t> tp_first_rows_;  // for each segment
   std::vector<std::int32_t> ep_first_rows_;

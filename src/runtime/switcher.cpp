@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "base/clock.h"
+#include "layout/kv_moves.h"
 
 namespace moebius {
 
@@ -22,16 +23,14 @@ void Switcher::prepare() {
 
 void Switcher::launch(const SwitchPlan& plan) {
   const auto& [model, sharding, capacity, memory] = context_.deployment;
-  const Layout to = plan.to_tp_layers > plan.from_tp_layers ? Layout::kTp : Layout::kEp;
+  const Layout to = plan.target();
   const Range layers{std::min(plan.from_tp_layers, plan.to_tp_layers),
                      std::abs(plan.to_tp_layers - plan.from_tp_layers)};
 
   const double start_seconds = now_seconds();
   pages_.write(plan.pages);
-  const std::size_t kv_blocks = mover_->prepare(plan.moves, to);
-  cost_ = {.weight_bytes = expert_bytes_sent(model, sharding, layers),
-           .kv_bytes = memory.kv_block_bytes * kv_blocks * layers.count,
-           .tables_seconds = now_seconds() - start_seconds};
+  const std::vector<std::size_t> kv_blocks = mover_->prepare(plan);
+  cost_ = {.weight_bytes = expert_bytes_sent(model, sharding, layers), .tables_seconds = now_seconds() - start_seconds};
 
   // Peers may still be reading what is about to move.
   Exchange& exchange = context_.device.exchange();
@@ -45,11 +44,15 @@ void Switcher::launch(const SwitchPlan& plan) {
   exchange.barrier();
   experts_moved_->record();
 
-  // Each layer moves into the spare slot, and its own becomes the spare.
-  for (int i = 0; i < layers.count && !plan.moves.empty(); ++i) {
+  // Each layer moves into its group's spare slot, and its own becomes the spare.
+  for (int i = 0; i < layers.count; ++i) {
     const int layer = to == Layout::kTp ? layers.first + i : layers.end() - 1 - i;
-    mover_->move_kv(context_.at(kv_layer_offset(memory, capacity, layer, other(to))),
-                    context_.at(kv_layer_offset(memory, capacity, layer, to)));
+    const int index = memory.cache.group_of(layer);
+    if (const CacheGroup& group = memory.cache.groups()[index]; !moves_of(plan, group).empty()) {
+      cost_.kv_bytes += group.block_bytes * kv_blocks[index];
+      mover_->move_kv(index, context_.at(kv_layer_offset(memory, layer, other(to))),
+                      context_.at(kv_layer_offset(memory, layer, to)));
+    }
   }
   done_->record();
 }

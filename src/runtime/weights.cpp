@@ -30,68 +30,165 @@ Matrix view(const RankContext& context, Role role, int layer, Layout layout) {
   return matrix;
 }
 
-// Of a tensor in BF16.
-const Bf16* start_of(const RankContext& context, Role role, int layer) {
-  return context.at<Bf16>(tensor_offsets(context.deployment.memory, role, layer)[0]);
+// Of a tensor that is not quantized, or null if the model has none.
+template <typename T = Bf16>
+const T* start_of(const RankContext& context, Role role, int layer) {
+  return tensor_kind(role).exists(context.deployment.model, layer)
+             ? context.at<T>(tensor_offsets(context.deployment.memory, role, layer)[0])
+             : nullptr;
 }
 
 Norm norm(const RankContext& context, Role role, int layer) {
-  return {.weight = start_of(context, role, layer), .epsilon = context.deployment.model.norm_epsilon};
+  const ModelSpec& model = context.deployment.model;
+  return {.weight = start_of(context, role, layer),
+          .epsilon = model.norm_epsilon,
+          .offset = tensor_kind(role).purpose == Purpose::kPlainNorm ? 0.0F : model.norm_offset};
 }
 
-AttentionWeights view_attention(const RankContext& context, int layer, Layout layout) {
-  const ModelSpec& model = context.deployment.model;
-  const Sharding& sharding = context.deployment.sharding;
-  const bool tp = layout == Layout::kTp;
-  const auto bias = [&](Role role) { return view(context, role, layer, layout).data; };
-  return {.query = view(context, Role::kQuery, layer, layout),
-          .key = view(context, Role::kKey, layer, layout),
-          .value = view(context, Role::kValue, layer, layout),
-          .output = view(context, Role::kOutput, layer, layout),
-          .query_norm = model.head_norms ? norm(context, Role::kQueryNorm, layer) : Norm{},
-          .key_norm = model.head_norms ? norm(context, Role::kKeyNorm, layer) : Norm{},
-          .rope_frequencies = context.at<float>(context.deployment.memory.rope_frequencies),
-          .scale = model.attention_scale,
-          .query_bias = bias(Role::kQueryBias),
-          .key_bias = bias(Role::kKeyBias),
-          .value_bias = bias(Role::kValueBias),
-          .output_bias = !tp || context.rank == 0 ? bias(Role::kOutputBias) : nullptr,  // once in the sum
-          .norms_span_heads = model.norms_span_heads,
-          .first_query_head = tp ? sharding.query_heads_of(context.rank).first : 0,
-          .first_kv_head = tp ? sharding.kv_heads_of(context.rank).first : 0};
-}
+// One layer in one layout.
+class LayerView {
+ public:
+  LayerView(const RankContext& context, int layer, Layout layout)
+      : context_(context), model_(context.deployment.model), layer_(layer), layout_(layout), own_(model_.mixer(layer)) {
+    if (layout == Layout::kTp) {
+      const HeadSplit split(own_, context.deployment.sharding.ranks);
+      first_query_head_ = split.query_heads_of(context.rank).first;
+      first_kv_head_ = split.kv_heads_of(context.rank).first;
+      own_.query_heads = split.query_heads_of(context.rank).count;
+      own_.kv_heads = split.kv_heads_of(context.rank).count;
+    }
+  }
 
-LayerWeights view_layer(const RankContext& context, int layer, Layout layout) {
-  const ModelSpec& model = context.deployment.model;
-  const Sharding& sharding = context.deployment.sharding;
-  const bool tp = layout == Layout::kTp;
-  LayerWeights weights{.attention = view_attention(context, layer, layout),
-                       .expert_norm = norm(context, Role::kExpertNorm, layer),
-                       .next_norm = layer + 1 < model.layers ? norm(context, Role::kAttentionNorm, layer + 1)
-                                                             : norm(context, Role::kFinalNorm, 0)};
-  if (model.has_experts(layer)) {
-    weights.router = {.weights = view(context, Role::kRouter, layer, layout), .renormalize = model.renormalize_routing};
-    weights.experts = {.gate = view(context, Role::kGate, layer, layout),
-                       .up = view(context, Role::kUp, layer, layout),
-                       .down = view(context, Role::kDown, layer, layout),
-                       .count = tp ? sharding.experts : sharding.experts / sharding.ranks,
-                       .width = tp ? sharding.expert_width / sharding.ranks : sharding.expert_width,
-                       .expert_counter = context.at<std::uint32_t>(context.deployment.memory.expert_counter)};
+  [[nodiscard]] LayerWeights weights() const {
+    LayerWeights weights{.mixer = mixer(),
+                         .expert_norm = norm_of(Role::kExpertNorm),
+                         .next_norm = layer_ + 1 < model_.layers ? norm(context_, Role::kAttentionNorm, layer_ + 1)
+                                                                 : norm(context_, Role::kFinalNorm, 0)};
+    if (model_.has_experts(layer_)) {
+      weights.router = {.weights = matrix(Role::kRouter),
+                        .routing = model_.routing,
+                        .bias = floats(Role::kRouterBias),
+                        .choice_bias = floats(Role::kChoiceBias)};
+      weights.experts = experts();
+    }
+    if (model_.mlp_width(layer_) > 0) {
+      weights.mlp = {.gate = matrix(Role::kMlpGate),
+                     .up = matrix(Role::kMlpUp),
+                     .down = matrix(Role::kMlpDown),
+                     .scale = matrix(Role::kMlpScale)};
+    }
+    return weights;
   }
-  if (model.mlp_width(layer) > 0) {
-    weights.mlp = {.gate = view(context, Role::kMlpGate, layer, layout),
-                   .up = view(context, Role::kMlpUp, layer, layout),
-                   .down = view(context, Role::kMlpDown, layer, layout),
-                   .scale = view(context, Role::kMlpScale, layer, layout)};
+
+ private:
+  [[nodiscard]] Matrix matrix(Role role) const { return view(context_, role, layer_, layout_); }
+  [[nodiscard]] Norm norm_of(Role role) const { return norm(context_, role, layer_); }
+  // transformers gives these a fixed epsilon, whatever the config says.
+  [[nodiscard]] Norm latent_norm_of(Role role) const { return {.weight = norm_of(role).weight, .epsilon = 1e-6F}; }
+  [[nodiscard]] const float* floats(Role role) const { return start_of<float>(context_, role, layer_); }
+  [[nodiscard]] const float* frequencies() const {
+    return context_.at<float>(rope_offset(context_.deployment.memory, layer_));
   }
-  return weights;
-}
+  // A bias that ends a block must be in TP's sum only once.
+  [[nodiscard]] bool adds_last_bias() const { return layout_ == Layout::kEp || context_.rank == 0; }
+
+  [[nodiscard]] MixerWeights mixer() const {
+    if (own_.kind == Mixer::Kind::kAttention) {
+      return attention();
+    }
+    return own_.kind == Mixer::Kind::kLatent ? MixerWeights(latent()) : MixerWeights(delta());
+  }
+
+  [[nodiscard]] AttentionWeights attention() const {
+    return {.mixer = own_,
+            .query = matrix(Role::kQuery),
+            .key = matrix(Role::kKey),
+            .value = matrix(Role::kValue),
+            .output = matrix(Role::kOutput),
+            .query_norm = norm_of(Role::kQueryNorm),
+            .key_norm = norm_of(Role::kKeyNorm),
+            .rope_frequencies = frequencies(),
+            .query_bias = matrix(Role::kQueryBias).data,
+            .key_bias = matrix(Role::kKeyBias).data,
+            .value_bias = matrix(Role::kValueBias).data,
+            .output_bias = adds_last_bias() ? matrix(Role::kOutputBias).data : nullptr,
+            .sinks = own_.sinks ? floats(Role::kSinks) + first_query_head_ : nullptr,
+            .first_query_head = first_query_head_,
+            .first_kv_head = first_kv_head_};
+  }
+
+  [[nodiscard]] LatentWeights latent() const {
+    return {.mixer = own_,
+            .query_down = matrix(Role::kQueryDown),
+            .query_norm = latent_norm_of(Role::kQueryDownNorm),
+            .query = matrix(own_.query_rank > 0 ? Role::kQueryUp : Role::kQuery),
+            .latent_down = matrix(Role::kLatentDown),
+            .latent_norm = latent_norm_of(Role::kLatentNorm),
+            .latent_up = matrix(Role::kLatentUp),
+            .output = matrix(Role::kOutput),
+            .rope_frequencies = frequencies(),
+            .indexer = {.query = matrix(Role::kIndexQuery),
+                        .key = matrix(Role::kIndexKey),
+                        .key_norm = latent_norm_of(Role::kIndexKeyNorm),
+                        .key_bias = matrix(Role::kIndexKeyBias).data,
+                        .weights = matrix(Role::kIndexWeights)}};
+  }
+
+  [[nodiscard]] DeltaWeights delta() const {
+    return {.mixer = own_,
+            .query = matrix(Role::kDeltaQuery),
+            .key = matrix(Role::kDeltaKey),
+            .value = matrix(Role::kDeltaValue),
+            .gate = matrix(Role::kDeltaGate),
+            .query_taps = matrix(Role::kQueryTaps).data,
+            .key_taps = matrix(Role::kKeyTaps).data,
+            .value_taps = matrix(Role::kValueTaps).data,
+            .beta = matrix(Role::kDeltaBeta),
+            .decay = matrix(Role::kDeltaDecay),
+            .decay_rates = floats(Role::kDecayRates),
+            .decay_biases = floats(Role::kDecayBiases),
+            .first_head = first_query_head_,
+            .norm = norm_of(Role::kDeltaNorm),
+            .output = matrix(Role::kDeltaOutput)};
+  }
+
+  [[nodiscard]] ExpertWeights experts() const {
+    const Sharding& sharding = context_.deployment.sharding;
+    const bool tp = layout_ == Layout::kTp;
+    ExpertWeights experts{.gate = matrix(Role::kGate),
+                          .up = matrix(Role::kUp),
+                          .down = matrix(Role::kDown),
+                          .count = tp ? sharding.experts : sharding.experts / sharding.ranks,
+                          .width = tp ? sharding.expert_width / sharding.ranks : sharding.expert_width,
+                          .expert_counter = context_.at<std::uint32_t>(context_.deployment.memory.expert_counter),
+                          .swiglu_limit = model_.swiglu_limit};
+    if (model_.expert_biases) {  // they are small, so every rank has them all, and a switch leaves them alone
+      const std::ptrdiff_t rank = context_.rank;
+      const int step = tp ? 1 : sharding.ranks;
+      const Matrix gate_up = matrix(Role::kGateUpBias);
+      const Matrix down = matrix(Role::kDownBias);
+      experts.gate_up_bias = gate_up.data + (rank * (tp ? 2 * experts.width : gate_up.stride));
+      experts.gate_up_bias_stride = step * gate_up.stride;
+      experts.down_bias = adds_last_bias() ? down.data + (rank * down.stride) : nullptr;
+      experts.down_bias_stride = step * down.stride;
+    }
+    return experts;
+  }
+
+  const RankContext& context_;
+  const ModelSpec& model_;
+  int layer_;
+  Layout layout_;
+  Mixer own_;
+  int first_query_head_ = 0;
+  int first_kv_head_ = 0;
+};
 
 std::vector<LayerWeights> view_layers(const RankContext& context, Layout layout) {
   std::vector<LayerWeights> layers;
   const Capacity& capacity = context.deployment.capacity;
   for (int layer = 0; capacity.runs(layout) && layer < capacity.layers; ++layer) {
-    layers.push_back(view_layer(context, layer, layout));
+    layers.push_back(LayerView(context, layer, layout).weights());
   }
   return layers;
 }

@@ -2,15 +2,18 @@
 #pragma once
 
 #include <optional>
+#include <variant>
 #include <vector>
 
-#include "device/operands.h"
+#include "device/mixer_operands.h"
 #include "runtime/rank_context.h"
 
 namespace moebius {
 
+using MixerWeights = std::variant<AttentionWeights, LatentWeights, DeltaWeights>;
+
 struct LayerWeights {
-  AttentionWeights attention;
+  MixerWeights mixer;
   Norm expert_norm;
   Router router;  // these two only in a layer with experts
   ExpertWeights experts;

@@ -12,9 +12,7 @@ constexpr double kUnlimited = std::numeric_limits<double>::infinity();
 const ModelSpec kQwen30B{.layers = 48,
                          .hidden = 2048,
                          .vocabulary = 151936,
-                         .query_heads = 32,
-                         .kv_heads = 4,
-                         .head_size = 128,
+                         .mixers = {{.query_heads = 32, .kv_heads = 4, .head_size = 128, .value_size = 128}},
                          .experts = 128,
                          .experts_per_token = 8,
                          .expert_width = 768};

@@ -31,6 +31,17 @@ struct Shape {
   [[nodiscard]] int norm_size(int width) const { return spanned_ranks > 0 ? spanned_ranks * width : head_size; }
   [[nodiscard]] int query_width() const { return kv_heads * group * head_size; }
   [[nodiscard]] int kv_width() const { return kv_heads * head_size; }
+  // At its scale a few tokens take most of the weight, so that one wrong token shows even in a long context.
+  [[nodiscard]] Mixer mixer(int of_ranks) const {
+    return {.query_heads = of_ranks * kv_heads * group,
+            .kv_heads = of_ranks * kv_heads,
+            .head_size = head_size,
+            .value_size = head_size,
+            .rope = {.size = head_size},
+            .scale = 2.0F / std::sqrt(static_cast<float>(head_size)),
+            .head_norms = head_norms,
+            .norms_span_heads = spanned_ranks > 0};
+  }
 };
 
 // Each request's positions in a step. A decode position may be kPadding.
@@ -101,20 +112,18 @@ class Layer {
     for (std::size_t i = 0; i < frequencies_.size(); ++i) {
       frequencies_[i] = std::pow(1e6F, -static_cast<float>(i) / static_cast<float>(frequencies_.size()));
     }
-    // At this scale a few tokens take most of the weight, so that one wrong token shows even in a long context.
-    weights_ = {.query = project(shape.ranks() * shape.query_width(), 1, queries_, 1.0F / shape.gain),
+    weights_ = {.mixer = shape.mixer(1),
+                .query = project(shape.ranks() * shape.query_width(), 1, queries_, 1.0F / shape.gain),
                 .key = project(shape.ranks() * shape.kv_width(), 2, keys_, shape.gain),
                 .value = project(shape.kv_width(), 3, values_, shape.gain),
                 .output = output_.put(rig, shape.margin),
                 .query_norm = shape.head_norms ? query_norm_.on() : Norm{},
                 .key_norm = shape.head_norms ? key_norm_.on() : Norm{},
                 .rope_frequencies = rig.put(frequencies_).on(),
-                .scale = 2.0F / std::sqrt(static_cast<float>(shape.head_size)),
                 .query_bias = add_bias(8, queries_),
                 .key_bias = add_bias(9, keys_, &key_bias_),
                 .value_bias = add_bias(10, values_),
                 .output_bias = add_bias(11, std::span(&output_bias_, 1)),
-                .norms_span_heads = shape.spanned_ranks > 0,
                 .first_query_head = shape.ranks() / 2 * shape.kv_heads * shape.group,
                 .first_kv_head = shape.ranks() / 2 * shape.kv_heads};
     for (int i = 0; i < 2 * shape.kv_heads; ++i) {
@@ -290,7 +299,8 @@ class Layer {
       float total = 0.0F;
       for (int position = 0; position <= place.positions[row]; ++position) {
         const float* key = &cache[key_line(place, place.slots[row], position, head / shape_.group) * size];
-        const float weight = std::exp(weights_.scale * std::transform_reduce(query.begin(), query.end(), key, 0.0F));
+        const float weight =
+            std::exp(weights_.mixer.scale * std::transform_reduce(query.begin(), query.end(), key, 0.0F));
         std::transform(sum, sum + size, key + (std::ptrdiff_t{kPageTokens} * size), sum,
                        [weight](float x, float v) { return x + (weight * v); });
         total += weight;
@@ -371,10 +381,7 @@ class OpsAttention : public DeviceTest {
   static void run_in_its_format(const Shape& shape, const std::vector<Step>& steps) {
     Dimensions dimensions = small_dimensions();
     dimensions.hidden = shape.hidden;
-    dimensions.query_heads = shape.ranks() * shape.kv_heads * shape.group;
-    dimensions.kv_heads = shape.ranks() * shape.kv_heads;
-    dimensions.norms_span_heads = shape.spanned_ranks > 0;
-    dimensions.head_size = shape.head_size;
+    dimensions.mixers = {shape.mixer(shape.ranks())};
     Rig rig = make_rig(dimensions, (shape.far_pages ? 5 : 2) * kGiB);
     Layer layer(rig, shape);
     for (const Step& step : steps) {

@@ -11,22 +11,22 @@ namespace {
 float inverse_root(int size) { return 1.0F / std::sqrt(static_cast<float>(size)); }
 
 // Distinct experts for one row.
-Indices choose_row(const Dimensions& dimensions, Routing routing, std::uint64_t seed) {
+Indices choose_row(const Dimensions& dimensions, Traffic routing, std::uint64_t seed) {
   const int per_row = dimensions.experts_per_token;
   Indices experts =
-      shuffled(routing == Routing::kSkewed || routing == Routing::kFar ? std::min(per_row + 1, dimensions.experts)
+      shuffled(routing == Traffic::kSkewed || routing == Traffic::kFar ? std::min(per_row + 1, dimensions.experts)
                                                                        : dimensions.experts,
                seed);
   experts.resize(per_row);
   const bool is_empty = random_below(4, seed, per_row) == 0;
   for (int i = 0; i < per_row; ++i) {
-    if (routing == Routing::kSkewed) {
+    if (routing == Traffic::kSkewed) {
       experts[i] = dimensions.experts - 1 - experts[i];
-    } else if (routing == Routing::kFar) {
+    } else if (routing == Traffic::kFar) {
       experts[i] = (dimensions.experts - (4 * experts[i])) % dimensions.experts;
-    } else if (routing == Routing::kScarce
+    } else if (routing == Traffic::kScarce
                    ? random_below(100, seed, 0) > 0
-                   : routing == Routing::kSparse && (is_empty || random_below(3, seed, i) > 0)) {
+                   : routing == Traffic::kSparse && (is_empty || random_below(3, seed, i) > 0)) {
       experts[i] = -1;
     }
   }
@@ -43,7 +43,7 @@ TestExperts::TestExperts(const Dimensions& dimensions, int width)
       up_(2, dimensions.experts * width, dimensions.hidden, inverse_root(dimensions.hidden)),
       down_(3, dimensions.experts * width, dimensions.hidden, inverse_root(width)) {}
 
-Choices choose_experts(const Dimensions& dimensions, const Inputs& inputs, int rows, Routing routing,
+Choices choose_experts(const Dimensions& dimensions, const Inputs& inputs, int rows, Traffic routing,
                        std::uint64_t seed) {
   Choices choices{.kinds = inputs.sample_kinds(rows, seed)};
   for (int row = 0; row < rows; ++row) {

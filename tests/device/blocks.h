@@ -9,7 +9,7 @@
 
 namespace moebius {
 
-enum class Routing : std::uint8_t {
+enum class Traffic : std::uint8_t {
   kUniform,
   kSkewed,  // a few experts get every token, and most get none
   kSparse,  // most choices are -1, as after a dispatch, and so are some whole rows
@@ -23,7 +23,7 @@ struct Choices {
   Floats weights;
 };
 
-Choices choose_experts(const Dimensions& dimensions, const Inputs& inputs, int rows, Routing routing,
+Choices choose_experts(const Dimensions& dimensions, const Inputs& inputs, int rows, Traffic routing,
                        std::uint64_t seed);
 
 class TestExperts {
@@ -31,7 +31,7 @@ class TestExperts {
   TestExperts(const Dimensions& dimensions, int width);
 
   [[nodiscard]] const Inputs& inputs() const { return inputs_; }
-  [[nodiscard]] Choices choose(int rows, Routing routing, std::uint64_t seed) const {
+  [[nodiscard]] Choices choose(int rows, Traffic routing, std::uint64_t seed) const {
     return choose_experts(dimensions_, inputs_, rows, routing, seed);
   }
 

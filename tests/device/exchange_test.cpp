@@ -107,7 +107,7 @@ TEST_P(ExchangeStep, Dispatch) {
       Choices all;
       for (int rank = 0; rank < rig.ranks(); ++rank) {
         const Choices own =
-            experts.choose(rows[rank], round % 2 == 0 ? Routing::kUniform : Routing::kSparse, mix_seed(round, rank));
+            experts.choose(rows[rank], round % 2 == 0 ? Traffic::kUniform : Traffic::kSparse, mix_seed(round, rank));
         routed.write(experts, own, rank);
         std::ranges::copy(own.kinds, std::back_inserter(all.kinds));
         std::ranges::copy(own.experts, std::back_inserter(all.experts));
@@ -133,7 +133,7 @@ TEST_P(ExchangeStep, DispatchExpertsAndCombine) {
       SpreadExperts experts(rig);
       Scenes scenes;
       for (const RowCounts& rows : row_patterns(rig, most_rows)) {
-        constexpr std::array kRoutings = {Routing::kUniform, Routing::kSkewed, Routing::kSparse};
+        constexpr std::array kRoutings = {Traffic::kUniform, Traffic::kSkewed, Traffic::kSparse};
         scenes.push_back(round_trip_scene(rig, experts, rows, kRoutings.at(scenes.size() % kRoutings.size())));
       }
       play(rig, scenes);
@@ -163,8 +163,8 @@ TEST_P(ExchangeStep, TpLayersThenEpLayers) {
     SpreadExperts experts(rig);
     const RowCounts rows = row_patterns(rig, 0)[2];
     play(rig, {embed_scene(rig, rows), reduce_scene(rig, 200, 1), reduce_scene(rig, 200, 4), reduce_scene(rig, 200, 1),
-               round_trip_scene(rig, experts, rows, Routing::kUniform),
-               round_trip_scene(rig, experts, rows, Routing::kUniform), tokens_scene(rig, 17)});
+               round_trip_scene(rig, experts, rows, Traffic::kUniform),
+               round_trip_scene(rig, experts, rows, Traffic::kUniform), tokens_scene(rig, 17)});
   });
 }
 
@@ -179,7 +179,7 @@ TEST_P(ExchangeStep, DeploymentsWithOneLayout) {
   }
   Rig rig = make_rig(only_ep);
   SpreadExperts experts(rig);
-  play(rig, {round_trip_scene(rig, experts, {17, 17}, Routing::kSkewed), gather_scene(rig, {8, 8})});
+  play(rig, {round_trip_scene(rig, experts, {17, 17}, Traffic::kSkewed), gather_scene(rig, {8, 8})});
 }
 
 class ExchangeSwitch : public ExchangeTest {

@@ -106,7 +106,7 @@ TEST_P(OpsRoute, ChoosesTheLikeliest) {
       SCOPED_TRACE(shape.with_rows(rows) + (renormalize ? ", renormalized" : ""));
       const Indices kinds = inputs.sample_kinds(rows, rows);
       expect_choices(shape, renormalize, logits, kinds,
-                     route(rig, inputs.bits(kinds), {matrix, renormalize}, Indices(rows)));
+                     route(rig, inputs.bits(kinds), {matrix, {renormalize}}, Indices(rows)));
     }
   }
 }
@@ -132,12 +132,12 @@ TEST_P(OpsRoute, TiesPaddingAndNans) {
 
 class OpsExperts : public DeviceTest {
  protected:
-  static void run(const ExpertShape& shape, std::initializer_list<Routing> routings,
+  static void run(const ExpertShape& shape, std::initializer_list<Traffic> routings,
                   std::span<const int> row_counts = kRowCounts) {
     TestExperts experts(shape.dimensions(), shape.width);
     // Far experts leave room between them, so their three arrays can interleave instead of taking thrice the memory.
     const std::size_t array_size = experts.matrix_size() * shape.experts;
-    const std::size_t spacing = *routings.begin() == Routing::kFar ? experts.matrix_size() : array_size;
+    const std::size_t spacing = *routings.begin() == Traffic::kFar ? experts.matrix_size() : array_size;
     Rig rig = make_rig(shape.dimensions(), ((array_size + (2 * spacing)) * sizeof(Bf16)) + kGiB);
     const auto arrays = rig.reserve<Bf16>(array_size + (2 * spacing));
     const auto expert_counter = rig.reserve<std::uint32_t>(1);
@@ -148,7 +148,7 @@ class OpsExperts : public DeviceTest {
     std::set<int> written = {-1};
     rig.ops().experts(routed.on(0, 0), weights);
     for (const int rows : row_counts) {
-      for (const Routing routing : routings) {
+      for (const Traffic routing : routings) {
         // On the CPU, checking a term costs about as much as a width of 64 does.
         if (!affordable(3.0 * rows * shape.per_token * (shape.width + 64) * shape.hidden)) {
           continue;
@@ -173,7 +173,7 @@ class OpsExperts : public DeviceTest {
     rig.expect_guards_intact();
   }
 
-  static void run(const ExpertShape& shape) { run(shape, {Routing::kUniform, Routing::kSkewed, Routing::kSparse}); }
+  static void run(const ExpertShape& shape) { run(shape, {Traffic::kUniform, Traffic::kSkewed, Traffic::kSparse}); }
 };
 MOEBIUS_ON_EVERY_BACKEND(OpsExperts);
 
@@ -192,9 +192,9 @@ TEST_P(OpsExperts, Width14336) { run({.hidden = on_cpu() ? 64 : 1024, .experts =
 TEST_P(OpsExperts, LargeTilesHoweverFewTokensCome) {
   for (const int width : {192, 256}) {
     run({.hidden = on_cpu() ? 64 : 1024, .experts = 64, .per_token = 8, .width = width},
-        {Routing::kUniform, Routing::kScarce}, std::array{1400, 2500});
+        {Traffic::kUniform, Traffic::kScarce}, std::array{1400, 2500});
   }
-  run({.hidden = 64, .experts = 2, .per_token = 2}, {Routing::kScarce}, std::array{170, 171, 172, 173, 174, 175, 1650});
+  run({.hidden = 64, .experts = 2, .per_token = 2}, {Traffic::kScarce}, std::array{170, 171, 172, 173, 174, 175, 1650});
 }
 
 // Ranks that share a card hold up each other's warps at random, which brings out races between a kernel's roles.
@@ -215,8 +215,8 @@ TEST_P(OpsExperts, SameBitsOnEveryRankOfABusyCard) {
       for (int expert = 0; expert < dimensions.experts; ++expert) {
         experts.write(expert, arrays, spacing, rank, expert);
       }
-      routed[0].write(experts, experts.choose(rows, Routing::kUniform, 1), rank);
-      routed[1].write(experts, experts.choose(rows, Routing::kSparse, 2), rank);
+      routed[0].write(experts, experts.choose(rows, Traffic::kUniform, 1), rank);
+      routed[1].write(experts, experts.choose(rows, Traffic::kSparse, 2), rank);
     }
     on_every_rank(rig.backend(), [&](int rank) {
       const ExpertWeights weights = experts.view(arrays.on(rank), spacing, dimensions.experts);
@@ -231,7 +231,7 @@ TEST_P(OpsExperts, SameBitsOnEveryRankOfABusyCard) {
 }
 
 TEST_P(OpsExperts, BeyondElement2To31) {
-  run({.hidden = 4096, .experts = kMaxExperts, .per_token = 1, .width = 1152}, {Routing::kFar}, std::array{3, 48, 700});
+  run({.hidden = 4096, .experts = kMaxExperts, .per_token = 1, .width = 1152}, {Traffic::kFar}, std::array{3, 48, 700});
 }
 
 }  // namespace

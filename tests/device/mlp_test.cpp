@@ -112,7 +112,7 @@ TEST_P(OpsMlp, AddsWhatTheExpertsMade) {
   const TestMlp mlp(rig, shape, experts.inputs());
   const RoutedBuffers buffers(rig, kRowCounts.back());
   for (const int rows : kRowCounts) {
-    const Choices choices = experts.choose(rows, rows % 2 == 0 ? Routing::kSparse : Routing::kUniform, rows);
+    const Choices choices = experts.choose(rows, rows % 2 == 0 ? Traffic::kSparse : Traffic::kUniform, rows);
     buffers.write(experts, choices);
     const Routed routed = buffers.on(0, rows);
     const Branch branch = rig.ops().mlp(routed.inputs, rows, mlp.weights(), rig.ops().experts(routed, weights));

@@ -22,6 +22,15 @@ struct ProjectionShape {
   [[nodiscard]] int rank() const { return ranks > 1 ? 1 : 0; }
   [[nodiscard]] int normed_ranks() const { return norms_span_heads ? ranks : 1; }
   [[nodiscard]] int kv_width() const { return kv_heads * head_size; }
+  [[nodiscard]] Mixer mixer(int of_ranks) const {
+    return {.query_heads = of_ranks * kv_heads * group,
+            .kv_heads = of_ranks * kv_heads,
+            .head_size = head_size,
+            .value_size = head_size,
+            .rope = {.size = head_size},
+            .scale = 1.0F / std::sqrt(static_cast<float>(head_size)),
+            .norms_span_heads = norms_span_heads};
+  }
   [[nodiscard]] int query_width() const { return group * kv_width(); }
 };
 
@@ -42,9 +51,8 @@ class ProjectedLayer {
     for (std::size_t i = 0; i < frequencies_.size(); ++i) {
       frequencies_[i] = 1.0F / static_cast<float>(i + 1);
     }
-    weights_ = {.rope_frequencies = rig.put(frequencies_).on(),
-                .scale = 1.0F / std::sqrt(static_cast<float>(shape.head_size)),
-                .norms_span_heads = shape.norms_span_heads,
+    weights_ = {.mixer = shape.mixer(1),
+                .rope_frequencies = rig.put(frequencies_).on(),
                 .first_query_head = shape.rank() * shape.kv_heads * shape.group,
                 .first_kv_head = shape.rank() * shape.kv_heads};
     const auto project = [&](int index, int width, Matrix& matrix, const Bf16*& bias) {
@@ -183,8 +191,9 @@ class ProjectedLayer {
       float total = 0.0F;
       for (int position = 0; position <= kPosition; ++position) {
         const Floats key = token(0, position);
-        const float weight = std::exp(
-            weights_.scale * std::inner_product(key.begin(), key.end(), row_of(queries, head, size).begin(), 0.0F));
+        const float weight =
+            std::exp(weights_.mixer.scale *
+                     std::inner_product(key.begin(), key.end(), row_of(queries, head, size).begin(), 0.0F));
         std::ranges::transform(sum, token(1, position), sum.begin(),
                                [&](float x, float v) { return x + (weight * v); });
         total += weight;
@@ -225,10 +234,7 @@ class OpsQuantizedAttention : public QuantizedTest {
                              {"biases", shape.biases},
                              {"norms span heads", shape.norms_span_heads}}));
       Dimensions dimensions = dimensions_for(formats, shape.hidden);
-      dimensions.kv_heads = shape.ranks * shape.kv_heads;
-      dimensions.query_heads = dimensions.kv_heads * shape.group;
-      dimensions.head_size = shape.head_size;
-      dimensions.norms_span_heads = shape.norms_span_heads;
+      dimensions.mixers = {shape.mixer(shape.ranks)};
       Rig rig = make_rig(dimensions);
       const auto pool = rig.reserve<Bf16>(row_counts().back(), std::size_t{2} * kPageTokens * shape.kv_width());
       for_each_format(formats, [&](const Format& format, bool exact) {

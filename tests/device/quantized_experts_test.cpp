@@ -119,7 +119,7 @@ class OpsQuantizedExperts : public QuantizedTest {
     std::uint32_t channels_read = 0;
     int turn = weights.width / kBand;
     for (const int rows : row_counts()) {
-      const Routing routing = std::array{Routing::kUniform, Routing::kSparse, Routing::kSkewed}.at(++turn % 3);
+      const Traffic routing = std::array{Traffic::kUniform, Traffic::kSparse, Traffic::kSkewed}.at(++turn % 3);
       const Choices choices = choose_experts(rig.dimensions(), block.inputs(), rows, routing, rows);
       routed.write(block.inputs(), choices);
       expect_rows(describe({{"rows", rows}, {"routing", static_cast<int>(routing)}}), block.apply(choices),
@@ -216,7 +216,7 @@ TEST_P(OpsQuantizedMlp, Mixed) { run(kMixedFormats, true); }
 
 class NarrowedRoundTrip final : public Scene {
  public:
-  NarrowedRoundTrip(Rig& rig, const GatedBlock& block, const RowCounts& rows, Routing routing)
+  NarrowedRoundTrip(Rig& rig, const GatedBlock& block, const RowCounts& rows, Traffic routing)
       : rig_(rig),
         block_(block),
         rows_(rows),
@@ -253,7 +253,7 @@ class NarrowedRoundTrip final : public Scene {
   Rig& rig_;
   const GatedBlock& block_;
   RowCounts rows_;
-  Routing routing_;
+  Traffic routing_;
   RoutedBuffers routed_;
   TestHidden hidden_;
   std::vector<Choices> choices_;
@@ -275,9 +275,9 @@ TEST_P(ExchangeQuantized, Fp8InputsThroughDispatchExpertsAndCombine) {
     std::fill_n(even.begin(), ranks, (on_cpu() ? 24 : 1400) / ranks);
     for_each_format(std::span(kFp8InputFormats).subspan(ranks == 2 ? 0 : 1, 1), [&](const Format& format, bool exact) {
       const GatedBlock block(rig, format, format, {dimensions.expert_width, kBand}, true, kinds(), exact);
-      play(rig, {std::make_shared<NarrowedRoundTrip>(rig, block, uneven, Routing::kSparse),
-                 std::make_shared<NarrowedRoundTrip>(rig, block, RowCounts{1, 2}, Routing::kUniform),
-                 std::make_shared<NarrowedRoundTrip>(rig, block, even, Routing::kUniform)});
+      play(rig, {std::make_shared<NarrowedRoundTrip>(rig, block, uneven, Traffic::kSparse),
+                 std::make_shared<NarrowedRoundTrip>(rig, block, RowCounts{1, 2}, Traffic::kUniform),
+                 std::make_shared<NarrowedRoundTrip>(rig, block, even, Traffic::kUniform)});
     });
   }
 }

@@ -23,9 +23,7 @@ void poison_bytes(Backend& backend, std::size_t offset_bytes, std::size_t bytes)
 Dimensions small_dimensions(int ranks) {
   return {.ranks = ranks,
           .hidden = 64,
-          .query_heads = 8,
-          .kv_heads = 8,
-          .head_size = 64,
+          .mixers = {{.query_heads = 8, .kv_heads = 8, .head_size = 64, .value_size = 64, .rope = {.size = 64}}},
           .experts = 16,
           .experts_per_token = 2,
           .expert_width = 64,

@@ -111,7 +111,7 @@ class Reduce final : public Scene {
 
 class RoundTrip final : public Scene {
  public:
-  RoundTrip(Rig& rig, SpreadExperts& experts, const RowCounts& rows, Routing routing)
+  RoundTrip(Rig& rig, SpreadExperts& experts, const RowCounts& rows, Traffic routing)
       : rig_(rig),
         experts_(experts),
         rows_(rows),
@@ -148,7 +148,7 @@ class RoundTrip final : public Scene {
   Rig& rig_;
   SpreadExperts& experts_;
   RowCounts rows_;
-  Routing routing_;
+  Traffic routing_;
   RoutedBuffers routed_;
   TestHidden hidden_;
   std::vector<Choices> choices_;
@@ -367,7 +367,7 @@ std::shared_ptr<Scene> reduce_scene(Rig& rig, int rows, int terms_per_row) {
   return std::make_shared<Reduce>(rig, rows, terms_per_row);
 }
 
-std::shared_ptr<Scene> round_trip_scene(Rig& rig, SpreadExperts& experts, const RowCounts& rows, Routing routing) {
+std::shared_ptr<Scene> round_trip_scene(Rig& rig, SpreadExperts& experts, const RowCounts& rows, Traffic routing) {
   return std::make_shared<RoundTrip>(rig, experts, rows, routing);
 }
 

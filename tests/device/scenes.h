@@ -46,7 +46,7 @@ class SpreadExperts {
 std::shared_ptr<Scene> embed_scene(Rig& rig, const RowCounts& rows);
 std::shared_ptr<Scene> reduce_scene(Rig& rig, int rows, int terms_per_row);
 // Dispatch, experts and combine.
-std::shared_ptr<Scene> round_trip_scene(Rig& rig, SpreadExperts& experts, const RowCounts& rows, Routing routing);
+std::shared_ptr<Scene> round_trip_scene(Rig& rig, SpreadExperts& experts, const RowCounts& rows, Traffic routing);
 // These two end a step. The second scatters logits, samples them and shares the tokens.
 std::shared_ptr<Scene> gather_scene(Rig& rig, const RowCounts& rows);
 std::shared_ptr<Scene> tokens_scene(Rig& rig, int rows);

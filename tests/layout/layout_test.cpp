@@ -27,10 +27,7 @@ ModelSpec qwen3_30b() {
           .hidden = 2048,
           .vocabulary = 151936,
           .max_positions = 40960,
-          .query_heads = 32,
-          .kv_heads = 4,
-          .head_size = 128,
-          .head_norms = true,
+          .mixers = {{.query_heads = 32, .kv_heads = 4, .head_size = 128, .value_size = 128, .head_norms = true}},
           .experts = 128,
           .experts_per_token = 8,
           .expert_width = 768};
@@ -46,7 +43,9 @@ Deployment fit(const DeploymentOptions& options, int ranks, std::size_t arena_gi
 ModelSpec mixed_model() {
   ModelSpec model = qwen3_30b();
   model.layers = 4;
-  model.norms_span_heads = model.qkv_bias = model.output_bias = true;
+  Mixer& mixer = model.mixers[0];
+  mixer.norms_span_heads = mixer.qkv_bias = mixer.output_bias = true;
+  model.shared_gate = true;
   model.shared_width = 1000;
   model.dense_layers = {0, 2};
   model.dense_width = 11008;
@@ -98,21 +97,42 @@ TEST(Sharding, EveryRankHasSomeWholeBlocksOfAnMlp) {
   }
 }
 
-TEST(Sharding, EveryQueryHeadIsWithItsKvHead) {
-  for (const int ranks : {1, 2, 4, 8}) {
-    const Sharding sharding = shard_model(qwen3_30b(), ranks);
-    for (int rank = 0; rank < ranks; ++rank) {
-      EXPECT_EQ(sharding.kv_heads_of(rank).first, sharding.query_heads_of(rank).first / 8);
-      EXPECT_EQ(sharding.kv_heads_of(rank).end() - 1, (sharding.query_heads_of(rank).end() - 1) / 8);
+void expect_sound_split(int kv_heads, int group, int ranks) {
+  SCOPED_TRACE(testing::Message() << kv_heads << " KV heads of " << group << " on " << ranks);
+  const HeadSplit split({.query_heads = kv_heads * group, .kv_heads = kv_heads}, ranks);
+  int end = 0;
+  for (int rank = 0; rank < ranks; ++rank) {
+    const Range queries = split.query_heads_of(rank);
+    const Range keys = split.kv_heads_of(rank);
+    ASSERT_EQ(queries.first, std::exchange(end, queries.end()));
+    ASSERT_GT(queries.count, 0);
+    ASSERT_EQ(keys.first, queries.first / group);
+    ASSERT_EQ(keys.end() - 1, (queries.end() - 1) / group);
+    ASSERT_EQ(queries.count % keys.count, 0);
+    ASSERT_LE(queries.count, split.query_heads_of(0).count);
+    ASSERT_LE(keys.count, split.kv_heads_of(0).count);
+    const Range replicas = split.replicas_of(rank);
+    for (int peer = 0; peer < ranks; ++peer) {
+      ASSERT_EQ(split.kv_heads_of(peer) == keys, peer >= replicas.first && peer < replicas.end());
+    }
+  }
+  EXPECT_EQ(end, kv_heads * group);
+}
+
+TEST(Sharding, AnyHeadsSplitAmongAnyRanksThatEachGetOne) {
+  for (int kv_heads = 1; kv_heads <= 12; ++kv_heads) {
+    for (const int group : {1, 2, 3, 7, 20}) {
+      for (int ranks = 1; ranks <= std::min(kv_heads * group, kMaxRanks); ++ranks) {
+        expect_sound_split(kv_heads, group, ranks);
+      }
     }
   }
 }
 
-TEST(Sharding, HeadsThatDoNotSplitRuleOutOnlyTp) {
+TEST(Sharding, TooFewHeadsRuleOutOnlyTp) {
   ModelSpec model = qwen3_30b();
-  model.query_heads = 24;
-  model.kv_heads = 6;
-  EXPECT_THAT([&] { fit({}, 4, 72, false, model); }, refuses("processes, 1 or 2,"));
+  model.mixers[0].query_heads = model.mixers[0].kv_heads = 3;
+  EXPECT_THAT([&] { fit({}, 4, 72, false, model); }, refuses("processes, at most 2,"));
   EXPECT_GT(fit({.first_layout = Layout::kEp, .switching = false}, 4, 72, false, model).capacity.ep_pages, 0);
 }
 
@@ -288,7 +308,7 @@ TEST(KvMoves, ReplicasShareTheSending) {
   std::vector<int> sent(8);
   std::set<int> targets;
   for (int rank = 0; rank < 8; ++rank) {
-    for_each_kv_send(deployment, moves, Layout::kEp, rank, [&](int, int, int target) {
+    for_each_kv_send(deployment.memory.cache.groups()[0], 8, moves, Layout::kEp, rank, [&](int, int, int target) {
       ++sent[rank];
       targets.insert(target);
     });

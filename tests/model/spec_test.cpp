@@ -32,30 +32,32 @@ constexpr std::string_view kGranite = R"({
   "embedding_multiplier": 12, "attention_multiplier": 0.015625, "residual_multiplier": 0.22, "logits_scaling": 6.0,
   "tie_word_embeddings": true, "eos_token_id": [0, 7], "dtype": "bfloat16"})";
 
+std::vector<float> frequencies_of(const ModelSpec& model) { return rope_frequencies(model.mixer(0).rope); }
+
 TEST(Spec, ReadsQwen3) {
   const ModelSpec model = parse_model_spec(kQwen3);
-  EXPECT_EQ(model.head_size, 128);  // not hidden / heads
+  EXPECT_EQ(model.mixer(0).head_size, 128);  // not hidden / heads
   EXPECT_EQ(model.experts, 128);
   EXPECT_EQ(model.expert_width, 768);
-  EXPECT_EQ(model.rope_base, 1e6);
-  EXPECT_TRUE(model.head_norms);
-  EXPECT_TRUE(model.renormalize_routing);
+  EXPECT_EQ(model.mixer(0).rope.base, 1e6);
+  EXPECT_TRUE(model.mixer(0).head_norms);
+  EXPECT_TRUE(model.routing.renormalize);
   EXPECT_FALSE(model.tied_embeddings);
-  EXPECT_FLOAT_EQ(model.attention_scale, 0.088388348F);
+  EXPECT_FLOAT_EQ(model.mixer(0).scale, 0.088388348F);
   EXPECT_THAT(model.end_tokens, ElementsAre(151645));
 }
 
 TEST(Spec, ReadsGranite) {
   const ModelSpec model = parse_model_spec(kGranite);
-  EXPECT_EQ(model.head_size, 64);
+  EXPECT_EQ(model.mixer(0).head_size, 64);
   EXPECT_EQ(model.experts, 32);
   EXPECT_EQ(model.expert_width, 512);
-  EXPECT_EQ(model.rope_base, 1.5e6);
-  EXPECT_FALSE(model.head_norms);
-  EXPECT_TRUE(model.renormalize_routing);
+  EXPECT_EQ(model.mixer(0).rope.base, 1.5e6);
+  EXPECT_FALSE(model.mixer(0).head_norms);
+  EXPECT_TRUE(model.routing.renormalize);
   EXPECT_TRUE(model.tied_embeddings);
   EXPECT_EQ(model.embedding_scale, 12.0F);
-  EXPECT_EQ(model.attention_scale, 0.015625F);
+  EXPECT_EQ(model.mixer(0).scale, 0.015625F);
   EXPECT_EQ(model.branch_scale, 0.22F);
   EXPECT_FLOAT_EQ(model.logit_scale, 1.0F / 6);
   EXPECT_THAT(model.end_tokens, ElementsAre(0, 7));
@@ -63,25 +65,25 @@ TEST(Spec, ReadsGranite) {
 
 TEST(Spec, AbsentKeysMeanWhatTheyDoInTransformers) {
   const ModelSpec qwen = parse_model_spec(kQwen3, R"({"norm_topk_prob": null, "rope_theta": null})");
-  EXPECT_FALSE(qwen.renormalize_routing);
-  EXPECT_EQ(qwen.rope_base, 1e4);
-  EXPECT_EQ(parse_model_spec(kGranite, R"({"num_key_value_heads": null})").kv_heads, 16);
+  EXPECT_FALSE(qwen.routing.renormalize);
+  EXPECT_EQ(qwen.mixer(0).rope.base, 1e4);
+  EXPECT_EQ(parse_model_spec(kGranite, R"({"num_key_value_heads": null})").mixer(0).kv_heads, 16);
 }
 
 TEST(Spec, OverridesWinInEitherSpelling) {
   EXPECT_EQ(parse_model_spec(kQwen3, R"({"num_hidden_layers": 6})").layers, 6);
   EXPECT_EQ(parse_model_spec(kQwen3, R"({"num_local_experts": 16})").experts, 16);
   EXPECT_EQ(parse_model_spec(kGranite, R"({"num_experts": 16})").experts, 16);
-  EXPECT_EQ(parse_model_spec(kQwen3, R"({"rope_parameters": {"rope_theta": 500}})").rope_base, 500);
-  EXPECT_EQ(parse_model_spec(kGranite, R"({"rope_theta": 500})").rope_base, 500);
+  EXPECT_EQ(parse_model_spec(kQwen3, R"({"rope_parameters": {"rope_theta": 500}})").mixer(0).rope.base, 500);
+  EXPECT_EQ(parse_model_spec(kGranite, R"({"rope_theta": 500})").mixer(0).rope.base, 500);
 }
 
 TEST(Spec, AnOverrideCanSwitchRopeScalingOff) {
   std::string scaled(kQwen3);
   scaled.replace(scaled.find("null"), 4, R"({"type": "yarn", "factor": 4.0})");
-  EXPECT_NE(rope_frequencies(parse_model_spec(scaled)), rope_frequencies(parse_model_spec(kQwen3)));
-  EXPECT_EQ(rope_frequencies(parse_model_spec(scaled, R"({"rope_scaling": null})")),
-            rope_frequencies(parse_model_spec(kQwen3)));
+  EXPECT_NE(frequencies_of(parse_model_spec(scaled)), frequencies_of(parse_model_spec(kQwen3)));
+  EXPECT_EQ(frequencies_of(parse_model_spec(scaled, R"({"rope_scaling": null})")),
+            frequencies_of(parse_model_spec(kQwen3)));
 }
 
 TEST(Spec, DenseLayersComeFromBothKeys) {
@@ -186,8 +188,8 @@ TEST(Spec, AnOverrideOfRopeMustTakeEffect) {
   EXPECT_THAT([] { parse_model_spec(kGranite, R"({"rope_scaling": {"factor": 4}})"); },
               ThrowsMessage<Error>(HasSubstr(R"(sets "factor" in rope_scaling)")));
   const ModelSpec scaled = parse_model_spec(kGranite, R"({"rope_scaling": {"type": "linear", "factor": 4}})");
-  EXPECT_EQ(scaled.rope_scaling.factor, 4);
-  EXPECT_EQ(scaled.rope_base, 1.5e6);
+  EXPECT_EQ(scaled.mixer(0).rope.scaling.factor, 4);
+  EXPECT_EQ(scaled.mixer(0).rope.base, 1.5e6);
 }
 
 TEST(Spec, AcceptsWhatFineTuningLeavesBehind) {
@@ -203,7 +205,7 @@ TEST(Spec, AcceptsWhatFineTuningLeavesBehind) {
 }
 
 TEST(Spec, RopeFrequenciesFallFromOne) {
-  const std::vector<float> frequencies = rope_frequencies(parse_model_spec(kQwen3));
+  const std::vector<float> frequencies = frequencies_of(parse_model_spec(kQwen3));
   ASSERT_EQ(frequencies.size(), 64);
   EXPECT_EQ(frequencies[0], 1.0F);
   EXPECT_FLOAT_EQ(frequencies[32], 1e-3F);
@@ -241,10 +243,10 @@ TEST(Spec, ScaledRopeAgreesWithTransformers) {
   for (const Case& expected : cases) {
     SCOPED_TRACE(expected.scaling);
     const ModelSpec model = parse_model_spec(kQwen3, R"({"rope_scaling": )" + expected.scaling + "}");
-    const std::vector<float> all = rope_frequencies(model);
+    const std::vector<float> all = frequencies_of(model);
     EXPECT_THAT((std::array{all[0], all[27], all[34], all[63]}),
                 testing::Pointwise(testing::FloatEq(), expected.frequencies));
-    EXPECT_FLOAT_EQ(model.attention_scale, 0.088388348F * expected.gain * expected.gain);
+    EXPECT_FLOAT_EQ(model.mixer(0).scale, 0.088388348F * expected.gain * expected.gain);
     EXPECT_EQ(model.max_positions, expected.max_positions);
   }
 }

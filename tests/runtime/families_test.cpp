@@ -13,7 +13,9 @@ namespace {
 
 ModelSpec model_with_everything() {
   ModelSpec model = tiny_model();
-  model.norms_span_heads = model.qkv_bias = model.output_bias = true;
+  Mixer& mixer = model.mixers[0];
+  mixer.norms_span_heads = mixer.qkv_bias = mixer.output_bias = true;
+  model.shared_gate = true;
   model.shared_width = 100;
   model.dense_layers = {1};
   model.dense_width = 330;

@@ -67,6 +67,7 @@ ModelSpec model_in(const StoredCase& stored, int expert_width) {
   model.experts_per_token = 2;
   model.expert_width = expert_width;
   model.shared_width = 300;
+  model.shared_gate = true;
   model.dialect = {stored.method, stored.format.encoding == Encoding::kInt4Wide};
   for (const TensorKind& kind : tensor_kinds()) {
     set_format(model, kind.role, 0, kind.is_linear() ? stored.format : Format{});

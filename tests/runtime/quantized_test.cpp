@@ -25,6 +25,7 @@ ModelSpec quantized_model(int experts, int width) {
   model.experts_per_token = 2;
   model.expert_width = width;
   model.shared_width = 100;
+  model.shared_gate = true;
   for (int layer = 0; layer < model.layers; ++layer) {
     for (const TensorKind& kind : tensor_kinds()) {
       const auto role = static_cast<std::size_t>(kind.role);
@@ -46,10 +47,10 @@ ModelSpec quantized_model(int experts, int width) {
 const Matrix& matrix_of(const Weights& weights, const Tensor& tensor, Layout layout) {
   const LayerWeights& layer = (layout == Layout::kTp ? weights.tp_layers : weights.ep_layers)[tensor.layer];
   const std::map<Role, const Matrix*> matrices{{Role::kHead, &weights.head},
-                                               {Role::kQuery, &layer.attention.query},
-                                               {Role::kKey, &layer.attention.key},
-                                               {Role::kValue, &layer.attention.value},
-                                               {Role::kOutput, &layer.attention.output},
+                                               {Role::kQuery, &std::get<AttentionWeights>(layer.mixer).query},
+                                               {Role::kKey, &std::get<AttentionWeights>(layer.mixer).key},
+                                               {Role::kValue, &std::get<AttentionWeights>(layer.mixer).value},
+                                               {Role::kOutput, &std::get<AttentionWeights>(layer.mixer).output},
                                                {Role::kRouter, &layer.router.weights},
                                                {Role::kGate, &layer.experts.gate},
                                                {Role::kUp, &layer.experts.up},

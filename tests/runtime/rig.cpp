@@ -24,16 +24,17 @@ ModelSpec tiny_model() {
           .hidden = 128,
           .vocabulary = 300,
           .max_positions = 1024,
-          .query_heads = 8,
-          .kv_heads = 2,
-          .head_size = 64,
-          .head_norms = true,
-          .rope_base = 1e4,
+          .mixers = {{.query_heads = 8,
+                      .kv_heads = 2,
+                      .head_size = 64,
+                      .value_size = 64,
+                      .rope = {.size = 64, .base = 1e4},
+                      .scale = 0.125F,
+                      .head_norms = true}},
           .experts = 12,
           .experts_per_token = 4,
           .expert_width = 40,
-          .norm_epsilon = 1e-6F,
-          .attention_scale = 0.125F};
+          .norm_epsilon = 1e-6F};
 }
 
 Rig::Rig(std::unique_ptr<Backend> backend, const RigOptions& options)
@@ -54,7 +55,7 @@ Rig::Rig(std::unique_ptr<Backend> backend, const RigOptions& options)
 
 void Rig::scatter_pages() {
   const int ranks = deployment().capacity.ranks;
-  const int total = kRankPages * std::min(ranks, deployment().model.kv_heads);
+  const int total = kRankPages * std::min(ranks, deployment().model.paged_mixer().kv_heads);
   std::mt19937 random(1);
   const std::vector<int> tp_pages = shuffled(total, random);
   std::vector<std::vector<int>> ep_pages(ranks);

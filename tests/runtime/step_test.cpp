@@ -139,7 +139,8 @@ TEST_P(RuntimeStep, NoticesALostLayerOfKv) {
     const MemoryMap& memory = rig.deployment().memory;
     return rig.generate(kSteps, [&](int) {
       rig.switch_to(3);  // moves nothing, but leaves the device idle
-      rig.write(0, memory.kv + memory.kv_layer_bytes, std::vector<std::byte>(memory.kv_layer_bytes));
+      rig.write(0, memory.kv + memory.cache.groups()[0].layer_bytes,
+                std::vector<std::byte>(memory.cache.groups()[0].layer_bytes));
     });
   });
   EXPECT_GT(error_of(transcript), 2 * kTolerance);

@@ -29,18 +29,18 @@ std::vector<Bytes> read_weights(Rig& rig) {
 template <typename Visit>
 void for_each_live_block(const Rig& rig, int tp_layers, int rank, Visit visit) {
   const auto& [model, sharding, capacity, memory] = rig.deployment();
-  const int tp_heads = std::max(1, model.kv_heads / capacity.ranks);
-  std::vector<std::uint64_t> block(memory.kv_block_bytes / sizeof(std::uint64_t));
+  const int tp_heads = std::max(1, model.mixers[0].kv_heads / capacity.ranks);
+  std::vector<std::uint64_t> block(memory.cache.groups()[0].block_bytes / sizeof(std::uint64_t));
   for (int layer = 0; layer < model.layers; ++layer) {
     const bool tp = layer < tp_layers;
-    const int heads = tp ? tp_heads : model.kv_heads;
-    const int first_head = tp ? rank * model.kv_heads / capacity.ranks : 0;
+    const int heads = tp ? tp_heads : model.mixers[0].kv_heads;
+    const int first_head = tp ? rank * model.mixers[0].kv_heads / capacity.ranks : 0;
     for (const PagePair& page : rig.pages()) {
       for (int head = 0; head < heads && (tp || page.owner == rank); ++head) {
         std::uint64_t value = mix_seed(mix_seed(layer, page.tp_page), first_head + head);
         std::ranges::generate(block, [&] { return value++; });
-        visit(((tp ? layer : layer + 1) * memory.kv_layer_bytes) +
-                  ((((tp ? page.tp_page : page.ep_page) * heads) + head) * memory.kv_block_bytes),
+        visit(((tp ? layer : layer + 1) * memory.cache.groups()[0].layer_bytes) +
+                  ((((tp ? page.tp_page : page.ep_page) * heads) + head) * memory.cache.groups()[0].block_bytes),
               std::as_bytes(std::span(block)));
       }
     }
@@ -75,7 +75,7 @@ class RuntimeSwitch : public BackendTest {
                                    KvFormat format = KvFormat::kBf16) {
     SCOPED_TRACE(testing::Message() << ranks << " ranks, " << kv_heads << " KV heads, from " << name(first));
     ModelSpec model = tiny_model();
-    model.kv_heads = kv_heads;
+    model.mixers[0].kv_heads = kv_heads;
     const int here = tp_layers_of(first, model.layers);
     const int there = tp_layers_of(other(first), model.layers);
     const std::vector<Bytes> loaded_there = [&] {

@@ -66,7 +66,7 @@ class Attention {
         weights_(weights),
         kv_(kv),
         batch_(batch),
-        head_size_(rank.dimensions.head_size),
+        head_size_(weights.mixer.head_size),
         kv_heads_(weights.value.rows / head_size_),
         group_(weights.output.columns / weights.value.rows) {}
 
@@ -149,7 +149,7 @@ class Attention {
   template <typename Sink>
   void for_each_head(const Bf16* inputs, const Projection& projection, const Sink& sink) {
     const Norm& norm = projection.norm;
-    if (norm.weight != nullptr && weights_.norms_span_heads) {
+    if (norm.weight != nullptr && weights_.mixer.norms_span_heads) {
       norm_across_heads(inputs, projection, sink);
       return;
     }
@@ -229,11 +229,11 @@ class Attention {
     scores = scores.first(visible);
     const float largest = std::max(softmax.largest, kernels().largest(scores));
     if (largest > softmax.largest) {
-      const float factor = std::exp((softmax.largest - largest) * weights_.scale);
+      const float factor = std::exp((softmax.largest - largest) * weights_.mixer.scale);
       std::ranges::transform(output, output.begin(), [factor](float x) { return factor * x; });
       softmax = {.largest = largest, .total = factor * softmax.total};
     }
-    softmax.total += kernels().exponentiate(scores, largest, weights_.scale);
+    softmax.total += kernels().exponentiate(scores, largest, weights_.mixer.scale);
   }
 
   // In FP8, a key's scale multiplies its score, and a value's its weight.

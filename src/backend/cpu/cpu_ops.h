@@ -12,6 +12,10 @@ class CpuOps final : public Ops {
 
   // In attention.cpp, experts.cpp, mlp.cpp and sampling.cpp.
   Branch attention(const Bf16* inputs, const AttentionWeights& weights, const KvLayer& kv, const Batch& batch) override;
+  Branch latent_attention(const Bf16* inputs, const LatentWeights& weights, const KvLayer& kv,
+                          const Batch& batch) override;
+  Branch delta_rule(const Bf16* inputs, const DeltaWeights& weights, const KvLayer& states,
+                    const Batch& batch) override;
   Routed route(const Bf16* inputs, const Router& router, const Batch& batch) override;
   Branch experts(const Routed& routed, const ExpertWeights& weights) override;
   Branch mlp(const Bf16* inputs, int rows, const MlpWeights& weights, const Branch& added) override;
@@ -19,6 +23,8 @@ class CpuOps final : public Ops {
 
   void add_norm(const AddNorm& step) override;
   void select_rows(const Hidden& from, const std::int32_t* rows, const Hidden& to) override;
+  void select_indices(const std::int32_t* from, const std::int32_t* rows, int count, int width,
+                      std::int32_t* to) override;
   void logits(const Bf16* inputs, int rows, const Matrix& head, float scale, float* logits) override;
   void write_table(std::int32_t* table, const TableWrite* writes, int count) override;
   void fill(const DummyFill& fill) override;

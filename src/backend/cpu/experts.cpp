@@ -170,7 +170,7 @@ Routed CpuOps::route(const Bf16* inputs, const Router& router, const Batch& batc
               std::ranges::fill(experts, -1);
               std::fill_n(weights, per_row, 0.0F);
             } else {
-              choose_experts(logits, router.renormalize, experts, weights);
+              choose_experts(logits, router.routing.renormalize, experts, weights);
             }
           });
   return {.inputs = inputs, .experts = choices.experts, .weights = choices.weights, .rows = batch.rows};

@@ -12,8 +12,8 @@ Choices take_choices(BumpAllocator& allocator, int rows, int per_row) {
 }
 
 std::vector<Scratch> take_scratch(BumpAllocator& allocator, const Dimensions& dimensions, int threads) {
-  const int longest_input = std::max({dimensions.hidden, dimensions.query_heads * dimensions.head_size,
-                                      mlp_width(dimensions), dimensions.expert_width});
+  const int longest_input = std::max(
+      {dimensions.hidden, dimensions.most(&Mixer::output_width), mlp_width(dimensions), dimensions.expert_width});
   std::vector<Scratch> scratch(threads);
   for (Scratch& own : scratch) {
     own.inputs = allocator.take<float>(kBlockRows, longest_input + kRowPadding);
@@ -34,11 +34,11 @@ Workspace::Workspace(const Dimensions& dimensions, int threads, BumpAllocator al
       scratch(take_scratch(allocator, dimensions, threads)),
       terms(allocator.take<Bf16>(max_joined_rows,
                                  std::size_t{1} * std::max(dimensions.experts_per_token, 1) * dimensions.hidden)),
-      rotations(allocator.take<float>(max_rows, dimensions.head_size)),
-      queries(allocator.take<Bf16>(max_rows, std::size_t{1} * dimensions.query_heads * dimensions.head_size)),
+      rotations(allocator.take<float>(max_rows, kMaxHeadSize)),
+      queries(allocator.take<Bf16>(max_rows, dimensions.most(&Mixer::query_width))),
       tiles(allocator.take<Chunk>(max_rows)),
-      all_heads(allocator.take<float>(dimensions.norms_span_heads ? max_rows : 0,
-                                      std::size_t{1} * dimensions.query_heads * dimensions.head_size)),
+      all_heads(allocator.take<float>(dimensions.most(&Mixer::norms_span_heads) > 0 ? max_rows : 0,
+                                      dimensions.most(&Mixer::query_width))),
       routed(take_choices(allocator, max_rows, dimensions.experts_per_token)),
       choices_by_expert(allocator.take<std::int32_t>(max_joined_rows, dimensions.experts_per_token)),
       activations(allocator.take<float>(std::size_t{kWaveBlocks} * kBlockRows, dimensions.expert_width)),

@@ -33,13 +33,13 @@ class CudaOps final : public Ops {
     check_rows(batch.rows);
     const Attention attention{.qkv = workspace_.qkv,
                               .outputs = workspace_.attended,
-                              .query_heads = weights.output.columns / dimensions_.head_size,
-                              .kv_heads = weights.value.rows / dimensions_.head_size,
-                              .head_size = dimensions_.head_size,
-                              .query_norm = weights.norms_span_heads ? Norm{} : weights.query_norm,
-                              .key_norm = weights.norms_span_heads ? Norm{} : weights.key_norm,
+                              .query_heads = weights.output.columns / weights.mixer.head_size,
+                              .kv_heads = weights.value.rows / weights.mixer.head_size,
+                              .head_size = weights.mixer.head_size,
+                              .query_norm = weights.mixer.norms_span_heads ? Norm{} : weights.query_norm,
+                              .key_norm = weights.mixer.norms_span_heads ? Norm{} : weights.key_norm,
                               .rope_frequencies = weights.rope_frequencies,
-                              .scale_log2 = weights.scale * std::numbers::log2e_v<float>,
+                              .scale_log2 = weights.mixer.scale * std::numbers::log2e_v<float>,
                               .kv = kv,
                               .batch = batch,
                               .counter = workspace_.tile_counter,
@@ -66,6 +66,21 @@ class CudaOps final : public Ops {
     return {.terms = workspace_.terms, .terms_per_row = splits};
   }
 
+  Branch latent_attention(const Bf16* /*inputs*/, const LatentWeights& /*weights*/, const KvLayer& /*kv*/,
+                          const Batch& /*batch*/) override {
+    throw Error("the CUDA back end has no latent attention");
+  }
+
+  void select_indices(const std::int32_t* /*from*/, const std::int32_t* /*rows*/, int /*count*/, int /*width*/,
+                      std::int32_t* /*to*/) override {
+    throw Error("the CUDA back end has no sparse attention");
+  }
+
+  Branch delta_rule(const Bf16* /*inputs*/, const DeltaWeights& /*weights*/, const KvLayer& /*states*/,
+                    const Batch& /*batch*/) override {
+    throw Error("the CUDA back end has no delta rule");
+  }
+
   Routed route(const Bf16* inputs, const Router& router, const Batch& batch) override {
     memory_.check_own({inputs, router.weights.start(), router.choices, batch.positions});
     check_rows(batch.rows);
@@ -79,7 +94,7 @@ class CudaOps final : public Ops {
                      {.logits = workspace_.router_logits,
                       .logit_stride = round_up(router.weights.rows, 8),
                       .experts = router.weights.rows,
-                      .renormalize = router.renormalize,
+                      .renormalize = router.routing.renormalize,
                       .positions = batch.positions,
                       .choices = choices,
                       .weights = workspace_.routing_weights},
@@ -211,8 +226,8 @@ class CudaOps final : public Ops {
 
   // Fills Workspace::qkv with the rank's own heads, short of the norms that take one head at a time.
   void project_heads(const Bf16* inputs, int rows, const AttentionWeights& weights) {
-    const bool spans = weights.norms_span_heads;
-    check(!spans || dimensions_.norms_span_heads, "all heads fit the workspace");
+    const bool spans = weights.mixer.norms_span_heads;
+    check(!spans || dimensions_.most(&Mixer::norms_span_heads) > 0, "all heads fit the workspace");
     linear({.weights = {weights.query, weights.key, weights.value},
             .inputs = inputs,
             .rows = rows,
@@ -228,10 +243,10 @@ class CudaOps final : public Ops {
 
   template <typename Input>
   void finish_heads(const Input* projected, int rows, const AttentionWeights& weights) {
-    const bool spans = weights.norms_span_heads;
+    const bool spans = weights.mixer.norms_span_heads;
     const auto part = [&](const Matrix& matrix, const Bf16* bias, const Norm& norm, int first_head, int own_columns) {
       return RowPart{
-          matrix.rows, bias, spans ? norm : Norm{}, {spans ? first_head * dimensions_.head_size : 0, own_columns}};
+          matrix.rows, bias, spans ? norm : Norm{}, {spans ? first_head * weights.mixer.head_size : 0, own_columns}};
     };
     const int queries = weights.output.columns;
     const int keys = weights.value.rows;

@@ -11,9 +11,10 @@ namespace moebius::cuda {
 
 Workspace allocate_workspace(std::byte* base, const Dimensions& dimensions, int multiprocessors) {
   const Dimensions& d = dimensions;
-  if (d.query_heads > kMaxHeadGroup * d.kv_heads) {
+  const Mixer& m = d.mixers.front();
+  if (m.query_heads > kMaxHeadGroup * m.kv_heads) {
     throw Error(std::format("the model has {} query heads for each KV head, and the CUDA kernels take at most {}",
-                            d.query_heads / d.kv_heads, kMaxHeadGroup));
+                            m.query_heads / m.kv_heads, kMaxHeadGroup));
   }
   const std::size_t tp_rows = d.max_tp_rows;
   const std::size_t ep_rows = d.max_ep_rows;
@@ -27,7 +28,7 @@ Workspace allocate_workspace(std::byte* base, const Dimensions& dimensions, int 
                     "--max-num-batched-tokens",
                     expert_rows, kMaxRows));
   }
-  const std::size_t decode_blocks = std::max(multiprocessors * kDecodeBlocksPerMultiprocessor, d.kv_heads);
+  const std::size_t decode_blocks = std::max(multiprocessors * kDecodeBlocksPerMultiprocessor, m.kv_heads);
 
   BumpAllocator allocator(base, 1024);
   Workspace w;
@@ -41,12 +42,12 @@ Workspace allocate_workspace(std::byte* base, const Dimensions& dimensions, int 
   w.sent = allocator.take<std::int32_t>(arriving_rows);
 
   w.tile_counter = allocator.take<unsigned>(1);
-  const std::size_t qkv_width = std::size_t{1} * (d.query_heads + (2 * d.kv_heads)) * d.head_size;
-  w.all_heads = allocator.take<float>(d.norms_span_heads ? rows : 0, qkv_width);
+  const std::size_t qkv_width = std::size_t{1} * (m.query_heads + (2 * m.kv_heads)) * m.head_size;
+  w.all_heads = allocator.take<float>(m.norms_span_heads ? rows : 0, qkv_width);
   w.qkv = allocator.take<Bf16>(rows, qkv_width);
-  w.attended = allocator.take<Bf16>(rows, std::size_t{1} * d.query_heads * d.head_size);
+  w.attended = allocator.take<Bf16>(rows, std::size_t{1} * m.query_heads * m.head_size);
   w.partials = {.split_heads = allocator.take<SplitHead>(decode_blocks),
-                .outputs = allocator.take<float>(2 * decode_blocks * kMaxHeadGroup, d.head_size),
+                .outputs = allocator.take<float>(2 * decode_blocks * kMaxHeadGroup, m.head_size),
                 .log_sums = allocator.take<float>(2 * decode_blocks * kMaxHeadGroup)};
 
   w.router_logits = allocator.take<float>(rows, round_up(d.experts, 8));

@@ -234,7 +234,8 @@ void take_redundant_parts(Directory& directory, const ModelSpec& model, const Te
     }
   }
   const bool projects_heads = tensor.role == Role::kQuery || tensor.role == Role::kKey || tensor.role == Role::kValue;
-  const bool has_bias = projects_heads ? model.qkv_bias : tensor.role == Role::kOutput && model.output_bias;
+  const bool has_bias = projects_heads ? model.mixer(tensor.layer).qkv_bias
+                                       : tensor.role == Role::kOutput && model.mixer(tensor.layer).output_bias;
   if (spelling.is_transposed() && !has_bias) {
     if (const StoredArray bias = take(".bias", kFloatDtypes, tensor.rows); bias.file != nullptr) {
       checks.emplace_back([=] { require_no_bias(bias); });

@@ -5,7 +5,7 @@
 
 #include "backend/cuda/queue.h"
 #include "backend/cuda_memory/scratch.h"
-#include "device/operands.h"
+#include "device/mixer_operands.h"
 
 namespace moebius::cuda {
 
