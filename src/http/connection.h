@@ -44,11 +44,11 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
     } catch (const UnreadableRequest& caught) {
       fault = caught;
     }
-    const std::string request_id = fault && parser_ ? parser_->request_id() : "";
+    const HttpHead head = fault && parser_ ? parser_->head() : HttpHead();
     parser_.reset();
     if (fault) {
       co_await wait_for_reply();
-      refuse(*fault, request_id);
+      refuse(*fault, head);
     }
     // Closing on unread bytes would reset the connection, and the client would lose its answer.
     while (!closed_ && (replying_ || !loop_.stopping)) {
@@ -70,7 +70,7 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
     } else if (received == 0 && waited > (outbox_.keeps_alive() ? limits.idle_seconds : kLingerSeconds)) {
       close();
     } else if (received > 0 && waited > limits.arrival_seconds + (received / limits.arrival_bytes_per_second)) {
-      refuse({HttpStatus::kRequestTimeout, "the request was sent too slowly"}, parser_->request_id());
+      refuse({HttpStatus::kRequestTimeout, "the request was sent too slowly"}, parser_->head());
     }
   }
 
@@ -248,7 +248,7 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
     std::exchange(handling_.on_body, nullptr)(parser_->take_body());
   }
 
-  void refuse(const UnreadableRequest& fault, const std::string& request_id) {
+  void refuse(const UnreadableRequest& fault, const HttpHead& head) {
     parser_.reset();
     std::string().swap(inbox_);
     if (answered_ || closed_) {
@@ -256,12 +256,12 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
       return;
     }
     if (!handling_.on_body) {  // the fault is in the head
-      outbox_.begin_reply({}, request_id);
+      outbox_.begin_reply({}, head.request_id);
       handling_.on_end = commons_.handlers.on_bad_head_end;
     }
     outbox_.close_after_reply();
     owe_reply();
-    commons_.handlers.on_unreadable(fault.status(), fault.what(), *this);
+    commons_.handlers.on_unreadable(head, fault.status(), fault.what(), *this);
   }
 
   void owe_reply() {

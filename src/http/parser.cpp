@@ -110,8 +110,6 @@ bool RequestParser::has_head() const { return beast_->is_header_done(); }
 
 bool RequestParser::is_done() const { return beast_->is_done(); }
 
-std::string RequestParser::request_id() const { return request_id_from(beast_->get()["X-Request-Id"]); }
-
 HttpHead RequestParser::head() const {
   const auto& request = beast_->get();
   const std::string_view target = request.target();
@@ -119,12 +117,13 @@ HttpHead RequestParser::head() const {
   return {.method = request.method_string(),
           .path = std::string(target.substr(0, mark)),
           .query = std::string(mark == std::string_view::npos ? "" : target.substr(mark + 1)),
-          .request_id = request_id(),
+          .request_id = request_id_from(request["X-Request-Id"]),
           .host = request[http::field::host],
           .origin = request[http::field::origin],
           .fetch_site = request["Sec-Fetch-Site"],
           .user_agent = request[http::field::user_agent],
-          .authorization = request[http::field::authorization]};
+          .authorization = request[http::field::authorization],
+          .api_key = request["X-Api-Key"]};
 }
 
 ReplyFraming RequestParser::framing() const {

@@ -34,11 +34,10 @@ class RequestParser {
   [[nodiscard]] std::size_t received_bytes() const { return parsed_bytes_ + unparsed_bytes_; }
   [[nodiscard]] bool has_head() const;
   [[nodiscard]] bool is_done() const;
-  // As HttpHead has it, from as much of the head as has been read.
-  [[nodiscard]] std::string request_id() const;
+  // As much of it as has been read.
+  [[nodiscard]] HttpHead head() const;
 
   // These need the head.
-  [[nodiscard]] HttpHead head() const;
   [[nodiscard]] ReplyFraming framing() const;
   [[nodiscard]] bool awaits_continue() const;
   void discard_body();

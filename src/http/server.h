@@ -25,6 +25,7 @@ struct HttpHead {
   std::string fetch_site;  // Sec-Fetch-Site: where a browser says that the page which asks came from
   std::string user_agent;
   std::string authorization;
+  std::string api_key;  // X-Api-Key
 };
 
 struct HttpBody {
@@ -56,8 +57,9 @@ struct HttpHandling {
 // These, and those that on_head returns, run on connections' threads and must not throw.
 struct HttpHandlers {
   std::function<HttpHandling(const HttpHead&, const std::shared_ptr<HttpResponder>&)> on_head;
-  // Answers a request that is malformed or beyond a limit, in place of on_head or of on_body.
-  std::function<void(HttpStatus, const std::string& cause, Responder&)> on_unreadable;
+  // Answers a request that is malformed or beyond a limit, in place of on_head or of on_body. The head has as
+  // much as could be read.
+  std::function<void(const HttpHead&, HttpStatus, const std::string& cause, Responder&)> on_unreadable;
   // In place of on_end, for such a request that on_head never saw. May be empty.
   std::function<void(const HttpOutcome&)> on_bad_head_end;
   // Hears why the server hung up on a client that was owed a reply.

@@ -101,18 +101,18 @@ std::vector<std::string> AccessPolicy::warnings() const {
 }
 
 Credential AccessPolicy::admit(const HttpHead& head, Audience audience) const {
-  const Credential credential = credential_in(head.authorization);
+  const Credential credential = credential_of(key_in(head));
   if (audience == Audience::kControllers) {
     require_control(credential);
   }
-  // A browser sends another origin no Authorization without leave, which is never given: a key keeps pages out too.
+  // A browser sends another origin no key without leave, which is never given: a key keeps pages out too.
   if (audience == Audience::kEveryone || credential != Credential::kNone) {
     return credential;
   }
   if (key_ && (audience == Audience::kClients || !control_is_open_)) {
     throw ApiError(HttpStatus::kUnauthorized,
-                   "the API key is missing or wrong: send the header `Authorization: Bearer KEY`", {},
-                   "invalid_api_key");
+                   "the API key is missing or wrong: send the header `Authorization: Bearer KEY` or `x-api-key: KEY`",
+                   {}, "invalid_api_key");
   }
   check_origin(head, audience);
   return credential;
@@ -137,13 +137,18 @@ void AccessPolicy::require_control(Credential credential) const {
       {}, "invalid_admin_key");
 }
 
-Credential AccessPolicy::credential_in(std::string_view authorization) const {
+std::string_view AccessPolicy::key_in(const HttpHead& head) const {
   constexpr std::string_view kScheme = "bearer ";
+  const std::string_view authorization = head.authorization;
   if (lower_case(authorization.substr(0, kScheme.size())) != kScheme) {
-    return Credential::kNone;
+    return head.api_key;
   }
-  const std::string_view given =
+  const std::string_view bearer =
       authorization.substr(std::min(authorization.find_first_not_of(' ', kScheme.size()), authorization.size()));
+  return credential_of(head.api_key) > credential_of(bearer) ? head.api_key : bearer;
+}
+
+Credential AccessPolicy::credential_of(std::string_view given) const {
   if (admin_key_ && equals_in_constant_time(given, *admin_key_)) {
     return Credential::kAdminKey;
   }

@@ -42,9 +42,11 @@ class AccessPolicy {
   [[nodiscard]] Credential admit(const HttpHead& head, Audience audience) const;
   // For a request that was admitted, and whose body turns out to ask for control.
   void require_control(Credential credential) const;
+  // The key that a request shows, as a bearer token or in X-Api-Key; of two, the better. It may be empty or wrong.
+  [[nodiscard]] std::string_view key_in(const HttpHead& head) const;
 
  private:
-  [[nodiscard]] Credential credential_in(std::string_view authorization) const;
+  [[nodiscard]] Credential credential_of(std::string_view given) const;
   void check_origin(const HttpHead& head, Audience audience) const;
   [[nodiscard]] bool is_own_name(const std::string& name) const;
   [[nodiscard]] bool is_allowed(const std::string& name) const;

@@ -80,6 +80,15 @@ void if_still_wanted(const Call& call) {
   }
 }
 
+bool matches(std::string_view pattern, std::string_view path) {
+  const std::size_t open = pattern.find('{');
+  if (open == std::string_view::npos) {
+    return pattern == path;
+  }
+  return path.size() > open && path.starts_with(pattern.substr(0, open)) &&
+         (pattern.ends_with("{name}") || path.find('/', open) == std::string_view::npos);
+}
+
 using enum Audience;
 
 constexpr std::array kRoutes = {
@@ -132,11 +141,15 @@ constexpr std::array kRoutes = {
 const Route* find_route(std::string_view method, std::string_view path) {
   const Route* found = nullptr;
   for (const Route& route : kRoutes) {
-    if (route.path == path && (found == nullptr || route.method == method)) {
+    if (matches(route.path, path) && (found == nullptr || route.method == method)) {
       found = &route;
     }
   }
   return found;
+}
+
+ErrorForm error_form_at(std::string_view path) {
+  return path.starts_with("/v1/messages") ? ErrorForm::kAnthropic : ErrorForm::kOpenAi;
 }
 
 void require(Need need, const Service& service) {

@@ -5,6 +5,7 @@
 #include <memory>
 #include <string_view>
 
+#include "frontend/json/api_error.h"
 #include "http/server.h"
 #include "server/access.h"
 #include "server/request_record.h"
@@ -14,11 +15,12 @@ namespace moebius {
 
 struct Call {
   Service& service;
-  std::string_view input;  // a GET's query, or a POST's body
+  std::string_view input;  // a GET's query, or another's body
   const std::shared_ptr<HttpResponder>& responder;
   const std::shared_ptr<RequestRecord>& record;
   const AccessPolicy& access;
   Credential credential;
+  const HttpHead& head;
 };
 
 // Each includes those before it.
@@ -31,7 +33,7 @@ enum class Need : std::uint8_t {
 
 struct Route {
   std::string_view method;
-  std::string_view path;
+  std::string_view path;  // it may end with {id}, which stands for one segment, or {name}, for any number
   Need need;
   // A GET's runs on a connection's thread, and must be quick. If it throws, it has sent nothing.
   void (*answer)(const Call&);
@@ -40,6 +42,9 @@ struct Route {
 
 // The route of that path, and of that method too if there is one. Null if there is none.
 const Route* find_route(std::string_view method, std::string_view path);
+
+// Of every error about that path, whether or not it has a route.
+ErrorForm error_form_at(std::string_view path);
 
 // Throws an ApiError, 503 or 429, that says what is lacking.
 void require(Need need, const Service& service);

@@ -15,29 +15,30 @@ namespace {
 constexpr int kAmpleConnections = 4096;
 
 // Sends whatever `work` throws to the client.
-void reporting_errors(Responder& responder, const auto& work) {
+void reporting_errors(const HttpHead& head, Responder& responder, const auto& work) {
+  const ErrorForm form = error_form_at(head.path);
   try {
     work();
   } catch (const ApiError& error) {
-    error.send(responder);
+    error.send(responder, form);
   } catch (const Error& error) {
-    ApiError(HttpStatus::kBadRequest, error.what()).send(responder);
+    ApiError(HttpStatus::kBadRequest, error.what()).send(responder, form);
   } catch (const std::exception& error) {
     spdlog::error("a request failed: {:?}", std::string_view(error.what()));
-    ApiError(HttpStatus::kInternalError, error.what()).send(responder);
+    ApiError(HttpStatus::kInternalError, error.what()).send(responder, form);
   }
 }
 
 void refuse_method(const Route& route, std::string_view method, HttpResponder& responder) {
   std::string allowed;
-  for (const std::string_view known : {"GET", "POST"}) {
+  for (const std::string_view known : {"GET", "POST", "DELETE"}) {
     if (find_route(known, route.path)->method == known) {
       allowed.append(allowed.empty() ? "" : ", ").append(known);
     }
   }
   const ApiError error(HttpStatus::kMethodNotAllowed, fmt::format("{} takes {}, not {}", route.path, allowed, method));
   responder.respond_as(HttpStatus::kMethodNotAllowed, fmt::format("{}Allow: {}\r\n", kJsonFields, allowed),
-                       error.json());
+                       error.json(error_form_at(route.path)));
 }
 
 }  // namespace
@@ -58,11 +59,11 @@ class Server::State {
     http.start(
         {.on_head = std::bind_front(&State::take_head, this),
          .on_unreadable =
-             [this](HttpStatus status, const std::string& cause, Responder& responder) {
+             [this](const HttpHead& head, HttpStatus status, const std::string& cause, Responder& responder) {
                if (options.log_requests) {
                  spdlog::warn("refused a request: {}", cause);
                }
-               ApiError(status, cause).send(responder);
+               ApiError(status, cause).send(responder, error_form_at(head.path));
              },
          .on_bad_head_end = [this](const HttpOutcome& outcome) { service.metrics.count_reply("other", outcome); },
          .on_dropped = [](const std::string& request_id,
@@ -83,7 +84,7 @@ class Server::State {
 
     // Before the look at `draining`, so that a drain either waits for this request or has turned it away.
     ++open_requests;
-    reporting_errors(*responder, [&] {
+    reporting_errors(head, *responder, [&] {
       const Credential credential = access_.admit(head, route == nullptr ? Audience::kClients : route->audience);
       if (route == nullptr) {
         throw ApiError(HttpStatus::kNotFound, "there is no route " + head.path);
@@ -94,13 +95,13 @@ class Server::State {
       }
       require(route->need, service);
       if (method == "GET") {
-        route->answer({service, head.query, responder, record, access_, credential});
+        route->answer({service, head.query, responder, record, access_, credential, head});
       } else {
         if (route->need == Need::kRoom) {
           record->enlist(service.registry, credential);
         }
         handling.urgent = route->need < Need::kService;
-        handling.on_body = std::bind_front(&State::take_body, this, route, responder, record, credential);
+        handling.on_body = std::bind_front(&State::take_body, this, route, head, responder, record, credential);
       }
     });
     const bool accepted = handling.on_body != nullptr;
@@ -120,13 +121,14 @@ class Server::State {
   }
 
   // A body can take seconds to parse and tokenize.
-  void take_body(const Route* route, const std::shared_ptr<HttpResponder>& responder,
+  void take_body(const Route* route, const HttpHead& head, const std::shared_ptr<HttpResponder>& responder,
                  const std::shared_ptr<RequestRecord>& record, Credential credential, HttpBody body) {
     const std::size_t bytes = body.text.size();
-    service.workers.post(TaskKind::kRead, bytes, [this, route, responder, record, credential, body = std::move(body)] {
-      reporting_errors(*responder,
-                       [&] { route->answer({service, body.text, responder, record, access_, credential}); });
-    });
+    service.workers.post(
+        TaskKind::kRead, bytes, [this, route, head, responder, record, credential, body = std::move(body)] {
+          reporting_errors(head, *responder,
+                           [&] { route->answer({service, body.text, responder, record, access_, credential, head}); });
+        });
   }
 
   const AccessPolicy access_;

@@ -38,7 +38,7 @@ class HttpTest : public testing::Test {
   int start(const HttpLimits& limits) {
     server_.emplace("127.0.0.1", 0, limits);
     server_->start({.on_head = [this](const auto& head, const auto& responder) { return handle(head, responder); },
-                    .on_unreadable = [](HttpStatus status, const std::string& cause,
+                    .on_unreadable = [](const HttpHead&, HttpStatus status, const std::string& cause,
                                         Responder& responder) { responder.respond(status, cause); },
                     .on_dropped = [this](const std::string&, std::string_view cause) { note(cause); }});
     return server_->port();

@@ -1,6 +1,7 @@
-// Why a request was not served, in OpenAI's error form.
+// Why a request was not served, in the form that its API gives errors.
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <string_view>
 
@@ -9,6 +10,8 @@
 #include "frontend/json/json_writer.h"
 
 namespace moebius {
+
+enum class ErrorForm : std::uint8_t { kOpenAi, kAnthropic };
 
 class ApiError : public Error {
  public:
@@ -20,7 +23,7 @@ class ApiError : public Error {
   static ApiError in_field(std::string_view field, std::string_view complaint);
   // A ContextOverflow, with the code that clients know it by.
   static ApiError beyond_context(const Error& overflow, std::string_view field) {
-    return {HttpStatus::kBadRequest, overflow.what(), field, "context_length_exceeded"};
+    return {HttpStatus::kBadRequest, overflow.what(), field, kBeyondContext};
   }
   // `reason` is the engine's, as in its status.
   static ApiError unavailable(const std::string& unavailable_reason) {
@@ -28,12 +31,18 @@ class ApiError : public Error {
   }
 
   [[nodiscard]] HttpStatus status() const { return status_; }
-  // The member `error` of an object.
+  [[nodiscard]] const std::string& field() const { return field_; }
+  [[nodiscard]] const std::string& code() const { return code_; }
+  [[nodiscard]] bool is_beyond_context() const { return code_ == kBeyondContext; }
+
+  // The member `error` of an object, in OpenAI's form.
   void write_member(JsonWriter& json) const;
-  [[nodiscard]] std::string json() const;
-  void send(Responder& responder) const { responder.respond(status_, json()); }
+  [[nodiscard]] std::string json(ErrorForm form = ErrorForm::kOpenAi) const;
+  void send(Responder& responder, ErrorForm form = ErrorForm::kOpenAi) const { responder.respond(status_, json(form)); }
 
  private:
+  static constexpr std::string_view kBeyondContext = "context_length_exceeded";
+
   HttpStatus status_;
   std::string field_;
   std::string code_;
