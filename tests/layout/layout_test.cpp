@@ -136,6 +136,39 @@ TEST(Sharding, TooFewHeadsRuleOutOnlyTp) {
   EXPECT_GT(fit({.first_layout = Layout::kEp, .switching = false}, 4, 72, false, model).capacity.ep_pages, 0);
 }
 
+// Qwen3.5-35B's mixers.
+ModelSpec hybrid_model() {
+  ModelSpec model = qwen3_30b();
+  model.mixers.clear();
+  for (int layer = 0; layer < model.layers; ++layer) {
+    model.add_layer_mixer(
+        layer % 4 == 3
+            ? Mixer{.query_heads = 16, .kv_heads = 2, .head_size = 256, .value_size = 256}
+            : Mixer{
+                  .kind = Mixer::Kind::kDelta, .query_heads = 32, .kv_heads = 16, .head_size = 128, .value_size = 128});
+  }
+  return model;
+}
+
+TEST(Deployment, StatesTakeAtMostHalfOfTheCacheAndLimitTheSlots) {
+  const auto [model, sharding, capacity, memory] = fit({}, 2, 72, false, hybrid_model());
+  const CacheGroup& states = memory.cache.groups()[0];
+  EXPECT_NEAR(1.0 * states.layer_bytes * (states.layers + 1) / memory.cache.bytes(), 0.5, 0.005);
+  EXPECT_EQ(capacity.tp_states, 2 * capacity.ep_states);
+  EXPECT_EQ(capacity.slots, capacity.tp_states);
+  EXPECT_LE(memory.total_bytes, 72 * kGib);
+}
+
+TEST(Deployment, FewRequestsOrAFlagLeaveTheStatesRoomToPages) {
+  const Capacity few = fit({.max_num_seqs = 10}, 2, 72, false, hybrid_model()).capacity;
+  EXPECT_EQ(few.tp_states, 30);
+  EXPECT_GT(few.tp_pages, 1.8 * fit({}, 2, 72, false, hybrid_model()).capacity.tp_pages);
+  EXPECT_EQ(fit({.state_cache_size = 7}, 2, 72, false, hybrid_model()).capacity.slots, 8);
+  EXPECT_THAT([] { fit({.state_cache_size = 5000}, 2, 72, false, hybrid_model()); },
+              refuses("--state-cache-size is 5000"));
+  EXPECT_FALSE(fit({.state_cache_size = 7}, 2).capacity.has_states());
+}
+
 TEST(MemoryMap, WeightsAreAlignedAndApart) {
   for (const bool switching : {true, false}) {
     for (const Layout layout : {Layout::kTp, Layout::kEp}) {

@@ -1,4 +1,4 @@
-// Models with dense layers, shared experts, biases and norms across heads. tests/e2e compares them with transformers.
+// Models with each kind of mixer and feed-forward block. tests/e2e compares them with transformers.
 #include <gmock/gmock.h>
 
 #include <cmath>
@@ -33,7 +33,8 @@ class RuntimeFamilies : public BackendTest {};
 MOEBIUS_ON_EVERY_TRANSPORT(RuntimeFamilies);
 
 TEST_P(RuntimeFamilies, StepsAtEveryBoundaryAgreeWithPrefillOnOneRank) {
-  for (const ModelSpec& model : {model_with_everything(), dense_model()}) {
+  for (const ModelSpec& model :
+       {model_with_everything(), dense_model(), delta_model(), sparse_model(), window_model()}) {
     const Transcript sampled = [&] {
       Rig rig(make_backend({.ranks = 4}), {.model = model, .graphs = !on_cpu()});
       return rig.generate(40, [&](int step) { rig.switch_to(step / 2 % (model.layers + 1)); });
@@ -44,7 +45,8 @@ TEST_P(RuntimeFamilies, StepsAtEveryBoundaryAgreeWithPrefillOnOneRank) {
       std::ranges::transform(sampled.logprobs[request], scored.logprobs[request], std::back_inserter(errors),
                              [](float first, float second) { return std::abs(first - second); });
     }
-    EXPECT_LT(std::reduce(errors.begin(), errors.end()) / errors.size(), 0.03) << model.experts << " experts";
+    EXPECT_LT(std::reduce(errors.begin(), errors.end()) / errors.size(), 0.03)
+        << model.experts << " experts, heads of " << model.mixers[0].head_size;
   }
 }
 

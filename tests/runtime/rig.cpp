@@ -37,6 +37,70 @@ ModelSpec tiny_model() {
           .norm_epsilon = 1e-6F};
 }
 
+ModelSpec delta_model() {
+  ModelSpec model = tiny_model();
+  model.layers = 5;
+  model.mixers = {{.kind = Mixer::Kind::kDelta,
+                   .query_heads = 6,
+                   .kv_heads = 3,
+                   .head_size = kDeltaHeadSize,
+                   .value_size = kDeltaHeadSize,
+                   .scale = 0.09F},
+                  {.query_heads = 6,
+                   .kv_heads = 2,
+                   .head_size = 256,
+                   .value_size = 256,
+                   .rope = {.size = 64, .base = 1e4},
+                   .scale = 0.06F,
+                   .head_norms = true,
+                   .gated = true}};
+  model.layer_mixers = {0, 0, 1, 0, 1};
+  model.norm_offset = 1.0F;
+  return model;
+}
+
+ModelSpec sparse_model() {
+  ModelSpec model = tiny_model();
+  model.layers = 5;
+  model.mixers.assign(2, {.kind = Mixer::Kind::kLatent,
+                          .query_heads = 5,
+                          .kv_heads = 1,
+                          .head_size = 128,
+                          .value_size = 64,
+                          .rope = {.size = kLatentRopeSize, .interleaved = true, .base = 1e4},
+                          .scale = 0.09F,
+                          .query_rank = 64,
+                          .indexer = {.tokens = 16}});
+  model.mixers[0].indexer.heads = 4;
+  model.layer_mixers = {0, 1, 1, 0, 1};
+  model.routing = {.sigmoid = true, .groups = 3, .chosen_groups = 2, .scale = 1.5F};
+  model.choice_bias = true;
+  return model;
+}
+
+ModelSpec window_model() {
+  ModelSpec model = tiny_model();
+  model.layers = 5;
+  model.mixers = {{.query_heads = 6,
+                   .kv_heads = 3,
+                   .head_size = 192,
+                   .value_size = 128,
+                   .rope = {.size = 64, .base = 1e6},
+                   .scale = 0.07F},
+                  {.query_heads = 6,
+                   .kv_heads = 6,
+                   .head_size = 192,
+                   .value_size = 128,
+                   .rope = {.size = 64, .base = 1e4},
+                   .scale = 0.07F,
+                   .sinks = true,
+                   .window = 10}};
+  model.layer_mixers = {1, 0, 1, 1, 0};
+  model.router_bias = model.expert_biases = true;
+  model.swiglu_limit = 1.5F;
+  return model;
+}
+
 Rig::Rig(std::unique_ptr<Backend> backend, const RigOptions& options)
     : first_layout_(options.layout), tp_layers_(tp_layers_of(options.layout, options.model.layers)) {
   const DeploymentOptions deployment{.first_layout = options.layout,
@@ -44,27 +108,44 @@ Rig::Rig(std::unique_ptr<Backend> backend, const RigOptions& options)
                                      .max_num_seqs = 2 * kRequests,
                                      .max_num_batched_tokens = 128,
                                      .kv_cache_tokens = kRankPages * kPageTokens * backend->ranks(),
+                                     .state_cache_size = 2 * kRequests * backend->ranks(),
                                      .kv_format = options.kv_format,
                                      .transfer = options.transfer};
   auto probed = std::make_unique<ProbedBackend>(std::move(backend), probes_);
   backend_ = probed.get();
   group_ = std::make_unique<RankGroup>(std::move(probed), options.model,
                                        RuntimeOptions{.deployment = deployment, .graphs = options.graphs});
-  scatter_pages();
+  const Mixer& paged = options.model.paged_mixer();
+  const int most_heads = HeadSplit(paged, backend_->ranks()).cached_heads_of(0).count;
+  pages_ = scatter(kRankPages * (paged.kv_heads / most_heads), kRankPages);
+  if (options.model.has_states()) {
+    states_ = scatter(2 * kRequests, 2 * kRequests);
+  }
 }
 
-void Rig::scatter_pages() {
-  const int ranks = deployment().capacity.ranks;
-  const int total = kRankPages * std::min(ranks, deployment().model.paged_mixer().kv_heads);
+std::vector<PagePair> Rig::scatter(int total, int on_each_rank) const {
   std::mt19937 random(1);
-  const std::vector<int> tp_pages = shuffled(total, random);
-  std::vector<std::vector<int>> ep_pages(ranks);
-  std::ranges::generate(ep_pages, [&] { return shuffled(kRankPages, random); });
+  const std::vector<int> in_tp = shuffled(total, random);
+  std::vector<std::vector<int>> in_ep(deployment().capacity.ranks);
+  std::ranges::generate(in_ep, [&] { return shuffled(on_each_rank, random); });
+  std::vector<PagePair> pairs;
   for (int i = 0; i < total; ++i) {
     const int owner = owner_of(i / (total / kRequests));
-    pages_.push_back({.tp_page = tp_pages[i], .owner = owner, .ep_page = ep_pages[owner].back()});
-    ep_pages[owner].pop_back();
+    pairs.push_back({.tp_page = in_tp[i], .owner = owner, .ep_page = in_ep[owner].back()});
+    in_ep[owner].pop_back();
   }
+  return pairs;
+}
+
+void Rig::give_states(Segment& segment) {
+  int& turn = state_turns_[segment.slot];
+  const auto place = [&] {
+    const PagePair state = states_[(2 * segment.slot) + (turn % 2)];
+    return StatePlace{.tp = state.tp_page, .ep = state.ep_page};
+  };
+  segment.read_state = place();
+  turn += segment.position % 3 == 0 ? 1 : 0;
+  segment.written_state = place();
 }
 
 std::vector<PageAssignment> Rig::take_assignments(Layout layout) {
@@ -83,6 +164,9 @@ std::vector<PageAssignment> Rig::take_assignments(Layout layout) {
 void Rig::launch(StepPlan plan) {
   plan.tp_layers = tp_layers_;
   plan.pages = take_assignments(first_layout_);
+  for (std::size_t i = 0; !states_.empty() && i < plan.segments.size(); ++i) {
+    give_states(plan.segments[i]);
+  }
   group_->launch(std::make_shared<const StepPlan>(std::move(plan)));
 }
 
@@ -90,7 +174,8 @@ SwitchCost Rig::switch_to(int tp_layers) {
   return group_->run_switch({.from_tp_layers = std::exchange(tp_layers_, tp_layers),
                              .to_tp_layers = tp_layers,
                              .pages = take_assignments(other(first_layout_)),
-                             .moves = pages_});
+                             .moves = pages_,
+                             .state_moves = states_});
 }
 
 Transcript Rig::generate(int steps, const std::function<void(int step)>& between) {

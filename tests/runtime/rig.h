@@ -15,6 +15,10 @@ namespace moebius {
 
 // At 8 ranks, its experts, their width and its vocabulary need padding.
 ModelSpec tiny_model();
+// Five layers each, with heads that do not divide by 4 ranks, and the routing and experts that go with such mixers.
+ModelSpec delta_model();
+ModelSpec sparse_model();
+ModelSpec window_model();
 
 struct RigOptions {
   ModelSpec model = tiny_model();
@@ -50,6 +54,7 @@ class Rig {
   [[nodiscard]] Device& device(int rank) { return backend_->device(rank); }
   [[nodiscard]] Probes& probes() { return probes_; }
   [[nodiscard]] const std::vector<PagePair>& pages() const { return pages_; }
+  [[nodiscard]] const std::vector<PagePair>& states() const { return states_; }
 
   // Only while no step is in flight.
   std::vector<std::byte> read(int rank, std::size_t offset, std::size_t bytes);
@@ -57,7 +62,9 @@ class Rig {
 
  private:
   [[nodiscard]] int owner_of(int request) const { return request % deployment().capacity.ranks; }
-  void scatter_pages();
+  [[nodiscard]] std::vector<PagePair> scatter(int total, int on_each_rank) const;
+  // A request has two states, and leaves the other one whenever it starts at a multiple of 3.
+  void give_states(Segment& segment);
   // Every entry of a layout's table, the first time that it is asked for.
   std::vector<PageAssignment> take_assignments(Layout layout);
   void launch(StepPlan plan);
@@ -68,6 +75,8 @@ class Rig {
   Layout first_layout_;
   int tp_layers_;
   std::vector<PagePair> pages_;  // request by request
+  std::vector<PagePair> states_;
+  std::vector<int> state_turns_ = std::vector<int>(kRequests);
   std::vector<Layout> assigned_;
 };
 

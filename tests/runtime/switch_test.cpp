@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <chrono>
 #include <random>
+#include <ranges>
 #include <thread>
 
 #include "base/random.h"
@@ -29,18 +30,19 @@ std::vector<Bytes> read_weights(Rig& rig) {
 template <typename Visit>
 void for_each_live_block(const Rig& rig, int tp_layers, int rank, Visit visit) {
   const auto& [model, sharding, capacity, memory] = rig.deployment();
-  const int tp_heads = std::max(1, model.mixers[0].kv_heads / capacity.ranks);
-  std::vector<std::uint64_t> block(memory.cache.groups()[0].block_bytes / sizeof(std::uint64_t));
   for (int layer = 0; layer < model.layers; ++layer) {
+    const Mixer& mixer = model.mixer(layer);
+    const CacheGroup& group = memory.cache.groups()[model.mixer_index(layer)];
+    const auto before = std::ranges::count(std::views::iota(0, layer), mixer, [&](int i) { return model.mixer(i); });
     const bool tp = layer < tp_layers;
-    const int heads = tp ? tp_heads : model.mixers[0].kv_heads;
-    const int first_head = tp ? rank * model.mixers[0].kv_heads / capacity.ranks : 0;
-    for (const PagePair& page : rig.pages()) {
-      for (int head = 0; head < heads && (tp || page.owner == rank); ++head) {
-        std::uint64_t value = mix_seed(mix_seed(layer, page.tp_page), first_head + head);
+    const Range heads = tp ? HeadSplit(mixer, capacity.ranks).cached_heads_of(rank) : Range{0, cached_heads(mixer)};
+    std::vector<std::uint64_t> block(group.block_bytes / sizeof(std::uint64_t));
+    for (const PagePair& page : mixer.has_state() ? rig.states() : rig.pages()) {
+      for (int head = 0; head < heads.count && (tp || page.owner == rank); ++head) {
+        std::uint64_t value = mix_seed(mix_seed(layer, page.tp_page), heads.first + head);
         std::ranges::generate(block, [&] { return value++; });
-        visit(((tp ? layer : layer + 1) * memory.cache.groups()[0].layer_bytes) +
-                  ((((tp ? page.tp_page : page.ep_page) * heads) + head) * memory.cache.groups()[0].block_bytes),
+        visit(group.offset + ((tp ? before : before + 1) * group.layer_bytes) +
+                  ((((tp ? page.tp_page : page.ep_page) * heads.count) + head) * group.block_bytes),
               std::as_bytes(std::span(block)));
       }
     }
@@ -120,6 +122,27 @@ TEST_P(RuntimeSwitch, AnFp8CacheKeepsEveryByteOfItsCodesAndScales) {
 
   Rig rig(make_backend({.ranks = 2}), {.kv_format = KvFormat::kFp8});
   EXPECT_EQ(rig.switch_to(0).kv_bytes, rig.pages().size() * 3 * 2 * (2048 + 128));
+}
+
+TEST_P(RuntimeSwitch, StatesLatentsAndUnevenHeadsKeepEveryByteAtEveryBoundary) {
+  for (int turn = 0; const ModelSpec& model : {delta_model(), sparse_model(), window_model()}) {
+    for (const Transfer transfer : {Transfer::kDirect, ++turn == 1 ? Transfer::kStaged : Transfer::kDoubleBuffered}) {
+      Rig rig(make_backend({.ranks = 4}),
+              {.model = model, .transfer = transfer, .kv_format = turn == 2 ? KvFormat::kFp8 : KvFormat::kBf16});
+      fill_cache(rig, model.layers);
+      for (const int boundary : {3, 0, 1, 4, 2, 5}) {
+        rig.switch_to(boundary);
+        EXPECT_EQ(count_wrong_blocks(rig, boundary), 0) << "model " << turn << " at " << boundary;
+      }
+    }
+  }
+}
+
+TEST_P(RuntimeSwitch, ALatentIsBroadcastToTpAndStaysOnItsRankGoingToEp) {
+  Rig rig(make_backend({.ranks = 4}), {.model = sparse_model()});
+  const std::size_t bytes = rig.pages().size() * kPageTokens * 2 * ((5 * (512 + 64)) + (2 * 128));
+  EXPECT_EQ(rig.switch_to(0).kv_bytes, bytes);
+  EXPECT_EQ(rig.switch_to(5).kv_bytes, 4 * bytes);
 }
 
 TEST_P(RuntimeSwitch, AnyBoundaryToAnyOtherWithARankDelayed) {
