@@ -239,7 +239,7 @@ void time_attention(int requests, int tokens, int new_tokens, KvFormat format) {
   const Norm norm{rank.random(1, d.mixers[0].head_size, 1.7F), 1e-6F};
   Attention attention{
       .qkv = rank.random(rows, (d.mixers[0].query_heads + (2 * d.mixers[0].kv_heads)) * d.mixers[0].head_size),
-      .outputs = rank.workspace().attended,
+      .outputs = rank.workspace().attention.attended,
       .query_heads = d.mixers[0].query_heads,
       .kv_heads = d.mixers[0].kv_heads,
       .head_size = d.mixers[0].head_size,
@@ -257,7 +257,7 @@ void time_attention(int requests, int tokens, int new_tokens, KvFormat format) {
   }
   const double time = rank.microseconds([&](int layer) {
     attention.kv.pages = caches[layer % caches.size()];
-    attend(rank.queue(), attention, rank.workspace().partials);
+    attend(rank.queue(), attention, rank.workspace().attention.partials);
   });
   const char* phase = prefill ? "prefill" : "decode";
   std::cout << std::format(R"({{"kernel":"{0}","case":"{1} x {2}{5}{4}","us":{3:.1f},"requests":{1},"tokens":{2}}})"

@@ -1,74 +1,36 @@
 // Each operation as a sequence of kernels.
 #include <algorithm>
-#include <functional>
-#include <numbers>
-#include <numeric>
-#include <span>
 #include <utility>
 
 #include "backend/cuda/cuda_device.h"
 #include "backend/cuda/gemm_rules.h"
-#include "backend/cuda/kernels/attention.h"
 #include "backend/cuda/kernels/epilogues.h"
 #include "backend/cuda/kernels/memory.h"
 #include "backend/cuda/kernels/routing.h"
 #include "backend/cuda/kernels/rows.h"
 #include "backend/cuda/kernels/sampling.h"
+#include "backend/cuda/mixers.h"
 
 namespace moebius::cuda {
 namespace {
 
-constexpr int kMaxSplits = 8;
-
 class CudaOps final : public Ops {
  public:
   CudaOps(Queue& queue, const RankMemory& memory)
-      : queue_(queue), memory_(memory), dimensions_(memory.dimensions), workspace_(memory.workspace) {}
+      : queue_(queue),
+        memory_(memory),
+        dimensions_(memory.dimensions),
+        workspace_(memory.workspace),
+        linears_(queue, memory) {}
 
   Branch attention(const Bf16* inputs, const AttentionWeights& weights, const KvLayer& kv,
                    const Batch& batch) override {
-    memory_.check_own({inputs, weights.query.start(), weights.key.start(), weights.value.start(),
-                       weights.output.start(), kv.pages, kv.page_table, kv.given_scales, batch.positions, batch.slots,
-                       weights.query_bias, weights.key_bias, weights.value_bias, weights.output_bias});
-    check_rows(batch.rows);
-    const Attention attention{.qkv = workspace_.qkv,
-                              .outputs = workspace_.attended,
-                              .query_heads = weights.output.columns / weights.mixer.head_size,
-                              .kv_heads = weights.value.rows / weights.mixer.head_size,
-                              .head_size = weights.mixer.head_size,
-                              .query_norm = weights.mixer.norms_span_heads ? Norm{} : weights.query_norm,
-                              .key_norm = weights.mixer.norms_span_heads ? Norm{} : weights.key_norm,
-                              .rope_frequencies = weights.rope_frequencies,
-                              .scale_log2 = weights.mixer.scale * std::numbers::log2e_v<float>,
-                              .kv = kv,
-                              .batch = batch,
-                              .counter = workspace_.tile_counter,
-                              .key_offsets = weights.key_offsets()};
-    project_heads(inputs, batch.rows, weights);
-    attend(queue_, attention, workspace_.partials);
-
-    // Few rows leave the output projection too few tiles for the card, so it is cut by depth into terms.
-    const int splits = linear(
-        {.weights = {weights.output}, .inputs = attention.outputs, .rows = batch.rows, .outputs = workspace_.terms},
-        {workspace_.qkv,
-         std::size_t{1} * batch.rows * (attention.query_heads + (2 * attention.kv_heads)) * attention.head_size},
-        std::min(kMaxSplits, workspace_.term_rows / std::max(batch.rows, 1)));
-    if (weights.output_bias != nullptr) {  // to each row's first term
-      const int hidden = dimensions_.hidden;
-      finish_rows<Bf16>(queue_,
-                        {.inputs = workspace_.terms,
-                         .input_stride = splits * hidden,
-                         .outputs = workspace_.terms,
-                         .output_stride = splits * hidden,
-                         .rows = batch.rows,
-                         .parts = {RowPart{.columns = hidden, .bias = weights.output_bias, .kept = {0, hidden}}}});
-    }
-    return {.terms = workspace_.terms, .terms_per_row = splits};
+    return run_attention(linears_, inputs, weights, kv, batch);
   }
 
-  Branch latent_attention(const Bf16* /*inputs*/, const LatentWeights& /*weights*/, const KvLayer& /*kv*/,
-                          const Batch& /*batch*/) override {
-    throw Error("the CUDA back end has no latent attention");
+  Branch latent_attention(const Bf16* inputs, const LatentWeights& weights, const KvLayer& kv,
+                          const Batch& batch) override {
+    return run_latent_attention(linears_, inputs, weights, kv, batch);
   }
 
   void select_indices(const std::int32_t* /*from*/, const std::int32_t* /*rows*/, int /*count*/, int /*width*/,
@@ -76,15 +38,15 @@ class CudaOps final : public Ops {
     throw Error("the CUDA back end has no sparse attention");
   }
 
-  Branch delta_rule(const Bf16* /*inputs*/, const DeltaWeights& /*weights*/, const KvLayer& /*states*/,
-                    const Batch& /*batch*/) override {
-    throw Error("the CUDA back end has no delta rule");
+  Branch delta_rule(const Bf16* inputs, const DeltaWeights& weights, const KvLayer& states,
+                    const Batch& batch) override {
+    return run_delta_rule(linears_, inputs, weights, states, batch);
   }
 
   Routed route(const Bf16* inputs, const Router& router, const Batch& batch) override {
     memory_.check_own({inputs, router.weights.start(), router.choices, batch.positions});
-    check_rows(batch.rows);
-    linear(
+    linears_.check_rows(batch.rows);
+    linears_.run(
         {.weights = {router.weights}, .inputs = inputs, .rows = batch.rows, .float_outputs = workspace_.router_logits},
         {});
     std::int32_t* choices = router.choices != nullptr ? router.choices : workspace_.choices;
@@ -163,7 +125,7 @@ class CudaOps final : public Ops {
   Branch mlp(const Bf16* inputs, int rows, const MlpWeights& weights, const Branch& added) override {
     memory_.check_own(
         {inputs, weights.gate.start(), weights.up.start(), weights.down.start(), weights.scale.start(), added.terms});
-    check_rows(rows);
+    linears_.check_rows(rows);
     const int intermediate = weights.gate.rows;
     const int hidden = dimensions_.hidden;
     const bool scaled = weights.scale.rows > 0;
@@ -171,13 +133,14 @@ class CudaOps final : public Ops {
     check(room_per_row >= (2U * intermediate) + kMlpScaleColumns, "an MLP's intermediate channels fit the workspace");
     const auto [first, second] = workspace_.mlp_stages;
 
-    linear({.weights = {weights.gate, weights.up, weights.scale}, .inputs = inputs, .rows = rows, .outputs = first},
-           workspace_.mlp_narrowed);
+    linears_.run(
+        {.weights = {weights.gate, weights.up, weights.scale}, .inputs = inputs, .rows = rows, .outputs = first},
+        workspace_.mlp_narrowed);
     activate(queue_,
              {.products = first, .outputs = second, .rows = rows, .intermediate = intermediate, .scaled = scaled});
-    const int splits =
-        linear({.weights = {weights.down}, .inputs = second, .rows = rows, .outputs = first}, workspace_.mlp_narrowed,
-               static_cast<int>(std::min<std::size_t>(kMaxSplits, room_per_row / hidden)));
+    const int splits = linears_.run_split({.weights = {weights.down}, .inputs = second, .rows = rows, .outputs = first},
+                                          workspace_.mlp_narrowed,
+                                          static_cast<int>(std::min<std::size_t>(kMaxSplits, room_per_row / hidden)));
     const Branch branch{.terms = first, .terms_per_row = splits};
     if (added.terms == nullptr) {
       return branch;
@@ -198,7 +161,8 @@ class CudaOps final : public Ops {
 
   void logits(const Bf16* inputs, int rows, const Matrix& head, float scale, float* logits) override {
     memory_.check_own({inputs, head.start(), logits});
-    linear({.weights = {head}, .inputs = inputs, .rows = rows, .float_outputs = logits, .scale = scale}, all_terms());
+    linears_.run({.weights = {head}, .inputs = inputs, .rows = rows, .float_outputs = logits, .scale = scale},
+                 linears_.all_terms());
   }
 
   void sample(float* logits, const SampleBatch& samples) override {
@@ -220,101 +184,6 @@ class CudaOps final : public Ops {
   }
 
  private:
-  void check_rows(int rows) const {
-    check(rows <= std::max(dimensions_.max_tp_rows, dimensions_.max_ep_rows), "the step's rows fit the workspace");
-  }
-
-  // Fills Workspace::qkv with the rank's own heads, short of the norms that take one head at a time.
-  void project_heads(const Bf16* inputs, int rows, const AttentionWeights& weights) {
-    const bool spans = weights.mixer.norms_span_heads;
-    check(!spans || dimensions_.most(&Mixer::norms_span_heads) > 0, "all heads fit the workspace");
-    linear({.weights = {weights.query, weights.key, weights.value},
-            .inputs = inputs,
-            .rows = rows,
-            .outputs = spans ? nullptr : workspace_.qkv,
-            .float_outputs = spans ? workspace_.all_heads : nullptr},
-           all_terms());
-    if (spans) {
-      finish_heads(workspace_.all_heads, rows, weights);
-    } else if (weights.query_bias != nullptr) {
-      finish_heads(workspace_.qkv, rows, weights);
-    }
-  }
-
-  template <typename Input>
-  void finish_heads(const Input* projected, int rows, const AttentionWeights& weights) {
-    const bool spans = weights.mixer.norms_span_heads;
-    const auto part = [&](const Matrix& matrix, const Bf16* bias, const Norm& norm, int first_head, int own_columns) {
-      return RowPart{
-          matrix.rows, bias, spans ? norm : Norm{}, {spans ? first_head * weights.mixer.head_size : 0, own_columns}};
-    };
-    const int queries = weights.output.columns;
-    const int keys = weights.value.rows;
-    finish_rows<Input>(
-        queue_,
-        {.inputs = projected,
-         .input_stride = weights.query.rows + weights.key.rows + keys,
-         .outputs = workspace_.qkv,
-         .output_stride = queries + (2 * keys),
-         .rows = rows,
-         .parts = {part(weights.query, weights.query_bias, weights.query_norm, weights.first_query_head, queries),
-                   part(weights.key, weights.key_bias, weights.key_norm, weights.first_kv_head, keys),
-                   part(weights.value, weights.value_bias, {}, 0, keys)}});
-  }
-
-  // Free from the end of one block until the next one's last GEMM.
-  [[nodiscard]] std::span<Bf16> all_terms() const {
-    return {workspace_.terms, std::size_t{1} * workspace_.term_rows * dimensions_.hidden};
-  }
-
-  // Takes the shape from the weights, and returns the number of splits chosen. Neighbours in one format share a GEMM.
-  // `scratch` may take the inputs as FP8, if they fit.
-  int linear(const Gemm& whole, std::span<Bf16> scratch, int max_splits = 1) {
-    const auto features_of = [](std::span<const Matrix> matrices) {
-      return round_up(
-          std::transform_reduce(matrices.begin(), matrices.end(), 0, std::plus(), std::mem_fn(&Matrix::rows)), 8);
-    };
-    int splits = 1;
-    int first_feature = 0;
-    for (std::span<const Matrix> rest = whole.weights; !rest.empty() && rest[0].rows > 0;) {
-      const auto differs = [&](const Matrix& matrix) {
-        return matrix.rows == 0 || matrix.packed.format != rest[0].packed.format;
-      };
-      const std::span alike(rest.begin(), std::ranges::find_if(rest, differs));
-      Gemm gemm = whole;
-      gemm.weights = {};
-      std::ranges::copy(alike, gemm.weights.begin());
-      gemm.features = features_of(alike);
-      gemm.output_stride = features_of(whole.weights);
-      if (gemm.float_outputs != nullptr) {
-        gemm.float_outputs += first_feature;
-      } else {
-        gemm.outputs += first_feature;
-      }
-      splits = run_linear(gemm, scratch, max_splits);
-      first_feature += gemm.features;
-      rest = rest.subspan(alike.size());
-    }
-    return splits;
-  }
-
-  int run_linear(Gemm gemm, std::span<Bf16> scratch, int max_splits) {
-    const Packed& packed = gemm.weights[0].packed;
-    gemm.depth = gemm.weights[0].columns;
-    gemm.counter = workspace_.tile_counter;
-    Format format = packed.format;
-    format.fp8_inputs =
-        format.fp8_inputs &&
-        std::size_t{1} * gemm.rows * fp8_row_bytes(gemm.depth, packed.scales.run) <= scratch.size_bytes();
-    const GemmChoice choice = choose_linear(queue_, {gemm.rows, gemm.features, gemm.depth, max_splits, format});
-    if (choice.kernel == GemmKernel::kFp8) {
-      narrow_rows(queue_, {gemm.inputs, gemm.rows, gemm.depth, packed.scales.run, scratch.data()});
-      gemm.inputs = scratch.data();
-    }
-    run_gemm(queue_, gemm, choice);
-    return choice.splits;
-  }
-
   // The same in both layouts: under EP a rank sees every rank's rows, and has a matching share of the experts.
   [[nodiscard]] double mean_tokens(int rows) const {
     return 1.0 * rows * dimensions_.experts_per_token / dimensions_.experts;
@@ -335,6 +204,7 @@ class CudaOps final : public Ops {
   const RankMemory& memory_;
   const Dimensions& dimensions_;
   const Workspace& workspace_;
+  Linears linears_;
   // route() groups its choices on its way, into the tiles that the last experts wanted. That saves a kernel, unless
   // they are dispatched, or this layer's format wants others.
   Grouping grouped_;

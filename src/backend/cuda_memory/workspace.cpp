@@ -11,11 +11,6 @@ namespace moebius::cuda {
 
 Workspace allocate_workspace(std::byte* base, const Dimensions& dimensions, int multiprocessors) {
   const Dimensions& d = dimensions;
-  const Mixer& m = d.mixers.front();
-  if (m.query_heads > kMaxHeadGroup * m.kv_heads) {
-    throw Error(std::format("the model has {} query heads for each KV head, and the CUDA kernels take at most {}",
-                            m.query_heads / m.kv_heads, kMaxHeadGroup));
-  }
   const std::size_t tp_rows = d.max_tp_rows;
   const std::size_t ep_rows = d.max_ep_rows;
   const std::size_t rows = std::max(tp_rows, ep_rows);
@@ -28,7 +23,6 @@ Workspace allocate_workspace(std::byte* base, const Dimensions& dimensions, int 
                     "--max-num-batched-tokens",
                     expert_rows, kMaxRows));
   }
-  const std::size_t decode_blocks = std::max(multiprocessors * kDecodeBlocksPerMultiprocessor, m.kv_heads);
 
   BumpAllocator allocator(base, 1024);
   Workspace w;
@@ -42,13 +36,19 @@ Workspace allocate_workspace(std::byte* base, const Dimensions& dimensions, int 
   w.sent = allocator.take<std::int32_t>(arriving_rows);
 
   w.tile_counter = allocator.take<unsigned>(1);
-  const std::size_t qkv_width = std::size_t{1} * (m.query_heads + (2 * m.kv_heads)) * m.head_size;
-  w.all_heads = allocator.take<float>(m.norms_span_heads ? rows : 0, qkv_width);
-  w.qkv = allocator.take<Bf16>(rows, qkv_width);
-  w.attended = allocator.take<Bf16>(rows, std::size_t{1} * m.query_heads * m.head_size);
-  w.partials = {.split_heads = allocator.take<SplitHead>(decode_blocks),
-                .outputs = allocator.take<float>(2 * decode_blocks * kMaxHeadGroup, m.head_size),
-                .log_sums = allocator.take<float>(2 * decode_blocks * kMaxHeadGroup)};
+
+  const BumpAllocator before_mixers = allocator;
+  const auto overlap = [&](const auto& allocate) {
+    BumpAllocator own = before_mixers;
+    const auto buffers = allocate(own, dimensions, multiprocessors);
+    if (own.used_bytes() > allocator.used_bytes()) {
+      allocator = own;
+    }
+    return buffers;
+  };
+  w.attention = overlap(allocate_attention);
+  w.latent = overlap(allocate_latent);
+  w.delta = overlap(allocate_delta);
 
   w.router_logits = allocator.take<float>(rows, round_up(d.experts, 8));
   w.choices = allocator.take<std::int32_t>(rows, k);

@@ -5,6 +5,9 @@
 #include <cstddef>
 #include <span>
 
+#include "backend/cuda_memory/attention_buffers.h"
+#include "backend/cuda_memory/delta_buffers.h"
+#include "backend/cuda_memory/latent_buffers.h"
 #include "backend/cuda_memory/scratch.h"
 #include "device/dimensions.h"
 
@@ -20,10 +23,10 @@ struct Workspace {
 
   unsigned* tile_counter = nullptr;
 
-  float* all_heads = nullptr;  // what is projected where norms span heads, of which qkv gets the rank's own
-  Bf16* qkv = nullptr;         // later, the output projection's FP8 inputs
-  Bf16* attended = nullptr;
-  DecodePartials partials;
+  // These overlap, because one mixer runs at a time. So none may count on what it left in its buffers.
+  AttentionBuffers attention;
+  LatentBuffers latent;
+  DeltaBuffers delta;
 
   float* router_logits = nullptr;
   std::int32_t* choices = nullptr;
