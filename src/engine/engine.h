@@ -93,6 +93,9 @@ struct EngineStatus {
   std::optional<SwitchReport> last_switch;
   std::uint64_t cached_prompt_tokens = 0;  // of prompt_tokens, those found in the prefix cache
   std::int64_t kv_pages_cached = 0;        // that hold prefixes which no live request uses
+  int states_used = 0;                     // all three are 0 if the model has none
+  int states_cached = 0;
+  int states_total = 0;
   bool paused = false;
   std::shared_ptr<const std::string> weight_version;
   std::uint64_t weight_updates = 0;

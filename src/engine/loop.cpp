@@ -233,6 +233,9 @@ void Engine::Loop::publish() {
   status_.waiting = scheduler_.waiting() + held_requests_;
   status_.kv_pages_used = scheduler_.used_pages();
   status_.kv_pages_cached = scheduler_.cached_pages();
+  status_.states_used = scheduler_.used_states();
+  status_.states_cached = scheduler_.cached_states();
+  status_.states_total = capacity().total_states(scheduler_.layout());
   status_.kv_pages_total = capacity().total_pages(scheduler_.layout());
   for (int rank = 0; rank < capacity().ranks; ++rank) {
     status_.kv_share_by_rank[rank] = scheduler_.used_share(rank);
@@ -273,6 +276,7 @@ void Engine::Loop::turn_away(Finish finish, const std::string& cause) {
   status_.running = 0;
   status_.waiting = 0;
   status_.kv_pages_used = 0;
+  status_.states_used = 0;
   status_.kv_share_by_rank = {};
   std::ranges::move(std::exchange(held_, {}), std::back_inserter(commands_));
   std::ranges::move(std::exchange(updates_, {}), std::back_inserter(commands_));

@@ -140,7 +140,7 @@ std::optional<Refusal> Engine::Loop::begin_switch(SwitchKind kind, const std::st
   if (!turns_back) {
     switches_.push_back({.report = {.from = from, .requests = planned.requests},
                          .start_seconds = start_seconds,
-                         .pages = std::ssize(planned.plan.moves)});
+                         .pages = pages_of(planned.plan, capacity())});
   }
   OpenSwitch& open = switches_.back();
   open.first_layers = std::abs(planned.plan.to_tp_layers - planned.plan.from_tp_layers);
@@ -159,11 +159,12 @@ std::optional<Refusal> Engine::Loop::begin_switch(SwitchKind kind, const std::st
   return std::nullopt;
 }
 
-// A shortage of pages lasts until TP's table is given up, so it ends a switch to EP at once, or forces a whole one.
+// A shortage of room lasts until TP's table is given up, so it ends a switch to EP at once, or forces a whole one.
 void Engine::Loop::move_before_step() {
-  const bool is_short = scheduler_.needs_ep_pages();
+  const bool is_short = scheduler_.needs_ep_room();
   if (is_short && scheduler_.layout() == Layout::kTp && policy_decides() && policy_->may_retry(now_seconds()) &&
-      switch_by_policy("tp is short of pages", SwitchMode::kPaused)) {
+      switch_by_policy(capacity().has_states() ? "tp is short of pages or states" : "tp is short of pages",
+                       SwitchMode::kPaused)) {
     policy_->on_shortage(now_seconds());
   }
   const bool must_end = scheduler_.load() == 0 || (is_short && scheduler_.layout() == Layout::kEp);

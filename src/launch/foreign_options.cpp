@@ -22,6 +22,7 @@ constexpr auto kSynonyms = std::to_array<Synonym>({
     {"--max-running-requests", "--max-num-seqs"},
     {"--chunked-prefill-size", "--max-num-batched-tokens"},
     {"--max-total-tokens", "--kv-cache-tokens"},
+    {"--max-mamba-cache-size", "--state-cache-size"},
     {"--json-model-override-args", "--hf-overrides"},
     {"--disable-radix-cache", "--no-enable-prefix-caching"},
     {"--disable-cuda-graph", "--enforce-eager"},

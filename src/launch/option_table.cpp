@@ -171,6 +171,8 @@ std::vector<Option> make_option_table() {
        token_count(1, MOEBIUS_FIELD(engine.runtime.deployment.max_num_batched_tokens))},
       {"--kv-cache-tokens", kCapacity, "The KV cache's total size under EP",
        token_count(1, MOEBIUS_FIELD(engine.runtime.deployment.kv_cache_tokens))},
+      {"--state-cache-size", kCapacity, "The states under EP, if the model has windows or recurrent layers",
+       integer(1, MOEBIUS_FIELD(engine.runtime.deployment.state_cache_size))},
       {"--kv-cache-dtype", kCapacity, "fp8 holds nearly twice the tokens; auto is BF16",
        choice<KvFormat>({{"auto", KvFormat::kBf16},
                          {"bfloat16", KvFormat::kBf16},

@@ -19,6 +19,7 @@ struct Capacity {
   int ep_pages = 0;   // in each rank's own pool
   int tp_states = 0;  // likewise; also 0 in a model whose layers all have pages
   int ep_states = 0;
+  int pages_per_state = 0;  // that have as many bytes
 
   KvFormat kv_format = KvFormat::kBf16;
 

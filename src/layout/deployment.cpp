@@ -20,7 +20,8 @@ constexpr int kHostStepTokens = 512;
 constexpr int kMinLogitsRowsPerRank = 64;     // so that a prompt's logprobs come at a fair pace even with few slots
 constexpr int kProcessorWordsPerSlot = 4096;  // most of a mask, or penalties for 1,365 different tokens
 constexpr std::size_t kHostKvBytes = std::size_t{2} << 30U;  // over all ranks
-constexpr int kStatesPerSlot = 3;  // a request's own, and snapshots of its prompt and its reply
+constexpr int kStatesPerSlot = 3;   // a request's own, and snapshots of its prompt and its reply
+constexpr int kStatesPerSpare = 8;  // so that a full server can still keep a prompt for its other samples
 
 // With these, indices of rows, blocks and table entries fit 32 bits.
 constexpr int kMaxSlots = 1 << 16;
@@ -141,8 +142,10 @@ class Fitter {
       const Mixer& mixer = *std::ranges::find_if(model_.mixers, &Mixer::has_state);
       capacity.tp_states = runs(Layout::kTp) ? under_tp(states_, mixer, capacity.ranks) : 0;
       capacity.ep_states = runs(Layout::kEp) ? states_ : 0;
-      capacity.slots =
-          std::min(capacity.slots, std::max(capacity.total_states(Layout::kTp), capacity.total_states(Layout::kEp)));
+      const int states = std::max(capacity.total_states(Layout::kTp), capacity.total_states(Layout::kEp));
+      capacity.slots = std::min(capacity.slots, states - (states / kStatesPerSpare));
+      const CacheMap cache(model_, capacity);
+      capacity.pages_per_state = static_cast<int>(cache.state_bytes() / cache.page_bytes());
     }
     capacity.slots_per_rank = ceil_div(capacity.slots, capacity.ranks);
     capacity.logits_rows_per_rank = std::max(capacity.slots_per_rank, kMinLogitsRowsPerRank);

@@ -18,15 +18,10 @@ int fair_requests(const Capacity& capacity, int load) {
   return ceil_div(requests + (lead * (capacity.ranks - 1)), capacity.ranks);
 }
 
-// Its last row may have to wait for a mask, and nobody else should.
-int pages_sure_to_fill(const Sequence& sequence) {
-  return std::min(sequence.ready_rows() - 1, static_cast<int>(sequence.tokens.size())) / kPageTokens;
-}
-
 }  // namespace
 
 Admission::Admission(const Capacity& capacity, const PageTables& tables, std::span<Sequence* const> running, int load)
-    : capacity_(capacity), tables_(tables), fair_requests_(fair_requests(capacity, load)) {
+    : capacity_(capacity), tables_(tables), states_(tables.states()), fair_requests_(fair_requests(capacity, load)) {
   for (const Sequence* sequence : running) {
     add_running(*sequence);
   }
@@ -73,12 +68,14 @@ void Admission::add_running(const Sequence& sequence) {
   const int pages = tables_.page_count(sequence.slot);
   ++requests_;
   ++owner.requests;
-  owner.context_pages += pages;
+  owner.context_pages += pages + capacity_.pages_per_state;
   if (pages < pages_for(sequence.total_rows)) {
     ++owner.reserved_pages;
     ++reserved_tp_pages_;
   }
-  if (tables_.shares(sequence.slot) && std::ssize(tables_.prefix(sequence.slot)) < pages_sure_to_fill(sequence)) {
+  const int last = pages_sure_to_fill(sequence);
+  if (tables_.shares(sequence.slot) && (states_ != nullptr ? !states_->points(sequence.slot).has_passed(last)
+                                                           : std::ssize(tables_.prefix(sequence.slot)) < last)) {
     leaders_.push_back(&sequence);
   }
 }
@@ -87,9 +84,11 @@ void Admission::reserve(const Sequence& sequence, const Place& place) {
   Owner& owner = owners_[place.owner];
   ++requests_;
   ++owner.requests;
-  owner.context_pages += pages_for(sequence.ready_rows());
+  owner.context_pages += pages_for(sequence.ready_rows()) + capacity_.pages_per_state;
   owner.reserved_pages += place.needed(Layout::kEp);
   reserved_tp_pages_ += place.needed(Layout::kTp);
+  ++owner.reserved_states;
+  ++reserved_tp_states_;
 }
 
 std::array<Place, kMaxRanks> Admission::places_of(const Sequence& sequence) const {
@@ -103,7 +102,10 @@ std::array<Place, kMaxRanks> Admission::places_of(const Sequence& sequence) cons
   for (const Sequence* leader : leaders_) {
     Place& place = distinct[distinct.size() == 1 ? 0 : leader->owner];
     if (leader->id < sequence.id && place.shared_pages < sequence.reusable_pages()) {
-      place.shared_pages = std::max(place.shared_pages, pages_filled_by(*leader, sequence, place.found_pages));
+      if (const int pages = pages_filled_by(*leader, sequence, place.found_pages); pages > place.shared_pages) {
+        place.shared_pages = pages;
+        place.leader = leader;
+      }
     }
   }
   for (Place& place : distinct) {
@@ -122,27 +124,39 @@ std::array<Place, kMaxRanks> Admission::places_of(const Sequence& sequence) cons
   return places;
 }
 
-// How long the sequence's prefix will be once the leader is prefilled, if that goes on from where the search ended.
+// Its last row may have to wait for a mask, and nobody else should. A snapshot is taken with the row that follows it.
+int Admission::pages_sure_to_fill(const Sequence& sequence) const {
+  const int rows = sequence.ready_rows() - (states_ != nullptr ? 2 : 1);
+  return std::min(rows, static_cast<int>(sequence.tokens.size())) / kPageTokens;
+}
+
+// How many pages the sequence will find once the leader is prefilled, if that goes on from where the search ended. With
+// states it may go on from anywhere on the path, since pages without a snapshot are computed again.
 int Admission::pages_filled_by(const Sequence& leader, const Sequence& sequence, int found_pages) const {
   const PrefixPath filled = tables_.prefix(leader.slot);
-  if (std::ssize(filled) != found_pages || (found_pages > 0 && filled.back() != sequence.match.path[found_pages - 1])) {
+  const PrefixPath path = sequence.match.path;
+  auto pages = static_cast<int>(filled.size());
+  if ((states_ != nullptr ? pages > std::ssize(path) : pages != found_pages) ||
+      (pages > 0 && filled.back() != path[pages - 1])) {
     return 0;
   }
   const int most = std::min(pages_sure_to_fill(leader), sequence.reusable_pages());
-  int pages = found_pages;
   while (pages < most && std::ranges::equal(leader.page_tokens(pages), sequence.page_tokens(pages))) {
     ++pages;
   }
-  return pages;
+  return states_ != nullptr ? states_->points(leader.slot).offer(found_pages, pages) : pages;
 }
 
 bool Admission::has_room(const Place& place) const {
-  const auto has_pages = [&](Layout layout, int reserved) {
-    return !tables_.is_live(layout) || place.needed(layout) + reserved <= tables_.free_pages(layout, place.owner);
+  const auto fits = [&](Layout layout, int reserved_pages, int reserved_states) {
+    return !tables_.is_live(layout) ||
+           (place.needed(layout) + reserved_pages <= tables_.free_pages(layout, place.owner) &&
+            (states_ == nullptr || reserved_states < states_->free_states(layout, place.owner)));
   };
   const Owner& owner = owners_[place.owner];
   return requests_ < capacity_.slots && owner.requests < capacity_.slots_per_rank &&
-         has_pages(Layout::kTp, reserved_tp_pages_) && has_pages(Layout::kEp, owner.reserved_pages);
+         fits(Layout::kTp, reserved_tp_pages_, reserved_tp_states_) &&
+         fits(Layout::kEp, owner.reserved_pages, owner.reserved_states);
 }
 
 }  // namespace moebius

@@ -19,6 +19,7 @@ struct Place {
   int owner = 0;
   int found_pages = 0;
   int shared_pages = 0;              // those, and the ones that an older request is prefilling there
+  const Sequence* leader = nullptr;  // that request, if there is one
   std::array<int, 2> free_needed{};  // [layout]
   bool starts_now = false;           // or else it waits for that prefill, or for tokens of a later step
 
@@ -43,19 +44,24 @@ class Admission {
   struct Owner {
     int requests = 0;
     int reserved_pages = 0;
-    std::int64_t context_pages = 0;  // that a step reads: a shared page counts for each request
+    int reserved_states = 0;
+    std::int64_t context_pages =
+        0;  // that a step reads: a shared page counts for each request, and a state as its weight
   };
 
   [[nodiscard]] std::array<Place, kMaxRanks> places_of(const Sequence& sequence) const;
+  [[nodiscard]] int pages_sure_to_fill(const Sequence& sequence) const;
   [[nodiscard]] int pages_filled_by(const Sequence& leader, const Sequence& sequence, int found_pages) const;
   [[nodiscard]] bool has_room(const Place& place) const;
 
   const Capacity& capacity_;
   const PageTables& tables_;
+  const StateTables* states_;
   int fair_requests_;  // up to which an owner may draw requests by having their prefixes
   std::array<Owner, kMaxRanks> owners_{};
   int requests_ = 0;
   int reserved_tp_pages_ = 0;
+  int reserved_tp_states_ = 0;
   std::vector<const Sequence*> leaders_;  // admitted, and with pages yet to fill whose tokens are known
 };
 

@@ -58,6 +58,9 @@ void PageTables::begin_switch(Layout to, std::span<const SlotOwner> owners, std:
       discard(id, pools);
     }
   }
+  if (states_) {
+    states_->begin_switch(to, owners, tree_);
+  }
 }
 
 // Newest first, which puts a prefix before those that continue it. EP's pools take turns.
@@ -127,6 +130,9 @@ void PageTables::move_own_pages(int slot, int filled, std::vector<PagePair>& mov
 
 void PageTables::end_switch(Layout in) {
   live_ = {in};
+  if (states_) {
+    states_->end_switch(in);
+  }
   for (Holding& holding : slots_) {
     holding.pages(other(in)).clear();
   }

@@ -9,8 +9,8 @@ namespace moebius {
 
 void PagePool::take(int count, std::vector<std::int32_t>& pages) {
   check(count <= blank(), "One writer: only blank pages are given out");
-  for (; count > 0 && !returned_.empty(); --count, ++used_) {
-    users_[pages.emplace_back(next_blank())] = 1;
+  for (; count > 0 && !returned_.empty(); --count) {
+    pages.push_back(take());
   }
   // All at once, because a switch takes every page this way.
   pages.resize(pages.size() + count);
@@ -18,6 +18,13 @@ void PagePool::take(int count, std::vector<std::int32_t>& pages) {
   std::fill_n(users_.begin() + untouched_, count, 1);
   untouched_ += count;
   used_ += count;
+}
+
+std::int32_t PagePool::take() {
+  const std::int32_t page = next_blank();
+  users_[page] = 1;
+  ++used_;
+  return page;
 }
 
 void PagePool::hold(std::int32_t page) {

@@ -1,5 +1,5 @@
 // The pages of one pool: TP's, or one rank's under EP. Each is blank, in use by some slots, or idle, which is to hold a
-// prefix that no slot uses.
+// prefix that no slot uses. States are pooled in the same way.
 #pragma once
 
 #include <cstdint>
@@ -8,6 +8,9 @@
 #include "schedule/prefix_tree.h"
 
 namespace moebius {
+
+// A switch takes along the newest idle prefixes, to fill one in so many of the new layout's pages at most.
+inline constexpr int kPagesPerIdleMove = 8;
 
 class PagePool {
  public:
@@ -18,6 +21,7 @@ class PagePool {
   [[nodiscard]] int size() const { return static_cast<int>(users_.size()); }
   [[nodiscard]] int used() const { return used_; }
   [[nodiscard]] int idle() const { return idle_; }
+  [[nodiscard]] int free() const { return size() - used_; }
   [[nodiscard]] int blank() const { return size() - used_ - idle_; }
   [[nodiscard]] int users(std::int32_t page) const { return users_[page]; }
 
@@ -29,6 +33,7 @@ class PagePool {
 
   // Appends so many blank pages, each with one user.
   void take(int count, std::vector<std::int32_t>& pages);
+  std::int32_t take();
   // One more user for a page that is idle or in use.
   void hold(std::int32_t page);
   // One user fewer. After the last, the page is blank; or, given a prefix, the newest idle page.

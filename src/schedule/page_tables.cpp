@@ -15,11 +15,18 @@ PageTables::PageTables(const Capacity& capacity, Layout layout, bool prefix_cach
       slots_(capacity.slots) {
   pools_[kTpPool] = PagePool(capacity.tp_pages);
   std::fill_n(pools_.begin(), capacity.ranks, PagePool(capacity.ep_pages));
+  if (capacity.has_states()) {
+    states_.emplace(capacity, layout);
+  }
+}
+
+int PageTables::pages_matched(PrefixPath path, int owner) const {
+  const int pool = is_live(Layout::kEp) ? owner : kTpPool;
+  return std::ranges::partition_point(path, [&](PrefixId id) { return tree_.is_in(id, pool); }) - path.begin();
 }
 
 int PageTables::pages_found(PrefixPath path, int owner) const {
-  const int pool = is_live(Layout::kEp) ? owner : kTpPool;
-  return std::ranges::partition_point(path, [&](PrefixId id) { return tree_.is_in(id, pool); }) - path.begin();
+  return states_ ? states_->pages_found(path, owner) : pages_matched(path, owner);
 }
 
 int PageTables::pages_in_use(PrefixPath found, Layout layout, int owner) const {
@@ -112,10 +119,16 @@ void PageTables::close(int slot) {
   }
   holding.prefix.clear();
   holding.count = holding.told = 0;
+  if (states_) {
+    states_->close(slot);
+  }
 }
 
 void PageTables::flush() {
   tree_.forget();
+  if (states_) {
+    states_->flush();
+  }
   for (Holding& holding : slots_) {
     holding.shares = false;
   }
@@ -147,6 +160,9 @@ void PageTables::discard(PrefixId id, PoolSet pools) {
     pools_[pool].discard_idle(tree_.page(id, pool));
   }
   tree_.take_from(id, pools);
+  if (states_) {
+    states_->lose(id, pools);
+  }
 }
 
 }  // namespace moebius

@@ -1,9 +1,11 @@
 // The KV pages of both layouts, and which of them each slot holds: first those of a prefix, which others may hold too,
-// and then its own. Whatever is done to a slot is done in every layout that is live.
+// and then its own. Whatever is done to a slot is done in every layout that is live. A model's states go where its
+// pages go, so their tables are kept here too.
 #pragma once
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -11,16 +13,10 @@
 #include "layout/plans.h"
 #include "schedule/page_pool.h"
 #include "schedule/prefix_tree.h"
+#include "schedule/slots.h"
+#include "schedule/state_tables.h"
 
 namespace moebius {
-
-// A switch takes along the newest idle prefixes, to fill one in so many of the new layout's pages at most.
-inline constexpr int kPagesPerIdleMove = 8;
-
-struct SlotOwner {
-  int slot = 0;
-  int owner = 0;
-};
 
 class PageTables {
  public:
@@ -30,17 +26,20 @@ class PageTables {
   [[nodiscard]] bool is_live(Layout layout) const { return live_.size() == 2 || live_.front() == layout; }
   [[nodiscard]] bool caches() const { return caches_; }
   [[nodiscard]] const PrefixTree& tree() const { return tree_; }
+  // Null if the model has none.
+  [[nodiscard]] const StateTables* states() const { return states_ ? &*states_ : nullptr; }
+  [[nodiscard]] StateTables* states() { return states_ ? &*states_ : nullptr; }
 
   [[nodiscard]] int pages_per_pool(Layout layout) const { return pools_[pool_of(layout, 0)].size(); }
   // Idle pages count as free.
-  [[nodiscard]] int free_pages(Layout layout, int owner) const {
-    return pages_per_pool(layout) - pools_[pool_of(layout, owner)].used();
-  }
+  [[nodiscard]] int free_pages(Layout layout, int owner) const { return pools_[pool_of(layout, owner)].free(); }
   [[nodiscard]] std::int64_t used_pages(Layout layout) const { return sum(layout, &PagePool::used); }
   [[nodiscard]] std::int64_t idle_pages(Layout layout) const { return sum(layout, &PagePool::idle); }
 
-  // How many pages of `path` a request with this owner would find, and how many of `found` are not free.
+  // How many pages of `path` this owner has, and after how many of those a request of its could start.
+  [[nodiscard]] int pages_matched(PrefixPath path, int owner) const;
   [[nodiscard]] int pages_found(PrefixPath path, int owner) const;
+  // How many of `found` are not free.
   [[nodiscard]] int pages_in_use(PrefixPath found, Layout layout, int owner) const;
 
   [[nodiscard]] int page_count(int slot) const { return slots_[slot].count; }
@@ -88,7 +87,6 @@ class PageTables {
     }
   };
 
-  static int pool_of(Layout layout, int owner) { return layout == Layout::kTp ? kTpPool : owner; }
   [[nodiscard]] std::int64_t sum(Layout layout, int (PagePool::*count)() const) const;
   void tell(int slot, Layout layout, int first, std::vector<PageAssignment>& assignments) const;
   void evict_oldest(int pool);
@@ -101,6 +99,7 @@ class PageTables {
   std::array<PagePool, kTpPool + 1> pools_;
   PrefixTree tree_;
   std::vector<Holding> slots_;
+  std::optional<StateTables> states_;
 };
 
 }  // namespace moebius

@@ -37,7 +37,7 @@ class Packer {
     });
     for (int i = 0; i < std::ssize(order_); ++i) {
       overlaps_.push_back(i == 0 ? 0 : common_length(at(i - 1).common, at(i).common));
-      loads_before_.push_back(loads_before_.back() + at(i).pages);
+      loads_before_.push_back(loads_before_.back() + at(i).pages + limits.pages_per_state);
       for (const PrefixId id : at(i).common.subspan(overlaps_.back())) {
         ids_end_ = std::max(ids_end_, id + 1);
       }

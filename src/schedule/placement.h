@@ -19,6 +19,7 @@ struct RankLimits {
   int ranks = 1;
   int pages = 0;
   int slots = 0;
+  int pages_per_state = 0;  // what a resident adds to a rank's load beyond its pages
 };
 
 // An owner for each resident: longest first onto the least-loaded rank with a free slot. Those with pages in common go

@@ -23,6 +23,7 @@ using PrefixPath = std::span<const PrefixId>;
 
 // EP's pools have their ranks' numbers.
 inline constexpr int kTpPool = kMaxRanks;
+constexpr int pool_of(Layout layout, int owner) { return layout == Layout::kTp ? kTpPool : owner; }
 using PoolSet = std::uint64_t;
 constexpr PoolSet pool_bit(int pool) { return PoolSet{1} << static_cast<unsigned>(pool); }
 constexpr PoolSet pools_of(Layout layout) { return layout == Layout::kTp ? pool_bit(kTpPool) : pool_bit(kTpPool) - 1; }

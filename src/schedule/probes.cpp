@@ -54,7 +54,10 @@ class Prober {
   [[nodiscard]] int most_rows() const {
     return std::min(capacity_.tp_step_tokens, capacity_.ep_step_tokens * capacity_.ranks);
   }
-  [[nodiscard]] int most_requests() const { return std::min({capacity_.slots, capacity_.tp_pages, most_rows()}); }
+  [[nodiscard]] int most_requests() const {
+    const int most = std::min({capacity_.slots, capacity_.tp_pages, most_rows()});
+    return capacity_.has_states() ? std::min({most, capacity_.tp_states, capacity_.total_states(Layout::kEp)}) : most;
+  }
 
   // Requests with `rows` rows in all after `context` tokens each, cut down to what fits both layouts.
   [[nodiscard]] Probe fitted(int requests, int context, int rows) const {
@@ -117,6 +120,10 @@ class Prober {
     return pages_for(probe.tokens) * (layout == Layout::kTp ? slot : slot / capacity_.ranks);
   }
 
+  [[nodiscard]] StatePlace state_of(int slot) const {
+    return capacity_.has_states() ? StatePlace{.tp = slot, .ep = slot / capacity_.ranks} : StatePlace{};
+  }
+
   [[nodiscard]] StepPlan plan(const Probe& probe) const {
     StepPlan plan{.tp_layers = tp_layers_of(layout_, capacity_.layers)};
     for (int slot = 0; slot < probe.requests; ++slot) {
@@ -124,7 +131,8 @@ class Prober {
                             .page = first_page(layout_, probe, slot),
                             .layout = layout_,
                             .count = pages_for(probe.tokens)});
-      plan.segments.push_back({slot, slot % capacity_.ranks, probe.tokens - probe.rows, probe.rows, slot * probe.rows});
+      plan.segments.push_back({slot, slot % capacity_.ranks, probe.tokens - probe.rows, probe.rows, slot * probe.rows,
+                               state_of(slot), state_of(slot)});
       plan.logits_rows.push_back({.segment = slot, .offset = probe.rows - 1});
     }
     // Both layouts get the same tokens, and so read the same experts.
@@ -135,7 +143,7 @@ class Prober {
     return plan;
   }
 
-  // With the probe's pages.
+  // With the probe's pages and states.
   TimedSwitch switch_layout(const Probe& probe) {
     SwitchPlan plan{.from_tp_layers = tp_layers_of(layout_, capacity_.layers)};
     layout_ = other(layout_);
@@ -146,8 +154,11 @@ class Prober {
                               .owner = slot % capacity_.ranks,
                               .ep_page = first_page(Layout::kEp, probe, slot) + page});
       }
+      if (const StatePlace state = state_of(slot); capacity_.has_states()) {
+        plan.state_moves.push_back({.tp_page = state.tp, .owner = slot % capacity_.ranks, .ep_page = state.ep});
+      }
     }
-    const std::int64_t pages = std::ssize(plan.moves);
+    const std::int64_t pages = pages_of(plan, capacity_);
     const SwitchCost cost = timer_.time_switch(std::move(plan));
     return {.pages = pages, .weights_seconds = cost.weights_seconds, .kv_seconds = cost.kv_seconds};
   }

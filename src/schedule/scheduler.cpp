@@ -30,6 +30,10 @@ Scheduler::Scheduler(const Capacity& capacity, Layout layout, bool prefix_cache)
         "Fits alone: the longest request fits one pool of every layout that is run");
   check(capacity.slots > 0 && capacity.slots_per_rank > 0 && capacity.logits_rows_per_rank >= capacity.slots_per_rank,
         "Within budget: there are slots, and every slot can be scored in one step");
+  check(!capacity.has_states() ||
+            std::ranges::all_of(kLayouts,
+                                [&](Layout run) { return !capacity.runs(run) || capacity.total_states(run) > 0; }),
+        "Fits alone: every layout that is run has a state");
 }
 
 void Scheduler::add(RequestId id, Request request, std::vector<Output>& outputs) {
@@ -100,6 +104,9 @@ std::optional<StepPlan> Scheduler::plan_step() {
     check(open_requests_ == 0 || !in_flight_.empty() || masked_requests_ > 0,
           "Oldest first: while a request is open, some step is under way or some mask is awaited");
     return std::nullopt;
+  }
+  if (StateTables* states = tables_.states()) {
+    states->complete(step.plan);
   }
 
   // A request whose last row is planned needs only its result: the next plan may have its slot and pages.
@@ -182,6 +189,9 @@ void Scheduler::share_full_pages(const Sequence& sequence) {
     tables_.share_next(sequence.slot, sequence.page_tokens(page),
                        sequence.routed_experts ? sequence.routed_experts->page(page) : nullptr);
   }
+  if (StateTables* states = tables_.states()) {
+    states->share(sequence.slot, tables_.prefix(sequence.slot));
+  }
 }
 
 void Scheduler::plan_decodes(StepBuilder& step) {
@@ -236,6 +246,9 @@ void Scheduler::admit(StepBuilder& step) {
     }
     if (!place->starts_now) {
       admission.reserve(sequence, *place);
+      if (StateTables* states = tables_.states(); states != nullptr && place->leader != nullptr) {
+        states->points(place->leader->slot).add(place->shared_pages);
+      }
       ++next;
       continue;
     }
@@ -257,6 +270,12 @@ void Scheduler::start(Sequence& sequence, int owner, int found_pages) {
   const PrefixMatch match = std::exchange(sequence.match, {});
   const PrefixPath found = PrefixPath(match.path).first(found_pages);
   tables_.open(sequence.slot, owner, found);
+  if (StateTables* states = tables_.states()) {
+    states->open(sequence.slot, owner, found,
+                 tables_.caches() ? SnapshotPoints(found_pages, tables_.pages_matched(match.path, owner),
+                                                   sequence.prompt_tokens, sequence.ready_rows())
+                                  : SnapshotPoints());
+  }
   tables_.grow(sequence.slot, pages_for(sequence.ready_rows()) - found_pages);
   if (sequence.routed_experts) {
     sequence.routed_experts->restart();

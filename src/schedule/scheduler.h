@@ -28,7 +28,7 @@ namespace moebius {
 
 enum class SwitchKind : std::uint8_t {
   kForced,     // may fill the target
-  kAutomatic,  // going to TP, must leave a tenth of its pages free, and room for the next request
+  kAutomatic,  // going to TP, must leave a tenth of its pages and states free, and room for the next request
 };
 
 struct PlannedSwitch {
@@ -74,8 +74,9 @@ class Scheduler {
   // The next move of a switch that is rolling.
   SwitchPlan plan_move(int layers);
 
-  // Whether the next step would preempt a request, or keep one waiting, for lack of TP's pages, and EP has them.
-  [[nodiscard]] bool needs_ep_pages() const;
+  // Whether the next step would preempt a request, or keep one waiting, for lack of TP's pages or states, and EP has
+  // them.
+  [[nodiscard]] bool needs_ep_room() const;
   // Its prompts are those, whole or in part, that have room and only await their turn, less what they will share.
   [[nodiscard]] Outlook outlook() const;
 
@@ -94,6 +95,9 @@ class Scheduler {
   [[nodiscard]] std::int64_t used_pages() const { return tables_.used_pages(layout_); }
   // That hold prefixes which no admitted request uses.
   [[nodiscard]] std::int64_t cached_pages() const { return tables_.idle_pages(layout_); }
+  // One for each admitted request, if the model has states.
+  [[nodiscard]] int used_states() const { return capacity_.has_states() ? static_cast<int>(running_.size()) : 0; }
+  [[nodiscard]] int cached_states() const { return tables_.states() != nullptr ? tables_.states()->snapshots() : 0; }
   // Of the pages that the rank holds, from 0 to 1.
   [[nodiscard]] double used_share(int rank) const;
   [[nodiscard]] std::uint64_t preemptions() const { return preemptions_; }
@@ -123,6 +127,8 @@ class Scheduler {
   // The oldest waiting request, if a slot is free.
   [[nodiscard]] const Sequence* next_to_admit() const;
   [[nodiscard]] bool next_may_exceed(std::int64_t free_pages) const;
+  // Whether it is TP's states that limit how many requests run.
+  [[nodiscard]] bool has_few_tp_states() const;
   // Of the running requests, after a switch.
   [[nodiscard]] std::variant<std::vector<int>, Refusal> owners_in_tp(SwitchKind kind) const;
   [[nodiscard]] std::variant<std::vector<int>, Refusal> owners_in_ep() const;

@@ -9,6 +9,11 @@
 
 namespace moebius {
 
+struct SlotOwner {
+  int slot = 0;
+  int owner = 0;
+};
+
 class Slots {
  public:
   explicit Slots(const Capacity& capacity);

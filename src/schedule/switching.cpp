@@ -34,7 +34,11 @@ bool Scheduler::next_may_exceed(std::int64_t free_pages) const {
   return next != nullptr && next->pages_to_start() + std::ssize(running_) > free_pages;
 }
 
-// An automatic switch must not end in a shortage of pages, which would undo it.
+bool Scheduler::has_few_tp_states() const {
+  return capacity_.tp_states < std::min(capacity_.slots, capacity_.total_states(Layout::kEp));
+}
+
+// An automatic switch must not end in a shortage of pages or states, which would undo it.
 std::variant<std::vector<int>, Refusal> Scheduler::owners_in_tp(SwitchKind kind) const {
   const bool has_margin = kind == SwitchKind::kAutomatic;
   const int pool_pages = tables_.pages_per_pool(Layout::kTp);
@@ -47,6 +51,11 @@ std::variant<std::vector<int>, Refusal> Scheduler::owners_in_tp(SwitchKind kind)
   if (has_margin && next_may_exceed(pool_pages - pages)) {
     return Refusal{std::format("tp cannot hold the next request: it needs {} pages, and {} requests have {} of {}",
                                next_to_admit()->pages_to_start(), running_.size(), pages, pool_pages)};
+  }
+  if (const std::int64_t states = has_margin ? with_a_tenth_free(capacity_.tp_states) : capacity_.tp_states;
+      has_few_tp_states() && (has_margin ? open_requests_ : std::ssize(running_)) > std::max<std::int64_t>(states, 1)) {
+    return Refusal{std::format("tp cannot hold the states: {} requests run and {} wait, and it holds {}{}",
+                               running_.size(), waiting_.size(), states, has_margin ? " with a tenth left free" : "")};
   }
   std::vector<int> present_owners(running_.size());
   std::ranges::transform(running_, present_owners.begin(), &Sequence::owner);
@@ -62,8 +71,11 @@ std::variant<std::vector<int>, Refusal> Scheduler::owners_in_ep() const {
                          .owner = sequence->owner,
                          .common = tables_.common_prefix(sequence->slot)});
   }
-  const RankLimits limits{
-      .ranks = capacity_.ranks, .pages = tables_.pages_per_pool(Layout::kEp), .slots = capacity_.slots_per_rank};
+  const RankLimits limits{.ranks = capacity_.ranks,
+                          .pages = tables_.pages_per_pool(Layout::kEp),
+                          .slots = capacity_.has_states() ? std::min(capacity_.slots_per_rank, capacity_.ep_states)
+                                                          : capacity_.slots_per_rank,
+                          .pages_per_state = capacity_.pages_per_state};
   // A request that waits for TP's pages needs them on one rank, which an even spread of the others may not leave.
   if (next_may_exceed(tables_.free_pages(Layout::kTp, 0))) {
     residents.push_back({.pages = next_to_admit()->pages_to_start()});
@@ -77,8 +89,9 @@ std::variant<std::vector<int>, Refusal> Scheduler::owners_in_ep() const {
     return std::move(*owners);
   }
   return Refusal{
-      std::format("ep cannot hold the live KV: {} requests with {} pages do not pack onto {} ranks of {} pages",
-                  running_.size(), used_pages(), capacity_.ranks, limits.pages)};
+      std::format("ep cannot hold the live KV: {} requests with {} pages do not pack onto {} ranks of {} pages{}",
+                  running_.size(), used_pages(), capacity_.ranks, limits.pages,
+                  capacity_.has_states() ? std::format(" and {} states", capacity_.ep_states) : "")};
 }
 
 std::variant<PlannedSwitch, Refusal> Scheduler::plan_switch(SwitchKind kind, int layers) {
@@ -121,32 +134,42 @@ SwitchPlan Scheduler::plan_move(int layers) {
     // The pages reserved for the rest of a prompt hold nothing yet.
     tables_.move_own_pages(sequence->slot, pages_for(sequence->cached), plan.moves);
   }
+  if (const StateTables* states = tables_.states()) {
+    states->move(plan.state_moves);
+  }
   if (!rolling()) {
     tables_.end_switch(layout_);
   }
   return plan;
 }
 
-bool Scheduler::needs_ep_pages() const {
+bool Scheduler::needs_ep_room() const {
   if (!tables_.is_live(Layout::kTp) || !capacity_.switches()) {
     return false;
   }
   const Sequence* next = next_to_admit();
   const int free_pages = tables_.free_pages(Layout::kTp, 0);
-  if (std::ssize(running_) <= free_pages && !next_may_exceed(free_pages)) {
+  const bool lacks_states = next != nullptr && has_few_tp_states() && std::ssize(running_) == capacity_.tp_states;
+  if (!lacks_states && std::ssize(running_) <= free_pages && !next_may_exceed(free_pages)) {
     return false;
   }
   const std::int64_t wanted =
       next != nullptr
           ? Admission(capacity_, tables_, running_, open_requests_).tp_pages_wanted(*next)
           : std::ranges::count_if(running_, [this](const Sequence* sequence) { return needs_page(*sequence); });
-  return wanted > free_pages && used_pages() + wanted <= with_a_tenth_free(capacity_.total_pages(Layout::kEp));
+  return (lacks_states || wanted > free_pages) &&
+         used_pages() + wanted <= with_a_tenth_free(capacity_.total_pages(Layout::kEp));
 }
 
 // It supposes that each request will go where its prefix is. Of what has yet to be prefilled, only whole prompts are
 // seen to be shared.
 Outlook Scheduler::outlook() const {
   Outlook outlook{.pages = tables_.pages_to_move(other(layout_))};
+  const StateTables* states = tables_.states();
+  if (states != nullptr) {
+    outlook.pages +=
+        std::int64_t{capacity_.pages_per_state} * (used_states() + states->snapshots_to_move(other(layout_)));
+  }
   const auto add = [&outlook](const Sequence& sequence, int position) {
     const int rows = sequence.ready_rows() - position;
     (rows > 1 ? outlook.prefilling : outlook.decoding).add(Amounts::of(position, rows));
@@ -159,15 +182,19 @@ Outlook Scheduler::outlook() const {
       prompts.insert(sequence->prompt_hash);
     }
   }
-  std::int64_t slots = capacity_.slots - std::ssize(running_);
+  std::int64_t slots =
+      (states != nullptr ? std::min(capacity_.slots, capacity_.total_states(layout_)) : capacity_.slots) -
+      std::ssize(running_);
   std::int64_t pages = capacity_.total_pages(layout_) - used_pages();
   for (auto next = waiting_.begin(); next != waiting_.end() && --slots >= 0; ++next) {
     const Sequence& sequence = **next;
     const PrefixPath path = sequence.search(tables_.tree());
-    int shared = static_cast<int>(path.size());
+    int shared = 0;
     int in_use = 0;
     for (int owner = 0; !path.empty() && owner < (tables_.is_live(Layout::kEp) ? capacity_.ranks : 1); ++owner) {
-      in_use = std::max(in_use, tables_.pages_in_use(path.first(tables_.pages_found(path, owner)), layout_, owner));
+      const int found = tables_.pages_found(path, owner);
+      shared = std::max(shared, found);
+      in_use = std::max(in_use, tables_.pages_in_use(path.first(found), layout_, owner));
     }
     if (in_use < sequence.prompt_pages && !prompts.insert(sequence.prompt_hash).second) {
       in_use = sequence.prompt_pages;

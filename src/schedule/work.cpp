@@ -45,4 +45,8 @@ Work work_of(const StepPlan& plan) {
   return work;
 }
 
+std::int64_t pages_of(const SwitchPlan& plan, const Capacity& capacity) {
+  return std::ssize(plan.moves) + (std::ssize(plan.state_moves) * capacity.pages_per_state);
+}
+
 }  // namespace moebius

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "layout/capacity.h"
 #include "layout/plans.h"
 
 namespace moebius {
@@ -34,11 +35,14 @@ struct Work {
 // Under EP the plan says which requests share a rank. Under TP they would be spread afresh.
 Work work_of(const StepPlan& plan);
 
+// The pages that a switch moves, with each state counted as the pages that weigh as much.
+std::int64_t pages_of(const SwitchPlan& plan, const Capacity& capacity);
+
 // The work that lies ahead of the scheduler.
 struct Outlook {
   Work decoding;           // in each step
   Work prefilling;         // over as many steps as it takes
-  std::int64_t pages = 0;  // that a switch would move
+  std::int64_t pages = 0;  // that a switch would move, as pages_of() counts them
 };
 
 }  // namespace moebius

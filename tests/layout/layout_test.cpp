@@ -155,7 +155,7 @@ TEST(Deployment, StatesTakeAtMostHalfOfTheCacheAndLimitTheSlots) {
   const CacheGroup& states = memory.cache.groups()[0];
   EXPECT_NEAR(1.0 * states.layer_bytes * (states.layers + 1) / memory.cache.bytes(), 0.5, 0.005);
   EXPECT_EQ(capacity.tp_states, 2 * capacity.ep_states);
-  EXPECT_EQ(capacity.slots, capacity.tp_states);
+  EXPECT_EQ(capacity.slots, capacity.tp_states - (capacity.tp_states / 8));
   EXPECT_LE(memory.total_bytes, 72 * kGib);
 }
 
@@ -163,7 +163,7 @@ TEST(Deployment, FewRequestsOrAFlagLeaveTheStatesRoomToPages) {
   const Capacity few = fit({.max_num_seqs = 10}, 2, 72, false, hybrid_model()).capacity;
   EXPECT_EQ(few.tp_states, 30);
   EXPECT_GT(few.tp_pages, 1.8 * fit({}, 2, 72, false, hybrid_model()).capacity.tp_pages);
-  EXPECT_EQ(fit({.state_cache_size = 7}, 2, 72, false, hybrid_model()).capacity.slots, 8);
+  EXPECT_EQ(fit({.state_cache_size = 7}, 2, 72, false, hybrid_model()).capacity.slots, 7);
   EXPECT_THAT([] { fit({.state_cache_size = 5000}, 2, 72, false, hybrid_model()); },
               refuses("--state-cache-size is 5000"));
   EXPECT_FALSE(fit({.state_cache_size = 7}, 2).capacity.has_states());

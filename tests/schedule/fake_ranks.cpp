@@ -113,8 +113,10 @@ FakeRanks::FakeRanks(const Capacity& capacity, Layout layout)
 
 FakeRanks::Layer FakeRanks::empty_layer(Layout layout) const {
   const bool is_tp = layout == Layout::kTp;
-  return {layout,
-          std::vector(is_tp ? 1 : capacity_.ranks, std::vector<Page>(is_tp ? capacity_.tp_pages : capacity_.ep_pages))};
+  return {
+      layout,
+      std::vector(is_tp ? 1 : capacity_.ranks, std::vector<Page>(is_tp ? capacity_.tp_pages : capacity_.ep_pages)),
+      std::vector(is_tp ? 1 : capacity_.ranks, std::vector<State>(is_tp ? capacity_.tp_states : capacity_.ep_states))};
 }
 
 StepResult FakeRanks::run(const StepPlan& plan) {
@@ -131,6 +133,10 @@ StepResult FakeRanks::run(const StepPlan& plan) {
   states.reserve(plan.segments.size());
   for (const Segment& segment : plan.segments) {
     states.push_back(forward(segment, plan.tokens));
+  }
+  if (capacity_.has_states()) {
+    check_state_hazards(plan);
+    write_states(plan, states);
   }
 
   StepResult result;
@@ -196,8 +202,61 @@ void FakeRanks::run(const SwitchPlan& plan) {
       check(target.kv[0] == kNoKv, "no two moves have one target");
       target = source;
     }
+    move_states(plan, old, layers_[index]);
   }
   tp_layers_ = plan.to_tp_layers;
+}
+
+void FakeRanks::move_states(const SwitchPlan& plan, Layer& from, Layer& to) {
+  for (const PagePair& move : plan.state_moves) {
+    const StatePlace place{.tp = move.tp_page, .ep = move.ep_page};
+    const State& source = from.state(move.owner, place.in(from.layout));
+    State& target = to.state(move.owner, place.in(to.layout));
+    check(source.is_filled && !target.is_filled, "only states that were written move, and no two to one target");
+    target = source;
+  }
+}
+
+void FakeRanks::check_state_hazards(const StepPlan& plan) const {
+  for (const Layout layout : kLayouts) {
+    if (!has_layer_in(layout, tp_layers_, capacity_.layers)) {
+      continue;
+    }
+    const auto key = [&](const Segment& segment, StatePlace place) {
+      return std::pair(layout == Layout::kTp ? 0 : segment.owner, place.in(layout));
+    };
+    std::set<std::pair<int, int>> written;
+    for (const Segment& segment : plan.segments) {
+      check(written.insert(key(segment, segment.written_state)).second, "no two segments write one state");
+    }
+    for (const StateSnapshot& snapshot : plan.snapshots) {
+      const Segment& segment = plan.segments.at(snapshot.segment);
+      check(snapshot.offset >= 0 && snapshot.offset < segment.length - 1 &&
+                (segment.position + snapshot.offset + 1) % kPageTokens == 0,
+            "a snapshot ends a page inside its segment");
+      check(written.insert(key(segment, snapshot.state)).second, "nothing else writes a snapshot's state");
+    }
+    for (const Segment& segment : plan.segments) {
+      check(segment.position == 0 || segment.read_state.in(layout) == segment.written_state.in(layout) ||
+                !written.contains(key(segment, segment.read_state)),
+            "a state that a segment reads is written by that segment's last row, or not at all");
+    }
+  }
+}
+
+void FakeRanks::write_states(const StepPlan& plan, std::span<const std::vector<std::uint64_t>> hashes) {
+  const auto write = [&](int index, int offset, StatePlace place) {
+    const Segment& segment = plan.segments[index];
+    for (Layer& layer : layers_) {
+      layer.state(segment.owner, place.in(layer.layout)) = {hashes[index][offset], slots_[segment.slot].weights, true};
+    }
+  };
+  for (int index = 0; const Segment& segment : plan.segments) {
+    write(index++, segment.length - 1, segment.written_state);
+  }
+  for (const StateSnapshot& snapshot : plan.snapshots) {
+    write(snapshot.segment, snapshot.offset, snapshot.state);
+  }
 }
 
 void FakeRanks::assign(std::span<const PageAssignment> assignments) {
@@ -278,6 +337,11 @@ std::vector<std::uint64_t> FakeRanks::forward(Layer& layer, const Segment& segme
     }
     std::uint64_t& kv = page->kv[position % kPageTokens];
     const int offset = position - segment.position;
+    if (offset == 0 && position > 0 && capacity_.has_states()) {
+      const State& read = layer.state(segment.owner, segment.read_state.in(layer.layout));
+      check(read.hash == state, "a segment starts from the state of the rows before it");
+      check(read.weights == slots_[segment.slot].weights, "no state from before a flush is found after it");
+    }
     if (offset >= 0) {
       kv = kv_of(state, is_last_sampled ? last_tokens_[segment.slot] : tokens[segment.first_token + offset]);
     }

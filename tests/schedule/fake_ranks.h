@@ -1,7 +1,8 @@
 // Runs plans on fake pages. A token's KV is a hash of all the KV before it, read through the page tables, so a lost,
 // stale or mixed-up page gives a wrong token, as do wrong logits processors. A plan that breaks a rule of
 // layout/plans.h or a budget throws, and so do layers that read different KV, a step that reads what another request
-// writes in it, and a request that reads KV of other weights than it began with.
+// writes in it, and a request that reads KV of other weights than it began with. If the capacity has states, every
+// layer has them too, and a segment must start from one that holds the hash of its own KV.
 #pragma once
 
 #include <array>
@@ -52,15 +53,22 @@ class FakeRanks {
     int last_step = -1;        // that used it
     bool was_written = false;  // in that step
   };
+  struct State {
+    std::uint64_t hash = 0;
+    ExpertId weights = 0;
+    bool is_filled = false;
+  };
   struct Slot {
     int cached = 0;
     ExpertId weights = 0;
   };
   struct Layer {
     Layout layout = Layout::kTp;
-    std::vector<std::vector<Page>> pools;  // [owner][page]; TP has one owner
+    std::vector<std::vector<Page>> pools;    // [owner][page]; TP has one owner
+    std::vector<std::vector<State>> states;  // likewise
 
     Page& page(int owner, int number) { return pools.at(layout == Layout::kTp ? 0 : owner).at(number); }
+    State& state(int owner, int number) { return states.at(layout == Layout::kTp ? 0 : owner).at(number); }
   };
   using Table = std::vector<std::vector<int>>;  // [slot][index]
 
@@ -68,6 +76,9 @@ class FakeRanks {
   Table& table(Layout layout) { return tables_[static_cast<int>(layout)]; }
   void assign(std::span<const PageAssignment> assignments);
   void check_budgets(const StepPlan& plan) const;
+  void check_state_hazards(const StepPlan& plan) const;
+  static void move_states(const SwitchPlan& plan, Layer& from, Layer& to);
+  void write_states(const StepPlan& plan, std::span<const std::vector<std::uint64_t>> hashes);
   [[nodiscard]] Logits processed_logits(const StepPlan& plan, const LogitsRow& logits_row) const;
   Page& use_page(Layer& layer, const Segment& segment, int index);
   std::vector<std::uint64_t> forward(const Segment& segment, std::span<const TokenId> tokens);

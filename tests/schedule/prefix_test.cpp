@@ -277,10 +277,10 @@ TEST(Shortage, IsNotSeenWhereSharingMakesRoom) {
   add_samples(rig, 1, 3, 290, 4);
   for (int step = 0; step < 3; ++step) {
     rig.step();
-    EXPECT_FALSE(rig.scheduler().needs_ep_pages());
+    EXPECT_FALSE(rig.scheduler().needs_ep_room());
   }
   rig.add(about(2, 290, 4));
-  EXPECT_TRUE(rig.scheduler().needs_ep_pages());
+  EXPECT_TRUE(rig.scheduler().needs_ep_room());
 }
 
 }  // namespace

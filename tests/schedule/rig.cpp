@@ -72,6 +72,7 @@ void Rig::flush() {
   scheduler_.flush_prefix_cache();
   ranks_.update_weights();
   check(scheduler_.cached_pages() == 0 && scheduler_.used_pages() == used_pages, "a flush frees the idle pages alone");
+  check(scheduler_.cached_states() == 0, "a flush drops every snapshot");
 }
 
 void Rig::retract_all() {
@@ -136,16 +137,23 @@ std::variant<PlannedSwitch, Refusal> Rig::switch_layout(SwitchKind kind, int lay
     check(planned != nullptr, "turning back is never refused");
   } else if (from == Layout::kEp && capacity_.tp_pages > 0) {
     // Pages that several ranks have become one, so a switch may fit though EP has more.
-    const bool fits = scheduler_.used_pages() * 10 <= capacity_.tp_pages * tenths;
+    const bool fits =
+        scheduler_.used_pages() * 10 <= capacity_.tp_pages * tenths && scheduler_.used_states() <= capacity_.tp_states;
     const bool may_keep_one_waiting =
-        kind == SwitchKind::kAutomatic && scheduler_.waiting() > 0 &&
-        used_pages + scheduler_.running() + capacity_.pages_per_slot() > capacity_.tp_pages;
+        kind == SwitchKind::kAutomatic &&
+        ((scheduler_.waiting() > 0 &&
+          used_pages + scheduler_.running() + capacity_.pages_per_slot() > capacity_.tp_pages) ||
+         (capacity_.has_states() && scheduler_.load() * 10 > capacity_.tp_states * 9));
     check(planned != nullptr ? fits : !fits || may_keep_one_waiting,
           "TP is refused only when it is too small, and never filled beyond the limit");
   }
   if (planned != nullptr) {
     check(turns_back || scheduler_.cached_pages() * kPagesPerIdleMove <= capacity_.total_pages(other(from)),
           "a switch takes no more idle pages along than its budget");
+    check(turns_back || scheduler_.cached_states() <= ceil_div(capacity_.total_states(other(from)), kPagesPerIdleMove),
+          "nor more snapshots");
+    check(std::ssize(planned->plan.state_moves) == scheduler_.used_states() + scheduler_.cached_states(),
+          "every state that is kept moves once");
     ranks_.run(planned->plan);
     safe_steps_ = 0;
   }

@@ -235,7 +235,7 @@ TEST(Shortage, IsSeenBeforeTheStepThatWouldPreemptIfEpHasRoom) {
       rig.add(request_of(10, 50));
     }
     int steps = 0;
-    for (; !rig.scheduler().needs_ep_pages() && rig.scheduler().preemptions() == 0; ++steps) {
+    for (; !rig.scheduler().needs_ep_room() && rig.scheduler().preemptions() == 0; ++steps) {
       rig.step();
     }
     if (ep_pages == 10) {
@@ -251,7 +251,7 @@ TEST(Shortage, ClearsARankForTheRequestThatWaits) {
   Rig rig(two_ranks_with(&Capacity::tp_pages, 10), Layout::kTp);
   add_with_pages(rig, {2, 2, 9});
   EXPECT_EQ(rig.step().segments.size(), 2);
-  EXPECT_TRUE(rig.scheduler().needs_ep_pages());
+  EXPECT_TRUE(rig.scheduler().needs_ep_room());
   rig.switch_layout(SwitchKind::kAutomatic);
   EXPECT_EQ(rig.step().segments.size(), 3);
   rig.drain();
@@ -269,7 +269,7 @@ TEST(Shortage, IsNotBroughtAboutByAnAutomaticSwitch) {
     } else {
       EXPECT_TRUE(std::holds_alternative<PlannedSwitch>(outcome));
     }
-    EXPECT_FALSE(rig.scheduler().needs_ep_pages());
+    EXPECT_FALSE(rig.scheduler().needs_ep_room());
     rig.drain();
   }
 }

@@ -28,9 +28,9 @@ using Coverage = std::map<std::string, int>;
 
 class Simulation {
  public:
-  Simulation(int ranks, std::uint64_t seed, Coverage& coverage)
+  Simulation(int ranks, bool has_states, std::uint64_t seed, Coverage& coverage)
       : seed_(mix_seed(seed, ranks)),
-        capacity_(draw_capacity(ranks)),
+        capacity_(draw_capacity(ranks, has_states)),
         rig_(capacity_, one_in(2) ? Layout::kTp : Layout::kEp, seed % 10 != 0),
         policy_({.high = 6, .low = between(1, 6), .window_steps = between(1, 8), .cooldown_seconds = 5.0}, {}),
         coverage_(coverage) {}
@@ -97,13 +97,29 @@ class Simulation {
                    plan && std::ranges::any_of(plan->logits_rows, [](const LogitsRow& logits_row) {
                      return logits_row.processors.counts_last_sampled;
                    }));
+    if (capacity_.has_states() && plan) {
+      count_states(*plan);
+    }
     for (int boundary = 0; boundary <= kLayers; ++boundary) {
       count(std::format("steps_with_{}_tp_layers", boundary), plan && plan->tp_layers == boundary);
     }
     return plan.has_value();
   }
 
-  Capacity draw_capacity(int ranks) {
+  void count_states(const StepPlan& plan) {
+    count_by_phase("snapshot_in_a_chunk", !plan.snapshots.empty());
+    const std::size_t admitted = rig_.scheduler().last_admitted().size();
+    for (std::size_t index = 0; const Segment& segment : plan.segments) {
+      const bool is_in_place = segment.read_state == segment.written_state;
+      if (index++ + admitted < plan.segments.size()) {
+        count_by_phase("left_its_state_as_a_snapshot", !is_in_place);
+      } else {
+        count("took_over_a_snapshot", is_in_place && segment.position > 0);
+      }
+    }
+  }
+
+  Capacity draw_capacity(int ranks, bool has_states) {
     Capacity capacity{.ranks = ranks, .layers = kLayers, .max_request_tokens = between(20, 200)};
     const int longest_pages = pages_for(capacity.max_request_tokens);
     capacity.ep_pages = between(longest_pages, 3 * longest_pages);
@@ -118,6 +134,11 @@ class Simulation {
     capacity.tp_step_tokens = between(1, one_in(4) ? 6 : 150);
     capacity.ep_step_tokens = between(1, one_in(4) ? 6 : 80);
     capacity.routed_experts_per_row = one_in(2) ? kFakeRoutedExpertsPerRow : 0;
+    if (has_states) {  // from too few for the slots to enough for their snapshots
+      capacity.ep_states = between(1, one_in(3) ? 3 : 3 * capacity.slots_per_rank);
+      capacity.tp_states = std::max(1, capacity.ep_states * ranks / between(1, 2)) + between(0, 2);
+      capacity.pages_per_state = between(0, 3);
+    }
     return capacity;
   }
 
@@ -192,12 +213,12 @@ class Simulation {
   }
 
   void maybe_train() {
-    const bool retracts = one_in(400);
+    const bool retracts = one_in(capacity_.has_states() ? 80 : 400);
     if (retracts) {
       count_by_phase("retracted", rig_.scheduler().running() > 0);
       rig_.retract_all();
     }
-    if (one_in(retracts ? 2 : 200)) {
+    if (one_in(retracts ? (capacity_.has_states() ? 8 : 2) : 200)) {
       count_by_phase("flushed", rig_.scheduler().running() > 0);
       rig_.flush();
     }
@@ -228,6 +249,9 @@ class Simulation {
           std::transform_reduce(runs.begin(), runs.end(), 0, std::plus(), std::mem_fn(&PageAssignment::count));
       count("switches_in_prefill", std::ssize(planned->plan.moves) < entries);
       count(std::format("took_idle_pages_to_{}", name(other(from))), scheduler.cached_pages() > 0);
+      if (capacity_.has_states()) {
+        count(std::format("took_snapshots_to_{}", name(other(from))), scheduler.cached_states() > 0);
+      }
     }
   }
 
@@ -236,10 +260,11 @@ class Simulation {
     const bool is_tp = rig_.scheduler().layout() == Layout::kTp;
     const int room = is_tp ? std::min(capacity_.tp_pages, capacity_.tp_step_tokens)
                            : capacity_.ranks * std::min(capacity_.ep_pages, capacity_.ep_step_tokens);
+    const int states = capacity_.has_states() ? capacity_.total_states(rig_.scheduler().layout()) : room;
     for (int slot = 0; slot < capacity_.slots; ++slot) {
       rig_.add({.prompt = {0}, .max_tokens = 1});
     }
-    EXPECT_EQ(rig_.step().segments.size(), std::min(capacity_.slots, room));
+    EXPECT_EQ(rig_.step().segments.size(), std::min({capacity_.slots, room, states}));
     rig_.add({.prompt = {0}});
     rig_.drain();
   }
@@ -278,18 +303,22 @@ TEST(Edits, RequestsWhoseEditsDoNotAllFitAStepTakeTurns) {
   rig.drain();
 }
 
-TEST_P(SeededSimulation, NothingIsLostLeakedOrStarved) {
+void simulate(int ranks, bool has_states, int hard_cases) {
   Coverage coverage;
-  for (int seed = 0; seed < kSeedsPerRankCount; ++seed) {
+  for (int seed = 0; seed < kSeedsPerRankCount / (has_states && ranks > 2 ? 2 : 1); ++seed) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
-    ASSERT_NO_THROW(Simulation(GetParam(), seed, coverage).run());
+    ASSERT_NO_THROW(Simulation(ranks, has_states, seed, coverage).run());
   }
-  EXPECT_EQ(coverage.size(), 39);
+  EXPECT_EQ(coverage.size(), hard_cases);
   for (const auto& [what, count] : coverage) {
-    RecordProperty(what, count);
+    testing::Test::RecordProperty(what, count);
     EXPECT_GE(count, 20) << what;
   }
 }
+
+TEST_P(SeededSimulation, NothingIsLostLeakedOrStarved) { simulate(GetParam(), false, 39); }
+
+TEST_P(SeededSimulation, NorWithStates) { simulate(GetParam(), true, 46); }
 
 INSTANTIATE_TEST_SUITE_P(Ranks, SeededSimulation, testing::Values(1, 2, 4, 8), testing::PrintToStringParamName());
 

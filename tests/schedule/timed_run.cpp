@@ -64,7 +64,7 @@ class TimedRun {
       if (begin_switch(forecast ? layers_in_move(*forecast, layers) : 1)) {
         policy_->on_switch(now_);
       }
-    } else if (scheduler_.needs_ep_pages() && scheduler_.layout() == Layout::kTp && policy_->may_retry(now_)) {
+    } else if (scheduler_.needs_ep_room() && scheduler_.layout() == Layout::kTp && policy_->may_retry(now_)) {
       if (begin_switch(kEveryLayer)) {
         policy_->on_shortage(now_);
       }

@@ -60,6 +60,11 @@ std::vector<MetricFamily> read_engine(const Engine& engine) {
   counter("vllm:prefix_cache_hits_total", "Those that were found.", status.cached_prompt_tokens);
   counter("vllm:num_preemptions_total", "Requests that lost their KV pages to others.", status.preemptions);
   gauge("moebius:kv_pages_cached", "Pages that hold prefixes which no live request uses.", status.kv_pages_cached);
+  if (status.states_total > 0) {
+    gauge("moebius:states_used", "States that live requests hold.", status.states_used);
+    gauge("moebius:states_cached", "States that hold snapshots of prefixes.", status.states_cached);
+    gauge("moebius:states", "All the states of the present layout.", status.states_total);
+  }
   gauge("moebius:paused", "1 while a trainer has paused generation.", status.paused);
   gauge("moebius:hindered", "1 while memory is released or weights are lost.", status.unavailable_reason.has_value());
   counter("moebius:weight_updates_total", "Updates of the weights that succeeded.", status.weight_updates);
