@@ -5,7 +5,6 @@
 
 #include "backend/cpu/project.h"
 #include "backend/cpu/rows.h"
-#include "base/error.h"
 
 namespace moebius::cpu {
 
@@ -32,16 +31,6 @@ void CpuOps::select_indices(const std::int32_t* from, const std::int32_t* rows, 
   for (int row = 0; row < count; ++row) {
     std::copy_n(row_of(from, rows[row], width), width, row_of(to, row, width));
   }
-}
-
-Branch CpuOps::latent_attention(const Bf16* /*inputs*/, const LatentWeights& /*weights*/, const KvLayer& /*kv*/,
-                                const Batch& /*batch*/) {
-  throw Error("the CPU back end has no latent attention");
-}
-
-Branch CpuOps::delta_rule(const Bf16* /*inputs*/, const DeltaWeights& /*weights*/, const KvLayer& /*states*/,
-                          const Batch& /*batch*/) {
-  throw Error("the CPU back end has no delta rule");
 }
 
 void CpuOps::logits(const Bf16* inputs, int rows, const Matrix& head, float scale, float* logits) {

@@ -10,7 +10,7 @@ class CpuOps final : public Ops {
  public:
   explicit CpuOps(Rank& rank) : rank_(rank) {}
 
-  // In attention.cpp, experts.cpp, mlp.cpp and sampling.cpp.
+  // Each of these has a file of its own.
   Branch attention(const Bf16* inputs, const AttentionWeights& weights, const KvLayer& kv, const Batch& batch) override;
   Branch latent_attention(const Bf16* inputs, const LatentWeights& weights, const KvLayer& kv,
                           const Batch& batch) override;

@@ -1,5 +1,4 @@
-// Routing, and the experts. Choices are sorted by expert, so that an expert's weights are read once for a whole
-// block of its tokens.
+// The experts. Choices are sorted by expert, so that an expert's weights are read once for a whole block of its tokens.
 #include <algorithm>
 #include <array>
 #include <numeric>
@@ -7,23 +6,17 @@
 
 #include "backend/cpu/cpu_ops.h"
 #include "backend/cpu/project.h"
-#include "backend/cpu/ranking.h"
 #include "backend/cpu/rows.h"
 #include "base/error.h"
 
 namespace moebius::cpu {
 namespace {
 
-void choose_experts(std::span<float> logits, bool renormalize, std::span<std::int32_t> experts, float* weights) {
-  std::ranges::transform(logits, logits.begin(), comparable);
-  find_likeliest(logits, experts);
-  const float all = kernels().exponentiate(logits, logits[experts[0]], 1.0F);
-  float chosen = 0.0F;
-  for (const std::int32_t expert : experts) {
-    chosen += logits[expert];
-  }
-  for (std::size_t i = 0; i < experts.size(); ++i) {
-    weights[i] = logits[experts[i]] / (renormalize ? chosen : all);
+// Leaves a gate and an up whose plain SwiGLU is the clamped activation.
+void clamp_swiglu(float limit, std::span<float> gate, float* up) {
+  for (std::size_t i = 0; i < gate.size(); ++i) {
+    gate[i] = kClampedSlope * std::min(gate[i], limit);
+    up[i] = (std::min(std::max(up[i], -limit), limit) + 1.0F) * (1.0F / kClampedSlope);
   }
 }
 
@@ -114,8 +107,24 @@ class Experts {
     multiply(x, some_rows(weights_.gate, intermediate, block.expert), gate, scratch);
     multiply(x, some_rows(weights_.up, intermediate, block.expert), up, scratch);
     for (int i = 0; i < count; ++i) {
+      if (weights_.gate_up_bias != nullptr) {
+        const Bf16* pair =
+            row_of(weights_.gate_up_bias, block.expert, weights_.gate_up_bias_stride) + (2 * intermediate.first);
+        for (int j = 0; j < intermediate.count; ++j, pair += 2) {
+          gate[i][j] += to_float(pair[0]);
+          up[i][j] += to_float(pair[1]);
+        }
+      }
+      if (weights_.swiglu_limit != 0.0F) {
+        clamp_swiglu(weights_.swiglu_limit, std::span(gate[i], intermediate.count), up[i]);
+      }
       kernels().activate(gate[i], up[i], intermediate.count, activations(block)[i] + intermediate.first);
     }
+  }
+
+  [[nodiscard]] const Bf16* down_bias(const Block& block) const {
+    return weights_.down_bias != nullptr ? row_of(weights_.down_bias, block.expert, weights_.down_bias_stride)
+                                         : nullptr;
   }
 
   void project_down(const Block& block, Range columns, const Scratch& scratch) const {
@@ -125,6 +134,10 @@ class Experts {
     down.data += columns.first;
     down.columns = columns.count;
     kernels().axpy(activations(block), down, nullptr, y);
+    if (const Bf16* bias = down_bias(block)) {  // as one more channel that is always 1, because y is split
+      float one = 1.0F;
+      kernels().axpy({&one, y.count, 0}, {bias + columns.first, 1, columns.count, columns.count}, nullptr, y);
+    }
     for (int i = 0; i < y.count; ++i) {
       Bf16* term = row_of(rank_.workspace.terms, choice(block, i), hidden_);
       kernels().unsplit(y[i], columns.count, routed_.weights[choice(block, i)], term + columns.first);
@@ -141,6 +154,7 @@ class Experts {
     }
     multiply(x, some_rows(weights_.down, columns, block.expert), y, scratch);
     for (int i = 0; i < y.count; ++i) {
+      add_bias(down_bias(block), columns.first, std::span(y[i], columns.count));
       std::transform(y[i], y[i] + columns.count,
                      row_of(rank_.workspace.terms, choice(block, i), hidden_) + columns.first,
                      [weight = routed_.weights[choice(block, i)]](float sum) { return to_bf16(weight * sum); });
@@ -156,25 +170,6 @@ class Experts {
 };
 
 }  // namespace
-
-Routed CpuOps::route(const Bf16* inputs, const Router& router, const Batch& batch) {
-  check(batch.rows <= rank_.workspace.max_rows, "a step has no more rows than the workspace was sized for");
-  const int per_row = rank_.dimensions.experts_per_token;
-  Choices choices = rank_.workspace.routed;
-  choices.experts = router.choices != nullptr ? router.choices : choices.experts;
-  project(rank_, inputs, batch.rows, router.weights, router.weights.rows,
-          [&](int row, int /*column*/, std::span<float> logits) {
-            const std::span experts(row_of(choices.experts, row, per_row), per_row);
-            float* weights = row_of(choices.weights, row, per_row);
-            if (batch.positions[row] == kPadding) {
-              std::ranges::fill(experts, -1);
-              std::fill_n(weights, per_row, 0.0F);
-            } else {
-              choose_experts(logits, router.routing.renormalize, experts, weights);
-            }
-          });
-  return {.inputs = inputs, .experts = choices.experts, .weights = choices.weights, .rows = batch.rows};
-}
 
 Branch CpuOps::experts(const Routed& routed, const ExpertWeights& weights) {
   check(routed.rows <= rank_.workspace.max_joined_rows, "a step has no more rows than the workspace was sized for");

@@ -121,6 +121,50 @@ void widen_page(std::span<const std::uint8_t> codes, const std::uint8_t* next, B
   }
 }
 
+// The matrix's columns do not depend on each other, so it lies in strips, [strip][key channel][kStrip], each of which
+// stays in the first-level cache for all tokens. The width is the same for every processor, as states move among ranks.
+void delta_rule(std::span<DeltaToken> tokens, float* matrix) {
+  constexpr int kStrip = 32;
+  constexpr int kVectors = kStrip / kLanes;
+  for (int first = 0; first < kDeltaHeadSize; first += kStrip, matrix += kStrip * kDeltaHeadSize) {
+    for (DeltaToken& token : tokens) {
+      std::array<Floats, kVectors> recalled;
+      std::array<Floats, kVectors> read;
+      recalled.fill(hn::Zero(kFloats));
+      read.fill(hn::Zero(kFloats));
+      for (int i = 0; i < kDeltaHeadSize; ++i) {
+        HWY_UNROLL(8)
+        for (int v = 0; v < kVectors; ++v) {
+          const Floats old = hn::LoadU(kFloats, matrix + (i * kStrip) + (v * kLanes));
+          recalled[v] = hn::MulAdd(hn::Set(kFloats, token.key[i]), old, recalled[v]);
+          read[v] = hn::MulAdd(hn::Set(kFloats, token.query[i]), old, read[v]);
+        }
+      }
+      Floats products = hn::Zero(kFloats);
+      for (int i = 0; i < kDeltaHeadSize; i += kLanes) {
+        products = hn::MulAdd(hn::LoadU(kFloats, &token.query[i]), hn::LoadU(kFloats, &token.key[i]), products);
+      }
+      const Floats overlap = hn::SumOfLanes(kFloats, products);  // how much of the change the query sees
+      const Floats decay = hn::Set(kFloats, token.decay);
+      std::array<Floats, kVectors> change;
+      HWY_UNROLL(8)
+      for (int v = 0; v < kVectors; ++v) {
+        float* value = &token.value[first + (v * kLanes)];
+        change[v] = hn::Mul(hn::Set(kFloats, token.beta), hn::NegMulAdd(decay, recalled[v], hn::LoadU(kFloats, value)));
+        hn::StoreU(hn::MulAdd(overlap, change[v], hn::Mul(decay, read[v])), kFloats, value);
+      }
+      for (int i = 0; i < kDeltaHeadSize; ++i) {
+        const Floats key = hn::Set(kFloats, token.key[i]);
+        HWY_UNROLL(8)
+        for (int v = 0; v < kVectors; ++v) {
+          float* entries = matrix + (i * kStrip) + (v * kLanes);
+          hn::StoreU(hn::MulAdd(key, change[v], hn::Mul(decay, hn::LoadU(kFloats, entries))), kFloats, entries);
+        }
+      }
+    }
+  }
+}
+
 // The compiler vectorises this by itself.
 HWY_FLATTEN void fill_row(const DummyFill& fill, int row, Bf16* values) {
   const DummyFill unaliased = fill;
@@ -150,6 +194,7 @@ std::vector<Kernels> tables() {
                                   .exponentiate = exponentiate,
                                   .weight_above = weight_above,
                                   .widen_page = widen_page,
+                                  .delta_rule = delta_rule,
                                   .fill_row = fill_row,
                                   .fill_packed_row = fill_packed_row}};
 #if HWY_TARGET == HWY_AVX3

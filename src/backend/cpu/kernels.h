@@ -6,11 +6,13 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <span>
 #include <vector>
 
+#include "base/mixer.h"
 #include "device/operands.h"
 
 namespace moebius::cpu {
@@ -43,6 +45,15 @@ struct Softmax {
   float temperature = 1.0F;
 };
 
+// One token of one value head of the delta rule.
+struct DeltaToken {
+  std::array<float, kDeltaHeadSize> query;
+  std::array<float, kDeltaHeadSize> key;
+  std::array<float, kDeltaHeadSize> value;  // becomes the output, before its norm
+  float decay;
+  float beta;
+};
+
 struct Kernels {
   const char* instruction_set;
 
@@ -70,6 +81,9 @@ struct Kernels {
 
   // Widens E4M3, whose count is a multiple of 64, and prefetches as many at `next`.
   void (*widen_page)(std::span<const std::uint8_t> codes, const std::uint8_t* next, Bf16* values);
+
+  // Takes a head's matrix, which only this kernel knows the order of, through some tokens.
+  void (*delta_rule)(std::span<DeltaToken> tokens, float* matrix);
 
   void (*fill_row)(const DummyFill& fill, int row, Bf16* values);
   void (*fill_packed_row)(const DummyFill& fill, int row);

@@ -1,6 +1,5 @@
 // The MLP that every token takes.
 #include <algorithm>
-#include <cmath>
 #include <span>
 
 #include "backend/cpu/cpu_ops.h"
@@ -43,12 +42,12 @@ Branch CpuOps::mlp(const Bf16* inputs, int rows, const MlpWeights& weights, cons
     std::fill_n(workspace.mlp_scales, rows, 1.0F);
   } else {
     project(rank_, inputs, rows, weights.scale, 1, [&](int row, int /*column*/, std::span<const float> logit) {
-      workspace.mlp_scales[row] = 1.0F / (1.0F + std::exp(-logit[0]));
+      workspace.mlp_scales[row] = sigmoid(logit[0]);
     });
   }
   activate_mlp(rank_, inputs, rows, weights);
   project(rank_, workspace.mlp_activations, rows, weights.down, 32, [&](int row, int column, std::span<float> values) {
-    std::ranges::transform(values, values.begin(), [scale = workspace.mlp_scales[row]](float x) { return scale * x; });
+    multiply_by(workspace.mlp_scales[row], values);
     if (added.terms != nullptr) {
       add_terms(added, row, dimensions.hidden, column, values);
     }

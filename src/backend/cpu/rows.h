@@ -18,9 +18,35 @@ inline void add_widened(const Bf16* addends, std::span<float> sums) {
   }
 }
 
+// Adds a bias from `column` on, if there is one.
+inline void add_bias(const Bf16* bias, int column, std::span<float> values) {
+  if (bias != nullptr) {
+    add_widened(bias + column, values);
+  }
+}
+
+inline void multiply_by(float factor, std::span<float> values) {
+  std::ranges::transform(values, values.begin(), [factor](float x) { return factor * x; });
+}
+
+inline float sigmoid(float x) { return 1.0F / (1.0F + std::exp(-x)); }
+
 // What RMSNorm multiplies by, apart from its weights.
 inline float inverse_rms(std::span<const float> values, float epsilon) {
   return 1.0F / std::sqrt((kernels().sum_of_squares(values) / static_cast<float>(values.size())) + epsilon);
+}
+
+// Multiplies by `factor`, and by a norm's weights from `column` on.
+inline void apply_norm_weights(const Norm& norm, int column, float factor, std::span<float> values) {
+  const Bf16* weight = norm.weight + column;
+  const float offset = norm.offset;
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    values[i] *= factor * (to_float(weight[i]) + offset);
+  }
+}
+
+inline void apply_norm(const Norm& norm, std::span<float> values) {
+  apply_norm_weights(norm, 0, inverse_rms(values, norm.epsilon), values);
 }
 
 // Adds some columns of a row's terms, from `column` on, to `sums`.
@@ -42,8 +68,9 @@ inline void write_normed(const Hidden& hidden, int row, int width, const Norm& n
   const float factor = inverse_rms(residual, norm.epsilon);
   Bf16* normed = row_of(hidden.normed, row, width);
   const Bf16* weight = norm.weight;
+  const float offset = norm.offset;
   for (int i = 0; i < width; ++i) {
-    normed[i] = to_bf16(residual[i] * factor * to_float(weight[i]));
+    normed[i] = to_bf16(residual[i] * factor * (to_float(weight[i]) + offset));
   }
 }
 

@@ -7,13 +7,37 @@ namespace {
 
 int mlp_width(const Dimensions& dimensions) { return std::max(dimensions.tp_mlp_width, dimensions.ep_mlp_width); }
 
+int new_token_width(const Mixer& mixer) {
+  if (mixer.kind == Mixer::Kind::kDelta) {
+    return (2 * mixer.key_width()) + mixer.output_width();
+  }
+  return mixer.window > 0 ? mixer.key_width() + mixer.value_width() : 0;
+}
+
+int unrounded_width(const Mixer& mixer) {
+  if (mixer.kind == Mixer::Kind::kLatent) {
+    return std::max({kAbsorbedSize, mixer.query_rank, mixer.indexer.heads});
+  }
+  if (mixer.kind == Mixer::Kind::kDelta) {
+    return 2 * mixer.query_heads;
+  }
+  return mixer.norms_span_heads ? mixer.query_width() : 0;
+}
+
+int absorbed_width(const Mixer& mixer) {
+  return mixer.kind == Mixer::Kind::kLatent ? mixer.query_heads * kAbsorbedSize : 0;
+}
+
+int index_query_width(const Mixer& mixer) { return mixer.indexer.heads * kIndexSize; }
+
 Choices take_choices(BumpAllocator& allocator, int rows, int per_row) {
   return {.experts = allocator.take<std::int32_t>(rows, per_row), .weights = allocator.take<float>(rows, per_row)};
 }
 
 std::vector<Scratch> take_scratch(BumpAllocator& allocator, const Dimensions& dimensions, int threads) {
-  const int longest_input = std::max(
-      {dimensions.hidden, dimensions.most(&Mixer::output_width), mlp_width(dimensions), dimensions.expert_width});
+  const int longest_input =
+      std::max({dimensions.hidden, kLatentSize, dimensions.most(&Mixer::query_rank),
+                dimensions.most(&Mixer::output_width), mlp_width(dimensions), dimensions.expert_width});
   std::vector<Scratch> scratch(threads);
   for (Scratch& own : scratch) {
     own.inputs = allocator.take<float>(kBlockRows, longest_input + kRowPadding);
@@ -22,6 +46,7 @@ std::vector<Scratch> take_scratch(BumpAllocator& allocator, const Dimensions& di
                    .scales = allocator.take<float>(Widened::scales_for(longest_input))};
     own.row = allocator.take<float>(std::max(dimensions.hidden, dimensions.vocabulary));
     own.candidates = allocator.take<std::int32_t>(dimensions.vocabulary);
+    own.token_scores = allocator.take<float>(dimensions.most(index_query_width) > 0 ? dimensions.max_context : 0);
   }
   return scratch;
 }
@@ -35,10 +60,14 @@ Workspace::Workspace(const Dimensions& dimensions, int threads, BumpAllocator al
       terms(allocator.take<Bf16>(max_joined_rows,
                                  std::size_t{1} * std::max(dimensions.experts_per_token, 1) * dimensions.hidden)),
       rotations(allocator.take<float>(max_rows, kMaxHeadSize)),
-      queries(allocator.take<Bf16>(max_rows, dimensions.most(&Mixer::query_width))),
       tiles(allocator.take<Chunk>(max_rows)),
-      all_heads(allocator.take<float>(dimensions.most(&Mixer::norms_span_heads) > 0 ? max_rows : 0,
-                                      dimensions.most(&Mixer::query_width))),
+      queries(allocator.take<Bf16>(max_rows, dimensions.most(&Mixer::query_width))),
+      new_tokens(allocator.take<Bf16>(max_rows, dimensions.most(new_token_width))),
+      unrounded(allocator.take<float>(max_rows, dimensions.most(unrounded_width))),
+      heads(allocator.take<Bf16>(max_rows, dimensions.most(&Mixer::output_width))),
+      reduced_queries(allocator.take<Bf16>(std::min(max_rows, kLatentWaveRows), dimensions.most(&Mixer::query_rank))),
+      absorbed(allocator.take<Bf16>(std::min(max_rows, kLatentWaveRows), dimensions.most(absorbed_width))),
+      index_queries(allocator.take<Bf16>(std::min(max_rows, kLatentWaveRows), dimensions.most(index_query_width))),
       routed(take_choices(allocator, max_rows, dimensions.experts_per_token)),
       choices_by_expert(allocator.take<std::int32_t>(max_joined_rows, dimensions.experts_per_token)),
       activations(allocator.take<float>(std::size_t{kWaveBlocks} * kBlockRows, dimensions.expert_width)),

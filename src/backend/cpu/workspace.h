@@ -20,6 +20,9 @@ inline constexpr int kWaveBlocks = 64;
 // Attention takes about this many query heads' rows through this many cached tokens at a time.
 inline constexpr int kTileQueries = 40;
 inline constexpr int kTileTokens = 256;
+// Latent attention runs in waves of this many rows, because a row's absorbed queries are large.
+inline constexpr int kLatentWaveRows = 4 * kBlockRows;
+inline constexpr int kAbsorbedSize = kLatentSize + kLatentRopeSize;
 
 // Added to the stride of rows that are read side by side, to spread them over the cache's sets.
 inline constexpr int kRowPadding = 16;
@@ -35,6 +38,7 @@ struct Scratch {
   float* outputs = nullptr;            // [2 * kBlockRows][kBlockColumns]
   float* row = nullptr;                // [hidden or vocabulary]
   std::int32_t* candidates = nullptr;  // [vocabulary]
+  float* token_scores = nullptr;       // [max_context], if there is an indexer
   Widened widened;
 };
 
@@ -52,10 +56,18 @@ struct Workspace {
 
   Bf16* terms;  // of the last Branch
 
-  float* rotations;  // [rows][cosines, sines][head_size / 2]
-  Bf16* queries;     // [rows][query heads][head_size], which attention replaces by its output
+  // Of the mixers.
+  float* rotations;  // [rows][cosines, sines][rope.size / 2]
   Chunk* tiles;      // [rows]
-  float* all_heads;  // [rows][query heads][head_size], where norms span them
+  Bf16* queries;     // [rows][query_width], or the delta rule's gates
+  Bf16* new_tokens;  // [rows][what goes into a state]
+  float* unrounded;  // [rows][a projection that is needed whole, as for a norm]
+  Bf16* heads;       // [rows][output_width]
+
+  // Of a wave of latent attention.
+  Bf16* reduced_queries;  // [rows][query_rank]
+  Bf16* absorbed;         // [rows][query heads][kAbsorbedSize], whose latent part attention replaces by its output
+  Bf16* index_queries;    // [rows][indexer.heads][kIndexSize]
 
   Choices routed;
   std::int32_t* choices_by_expert;  // indices into Routed::experts
