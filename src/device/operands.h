@@ -81,6 +81,10 @@ struct Batch {
   // last may write the state that was read. No two rows write one state, and no other chunk or row reads it.
   const std::int32_t* read_states = nullptr;
   const std::int32_t* written_states = nullptr;
+
+  // The host's copies, if there are chunks. Latent attention reads them while it is called, to plan its work on those.
+  const std::int32_t* host_positions = nullptr;
+  const Chunk* host_chunks = nullptr;
 };
 
 struct Router {

@@ -9,7 +9,7 @@
 namespace moebius {
 namespace {
 
-Batch make_batch(const BatchShape& shape, const BatchInputs& inputs) {
+Batch make_batch(const BatchShape& shape, const BatchInputs& inputs, const BatchInputs& on_host) {
   return {.rows = shape.rows,
           .decode_rows = shape.decode_rows,
           .chunk_count = shape.chunks,
@@ -17,7 +17,9 @@ Batch make_batch(const BatchShape& shape, const BatchInputs& inputs) {
           .slots = inputs.slots,
           .chunks = inputs.chunks,
           .read_states = inputs.read_states,
-          .written_states = inputs.written_states};
+          .written_states = inputs.written_states,
+          .host_positions = on_host.positions,
+          .host_chunks = on_host.chunks};
 }
 
 }  // namespace
@@ -31,8 +33,9 @@ Forward::Forward(const RankContext& context)
       exchange_(context.device.exchange()),
       weights_(view_weights(context)) {}
 
-void Forward::run(const StepShape& shape) const {
+void Forward::run(const StepShape& shape, std::byte* packed) const {
   const StepInputs inputs = allocate_step_inputs(context_.at(memory_.plan), shape, capacity_, context_.rank);
+  const StepInputs on_host = allocate_step_inputs(packed, shape, capacity_, context_.rank);
   const BatchShape& own = shape.ep[context_.rank];
   auto* last_tokens = context_.at<TokenId>(memory_.last_tokens);
 
@@ -50,7 +53,7 @@ void Forward::run(const StepShape& shape) const {
   auto* chosen_tokens = context_.at<std::int32_t>(memory_.chosen_tokens);
   run_layers(shape, {.layout = Layout::kTp,
                      .layers = {0, shape.tp_layers},
-                     .batch = make_batch(shape.tp, inputs.tp),
+                     .batch = make_batch(shape.tp, inputs.tp, on_host.tp),
                      .hidden = hidden,
                      .chosen_tokens = chosen_tokens});
 
@@ -69,7 +72,7 @@ void Forward::run(const StepShape& shape) const {
 
   const Stage ep{.layout = Layout::kEp,
                  .layers = {shape.tp_layers, model_.layers - shape.tp_layers},
-                 .batch = make_batch(own, inputs.ep),
+                 .batch = make_batch(own, inputs.ep, on_host.ep),
                  .hidden = hidden,
                  .rows_by_rank = ep_rows,
                  .chosen_tokens = chosen_tokens};

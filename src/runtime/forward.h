@@ -13,9 +13,9 @@ class Forward {
  public:
   explicit Forward(const RankContext& context);
 
-  // Queues a step whose packed inputs are, or will be, at MemoryMap::plan. What it calls depends on the shape alone,
-  // so it can be captured as a graph.
-  void run(const StepShape& shape) const;
+  // Queues a step whose packed inputs are, or will be, at MemoryMap::plan. Only a step with chunks needs the
+  // host's copy, `packed`. What any other calls depends on the shape alone, so it can be captured as a graph.
+  void run(const StepShape& shape, std::byte* packed = nullptr) const;
 
  private:
   // Some layers in one layout, and the rows that go through them.

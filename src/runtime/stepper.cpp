@@ -53,7 +53,7 @@ void Stepper::launch(const Step& step) {
   if (graph != nullptr) {
     graph->launch();
   } else {
-    forward_.run(shape);
+    forward_.run(shape, slot.inputs.data());
   }
   const int samples = step.shape.samples[context_.rank];
   device.download(slot.results.data(), context_.at(memory.expert_counter), (1 + samples) * sizeof(TokenLogprob));
