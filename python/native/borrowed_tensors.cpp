@@ -64,7 +64,9 @@ void require_row_order(const std::string& name, const Array& array) {
 
 // A trainer that gathers each tensor into one buffer would otherwise give them all the values of the last.
 void BorrowedTensors::refuse_overlap(const std::string& name, const Array& array) {
-  const auto may_be_tied = [](const std::string& one) { return one == kEmbeddingName || one == kHeadName; };
+  const auto may_be_tied = [](const std::string& one) {
+    return plain_name(one) == kEmbeddingName || plain_name(one) == kHeadName;
+  };
   const auto* first = static_cast<const std::byte*>(array.data());
   const std::byte* end = first + array.nbytes();
   if (const auto next = ends_.upper_bound(first); next != ends_.end()) {

@@ -97,7 +97,7 @@ void Update::seal() {
     return;
   }
   for (const TensorSource::Entry& entry : bucket->entries()) {
-    if (!names_.insert(entry.name).second) {
+    if (!names_.insert(plain_name(entry.name)).second) {
       throw Error("tensor " + entry.name + " is also in an earlier part of this update: send each once");
     }
   }

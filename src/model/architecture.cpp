@@ -9,37 +9,98 @@
 
 namespace moebius {
 
+namespace {
+
+// It takes structures apart by binding all of their members, so that a new one does not compile until it is here.
+class Facts {
+ public:
+  void add(std::string_view name, const auto& value) { all.emplace_back(name, std::format("{}", value)); }
+
+  void add(const Routing& routing) {
+    const auto& [renormalize, sigmoid, groups, chosen_groups, scale] = routing;
+    add("norm_topk_prob", renormalize);
+    add("scoring_func", sigmoid ? "sigmoid" : "softmax");
+    add("n_group", groups);
+    add("topk_group", chosen_groups);
+    add("routed_scaling_factor", scale);
+  }
+
+  void add(const RopeSettings& rope) {
+    const auto& [size, interleaved, gain, base, scaling] = rope;
+    add("the part of a head that RoPE turns", size);
+    add("rope_interleave", interleaved);
+    add("rope_theta", base);
+    add("rope_scaling's factor", scaling.factor);
+    add("RoPE's gain", gain);
+    add("RoPE's frequencies", nlohmann::json(rope_frequencies(rope)).dump());
+  }
+
+  void add(const Mixer& mixer) {
+    const auto& [kind, query_heads, kv_heads, head_size, value_size, rope, scale, head_norms, norms_span_heads,
+                 qkv_bias, output_bias, gated, sinks, window, value_scale, query_rank, indexer] = mixer;
+    const auto& [index_tokens, index_heads, index_interleaved] = indexer;
+    const bool is_delta = kind == Mixer::Kind::kDelta;
+    add("a layer's type", is_delta ? "linear" : (kind == Mixer::Kind::kLatent ? "latent" : "attention"));
+    add("sliding_window", window);
+    add(is_delta ? "linear_num_value_heads" : "num_attention_heads", query_heads);
+    add(is_delta ? "linear_num_key_heads" : "num_key_value_heads", kv_heads);
+    add("head_dim", head_size);
+    add("v_head_dim", value_size);
+    add("attention_bias", qkv_bias);
+    add("the bias of o_proj", output_bias);
+    add("use_qk_norm", head_norms);
+    add("norms across heads", norms_span_heads);
+    add("attn_output_gate", gated);
+    add("sinks", sinks);
+    add("attention_value_scale", value_scale);
+    add("q_lora_rank", query_rank);
+    add("index_topk", index_tokens);
+    add("index_n_heads", index_heads);
+    add("indexer_rope_interleave", index_interleaved);
+    add(rope);
+    add("the attention's scale", scale);
+  }
+
+  std::vector<std::pair<std::string, std::string>> all;
+};
+
+// A language model is the same without its vision tower.
+std::string_view without_text_ending(std::string_view model_type) {
+  constexpr std::string_view kEnding = "_text";
+  return model_type.substr(0, model_type.size() - (model_type.ends_with(kEnding) ? kEnding.size() : 0));
+}
+
+}  // namespace
+
 std::vector<std::pair<std::string, std::string>> architecture_of(const ModelSpec& model) {
-  std::vector<std::pair<std::string, std::string>> facts;
-  const auto add = [&](std::string_view name, const auto& value) {
-    facts.emplace_back(name, std::format("{}", value));
-  };
-  const Mixer& mixer = model.paged_mixer();
-  add("model_type", model.family);
-  add("num_hidden_layers", model.layers);
-  add("hidden_size", model.hidden);
-  add("vocab_size", model.vocabulary);
-  add("num_attention_heads", mixer.query_heads);
-  add("num_key_value_heads", mixer.kv_heads);
-  add("head_dim", mixer.head_size);
-  add("attention_bias", mixer.qkv_bias);
-  add("rope_theta", mixer.rope.base);
-  add("rope_scaling's factor", mixer.rope.scaling.factor);
-  add("RoPE's frequencies", nlohmann::json(rope_frequencies(mixer.rope)).dump());
-  add("num_experts", model.experts);
-  add("num_experts_per_tok", model.experts_per_token);
-  add("an expert's width", model.expert_width);
-  add("norm_topk_prob", model.routing.renormalize);
-  add("shared_expert_intermediate_size", model.shared_width);
-  add("the dense layers", nlohmann::json(model.dense_layers).dump());
-  add("a dense layer's width", model.dense_width);
-  add("rms_norm_eps", model.norm_epsilon);
-  add("tie_word_embeddings", model.tied_embeddings);
-  add("embedding_multiplier", model.embedding_scale);
-  add("the attention's scale", mixer.scale);
-  add("residual_multiplier", model.branch_scale);
-  add("logits_scaling", 1.0F / model.logit_scale);
-  return facts;
+  Facts facts;
+  facts.add("model_type", without_text_ending(model.family));
+  facts.add("num_hidden_layers", model.layers);
+  facts.add("hidden_size", model.hidden);
+  facts.add("vocab_size", model.vocabulary);
+  facts.add("the pattern of layer_types or indexer_types", nlohmann::json(model.layer_mixers).dump());
+  for (const Mixer& mixer : model.mixers) {
+    facts.add(mixer);
+  }
+  facts.add("num_experts", model.experts);
+  facts.add("num_experts_per_tok", model.experts_per_token);
+  facts.add("an expert's width", model.expert_width);
+  facts.add(model.routing);
+  facts.add("the router's bias", model.router_bias);
+  facts.add("e_score_correction_bias", model.choice_bias);
+  facts.add("the experts' biases", model.expert_biases);
+  facts.add("swiglu_limit", model.swiglu_limit);
+  facts.add("shared_expert_intermediate_size", model.shared_width);
+  facts.add("shared_expert_gate", model.shared_gate);
+  facts.add("the dense layers", nlohmann::json(model.dense_layers).dump());
+  facts.add("a dense layer's width", model.dense_width);
+  facts.add("rms_norm_eps", model.norm_epsilon);
+  facts.add("the norms' offset", model.norm_offset);
+  facts.add("tie_word_embeddings", model.tied_embeddings);
+  facts.add("embedding_multiplier", model.embedding_scale);
+  facts.add("residual_multiplier", model.branch_scale);
+  facts.add("logits_scaling", 1.0F / model.logit_scale);
+  return std::move(facts.all);
 }
 
 void require_same_architecture(const ModelSpec& given, const ModelSpec& served) {

@@ -12,6 +12,7 @@
 #include "model/extras.h"
 #include "model/locator.h"
 #include "model/quantized/piece.h"
+#include "model/quantized/widened.h"
 #include "model/safetensors.h"
 #include "model/weight_files.h"
 #include "model/weight_names.h"
@@ -20,7 +21,7 @@ namespace moebius {
 namespace {
 
 [[noreturn]] void throw_missing(const ModelSpec& model, const Tensor& tensor) {
-  const TensorSpelling* spelling = find_spelling(model.dialect.method, tensor.format.encoding);
+  const TensorSpelling* spelling = find_spelling(model.dialect.method, stored_format_of(model, tensor).encoding);
   std::string names;
   for (const WeightName& weight_name : weight_names(model, tensor)) {
     names += (names.empty() ? "" : " or ") + name_with(weight_name, spelling == nullptr ? "" : spelling->codes);
@@ -60,7 +61,7 @@ void verify_the_rest(const Directory& directory, const Locator& locator, const M
 }  // namespace
 
 void TiedHead::note(const StoredTensor& stored) {
-  (stored.name == kHeadName ? head_ : embedding_) = digest_of(stored);
+  (plain_name(stored.name) == kHeadName ? head_ : embedding_) = digest_of(stored);
   if (head_ && embedding_ && head_ != embedding_) {
     throw Error(
         "tie_word_embeddings is true, but lm_head.weight differs from the embedding; give model.embed_tokens.weight "
@@ -121,7 +122,7 @@ Checkpoint::Checkpoint(std::unique_ptr<TensorSource> some, const ModelSpec& mode
       if (is_tied && (across_parts != nullptr || directory.find(kHeadName) != nullptr)) {
         (across_parts == nullptr ? own : *across_parts).note(stored);
       }
-      if (!is_tied || stored.name != kHeadName) {
+      if (!is_tied || plain_name(stored.name) != kHeadName) {
         tensors_.push_back(stored);
       }
     }

@@ -35,24 +35,24 @@ StoredArray FoundEntry::checked(std::span<const Dtype> dtypes, std::span<const S
   if (entry->bytes != bytes) {
     file->throw_damaged(std::format("{} has {} bytes where its shape needs {}", entry->name, entry->bytes, bytes));
   }
-  return {entry->name, file, entry->offset, *dtype, bytes, bytes};
+  return {entry->name, file, entry->offset, *dtype, bytes};
 }
 
 void Directory::add(const TensorSource& file) {
   for (const TensorSource::Entry& entry : file.entries()) {
-    if (const auto [earlier, fresh] = entries_.try_emplace(entry.name, &file, &entry); !fresh) {
+    if (const auto [earlier, fresh] = entries_.try_emplace(plain_name(entry.name), &file, &entry); !fresh) {
       file.throw_damaged(std::format("{} is also in {}", entry.name, earlier->second.file->name()));
     }
   }
 }
 
 const FoundEntry* Directory::find(std::string_view name) const {
-  const auto found = entries_.find(name);
+  const auto found = entries_.find(std::string(name));
   return found == entries_.end() ? nullptr : &found->second;
 }
 
 const FoundEntry* Directory::take(std::string_view name) {
-  const auto found = entries_.find(name);
+  const auto found = entries_.find(std::string(name));
   if (found == entries_.end()) {
     return nullptr;
   }

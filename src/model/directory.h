@@ -1,7 +1,8 @@
-// The entries of a checkpoint's files by name, and which of them the model has taken.
+// The entries of a checkpoint's files by their plain names, and which of them the model has taken.
 #pragma once
 
 #include <span>
+#include <string>
 #include <string_view>
 #include <unordered_map>
 #include <vector>
@@ -37,7 +38,7 @@ class Directory {
   [[nodiscard]] std::vector<std::string_view> unused() const;
 
  private:
-  std::unordered_map<std::string_view, FoundEntry> entries_;
+  std::unordered_map<std::string, FoundEntry> entries_;
 };
 
 }  // namespace moebius

@@ -1,58 +1,55 @@
-// What sets one family of models apart from another: how its config and its checkpoints spell things.
+// What sets one family of models apart from another: how its config and its checkpoints spell things. Each file of
+// families/ describes one, and includes only this.
 #pragma once
 
 #include <cstdint>
 #include <string_view>
 #include <vector>
 
+#include "model/config.h"
+#include "model/readers/feed_forward.h"
+#include "model/readers/mixers.h"
+#include "model/tensors.h"
+
 namespace moebius {
 
-// One way to store a layer's experts. Names follow "model.layers.N.".
-struct ExpertForm {
-  // Fused: `gate` is [experts][2 * width][hidden], each expert's gate rows before its up rows, and `down` is
-  // [experts][hidden][width]. Otherwise each name has "{}" for the expert's number.
-  std::string_view gate;
-  std::string_view up;  // empty when fused
-  std::string_view down;
+// A tensor of a checkpoint, and the roles whose rows it holds.
+struct Holder {
+  // The roles take turns, with so many of their rows at a time.
+  enum class Turn : std::uint8_t { kAllRows, kKeyHead, kRow };
 
-  [[nodiscard]] bool fused() const { return up.empty(); }
+  // After "model.layers.N.". With "{}" for its number it is one expert's, and otherwise it stacks all of them.
+  std::string_view name;
+  std::vector<Role> roles;
+  Turn turn = Turn::kAllRows;
+  bool transposed = false;
 };
-
-// A flag of config.json, or, without a key, the same for the whole family.
-struct Setting {
-  std::string_view key;
-  bool fixed = false;
-};
-
-struct ExpertFamily {
-  std::string_view width_key;                        // empty in a dense family
-  std::string_view count_key = "num_local_experts";  // wins where a config has both spellings
-  std::string_view shared_width_key;                 // empty without a shared expert
-  Setting renormalize;                               // the chosen experts' weights sum to 1
-  bool among_dense_layers = false;                   // as mlp_only_layers and decoder_sparse_step say
-
-  // Every weight name in use, the published checkpoints' first.
-  std::vector<std::string_view> routers;
-  std::vector<ExpertForm> forms;
-};
-
-// RMSNorm on queries and on keys.
-enum class HeadNorms : std::uint8_t { kNone, kEachHead, kAcrossHeads };
 
 struct Family {
-  std::string_view model_type;
-  std::string_view architecture;  // transformers' class for generating text
-  std::string_view defaults;      // a JSON object: what transformers assumes where config.json is silent
-  HeadNorms head_norms = HeadNorms::kNone;
-  Setting qkv_bias;
-  Setting output_bias;
-  bool has_window_switch = false;  // sliding_window counts only if use_sliding_window is true
-  bool has_layer_types = false;    // its config always makes that list
-  bool multipliers = false;        // on embeddings, attention scores, residual branches and logits
-  ExpertFamily experts;
+  std::string_view model_type;                  // its file's name
+  std::vector<std::string_view> architectures;  // the classes that generate text
+  // What the model_type of a text_config may be, where the language model comes with a vision tower.
+  std::vector<std::string_view> text_types;
+  bool has_own_code = false;  // its makers publish it with an auto_map, to code that computes what transformers does
+
+  std::string_view defaults = "{}";  // what transformers assumes where config.json is silent
+  // Keys that mean the same. Where a config has several, the earliest wins.
+  std::vector<std::vector<std::string_view>> synonyms = {{"num_local_experts", "num_experts"}};
+  // Gives the model its mixers and experts. It has the sizes that all families read alike.
+  void (*read)(const Config& config, ModelSpec& model) = nullptr;
+
+  // For the roles that do not have their usual names: every name in use, the published checkpoints' first.
+  std::vector<Holder> names;
+  std::vector<std::string_view> shared_experts = {"mlp.shared_experts."};
 };
 
 // Throws an Error that lists the families there are.
 const Family& find_family(std::string_view model_type);
+
+namespace families {
+#define MOEBIUS_FAMILY(name) Family name();
+#include "families.inc"
+#undef MOEBIUS_FAMILY
+}  // namespace families
 
 }  // namespace moebius

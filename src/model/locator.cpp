@@ -6,11 +6,33 @@
 #include "base/error.h"
 #include "model/quantized/names.h"
 #include "model/quantized/parts.h"
+#include "model/quantized/widened.h"
 
 namespace moebius {
 
+namespace {
+
+// `all` is the whole entry.
+StoredTensor slice_values(const StoredArray& all, const Tensor& tensor, const WeightName& weight) {
+  StoredTensor stored{all, tensor, tensor.transposed != weight.transposed};
+  const int inputs = tensor.transposed ? tensor.rows : tensor.columns;
+  stored.narrow(weight.stacked, weight.index, weight.transposed ? inputs : weight.rows, weight.slice, weight.rows,
+                weight.transposed);
+  return stored;
+}
+
+StoredTensor slice_widened(const StoredTensor& quantized, const Tensor& tensor, const WeightName& weight) {
+  const std::shared_ptr<const TensorSource> values = widen(quantized);
+  StoredTensor stored = slice_values(
+      {quantized.name, values.get(), 0, Dtype::kBf16, sizeof(Bf16) * quantized.elements()}, tensor, weight);
+  stored.own_file = values;
+  return stored;
+}
+
+}  // namespace
+
 std::vector<StoredTensor> Locator::locate(const Tensor& tensor) {
-  const bool has_spelling = find_spelling(model_.dialect.method, tensor.format.encoding) != nullptr;
+  const bool has_spelling = find_spelling(model_.dialect.method, stored_format_of(model_, tensor).encoding) != nullptr;
   std::vector<StoredTensor> copies;
   for (const WeightName& weight : weight_names(model_, tensor)) {
     if (const auto stored = has_spelling ? locate_quantized(tensor, weight) : locate_values(tensor, weight)) {
@@ -35,16 +57,13 @@ std::optional<StoredTensor> Locator::locate_values(const Tensor& tensor, const W
                     "loads; give it as the model's checkpoint has it",
                     weight.name, describe(tensor.format)));
   }
-  StoredTensor stored{found->checked(kFloatDtypes, std::array{weight.shape}, "the config"), tensor, tensor.transposed};
-  stored.offset += element_bytes(stored.dtype) * weight.index * stored.elements();
-  stored.line_bytes = stored.line_stride =
-      element_bytes(stored.dtype) * (stored.transposed ? tensor.rows : tensor.columns);
-  return stored;
+  return slice_values(found->checked(kFloatDtypes, std::array{weight.shape}, "the config"), tensor, weight);
 }
 
 std::optional<StoredTensor> Locator::locate_quantized(const Tensor& tensor, const WeightName& weight) {
-  take_redundant_parts(directory_, model_, tensor, weight, checks_);
-  const QuantizedParts parts(directory_, model_.dialect, tensor, weight);
+  const auto [coded, coded_name] = as_stored(tensor, stored_format_of(model_, tensor), weight);
+  take_redundant_parts(directory_, model_, coded, coded_name, checks_);
+  const QuantizedParts parts(directory_, model_, coded, coded_name);
   const std::vector<const FoundEntry*> present = parts.present();
   if (present.empty()) {
     return locate_values(tensor, weight);
@@ -60,7 +79,10 @@ std::optional<StoredTensor> Locator::locate_quantized(const Tensor& tensor, cons
       missing.empty() ? waiting_->release(part->entry->name) : waiting_->hold(*part, missing);
     }
   }
-  return missing.empty() ? std::optional(parts.checked()) : std::nullopt;
+  if (!missing.empty()) {
+    return std::nullopt;
+  }
+  return is_widened(tensor.role) ? slice_widened(parts.checked(), tensor, weight) : parts.checked();
 }
 
 }  // namespace moebius

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cctype>
 #include <format>
+#include <nlohmann/json.hpp>
 #include <string>
 #include <string_view>
 
@@ -20,13 +21,8 @@ bool names_class(const nlohmann::json& given, std::string_view wanted) {
   return std::ranges::equal(name, wanted, {}, lower, lower);
 }
 
-// A window that no request can outgrow changes nothing.
-bool can_be_outgrown(const Config& config, std::string_view key, int max_positions) {
-  return !config.has(key) || !config.at(key).is_number() || config.at(key) < max_positions;
-}
-
 void refuse_window(const Config& config, std::string_view key, std::string_view feature, int max_positions) {
-  if (config.has(key) && can_be_outgrown(config, key, max_positions)) {
+  if (!config.was_asked(key) && config.has(key) && can_be_outgrown(config, key, max_positions)) {
     throw Error(
         std::format("config.json: {0} is {1}, and {2} is not supported; keep requests within the window with "
                     "--hf-overrides '{{\"max_position_embeddings\": {1}}}'",
@@ -36,23 +32,29 @@ void refuse_window(const Config& config, std::string_view key, std::string_view 
 
 }  // namespace
 
+bool can_be_outgrown(const Config& config, std::string_view key, int max_positions) {
+  return !config.has(key) || !config.at(key).is_number() || config.at(key) < max_positions;
+}
+
 void refuse_other_architectures(const Config& config, const Family& family) {
   if (config.has("architectures")) {
     const nlohmann::json& names = config.at("architectures");
-    const auto is_ours = [&](const nlohmann::json& name) { return names_class(name, family.architecture); };
+    const auto is_ours = [&](const nlohmann::json& name) {
+      return std::ranges::any_of(family.architectures, [&](std::string_view own) { return names_class(name, own); });
+    };
     if (!names.empty() && std::ranges::none_of(names, is_ours)) {
       throw Error(
           std::format("config.json: architectures is {}, and of model_type {} only {} is supported; if it computes "
                       "the same, start with --hf-overrides '{{\"architectures\": null}}'",
-                      names.dump(), family.model_type, family.architecture));
+                      names.dump(), family.model_type, family.architectures.front()));
     }
   }
   for (const char* loader : {"AutoModelForCausalLM", "AutoConfig"}) {
-    if (config.has("auto_map") && config.at("auto_map").contains(loader)) {
+    if (config.has("auto_map") && !family.has_own_code && config.at("auto_map").contains(loader)) {
       throw Error(
           std::format("config.json: auto_map gives {} the model's own code, which is not run here; if that computes "
                       "the same as {}, start with --hf-overrides '{{\"auto_map\": null}}'",
-                      loader, family.architecture));
+                      loader, family.architectures.front()));
     }
   }
   config.refuse_unless("is_encoder_decoder", false, "an encoder");
@@ -60,9 +62,13 @@ void refuse_other_architectures(const Config& config, const Family& family) {
   config.refuse_unless("transformers_weights", "model.safetensors", "another name for the weights' file");
 }
 
-void refuse_unsupported_settings(const Config& config) {
-  config.refuse_unless("kv_lora_rank", nullptr, "latent attention");
-  config.refuse_unless("partial_rotary_factor", 1, "RoPE on part of a head");
+void refuse_unread_settings(const Config& config, const ModelSpec& model) {
+  if (!config.was_asked("kv_lora_rank")) {
+    config.refuse_unless("kv_lora_rank", nullptr, "latent attention");
+  }
+  if (!config.was_asked("partial_rotary_factor")) {
+    config.refuse_unless("partial_rotary_factor", 1, "RoPE on part of a head");
+  }
   config.refuse_unless("clip_qkv", nullptr, "clipping queries, keys and values");
   config.refuse_unless("dual_chunk_attention_config", nullptr, "dual chunk attention");
   config.refuse_unless("num_kv_shared_layers", 0, "sharing KV between layers");
@@ -72,25 +78,13 @@ void refuse_unsupported_settings(const Config& config) {
   config.refuse_unless("is_causal", true, "attention to later tokens");
   config.refuse_null("hidden_act");
   config.refuse_unless("hidden_act", "silu", "an activation other than SiLU");
-}
-
-void refuse_windows(const Config& config, const Family& family, int max_positions) {
-  if (config.has("layer_types")) {
-    for (const nlohmann::json& type : config.at("layer_types")) {
-      if (type != "full_attention") {
-        throw Error(std::format(
-            "config.json: layer_types has {}, and only full_attention is supported; use a checkpoint without it",
-            type.dump()));
-      }
+  if (!config.was_asked("layer_types")) {
+    require_each_layer(config, model, "layer_types", {"full_attention"});
+    if (!config.has("layer_types")) {  // transformers' cache then goes by this key, though the model does not
+      refuse_window(config, "attention_chunk_size", "chunked attention", model.max_positions);
     }
-  } else if (!family.has_layer_types) {  // transformers' cache then goes by this key, though the model does not
-    refuse_window(config, "attention_chunk_size", "chunked attention", max_positions);
   }
-  if (!family.has_window_switch) {
-    refuse_window(config, "sliding_window", "sliding-window attention", max_positions);
-  } else if (can_be_outgrown(config, "sliding_window", max_positions)) {
-    config.refuse_unless("use_sliding_window", false, "sliding-window attention");
-  }
+  refuse_window(config, "sliding_window", "sliding-window attention", model.max_positions);
 }
 
 }  // namespace moebius

@@ -8,7 +8,10 @@ namespace moebius {
 
 // Each throws an Error that names the setting.
 void refuse_other_architectures(const Config& config, const Family& family);
-void refuse_unsupported_settings(const Config& config);
-void refuse_windows(const Config& config, const Family& family, int max_positions);
+// After the family has read its own.
+void refuse_unread_settings(const Config& config, const ModelSpec& model);
+
+// A window that no request can outgrow changes nothing.
+bool can_be_outgrown(const Config& config, std::string_view key, int max_positions);
 
 }  // namespace moebius

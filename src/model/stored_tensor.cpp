@@ -34,7 +34,7 @@ void convert_each(std::span<std::byte> data, Widen widen) {
 std::span<const Bf16> read_values(const StoredTensor& stored, std::size_t first, std::size_t count,
                                   std::vector<std::byte>& buffer) {
   buffer.resize(count * element_bytes(stored.dtype));
-  stored.file->read(stored.offset + (first * element_bytes(stored.dtype)), buffer);
+  stored.read(first * element_bytes(stored.dtype), buffer);
   return convert_to_bf16(buffer, stored.dtype);
 }
 
@@ -58,13 +58,18 @@ bool is_cut_by_columns(const StoredTensor& stored) {
 TensorPiece piece_of(const StoredTensor& stored, Range part) {
   const Range rows{0, stored.tensor.rows};
   const Range columns{0, stored.tensor.columns};
-  if (!is_cut_by_columns(stored)) {
-    const Range lines = stored.transposed ? columns : part;
-    return {&stored, part, columns, stored.offset_of(lines), stored.bytes_of(lines)};
-  }
-  const int to_a_line = stored.spelling->order == CodeOrder::kGptqWords ? 8 : 1;
-  const Range lines{part.first / to_a_line, ceil_div(part.count, to_a_line)};
-  return {&stored, rows, part, stored.offset_of(lines), stored.bytes_of(lines)};
+  const bool by_columns = is_cut_by_columns(stored);
+  const int to_a_line = by_columns && stored.spelling->order == CodeOrder::kGptqWords ? 8 : 1;
+  const Range lines = stored.transposed ? columns : Range{part.first / to_a_line, ceil_div(part.count, to_a_line)};
+  const std::size_t first = lines.first * stored.line_bytes;
+  const std::size_t bytes = lines.count * stored.line_bytes;
+  return {.stored = &stored,
+          .rows = by_columns ? rows : part,
+          .columns = by_columns ? part : columns,
+          .offset = stored.offset_of(first),
+          .bytes = stored.span_of(first, bytes),
+          .first = first,
+          .own_bytes = bytes};
 }
 
 }  // namespace
@@ -74,14 +79,49 @@ std::string_view name_of(Dtype dtype) {
   return kNames.at(static_cast<std::size_t>(dtype));
 }
 
-std::vector<std::byte> StoredArray::read(Range lines) const {
-  std::vector<std::byte> bytes(bytes_of(lines));
-  file->read(offset_of(lines), bytes);
-  for (int line = 1; line < lines.count && line_stride > line_bytes; ++line) {
-    std::memmove(&bytes[line * line_bytes], &bytes[line * line_stride], line_bytes);
+void StoredArray::gather(std::size_t first, const std::byte* spanned, std::span<std::byte> target) const {
+  std::size_t run = run_bytes == 0 ? target.size() : run_bytes - (first % run_bytes);
+  for (std::size_t done = 0; done < target.size(); run = run_bytes) {
+    const std::size_t bytes = std::min(run, target.size() - done);
+    if (bytes == sizeof(Bf16)) {  // a transposed matrix whose rows alternate; a constant size needs no call
+      std::memcpy(&target[done], spanned, sizeof(Bf16));
+    } else {
+      std::memcpy(&target[done], spanned, bytes);
+    }
+    done += bytes;
+    spanned += done < target.size() ? bytes + run_stride - run_bytes : 0;
   }
-  bytes.erase(bytes.begin() + static_cast<std::ptrdiff_t>(lines.count * line_bytes), bytes.end());
+}
+
+void StoredArray::read(std::size_t first, std::span<std::byte> target) const {
+  if (span_of(first, target.size()) == target.size()) {
+    file->read(offset_of(first), target);
+    return;
+  }
+  std::vector<std::byte> spanned(span_of(first, target.size()));
+  file->read(offset_of(first), spanned);
+  gather(first, spanned.data(), target);
+}
+
+std::vector<std::byte> StoredArray::read(Range lines) const {
+  std::vector<std::byte> bytes(lines.count * line_bytes);
+  read(lines.first * line_bytes, bytes);
   return bytes;
+}
+
+void StoredArray::narrow(int matrices, int index, std::size_t lines, const RowSlice& slice, std::size_t items,
+                         bool within_lines) {
+  const std::size_t matrix_bytes = line_bytes / std::max(matrices, 1);
+  offset += index * matrix_bytes;
+  line_bytes = matrix_bytes / lines;
+  if (slice.is_whole()) {
+    return;
+  }
+  const std::size_t item_bytes = within_lines ? line_bytes / items : line_bytes;
+  offset += slice.first * item_bytes;
+  run_bytes = slice.run * item_bytes;
+  run_stride = slice.period * item_bytes;
+  line_bytes = within_lines ? line_bytes / slice.period * slice.run : line_bytes;
 }
 
 TensorPiece whole_piece(const StoredTensor& stored) {
@@ -91,13 +131,18 @@ TensorPiece whole_piece(const StoredTensor& stored) {
 // Transposed values stay whole, since their rows are not together. No cut goes through a band, a run or a block.
 std::vector<TensorPiece> cut_into_pieces(const StoredTensor& stored, std::size_t most_bytes) {
   const TensorPiece whole = whole_piece(stored);
-  if (stored.transposed || whole.bytes <= most_bytes) {
-    return {whole};
-  }
   const Format& format = stored.tensor.format;
   const int size = is_cut_by_columns(stored) ? whole.columns.count : whole.rows.count;
   const int unit = format.encoding == Encoding::kFp8Block ? format.group : (format.is_quantized() ? kLongestRun : 1);
-  const int step = unit * std::max(1, static_cast<int>(most_bytes / (unit * ceil_div(whole.bytes, size))));
+  if (stored.transposed || whole.bytes <= most_bytes) {
+    return {whole};
+  }
+  int step = unit * std::max(1, static_cast<int>(most_bytes / (unit * ceil_div(whole.bytes, size))));
+  // Long runs are read one by one, and so without what lies between them.
+  if (const int run = static_cast<int>(stored.run_bytes / stored.line_bytes);
+      run >= kLongestRun && run < size && run % unit == 0 && stored.run_bytes <= most_bytes) {
+    step = run;
+  }
   std::vector<TensorPiece> pieces;
   for (int first = 0; first < size; first += step) {
     pieces.push_back(piece_of(stored, {first, std::min(step, size - first)}));
@@ -112,6 +157,18 @@ std::span<Bf16> convert_to_bf16(std::span<std::byte> data, Dtype dtype) {
     convert_each<float>(data, std::identity());
   }
   return {reinterpret_cast<Bf16*>(data.data()), data.size() / element_bytes(dtype)};
+}
+
+void convert_to_fp32(std::span<const std::byte> data, Dtype dtype, std::span<float> values) {
+  if (dtype == Dtype::kFp32) {
+    std::memcpy(values.data(), data.data(), data.size());
+    return;
+  }
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    std::uint16_t bits = 0;
+    std::memcpy(&bits, &data[i * sizeof(bits)], sizeof(bits));
+    values[i] = dtype == Dtype::kFp16 ? from_fp16(bits) : to_float(Bf16{bits});
+  }
 }
 
 void require_finite(const StoredTensor& stored, std::span<const Bf16> values) {
@@ -158,9 +215,9 @@ std::size_t digest_of(const StoredTensor& stored) {
 std::string sample_of(const StoredTensor& stored) {
   constexpr std::size_t kElements = 128;
   if (stored.spelling != nullptr) {
-    const std::size_t bytes = whole_piece(stored).bytes;
+    const std::size_t bytes = whole_piece(stored).own_bytes;
     std::string codes(std::min(2 * kElements, bytes), '\0');
-    stored.file->read(stored.offset + ((bytes - codes.size()) / 2), std::as_writable_bytes(std::span(codes)));
+    stored.read((bytes - codes.size()) / 2, std::as_writable_bytes(std::span(codes)));
     return codes;
   }
   const std::size_t count = std::min(kElements, stored.elements());

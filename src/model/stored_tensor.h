@@ -4,6 +4,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string>
 #include <string_view>
@@ -31,21 +32,37 @@ constexpr std::size_t element_bytes(Dtype dtype) {
 
 // From one of kFloatDtypes. Rewrites `data` in place, and returns the start of it.
 std::span<Bf16> convert_to_bf16(std::span<std::byte> data, Dtype dtype);
+// The same, exactly, and leaving `data` as it is.
+void convert_to_fp32(std::span<const std::byte> data, Dtype dtype, std::span<float> values);
 
-// Lines of elements in one file. They touch, unless another matrix's lie between them.
+struct RowSlice;
+
+// Lines of elements in one file. Its bytes lie there in runs, between which other matrices may have theirs. Lines and
+// `first` count only its own bytes.
 struct StoredArray {
   std::string_view name;               // of its entry in `file`
   const TensorSource* file = nullptr;  // null if there is no such array
   std::uint64_t offset = 0;
   Dtype dtype = Dtype::kBf16;
   std::size_t line_bytes = 0;
-  std::size_t line_stride = 0;
+  std::size_t run_bytes = 0;  // 0 if there are no gaps
+  std::size_t run_stride = 0;
 
-  [[nodiscard]] std::uint64_t offset_of(Range lines) const { return offset + (lines.first * line_stride); }
-  // From the start of the first to the end of the last.
-  [[nodiscard]] std::size_t bytes_of(Range lines) const { return ((lines.count - 1) * line_stride) + line_bytes; }
-  // Without gaps.
+  [[nodiscard]] std::uint64_t offset_of(std::size_t first) const {
+    return offset + (run_bytes == 0 ? first : (first / run_bytes * run_stride) + (first % run_bytes));
+  }
+  // With the gaps.
+  [[nodiscard]] std::size_t span_of(std::size_t first, std::size_t bytes) const {
+    return offset_of(first + bytes - 1) + 1 - offset_of(first);
+  }
+  // `spanned` has the file's bytes from offset_of(first) on.
+  void gather(std::size_t first, const std::byte* spanned, std::span<std::byte> target) const;
+  void read(std::size_t first, std::span<std::byte> target) const;
   [[nodiscard]] std::vector<std::byte> read(Range lines) const;
+
+  // Narrows an array of one line to matrix `index` of `matrices`, which has `lines`. `slice` counts `items`, which are
+  // those lines, or else the parts of each.
+  void narrow(int matrices, int index, std::size_t lines, const RowSlice& slice, std::size_t items, bool within_lines);
 };
 
 struct TensorSpelling;
@@ -60,6 +77,9 @@ struct StoredTensor : StoredArray {
   StoredArray scales;
   StoredArray zeros;
   StoredArray global;
+  int block_period = 0;  // rows after which FP8's blocks start afresh, if they do
+
+  std::shared_ptr<const TensorSource> own_file;  // if `file` is none of the checkpoint's
 
   [[nodiscard]] std::size_t elements() const { return static_cast<std::size_t>(tensor.rows) * tensor.columns; }
 };
@@ -71,6 +91,8 @@ struct TensorPiece {
   Range columns;
   std::uint64_t offset = 0;
   std::size_t bytes = 0;
+  std::size_t first = 0;  // the same among the tensor's own bytes, which have no gaps
+  std::size_t own_bytes = 0;
 };
 
 // The whole tensor as one.

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include "model/quantized/widened.h"
+
 namespace moebius {
 namespace {
 
@@ -186,7 +188,7 @@ std::span<const TensorKind> tensor_kinds() { return kKinds; }
 const TensorKind& tensor_kind(Role role) { return *std::ranges::find(kKinds, role, &TensorKind::role); }
 
 Format format_of(const ModelSpec& model, Role role, int layer) {
-  return model.formats.empty() ? Format{} : model.formats[(layer * kRoles) + static_cast<std::size_t>(role)];
+  return is_widened(role) ? Format{} : stored_format_of(model, {.role = role, .layer = layer});
 }
 
 void set_format(ModelSpec& model, Role role, int layer, const Format& format) {

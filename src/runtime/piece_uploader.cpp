@@ -13,16 +13,17 @@ namespace {
 void transpose(const Bf16* source, Bf16* target, std::size_t rows, std::size_t columns) {
   constexpr std::size_t kTile = 32;
   std::array<std::array<Bf16, kTile>, kTile> tile;
-  for (std::size_t column = 0; column < columns; column += kTile) {  // a hidden size: a multiple of the tile
+  for (std::size_t column = 0; column < columns; column += kTile) {
+    const std::size_t width = std::min(kTile, columns - column);
     for (std::size_t row = 0; row < rows; row += kTile) {
       const std::size_t height = std::min(kTile, rows - row);
-      for (std::size_t c = 0; c < kTile; ++c) {
+      for (std::size_t c = 0; c < width; ++c) {
         for (std::size_t r = 0; r < height; ++r) {
           tile[r][c] = source[((column + c) * rows) + row + r];
         }
       }
       for (std::size_t r = 0; r < height; ++r) {
-        std::ranges::copy(tile[r], target + ((row + r) * columns) + column);
+        std::copy_n(tile[r].begin(), width, target + ((row + r) * columns) + column);
       }
     }
   }
@@ -88,7 +89,8 @@ std::optional<Share> overlap_of(const TensorPiece& piece, const Share& share) {
 
 std::size_t rearranged_bytes(const TensorPiece& piece, const Placement& placement, const Share& part) {
   if (!piece.stored->tensor.format.is_quantized()) {
-    return sizeof(Bf16) * piece.rows.count * piece.columns.count;
+    const bool is_fp32 = tensor_kind(piece.stored->tensor.role).is_fp32();
+    return (is_fp32 ? sizeof(float) : sizeof(Bf16)) * piece.rows.count * piece.columns.count;
   }
   std::size_t bytes = 0;
   for (const PlanePart& plane : plane_parts(piece, placement, part)) {
@@ -99,19 +101,34 @@ std::size_t rearranged_bytes(const TensorPiece& piece, const Placement& placemen
 
 void PieceUploader::start(const TensorPiece& piece, std::span<std::byte> bytes, std::optional<float> largest) {
   const StoredTensor& stored = *piece.stored;
+  const bool has_gaps = piece.own_bytes < piece.bytes;
+  if (has_gaps) {  // they may be another piece's, and so stay as they are
+    gathered_.resize(piece.own_bytes);
+    stored.gather(piece.first, bytes.data(), gathered_);
+    bytes = gathered_;
+  }
   if (stored.spelling != nullptr) {
     read_piece(piece, bytes, quantized_);
     start_quantized(piece);
     return;
   }
-  const std::span<const Bf16> values = convert_to_bf16(bytes, stored.dtype);
-  require_finite(stored, values);
-  if (stored.tensor.format.is_quantized()) {
-    quantize_piece(piece, values, largest, quantized_);
-    start_quantized(piece);
-  } else {
-    start_values(piece, values.data());
+  if (tensor_kind(stored.tensor.role).is_fp32()) {
+    start_floats(piece, bytes);
+    return;
   }
+  std::span<const Bf16> values = convert_to_bf16(bytes, stored.dtype);
+  require_finite(stored, values);
+  if (!stored.tensor.format.is_quantized()) {
+    start_values(piece, values.data(), !has_gaps);
+    return;
+  }
+  if (stored.transposed) {
+    turned_.resize(values.size());
+    transpose(values.data(), turned_.data(), piece.rows.count, piece.columns.count);
+    values = turned_;
+  }
+  quantize_piece(piece, values, largest, quantized_);
+  start_quantized(piece);
 }
 
 void PieceUploader::wait() {
@@ -131,13 +148,14 @@ std::byte* PieceUploader::take_room(std::size_t bytes) {
   return room;
 }
 
-void PieceUploader::start_values(const TensorPiece& piece, const Bf16* values) {
+void PieceUploader::start_values(const TensorPiece& piece, const Bf16* values, bool stay) {
   const std::ptrdiff_t all_columns = piece.columns.count;
   const auto take_values = [&](std::size_t count) { return reinterpret_cast<Bf16*>(take_room(count * sizeof(Bf16))); };
   if (piece.stored->transposed) {
     Bf16* turned = take_values(piece.stored->elements());
     transpose(values, turned, piece.rows.count, all_columns);
     values = turned;
+    stay = true;
   }
   for (int rank = backend_.local_ranks().first; rank < backend_.local_ranks().end(); ++rank) {
     const Placement placement = place_tensor(deployment_, piece.stored->tensor, rank, layout_);
@@ -148,7 +166,7 @@ void PieceUploader::start_values(const TensorPiece& piece, const Bf16* values) {
     const std::ptrdiff_t rows = part->rows.count;
     const std::ptrdiff_t columns = part->columns.count;
     const Bf16* source = values + ((part->rows.first - piece.rows.first) * all_columns) + part->columns.first;
-    if (columns < all_columns) {  // no such tensor is transposed
+    if (columns < all_columns || !stay) {  // no such tensor is transposed
       Bf16* packed = take_values(rows * columns);
       for (std::ptrdiff_t row = 0; row < rows; ++row) {
         std::copy_n(source + (row * all_columns), columns, packed + (row * columns));
@@ -162,6 +180,19 @@ void PieceUploader::start_values(const TensorPiece& piece, const Bf16* values) {
       device.upload(target + ((part->rows.first - placement.share.rows.first + row) * placement.stride),
                     source + (row * columns), rows_at_once * columns * sizeof(Bf16));
     }
+  }
+}
+
+// Such a tensor is one short row, which every rank has whole.
+void PieceUploader::start_floats(const TensorPiece& piece, std::span<std::byte> bytes) {
+  const StoredTensor& stored = *piece.stored;
+  const std::span floats(reinterpret_cast<float*>(take_room(stored.elements() * sizeof(float))), stored.elements());
+  convert_to_fp32(bytes, stored.dtype, floats);
+  require_finite(stored, convert_to_bf16(bytes, stored.dtype));
+  for (int rank = backend_.local_ranks().first; rank < backend_.local_ranks().end(); ++rank) {
+    Device& device = backend_.device(rank);
+    const Placement placement = place_tensor(deployment_, stored.tensor, rank, layout_);
+    device.upload(&device.arena()[placement.offsets[0]], floats.data(), floats.size_bytes());
   }
 }
 

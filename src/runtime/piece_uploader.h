@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <optional>
 #include <span>
+#include <vector>
 
 #include "layout/placement.h"
 #include "model/quantized/piece.h"
@@ -35,7 +36,9 @@ class PieceUploader {
  private:
   // Valid until the next call.
   std::byte* take_room(std::size_t bytes);
-  void start_values(const TensorPiece& piece, const Bf16* values);
+  // `values` are in a HostArray if they `stay` until the next wait.
+  void start_values(const TensorPiece& piece, const Bf16* values, bool stay);
+  void start_floats(const TensorPiece& piece, std::span<std::byte> bytes);
   void start_quantized(const TensorPiece& piece);
 
   const Deployment& deployment_;
@@ -45,6 +48,8 @@ class PieceUploader {
   std::size_t room_bytes_;
   std::size_t taken_bytes_ = 0;
   QuantizedPiece quantized_;
+  std::vector<std::byte> gathered_;
+  std::vector<Bf16> turned_;
 };
 
 }  // namespace moebius

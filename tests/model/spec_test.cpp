@@ -108,8 +108,8 @@ TEST(Spec, AWindowIsRefusedOnlyIfARequestCanOutgrowIt) {
 TEST(Spec, RefusesByName) {
   const std::string deep = R"({"a": )" + std::string(100'000, '[') + std::string(100'000, ']') + "}";
   const std::vector<std::pair<std::string, std::string>> cases = {
-      {R"({"model_type": "gpt2"})", "granitemoe, mixtral"},
-      {R"({"model_type": "deepseek_v3", "kv_lora_rank": 512, "quantization_config": {}})", "\"deepseek_v3\" is not"},
+      {R"({"model_type": "gpt2"})", "llama, mimo_v2_flash, minimax_m2"},
+      {R"({"model_type": "deepseek_v4", "kv_lora_rank": 512, "quantization_config": {}})", "\"deepseek_v4\" is not"},
       {R"({"kv_lora_rank": 512})", "latent attention"},
       {R"({"head_dim": 96, "quantization_config": {}})", "head_dim"},
       {R"({"architectures": ["Qwen3MoeForSequenceClassification"]})", "only Qwen3MoeForCausalLM is"},

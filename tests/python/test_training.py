@@ -94,7 +94,7 @@ def test_every_family_sleeps_and_takes_tensors(start, tmp_path, device, family):
         expected = scores(llm)
         llm.sleep(level=2)
         llm.wake()
-        llm.update_weights(model.named_parameters())
+        llm.update_weights(model.state_dict())
         assert scores(llm) == expected
 
 

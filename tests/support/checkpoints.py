@@ -12,117 +12,7 @@ from typing import Any
 
 import torch
 import transformers
-
-SMALL = {"num_hidden_layers": 3, "vocab_size": 515, "max_position_embeddings": 1024}
-# Scaling that shows within a short prompt.
-YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 64, "rope_theta": 1e4}
-LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-
-# Sizes are awkward on purpose: at 8 ranks the experts, the widths and the vocabulary all need padding, and KV heads
-# are replicated.
-TINY: dict[str, dict[str, Any]] = {
-    "qwen3_moe": {
-        "num_hidden_layers": 3,
-        "hidden_size": 128,
-        "num_attention_heads": 8,
-        "num_key_value_heads": 2,
-        "head_dim": 128,
-        "num_experts": 12,
-        "num_experts_per_tok": 4,
-        "moe_intermediate_size": 72,
-        "norm_topk_prob": True,
-        "vocab_size": 1000,
-        "max_position_embeddings": 1024,
-        "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
-    },
-    "granitemoe": {
-        "num_hidden_layers": 3,
-        "hidden_size": 512,
-        "num_attention_heads": 8,
-        "num_key_value_heads": 4,
-        "num_local_experts": 6,
-        "num_experts_per_tok": 3,
-        "intermediate_size": 40,
-        "vocab_size": 515,
-        "max_position_embeddings": 1024,
-        "rope_parameters": {"rope_type": "default", "rope_theta": 1.5e6},
-        "tie_word_embeddings": True,
-        "embedding_multiplier": 12.0,
-        "attention_multiplier": 0.015625,
-        "residual_multiplier": 0.22,
-        "logits_scaling": 6.0,
-    },
-    "mixtral": {
-        **SMALL,
-        "hidden_size": 128,
-        "num_attention_heads": 8,
-        "num_key_value_heads": 2,
-        "head_dim": 64,
-        "num_local_experts": 8,
-        "num_experts_per_tok": 2,
-        "intermediate_size": 200,
-    },
-    "olmoe": {
-        **SMALL,
-        "hidden_size": 512,
-        "num_attention_heads": 8,
-        "num_key_value_heads": 4,
-        "num_experts": 10,
-        "num_experts_per_tok": 4,
-        "intermediate_size": 24,
-    },
-    "qwen2_moe": {
-        **SMALL,
-        "hidden_size": 128,
-        "num_attention_heads": 8,
-        "num_key_value_heads": 8,
-        "head_dim": 64,
-        "num_experts": 15,
-        "num_experts_per_tok": 4,
-        "moe_intermediate_size": 44,
-        "shared_expert_intermediate_size": 300,
-        "mlp_only_layers": [1],
-        "intermediate_size": 704,
-    },
-    "llama": {
-        **SMALL,
-        "hidden_size": 192,
-        "num_attention_heads": 24,
-        "num_key_value_heads": 8,
-        "head_dim": 64,
-        "intermediate_size": 333,
-        "rope_parameters": LLAMA3,
-    },
-    "qwen3": {
-        **SMALL,
-        "hidden_size": 128,
-        "num_attention_heads": 8,
-        "num_key_value_heads": 4,
-        "intermediate_size": 576,
-        "tie_word_embeddings": True,
-        "rope_parameters": YARN,
-    },
-    "qwen2": {
-        **SMALL,
-        "hidden_size": 128,
-        "num_attention_heads": 14,
-        "num_key_value_heads": 2,
-        "head_dim": 64,
-        "intermediate_size": 192,
-    },
-}
-
-# Two layers of Qwen3-30B-A3B, to pass to make_model("qwen3_moe"). They take 3.7 GB.
-QWEN3_30B_WIDTH: dict[str, Any] = {
-    "num_hidden_layers": 2,
-    "hidden_size": 2048,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 4,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
-    "moe_intermediate_size": 768,
-    "vocab_size": 151936,
-}
+from configs import TINY as TINY
 
 
 @dataclasses.dataclass(frozen=True)
@@ -151,14 +41,22 @@ def mean_and_deviation(name: str, inputs: int, config: Any) -> tuple[float, floa
         return 0, embedding
     if name == "model.norm.weight":  # of random sign, or a tied head would only repeat its input
         return 0, 2 * unit * getattr(config, "logits_scaling", 1) / embedding
+    if name.endswith("e_score_correction_bias"):
+        return 0, 0.15
+    if name.endswith("sinks"):
+        return 4, 1
+    if name.endswith("A_log"):  # heads remember from a few tokens to a hundred
+        return -2.5, 1
     if name.endswith("bias"):
         return 0, 0.5
     if "q_norm" in name or "k_norm" in name:
         return sharpness, 0.2
     if "norm" in name:
         return 1, 0.2
-    if "q_proj" in name or "k_proj" in name:
+    if "q_proj" in name or "k_proj" in name or "q_b_proj" in name:
         return 0, sharpness * unit
+    if config.model_type == "gpt_oss" and ".experts." in name:  # large enough to be clamped
+        return 0, unit * (4 if "gate_up" in name else 1 / 8)
     if "o_proj" in name or "down_proj" in name:
         return 0, unit / getattr(config, "residual_multiplier", 1)
     if name.endswith(("gate.weight", "router.weight")):
@@ -173,18 +71,24 @@ def make_model(family: str, device: str = "cpu", **changes: Any) -> Any:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     generator = torch.Generator(device).manual_seed(0)
     with torch.no_grad():
-        for name, weight in model.named_parameters():
+        choice_biases = [(name, bias) for name, bias in model.named_buffers() if name.endswith("bias")]
+        for name, weight in [*model.named_parameters(), *choice_biases]:
             weight.normal_(*mean_and_deviation(name, weight.shape[-1], config), generator=generator)
+            if hasattr(config, "linear_num_key_heads") and "norm" in name and "linear_attn" not in name:
+                weight.sub_(1)  # these models add it back
+            weight.copy_(weight.bfloat16())
             weight.masked_fill_(weight.abs() < torch.finfo(torch.float16).tiny, 0)
     return model
 
 
 def respell_as_version_4(path: Path) -> None:
     config = json.loads(path.read_text())
-    rope = config.pop("rope_parameters")
-    config["rope_theta"] = rope.pop("rope_theta")
-    config["rope_scaling"] = None if rope["rope_type"] == "default" else {"type": rope.pop("rope_type"), **rope}
-    config.pop("layer_types", None)
+    if "rope_theta" in config["rope_parameters"]:  # version 4 had no settings for each type of layer
+        rope = config.pop("rope_parameters")
+        config |= {key: rope.pop(key) for key in ["rope_theta", "partial_rotary_factor"] if key in rope}
+        config["rope_scaling"] = None if rope["rope_type"] == "default" else {"type": rope.pop("rope_type"), **rope}
+    if len(set(config.get("layer_types", []))) == 1:
+        del config["layer_types"]
     config["torch_dtype"] = config.pop("dtype")
     if config["model_type"] == "qwen3_moe" and "num_local_experts" in config:
         config["num_experts"] = config.pop("num_local_experts")

@@ -11,6 +11,7 @@
 #include "base/error.h"
 #include "model/quantized/names.h"
 #include "model/quantized/parts.h"
+#include "model/quantized/widened.h"
 #include "model/safetensors.h"
 #include "model/weight_files.h"
 
@@ -78,7 +79,7 @@ class StoredFormats {
     const WeightName embedding = weight_names(model_, describe_tensor(model_, Role::kEmbedding)).front();
     for (const Format& format : formats_) {
       const Tensor tensor{.format = format};
-      if (const auto parts = QuantizedParts(directory_, model_.dialect, tensor, embedding).present(); !parts.empty()) {
+      if (const auto parts = QuantizedParts(directory_, model_, tensor, embedding).present(); !parts.empty()) {
         throw Error(std::format("tensor {} belongs to a quantized embedding, which is not supported",
                                 parts.front()->entry->name));
       }
@@ -103,9 +104,9 @@ class StoredFormats {
     std::ranges::stable_partition(formats, [&](const Format& format) { return format == ruled.format; });
     std::exception_ptr failure;
     bool is_about_codes = false;
-    for (Tensor tensor = ruled; const Format& format : formats) {
-      tensor.format = format;
-      QuantizedParts parts(directory_, model_.dialect, tensor, weight);
+    for (const Format& format : formats) {
+      const auto [tensor, name] = as_stored(ruled, format, weight);
+      QuantizedParts parts(directory_, model_, tensor, name);
       try {
         if (!parts.present().empty()) {
           return parts.exact_format();
@@ -133,7 +134,7 @@ class StoredFormats {
 void apply_rules(ModelSpec& model, const Quantization& quantization, const StoredFormats* stored) {
   model.dialect = quantization.dialect;
   for_each_linear(model, [&](Tensor tensor) {
-    tensor.format = quantization.format_for({module_of(model, tensor), tensor.role});
+    tensor.format = quantization.format_for(wrapped_names(model, module_of(model, tensor)), tensor.role);
     tensor.format = stored == nullptr ? tensor.format : stored->find_for_all(tensor);
     if (tensor.role == Role::kUp && tensor.format != format_of(model, Role::kGate, tensor.layer)) {
       throw_unlike_experts(model, describe_tensor(model, Role::kGate, tensor.layer), tensor);

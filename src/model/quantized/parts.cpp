@@ -60,8 +60,6 @@ std::uint64_t groups_in(const Tensor& tensor) {
   return tensor.format.group == 0 ? 1 : ceil_div(tensor.columns, tensor.format.group);
 }
 
-bool is_stacked(const WeightName& weight) { return weight.shape.size() == 3; }
-
 void require_plain_groups(const StoredArray& stored, const Tensor& tensor) {
   std::vector<std::int32_t> groups(tensor.columns);
   stored.file->read(stored.offset, std::as_writable_bytes(std::span(groups)));
@@ -77,6 +75,13 @@ void require_plain_groups(const StoredArray& stored, const Tensor& tensor) {
   }
 }
 
+bool has_bias(const ModelSpec& model, const Tensor& tensor) {
+  const Mixer& mixer = model.mixer(tensor.layer);
+  const bool projects_heads = tensor.role == Role::kQuery || tensor.role == Role::kKey || tensor.role == Role::kValue;
+  return (projects_heads && mixer.qkv_bias) || (tensor.role == Role::kOutput && mixer.output_bias) ||
+         (tensor.role == Role::kRouter && model.router_bias);
+}
+
 void require_no_bias(const StoredArray& stored) {
   std::vector<std::byte> bytes = stored.read({0, 1});
   if (largest_magnitude(convert_to_bf16(bytes, stored.dtype)) != 0.0F) {
@@ -86,14 +91,16 @@ void require_no_bias(const StoredArray& stored) {
 
 }  // namespace
 
-QuantizedParts::QuantizedParts(const Directory& directory, const Dialect& dialect, const Tensor& tensor,
+QuantizedParts::QuantizedParts(const Directory& directory, const ModelSpec& model, const Tensor& tensor,
                                const WeightName& weight)
-    : spelling_(*find_spelling(dialect.method, tensor.format.encoding)),
+    : spelling_(*find_spelling(model.dialect.method, tensor.format.encoding)),
       weight_(weight),
       tensor_(tensor),
-      may_be_asymmetric_(dialect.zero_points),
-      needs_zeros_(spelling_.is_transposed() || (dialect.zero_points && tensor.format.encoding == Encoding::kInt4Wide)),
-      rows_(weight.shape[weight.shape.size() - 2]),
+      may_be_asymmetric_(model.dialect.zero_points),
+      needs_zeros_(spelling_.is_transposed() ||
+                   (model.dialect.zero_points && tensor.format.encoding == Encoding::kInt4Wide)),
+      rows_(weight.rows),
+      head_size_(model.mixer(tensor.layer).head_size),
       codes_(directory.find(name_with(weight, spelling_.codes))) {
   const auto find = [&](std::string_view ending) {
     return ending.empty() ? nullptr : directory.find(name_with(weight, ending));
@@ -146,30 +153,43 @@ Format QuantizedParts::exact_format() {
   return tensor_.format;
 }
 
-// `shapes` are those of one expert's, and start with its lines.
-StoredArray QuantizedParts::slice(const FoundEntry& found, std::span<const Dtype> dtypes,
-                                  std::vector<Shape> shapes) const {
-  const std::uint64_t lines = shapes[0][0];
-  const std::uint64_t experts = is_stacked(weight_) ? weight_.shape[0] : 1;
-  const std::uint64_t matrices = rows_ / tensor_.rows;
-  if (is_stacked(weight_)) {
-    std::ranges::for_each(shapes, [&](Shape& shape) { shape.insert(shape.begin(), experts); });
+StoredArray QuantizedParts::slice(const FoundEntry& found, std::span<const Dtype> dtypes, std::vector<Shape> shapes,
+                                  int rows_each) const {
+  const std::uint64_t lines = shapes[0].front();
+  const std::uint64_t items = spelling_.is_transposed() ? shapes[0].back() : lines;
+  if (weight_.stacked > 0) {
+    std::ranges::for_each(shapes, [&](Shape& shape) { shape.insert(shape.begin(), weight_.stacked); });
   }
   StoredArray array = found.checked(dtypes, shapes, describe(tensor_.format));
-  const std::uint64_t expert_bytes = array.line_bytes / experts;
-  array.line_bytes = array.line_stride = expert_bytes / lines;
-  array.offset += weight_.index / matrices * expert_bytes;
+  RowSlice own = rows_each == 0 ? RowSlice{} : weight_.slice;
   if (spelling_.order == CodeOrder::kPairBlocks) {
-    array.offset += weight_.index % matrices * array.line_bytes;
-    array.line_stride *= matrices;
-  } else {
-    array.offset += weight_.index % matrices * (lines / matrices) * array.line_bytes;  // both have a lone line
+    own = {own.first / own.run, 1, own.period / own.run};
   }
+  if (!own.is_whole()) {
+    if (own.first % rows_each != 0 || own.run % rows_each != 0 || own.period % rows_each != 0) {
+      throw Error(std::format("tensor {} fuses matrices, which cannot be parted in {}; store the experts one by one",
+                              codes_->entry->name, describe(tensor_.format)));
+    }
+    own = {own.first / rows_each, own.run / rows_each, own.period / rows_each};
+  }
+  array.narrow(weight_.stacked, weight_.index, lines, own, items, spelling_.is_transposed());
   return array;
 }
 
 StoredArray QuantizedParts::checked_scalar(const FoundEntry& found) const {
-  return slice(found, kFloatDtypes, {{1}, {}, {1, 1}});
+  return slice(found, kFloatDtypes, {{1}, {}, {1, 1}}, 0);
+}
+
+// MiMo's keys were quantized a head at a time, and a head is a block and a half. Only the scales' number tells.
+int QuantizedParts::block_period() const {
+  const int side = tensor_.format.group;
+  if (tensor_.format.encoding != Encoding::kFp8Block || tensor_.role != Role::kKey || head_size_ < side ||
+      head_size_ % side == 0) {
+    return 0;
+  }
+  return scales_->entry->shape == Shape{rows_ / head_size_ * ceil_div(head_size_, side), groups_in(tensor_)}
+             ? head_size_
+             : 0;
 }
 
 StoredArray QuantizedParts::checked_scales() const {
@@ -180,13 +200,13 @@ StoredArray QuantizedParts::checked_scales() const {
     case Encoding::kFp8Tensor:
       return checked_scalar(*scales_);
     case Encoding::kFp8Channel:
-      return slice(*scales_, dtypes, {{rows_, 1}, {rows_}});
+      return slice(*scales_, dtypes, {{rows_, 1}, {rows_}}, 1);
     case Encoding::kFp8Block: {
-      const std::uint64_t lines = ceil_div(rows_, format.group);
-      return slice(*scales_, dtypes, {{lines, groups}, {lines, 1, groups, 1}});
+      const std::uint64_t lines = block_period() > 0 ? scales_->entry->shape[0] : ceil_div(rows_, format.group);
+      return slice(*scales_, dtypes, {{lines, groups}, {lines, 1, groups, 1}}, format.group);
     }
     default:
-      return slice(*scales_, dtypes, {spelling_.is_transposed() ? Shape{groups, rows_} : Shape{rows_, groups}});
+      return slice(*scales_, dtypes, {spelling_.is_transposed() ? Shape{groups, rows_} : Shape{rows_, groups}}, 1);
   }
 }
 
@@ -198,22 +218,24 @@ StoredTensor QuantizedParts::checked() const {
   if (const std::string complaint = missing(); !complaint.empty()) {
     throw Error(complaint);
   }
-  const int block = tensor_.format.encoding == Encoding::kFp8Block ? tensor_.format.group : 1;
-  if (std::cmp_not_equal(rows_, tensor_.rows) &&
-      (spelling_.is_transposed() || tensor_.rows % (zeros_ != nullptr ? 8 : block) != 0)) {
-    throw Error(std::format("tensor {} fuses gate and up, which cannot be parted in {}; store the experts one by one",
-                            codes_->entry->name, describe(tensor_.format)));
+  if (weight_.transposed && spelling_.order != CodeOrder::kPairBlocks) {
+    throw Error(
+        std::format("tensor {} is {}, but this family's experts are read only unquantized or with the "
+                    "quant_method mxfp4",
+                    codes_->entry->name, describe(tensor_.format)));
   }
   StoredTensor stored{
-      slice(*codes_, dtype_of_codes(spelling_.order), {shape_of_codes(spelling_.order, rows_, tensor_.columns)}),
+      slice(*codes_, dtype_of_codes(spelling_.order), {shape_of_codes(spelling_.order, rows_, tensor_.columns)},
+            spelling_.order == CodeOrder::kAwqWords ? 8 : 1),
       tensor_};
+  stored.block_period = block_period();
   stored.spelling = &spelling_;
   stored.scales = checked_scales();
   if (zeros_ != nullptr) {
     const std::uint64_t words = ceil_div(rows_, 8);
     const std::uint64_t groups = groups_in(tensor_);
     stored.zeros =
-        slice(*zeros_, kWordDtype, {spelling_.is_transposed() ? Shape{groups, words} : Shape{words, groups}});
+        slice(*zeros_, kWordDtype, {spelling_.is_transposed() ? Shape{groups, words} : Shape{words, groups}}, 8);
   }
   if (global_ != nullptr) {
     stored.global = checked_scalar(*global_);
@@ -233,11 +255,8 @@ void take_redundant_parts(Directory& directory, const ModelSpec& model, const Te
       checks.emplace_back([=] { require_plain_groups(groups, tensor); });
     }
   }
-  const bool projects_heads = tensor.role == Role::kQuery || tensor.role == Role::kKey || tensor.role == Role::kValue;
-  const bool has_bias = projects_heads ? model.mixer(tensor.layer).qkv_bias
-                                       : tensor.role == Role::kOutput && model.mixer(tensor.layer).output_bias;
-  if (spelling.is_transposed() && !has_bias) {
-    if (const StoredArray bias = take(".bias", kFloatDtypes, tensor.rows); bias.file != nullptr) {
+  if (spelling.is_transposed() && !has_bias(model, tensor)) {
+    if (const StoredArray bias = take(".bias", kFloatDtypes, weight.rows); bias.file != nullptr) {
       checks.emplace_back([=] { require_no_bias(bias); });
     }
   }

@@ -12,8 +12,9 @@ namespace moebius {
 
 class QuantizedParts {
  public:
-  // As `dialect` would store `tensor`, in its format, under `weight`'s name. The dialect must have that format.
-  QuantizedParts(const Directory& directory, const Dialect& dialect, const Tensor& tensor, const WeightName& weight);
+  // As the model's dialect would store `tensor`, in its format, under `weight`'s name. The dialect must have that
+  // format.
+  QuantizedParts(const Directory& directory, const ModelSpec& model, const Tensor& tensor, const WeightName& weight);
 
   // Those that are there. Unquantized values under the codes' name do not count.
   [[nodiscard]] std::vector<const FoundEntry*> present() const;
@@ -29,8 +30,10 @@ class QuantizedParts {
   [[nodiscard]] StoredTensor checked() const;
 
  private:
-  [[nodiscard]] StoredArray slice(const FoundEntry& found, std::span<const Dtype> dtypes,
-                                  std::vector<Shape> shapes) const;
+  // `shapes` are those of one matrix's. An item along its rows stands for `rows_each` of them, or with 0 for all.
+  [[nodiscard]] StoredArray slice(const FoundEntry& found, std::span<const Dtype> dtypes, std::vector<Shape> shapes,
+                                  int rows_each) const;
+  [[nodiscard]] int block_period() const;
   [[nodiscard]] StoredArray checked_scales() const;
   [[nodiscard]] StoredArray checked_scalar(const FoundEntry& found) const;
 
@@ -39,7 +42,8 @@ class QuantizedParts {
   Tensor tensor_;
   bool may_be_asymmetric_;
   bool needs_zeros_;
-  std::uint64_t rows_;  // of the stored matrix, which may be gate and up together
+  std::uint64_t rows_;  // of the stored matrix, which may hold several roles
+  int head_size_;
   const FoundEntry* codes_;
   const FoundEntry* scales_ = nullptr;
   const FoundEntry* zeros_ = nullptr;

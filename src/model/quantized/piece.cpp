@@ -130,6 +130,21 @@ void start_piece(const TensorPiece& piece, QuantizedPiece& into) {
   into.group_step = 1;
 }
 
+// Gives each band a line of cells.
+void read_restarting_blocks(const StoredTensor& stored, QuantizedPiece& into) {
+  const int period = stored.block_period;
+  const int side = into.format.group;
+  std::vector<float> all;
+  read_scales(stored.scales, {0, stored.tensor.rows / period * ceil_div(period, side)}, into.format, all);
+  into.cell_rows = kBand;
+  into.scales.clear();
+  for (int row = into.rows.first; row < into.rows.end(); row += kBand) {
+    const int line = (row / period * ceil_div(period, side)) + (row % period / side);
+    const auto scales = std::span(all).subspan(line * into.row_step, into.row_step);
+    into.scales.insert(into.scales.end(), scales.begin(), scales.end());
+  }
+}
+
 void encode_fp8(const Bf16* __restrict values, int count, float scale, std::byte* __restrict codes) {
   for (int i = 0; i < count; ++i) {
     codes[i] = std::byte{to_e4m3(to_float(values[i]) / scale)};
@@ -144,7 +159,6 @@ void read_piece(const TensorPiece& piece, std::span<const std::byte> codes, Quan
   into.order = stored.spelling->order;
   into.codes = codes.data();
   into.line_bytes = stored.line_bytes;
-  into.line_stride = stored.line_stride;
   if (into.order == CodeOrder::kBytes && has_e4m3_nan(codes)) {
     throw_not_finite(stored);
   }
@@ -155,7 +169,11 @@ void read_piece(const TensorPiece& piece, std::span<const std::byte> codes, Quan
     into.row_step = 1;
     into.group_step = piece.rows.count;
   }
-  read_scales(stored.scales, lines, into.format, into.scales);
+  if (stored.block_period > 0) {
+    read_restarting_blocks(stored, into);
+  } else {
+    read_scales(stored.scales, lines, into.format, into.scales);
+  }
   if (stored.zeros.file != nullptr) {
     read_zeros(stored, lines, into);
   }
@@ -170,7 +188,7 @@ void quantize_piece(const TensorPiece& piece, std::span<const Bf16> values, std:
   into.own_codes.resize(std::max(into.own_codes.size(), values.size()));
   into.order = CodeOrder::kBytes;
   into.codes = into.own_codes.data();
-  into.line_bytes = into.line_stride = columns;
+  into.line_bytes = columns;
   into.scales.assign(ceil_div(piece.rows.count, into.cell_rows) * into.row_step, largest.value_or(0.0F));
   for (int first = 0; first < piece.rows.count; first += into.cell_rows) {  // twice over rows that stay in the cache
     const auto scales = std::span(into.scales).subspan(first / into.cell_rows * into.row_step, into.row_step);
@@ -201,8 +219,8 @@ void require_sound(const StoredTensor& stored) {
   QuantizedPiece unused;
   std::vector<std::byte> codes;
   for (const TensorPiece& piece : cut_into_pieces(stored, kMostBytes)) {
-    codes.resize(piece.bytes);
-    stored.file->read(piece.offset, codes);
+    codes.resize(piece.own_bytes);
+    stored.read(piece.first, codes);
     read_piece(piece, codes, unused);
   }
 }

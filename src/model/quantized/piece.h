@@ -21,7 +21,6 @@ struct QuantizedPiece {
   CodeOrder order = CodeOrder::kBytes;
   const std::byte* codes = nullptr;
   std::size_t line_bytes = 0;
-  std::size_t line_stride = 0;
 
   // A grid over the piece, from the cell that has its first row and column. A cell has `cell_rows` rows, and a group's
   // columns.
@@ -41,7 +40,7 @@ struct QuantizedPiece {
   }
 };
 
-// Borrows `codes`, which are the piece's bytes, and reads their scales. Throws an Error that names the tensor which
+// Borrows `codes`, which are the piece's own bytes, and reads their scales. Throws an Error that names the tensor which
 // has a value out of range.
 void read_piece(const TensorPiece& piece, std::span<const std::byte> codes, QuantizedPiece& into);
 

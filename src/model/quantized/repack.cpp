@@ -17,17 +17,17 @@ using CodeWords = std::array<std::uint32_t, kEntryWords>;
 template <std::size_t kLineBytes>
 void gather_codes(const QuantizedPiece& piece, int line, int all_lines, std::size_t byte, CodeWords& words) {
   constexpr int kLines = sizeof(CodeWords) / kLineBytes;
-  const std::byte* source = piece.codes + (line * piece.line_stride) + byte;
+  const std::byte* source = piece.codes + (line * piece.line_bytes) + byte;
   auto* target = reinterpret_cast<std::byte*>(words.data());
   if (line + kLines <= all_lines && byte + kLineBytes <= piece.line_bytes) {
     for (int i = 0; i < kLines; ++i) {
-      std::memcpy(target + (i * kLineBytes), source + (i * piece.line_stride), kLineBytes);
+      std::memcpy(target + (i * kLineBytes), source + (i * piece.line_bytes), kLineBytes);
     }
     return;
   }
   words.fill(0);
   for (int i = 0; i < std::min(kLines, all_lines - line) && byte < piece.line_bytes; ++i) {
-    std::memcpy(target + (i * kLineBytes), source + (i * piece.line_stride),
+    std::memcpy(target + (i * kLineBytes), source + (i * piece.line_bytes),
                 std::min(kLineBytes, piece.line_bytes - byte));
   }
 }

@@ -27,8 +27,10 @@ std::string without_python_anchors(std::string expression) {
 }  // namespace
 
 bool is_projection(const Module& module) {
-  return tensor_kind(module.role).is_linear() && !is_head(module) && module.role != Role::kRouter &&
-         module.role != Role::kMlpScale;
+  const TensorKind& kind = tensor_kind(module.role);
+  const bool makes_logits = kind.rows == Axis::kExperts || kind.rows == Axis::kOne || kind.rows == Axis::kHeads ||
+                            kind.rows == Axis::kIndexHeads;
+  return kind.is_linear() && !is_head(module) && !makes_logits;
 }
 
 bool is_head(const Module& module) { return module.role == Role::kHead; }

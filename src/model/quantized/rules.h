@@ -29,13 +29,17 @@ struct Quantization {
   Dialect dialect;
   std::vector<FormatRule> rules;  // the first that matches holds; with none, a module is BF16
 
-  [[nodiscard]] Format format_for(const Module& module) const {
-    const auto rule = std::ranges::find_if(rules, [&](const FormatRule& each) { return each.matches(module); });
+  // A rule may know a module by any of its names.
+  [[nodiscard]] Format format_for(const std::vector<std::string>& names, Role role) const {
+    const auto rule = std::ranges::find_if(rules, [&](const FormatRule& each) {
+      return std::ranges::any_of(names, [&](const std::string& name) { return each.matches({name, role}); });
+    });
     return rule == rules.end() ? Format{} : rule->format;
   }
 };
 
-// Attention's projections, MLPs and experts: what every quantizer takes unless it is told otherwise.
+// Attention's projections, MLPs and experts: what every quantizer takes unless it is told otherwise. Not
+// those with a row for each expert or head.
 bool is_projection(const Module& module);
 bool is_head(const Module& module);
 bool is_routed_expert(const Module& module);

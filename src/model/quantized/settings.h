@@ -3,9 +3,11 @@
 
 #include <filesystem>
 #include <initializer_list>
+#include <nlohmann/json.hpp>
 #include <string>
 #include <string_view>
 
+#include "base/error.h"
 #include "model/config.h"
 #include "model/quantized/rules.h"
 

@@ -43,5 +43,5 @@ def test_the_other_remedies_stay(tmp_path):
 
 @pytest.mark.parametrize("command", ["plan", "serve"])
 def test_an_unknown_family_is_named_before_its_quantization(tmp_path, command):
-    folder = write_config(tmp_path, model_type="deepseek_v3", kv_lora_rank=512, quantization_config={"fmt": "e4m3"})
-    assert 'model_type "deepseek_v3" is not supported' in run(command, folder, *COMMANDS[command]).stderr
+    folder = write_config(tmp_path, model_type="deepseek_v4", kv_lora_rank=512, quantization_config={"fmt": "e4m3"})
+    assert 'model_type "deepseek_v4" is not supported' in run(command, folder, *COMMANDS[command]).stderr

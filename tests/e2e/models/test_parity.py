@@ -6,8 +6,9 @@ import shutil
 
 import pytest
 import torch
-from checkpoints import QWEN3_30B_WIDTH, TINY, write_checkpoint
-from parity import Judge, Reference, complete_together
+from checkpoints import write_checkpoint
+from configs import QWEN3_30B_WIDTH, TINY
+from parity import Judge, Reference, Reply, complete_together
 from serving import Server
 
 # One token, around a page's end, and several chunks long.
@@ -38,6 +39,18 @@ AWKWARD_RANKS = {
     "llama": 8,
     "qwen3": 4,
     "qwen2": 2,
+    "glm4_moe": 4,
+    "minimax_m2": 2,
+    "hy_v3": 2,
+    "qwen3_5_moe_text": 2,
+    "qwen3_next": 4,
+    "deepseek_v2": 3,
+    "deepseek_v3": 2,
+    "glm4_moe_lite": 2,
+    "deepseek_v32": 2,
+    "glm_moe_dsa": 2,
+    "gpt_oss": 4,
+    "mimo_v2_flash": 3,
 }
 
 
@@ -120,3 +133,50 @@ def test_the_standard_catches_a_small_fault_in_one_layer(judge_of, name):
         faulty = Reference(judge.model, torch.float32)
         fault(faulty.model.model.layers[-1])
         assert len(judge.failures(fault.__name__, replies, faulty.logprobs(replies))) == 2
+
+
+def filling(ending, value):
+    def fill(model):
+        for name, weight in model.state_dict().items():
+            if name.endswith(ending):
+                weight.fill_(value)
+
+    return fill
+
+
+def setting(attribute, value):
+    def change(model):
+        for module in [model.config, *model.modules()]:
+            if hasattr(module, attribute):
+                setattr(module, attribute, value)
+
+    return change
+
+
+def level_the_gates(model):
+    attention = model.model.layers[1].self_attn
+    attention.q_proj.weight.data.view(-1, 2, attention.head_dim, model.config.hidden_size)[:, 1] = 0
+
+
+IGNORED = {
+    "choice bias": ("glm4_moe", filling("e_score_correction_bias", 0)),
+    "expert groups": ("deepseek_v3", setting("topk_group", 5)),
+    "attention's gate": ("qwen3_5_moe_text", level_the_gates),
+    "decay": ("qwen3_5_moe_text", filling("A_log", -30)),
+    "indexer": ("deepseek_v32", setting("index_topk", 1024)),
+    "indexer's weights": ("glm_moe_dsa", filling("weights_proj.weight", 0.1)),
+    "sinks": ("gpt_oss", filling("sinks", -30)),
+    "router's bias": ("gpt_oss", filling("router.bias", 0)),
+    "clamp": ("gpt_oss", setting("limit", 1000)),
+    "window's last token": ("mimo_v2_flash", setting("sliding_window", TINY["mimo_v2_flash"]["sliding_window"] - 1)),
+}
+
+
+@pytest.mark.parametrize("feature", IGNORED)
+def test_the_standard_notices_a_feature_that_is_ignored(judge_of, feature):
+    name, ignore = IGNORED[feature]
+    judge = judge_of(name)
+    replies = [Reply(len(tokens) // 2, tuple(tokens), [], []) for tokens in random_prompts(judge)[-3:]]
+    faulty = Reference(judge.model, torch.float32)
+    ignore(faulty.model)
+    assert len(judge.failures(feature, replies, faulty.logprobs(replies))) == 2

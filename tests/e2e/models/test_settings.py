@@ -7,7 +7,8 @@ import statistics
 import pytest
 import torch
 import transformers
-from checkpoints import TINY, YARN, make_model
+from checkpoints import make_model
+from configs import TINY, YARN
 from serving import run, strict_json
 
 PROMPT = [(7 * index * index + index) % 101 for index in range(96)]

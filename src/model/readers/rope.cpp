@@ -1,8 +1,9 @@
-#include "model/rope.h"
+#include "model/readers/rope.h"
 
 #include <algorithm>
 #include <cmath>
 #include <format>
+#include <nlohmann/json.hpp>
 #include <numbers>
 #include <string>
 #include <string_view>
@@ -14,16 +15,18 @@ namespace {
 
 constexpr double kTurn = 2.0 * std::numbers::pi;
 
-// What YaRN multiplies queries and keys by, since slower turns flatten the scores.
+double yarn_gain_of(double factor, double weight) { return 1.0 + (0.1 * weight * std::log(std::max(factor, 1.0))); }
+
+bool is_nonzero(const Config& rope, std::string_view key) { return rope.has(key) && rope.at(key) != 0; }
+
+// What YaRN multiplies queries and keys by where they turn, since slower turns flatten the scores.
 double yarn_gain(const Config& rope, double factor) {
-  const auto gain = [&](double weight) { return 1.0 + (0.1 * weight * std::log(std::max(factor, 1.0))); };
-  const auto is_set = [&](std::string_view key) { return rope.has(key) && rope.at(key) != 0; };
   if (rope.has("attention_factor")) {
     return rope.positive("attention_factor");
   }
-  return is_set("mscale") && is_set("mscale_all_dim")
-             ? gain(rope.positive("mscale")) / gain(rope.positive("mscale_all_dim"))
-             : gain(1.0);
+  return is_nonzero(rope, "mscale") && is_nonzero(rope, "mscale_all_dim")
+             ? yarn_gain_of(factor, rope.positive("mscale")) / yarn_gain_of(factor, rope.positive("mscale_all_dim"))
+             : yarn_gain_of(factor, 1.0);
 }
 
 void read_yarn(const Config& rope, Mixer& mixer, int& max_positions) {
@@ -39,7 +42,11 @@ void read_yarn(const Config& rope, Mixer& mixer, int& max_positions) {
   scaling.fast_turns = rope.positive_or("beta_fast", 32.0);
   rope.refuse_null("truncate");
   scaling.whole_pairs = !rope.has("truncate") || rope.flag("truncate");
-  mixer.scale *= static_cast<float>(std::pow(yarn_gain(rope, scaling.factor), 2));
+  if (const double gain = yarn_gain(rope, scaling.factor); mixer.rope.size == mixer.head_size) {
+    mixer.scale *= static_cast<float>(gain * gain);
+  } else {
+    mixer.rope.gain = static_cast<float>(gain);
+  }
   // Users add YaRN to a config whose max_position_embeddings is still the length without it.
   const double reach = std::min<double>(scaling.factor * scaling.original_positions, kMaxPositions);
   max_positions = std::max(max_positions, static_cast<int>(reach));
@@ -53,8 +60,10 @@ void read_llama3(const Config& rope, RopeScaling& scaling) {
   rope.expect(scaling.fast_turns >= scaling.slow_turns, "high_freq_factor", "at least low_freq_factor");
 }
 
-// These are read under other names, or from the top of the config.
-bool is_respelt(std::string_view key) { return key == "type" || key == "rope_theta" || key == "partial_rotary_factor"; }
+// These are read under other names, or from the top of the config, or matter only to images.
+bool is_respelt(std::string_view key) {
+  return key == "type" || key == "rope_theta" || key == "partial_rotary_factor" || key.starts_with("mrope_");
+}
 
 // transformers would scale nothing, which cannot be what was meant.
 void refuse_untyped(const nlohmann::json& settings) {
@@ -74,6 +83,68 @@ void refuse_idle_overrides(const nlohmann::json& overrides, const Config& rope, 
       throw Error(std::format("--hf-overrides sets {} in rope_scaling, which the rope_type \"{}\" does not use",
                               nlohmann::json(key).dump(), type));
     }
+  }
+}
+
+int read_turning_size(const Config& config, const RopeForm& form, int head_size) {
+  constexpr std::string_view kKey = "partial_rotary_factor";
+  constexpr int kUnit = 16;
+  if (!form.partial) {
+    return form.size > 0 ? form.size : head_size;
+  }
+  const int size = static_cast<int>(head_size * std::min(config.positive(kKey), 2.0));
+  config.expect(size > 0 && size <= head_size && size % kUnit == 0, kKey,
+                std::format("such that a multiple of {} of a head's {} values turn", kUnit, head_size));
+  return size;
+}
+
+void read_scaling(const Config& config, Mixer& mixer, int& max_positions) {
+  const nlohmann::json& settings = config.at("rope_scaling");
+  config.expect(settings.is_object() && std::ranges::none_of(settings, &nlohmann::json::is_object), "rope_scaling",
+                "one object of settings for all layers");
+  const Config rope(settings);
+  constexpr std::string_view kOriginal = "original_max_position_embeddings";
+  const Config& nearest = config.has(kOriginal) ? config : rope;
+  const int original_positions = nearest.has(kOriginal) ? nearest.size(kOriginal, kMaxPositions)
+                                                        : config.size("max_position_embeddings", kMaxPositions);
+  if (!rope.has("rope_type")) {
+    refuse_untyped(settings);
+  }
+  const std::string type = rope.has("rope_type") ? rope.text("rope_type") : "default";
+  if (type == "yarn") {
+    mixer.rope.scaling.original_positions = original_positions;
+    read_yarn(rope, mixer, max_positions);
+  } else if (type == "llama3") {
+    mixer.rope.scaling.original_positions = original_positions;
+    read_llama3(rope, mixer.rope.scaling);
+  } else if (type == "linear") {
+    mixer.rope.scaling.factor = rope.positive("factor");
+  } else {
+    rope.refuse_unless("rope_type", "default", "RoPE scaling other than yarn, llama3 and linear");
+  }
+  if (mixer.kind == Mixer::Kind::kLatent && type != "default" && is_nonzero(rope, "mscale_all_dim")) {
+    const double gain = yarn_gain_of(mixer.rope.scaling.factor, rope.positive("mscale_all_dim"));
+    mixer.scale *= static_cast<float>(gain * gain);
+  }
+  refuse_idle_overrides(config.overrides(), rope, type);
+}
+
+// As if the model had only layers of one type.
+Config config_for_layers(const Config& config, const RopeForm& form) {
+  nlohmann::json own{{"rope_scaling", config.section("rope_scaling").at(form.layer_type)}};
+  for (const char* key : {"max_position_embeddings", "partial_rotary_factor"}) {
+    own[key] = config.has(key) ? config.at(key) : nlohmann::json();
+  }
+  respell_rope(own);
+  return Config(own, "config.json", std::format("rope_parameters.{}.", form.layer_type));
+}
+
+void read_own_rope(const Config& config, const RopeForm& form, Mixer& mixer, int& max_positions) {
+  mixer.rope.size = read_turning_size(config, form, mixer.head_size);
+  mixer.rope.base = config.positive(form.base_key);
+  config.expect(mixer.rope.base > 1.0, form.base_key, "more than 1");
+  if (config.has("rope_scaling")) {
+    read_scaling(config, mixer, max_positions);
   }
 }
 
@@ -127,35 +198,12 @@ void respell_rope(nlohmann::json& config) {
   }
 }
 
-void read_rope(const Config& config, const nlohmann::json& overrides, Mixer& mixer, int& max_positions) {
-  mixer.rope.base = config.positive("rope_theta");
-  config.expect(mixer.rope.base > 1.0, "rope_theta", "more than 1");
-  if (!config.has("rope_scaling")) {
-    return;
-  }
-  const nlohmann::json& settings = config.at("rope_scaling");
-  config.expect(settings.is_object() && std::ranges::none_of(settings, &nlohmann::json::is_object), "rope_scaling",
-                "one object of settings for all layers");
-  const Config rope(settings);
-  constexpr std::string_view kOriginal = "original_max_position_embeddings";
-  const Config& nearest = config.has(kOriginal) ? config : rope;
-  mixer.rope.scaling.original_positions =
-      nearest.has(kOriginal) ? nearest.size(kOriginal, kMaxPositions) : max_positions;
-
-  if (!rope.has("rope_type")) {
-    refuse_untyped(settings);
-  }
-  const std::string type = rope.has("rope_type") ? rope.text("rope_type") : "default";
-  if (type == "yarn") {
-    read_yarn(rope, mixer, max_positions);
-  } else if (type == "llama3") {
-    read_llama3(rope, mixer.rope.scaling);
-  } else if (type == "linear") {
-    mixer.rope.scaling.factor = rope.positive("factor");
+void read_rope(const Config& config, const RopeForm& form, Mixer& mixer, int& max_positions) {
+  if (!form.layer_type.empty() && config.has("rope_scaling") && config.at("rope_scaling").contains(form.layer_type)) {
+    read_own_rope(config_for_layers(config, form), {form.partial, form.size}, mixer, max_positions);
   } else {
-    rope.refuse_unless("rope_type", "default", "RoPE scaling other than yarn, llama3 and linear");
+    read_own_rope(config, form, mixer, max_positions);
   }
-  refuse_idle_overrides(overrides, rope, type);
 }
 
 std::vector<float> rope_frequencies(const RopeSettings& rope) {

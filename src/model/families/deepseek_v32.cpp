@@ -1,0 +1,21 @@
+#include "model/family.h"
+
+namespace moebius::families {
+
+Family deepseek_v32() {
+  Family family{.architectures = {"DeepseekV32ForCausalLM"}, .has_own_code = true};
+  family.defaults = R"({"max_position_embeddings": 163840, "q_lora_rank": 1536, "qk_nope_head_dim": 128,
+                        "v_head_dim": 128, "index_topk": 2048, "index_n_heads": 64, "n_shared_experts": 1,
+                        "routed_scaling_factor": 2.5, "n_group": 8, "topk_group": 4, "norm_topk_prob": true,
+                        "first_k_dense_replace": 3})";
+  family.synonyms = {{"num_local_experts", "n_routed_experts", "num_experts"}};
+  family.read = [](const Config& config, ModelSpec& model) {
+    config.require(R"({"index_topk_freq": 1, "index_topk_pattern": null})");
+    require_each_layer(config, model, "indexer_types", {"full"});
+    model.mixers = {read_sparse_latent(config, model, /*interleaved_indexer=*/false)};
+    read_deepseek_experts(config, model);
+  };
+  return family;
+}
+
+}  // namespace moebius::families
