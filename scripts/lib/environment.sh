@@ -17,6 +17,7 @@ declare -A parts=(
   [package]="toolchain environments/package.yml patchelf (1 MB)"
   [python]="python environments/python.yml PyTorch, transformers, pytest (340 MB) and from PyPI compressed-tensors"
   [bindings]="python environments/bindings.yml nanobind (1 MB)"
+  [clients]="clients environments/clients.yml Python, pytest (50 MB) and from PyPI the clients of the APIs (110 MB)"
   [lint]="lint environments/lint.yml the linters (260 MB)"
   [browser]="browser environments/browser.yml Firefox and its driver (190 MB)"
 )
@@ -89,7 +90,7 @@ install_part() {
   ) || fail "$manager could not install $file. Check the network and the free disk space, then run this again."
   mapfile -t specs < <(sed -n 's/^      - //p' "$root/$file")
   if ((${#specs[@]} > 0)); then
-    "$prefix/bin/python" -m pip install --quiet --no-deps --root-user-action ignore "${specs[@]}" >&2 ||
+    "$prefix/bin/python" -m pip install --quiet --no-deps --no-compile --root-user-action ignore "${specs[@]}" >&2 ||
       fail "pip could not install ${specs[*]}. Check the network, then run this again."
   fi
   mkdir -p "$prefix/.parts"

@@ -43,6 +43,12 @@ void add_http_flags(CLI::App& command, ServeOptions& options) {
   command.add_option("--max-queued-requests", options.server.max_queued_requests, "More get a 429")
       ->check(at_least(1))
       ->capture_default_str();
+  command.add_option("--response-store-mib", options.server.response_store.mib, "For /v1/responses; 0 stores none")
+      ->check(at_least(0))
+      ->capture_default_str();
+  command.add_option("--response-store-seconds", options.server.response_store.seconds, "How long one is stored")
+      ->check(at_least(1))
+      ->capture_default_str();
 }
 
 void add_operation_flags(CLI::App& command, ServeOptions& options) {

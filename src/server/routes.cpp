@@ -1,13 +1,18 @@
 #include "server/routes.h"
 
 #include <array>
+#include <charconv>
+#include <string>
 #include <utility>
 
+#include "frontend/anthropic/request.h"
 #include "frontend/generation/formatted_reply.h"
+#include "frontend/generation/prompt_reader.h"
 #include "frontend/json/api_error.h"
 #include "frontend/openai/reply.h"
 #include "frontend/openai/request.h"
 #include "frontend/openai/tokenize.h"
+#include "frontend/responses/request.h"
 #include "frontend/sglang/request.h"
 #include "server/admin/layout_control.h"
 #include "server/admin/trainer_control.h"
@@ -51,6 +56,27 @@ void get_metrics(const Call& call) {
 
 void get_models(const Call& call) { reply(call, model_list_json(call.service.model, max_model_len(call))); }
 
+// Clients write the slash in a model's name as %2F, or as it is.
+std::string path_after(std::string_view prefix, const Call& call) {
+  const std::string_view escaped = std::string_view(call.head.path).substr(prefix.size());
+  std::string text;
+  for (std::size_t at = 0; at < escaped.size(); ++at) {
+    const char* const digits = escaped.data() + at + 1;
+    unsigned char byte = escaped[at];
+    const bool is_escape =
+        byte == '%' && at + 2 < escaped.size() && std::from_chars(digits, digits + 2, byte, 16).ptr == digits + 2;
+    text += is_escape ? static_cast<char>(byte) : escaped[at];
+    at += is_escape ? 2 : 0;
+  }
+  return text;
+}
+
+void get_model(const Call& call) {
+  const std::string name = path_after("/v1/models/", call);
+  check_model_name(name, call.service.model);
+  reply(call, model_json(name, max_model_len(call)));
+}
+
 void get_layout(const Call& call) { reply(call, layout_json(call.service.engine->status())); }
 
 void post_layout(const Call& call) { change_layout(*call.service.engine, call.input, call.responder); }
@@ -61,15 +87,35 @@ void post_tokenize(const Call& call) {
 
 void post_detokenize(const Call& call) { reply(call, detokenize_json(call.input, call.service.model)); }
 
-template <auto read_request>
-void post_generation(const Call& call) {
+void generate(const Call& call, GenerationRequest parsed) {
   Service& service = call.service;
-  GenerationRequest parsed = read_request(call.input, service.model, max_model_len(call));
   call.record->enter_queue(parsed, service.engine->status().running);
   parsed.request_id = call.record->id();
   parsed.observer = call.record;
   std::shared_ptr<ReplySink> sink = make_formatted_reply(parsed, call.responder);
   start_generation(*service.engine, service.model, service.workers, std::move(parsed), std::move(sink));
+}
+
+template <auto read_request>
+void post_generation(const Call& call) {
+  generate(call, read_request(call.input, call.service.model, max_model_len(call)));
+}
+
+void post_message_tokens(const Call& call) { reply(call, count_message_tokens_json(call.input, call.service.model)); }
+
+void post_response(const Call& call) {
+  generate(call, read_response_request(call.input, call.service.model, max_model_len(call), call.service.responses,
+                                       call.access.key_in(call.head)));
+}
+
+void post_response_tokens(const Call& call) {
+  reply(call, count_response_tokens_json(call.input, call.service.model, call.service.responses,
+                                         call.access.key_in(call.head)));
+}
+
+template <auto word>
+void with_stored_response(const Call& call) {
+  reply(call, word(call.service.responses, path_after("/v1/responses/", call), call.access.key_in(call.head)));
 }
 
 // Spares the tokenizer a request whose client gave up while it waited for a thread.
@@ -101,8 +147,15 @@ constexpr std::array kRoutes = {
     Route{"GET", "/version", Need::kNothing, get_version, kClients},
     Route{"GET", "/stats", Need::kModel, get_stats, kClients},
     Route{"GET", "/v1/models", Need::kModel, get_models, kClients},
+    Route{"GET", "/v1/models/{name}", Need::kModel, get_model, kClients},
     Route{"POST", "/v1/completions", Need::kRoom, if_still_wanted<post_generation<read_completion_request>>, kClients},
     Route{"POST", "/v1/chat/completions", Need::kRoom, if_still_wanted<post_generation<read_chat_request>>, kClients},
+    Route{"POST", "/v1/responses", Need::kRoom, if_still_wanted<post_response>, kClients},
+    Route{"POST", "/v1/responses/input_tokens", Need::kService, if_still_wanted<post_response_tokens>, kClients},
+    Route{"GET", "/v1/responses/{id}", Need::kModel, with_stored_response<stored_response_json>, kClients},
+    Route{"DELETE", "/v1/responses/{id}", Need::kModel, with_stored_response<delete_response_json>, kClients},
+    Route{"POST", "/v1/messages", Need::kRoom, if_still_wanted<post_generation<read_messages_request>>, kClients},
+    Route{"POST", "/v1/messages/count_tokens", Need::kService, if_still_wanted<post_message_tokens>, kClients},
     Route{"POST", "/tokenize", Need::kService, if_still_wanted<post_tokenize>, kClients},
     Route{"POST", "/detokenize", Need::kService, if_still_wanted<post_detokenize>, kClients},
     Route{"GET", "/layout", Need::kModel, get_layout, kClients},

@@ -47,7 +47,7 @@ class Server::State {
  public:
   State(const std::string& host, int port, const ServerOptions& server_options)
       : options(server_options),
-        service(options.max_queued_requests, options.sleep),
+        service(options.max_queued_requests, options.sleep, options.response_store),
         http(host, port, options.http),
         access_(options.access, host, http.is_on_loopback()) {
     for (const std::string& warning : access_.warnings()) {

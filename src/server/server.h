@@ -7,6 +7,7 @@
 
 #include "engine/engine.h"
 #include "frontend/model/served_model.h"
+#include "frontend/responses/store.h"
 #include "http/limits.h"
 #include "server/access.h"
 #include "server/admin/sleep_options.h"
@@ -20,6 +21,7 @@ struct ServerOptions {
   double log_interval_seconds = 10.0;  // between throughput lines; 0 for none
   HttpLimits http;
   SleepOptions sleep;
+  ResponseStoreOptions response_store;
 };
 
 class Server {

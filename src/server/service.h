@@ -8,6 +8,7 @@
 #include "frontend/generation/queue_limit.h"
 #include "frontend/generation/workers.h"
 #include "frontend/model/served_model.h"
+#include "frontend/responses/store.h"
 #include "server/abort_registry.h"
 #include "server/admin/sleep_options.h"
 #include "server/monitor/history.h"
@@ -16,13 +17,15 @@
 namespace moebius {
 
 struct Service {
-  Service(int max_queued_requests, SleepOptions options) : sleep(options), queue(max_queued_requests) {}
+  Service(int max_queued_requests, SleepOptions options, const ResponseStoreOptions& store)
+      : sleep(options), queue(max_queued_requests), responses(store) {}
 
   const SleepOptions sleep;
   Metrics metrics;
   History history;
   QueueLimit queue;
   AbortRegistry registry;
+  ResponseStore responses;
   Workers workers;
   std::atomic<bool> draining = false;
 

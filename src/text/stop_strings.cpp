@@ -32,7 +32,7 @@ StopStrings::StopStrings(std::vector<std::string> stops, bool shown) : matched_b
 }
 
 std::string StopStrings::push(std::string_view text, bool may_stop) {
-  if (stopped_ || text.empty()) {
+  if (stopped() || text.empty()) {
     return {};
   }
   // A match begins with a character's first byte, so cutting before one never splits a character.
@@ -40,7 +40,6 @@ std::string StopStrings::push(std::string_view text, bool may_stop) {
   for (const char byte : text) {
     held_ += byte;
     begun_bytes = 0;
-    std::size_t complete_bytes = 0;
     for (std::size_t i = 0; i < matched_bytes_.size(); ++i) {
       const Matcher& matcher = (*matchers_)[i];
       std::size_t& matched = matched_bytes_[i];
@@ -48,12 +47,14 @@ std::string StopStrings::push(std::string_view text, bool may_stop) {
       if (!may_stop && matched == matcher.text.size()) {
         matched = matcher.borders.back();
       }
-      std::size_t& longest = matched == matcher.text.size() ? complete_bytes : begun_bytes;
-      longest = std::max(longest, matched);
+      if (matched < matcher.text.size()) {
+        begun_bytes = std::max(begun_bytes, matched);
+      } else if (matched > met_.size()) {
+        met_ = matcher.text;
+      }
     }
-    if (complete_bytes > 0) {
-      stopped_ = true;
-      held_.resize(held_.size() - (shown_ ? 0 : complete_bytes));
+    if (stopped()) {
+      held_.resize(held_.size() - (shown_ ? 0 : met_.size()));
       return finish();
     }
   }

@@ -25,7 +25,9 @@ class StopStrings {
   // Ends a reply that met no stop string: returns what was held back.
   [[nodiscard]] std::string finish();
 
-  [[nodiscard]] bool stopped() const { return stopped_; }
+  [[nodiscard]] bool stopped() const { return !met_.empty(); }
+  // The one that ended the reply.
+  [[nodiscard]] const std::string& met() const { return met_; }
 
  private:
   // Knuth-Morris-Pratt, so that a long stop string costs no more for each byte of the reply than a short one.
@@ -41,8 +43,8 @@ class StopStrings {
   std::shared_ptr<const std::vector<Matcher>> matchers_;
   std::vector<std::size_t> matched_bytes_;  // of each
   std::string held_;
+  std::string met_;
   bool shown_;
-  bool stopped_ = false;
 };
 
 }  // namespace moebius

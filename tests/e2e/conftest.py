@@ -4,6 +4,7 @@ import functools
 import re
 
 import pytest
+from agent_model import serving_agent
 from browser import Page, firefox
 from serving import Server, run
 from small_models import write_config, write_scripted_model
@@ -35,6 +36,13 @@ def scripted(scripted_model):
     """A server that many tests share, whose greedy replies follow small_models.SCRIPTS."""
     flags = ["--served-model-name", "scripted", "--max-model-len", 8192, "--kv-cache-tokens", 16384]
     with Server(scripted_model, "--device", "cpu", *flags) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def agent(tmp_path_factory):
+    """A server that many tests share, whose replies follow agent_model.SCRIPTS."""
+    with serving_agent(tmp_path_factory.mktemp("agent"), "--ranks", 1) as server:
         yield server
 
 

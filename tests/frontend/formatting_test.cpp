@@ -101,7 +101,7 @@ TEST(OpenAiRequest, MapsFieldsOntoTheEngines) {
   const ServedModel model = model_without_text();
   const GenerationRequest parsed = read_completion_request(
       R"({"prompt": [1, 2], "temperature": 0.5, "top_p": 0.25, "top_k": 3, "seed": -1, "logprobs": 4, "echo": true,
-          "max_tokens": 9.0, "stop_token_ids": [5], "stream": true})",
+          "max_tokens": 9.0, "stop_token_ids": [5], "stream": true, "priority": -3})",
       model, 100);
   const Request& request = parsed.requests.at(0);
   EXPECT_THAT(request.prompt, ElementsAre(1, 2));
@@ -109,6 +109,7 @@ TEST(OpenAiRequest, MapsFieldsOntoTheEngines) {
               testing::FieldsAre(0.5F, 0.25F, 3, 4, std::numeric_limits<std::uint64_t>::max(), 0.0F, false));
   EXPECT_THAT(request.stop_tokens, ElementsAre(5, 7, 8));
   EXPECT_EQ(request.max_tokens, 9);
+  EXPECT_EQ(request.priority, -3);
   EXPECT_TRUE(request.prompt_logprobs);
   EXPECT_TRUE(parsed.stream);
 }
@@ -149,7 +150,8 @@ TEST(OpenAiReply, GivesImpossibleTokensAFiniteLogprob) {
   const ServedModel model = model_without_text();
   const OutputToken token{.token = 3, .logprob = std::numeric_limits<float>::quiet_NaN(), .top = {{4, -kInfinity}}};
   const std::vector<Piece> pieces{{.output = {.token = token, .finish = Finish::kLength}}};
-  const std::string reply = make_completion_format(model, {{.tokens = {1}}}, {.logprobs = true})->whole({&pieces, 1});
+  const std::string reply =
+      make_completion_format(model, {{.tokens = {1}}}, {.logprobs = true, .top_logprobs = 1})->whole({&pieces, 1});
   EXPECT_THAT(reply, HasSubstr(R"("token_logprobs":[-9999],"top_logprobs":[{"token_id:4":-9999,"token_id:3":-9999}])"));
   EXPECT_THAT(reply, HasSubstr(R"("model":"a \"model\"")"));
 }

@@ -15,7 +15,7 @@ class FormattedReply : public ReplySink {
     format_->identify(request.request_id);
   }
 
-  void fail(const ApiError& error) override { error.send(*responder_); }
+  void fail(const ApiError& error) override { error.send(*responder_, format_->error_form()); }
 
   [[nodiscard]] bool repeats_prompt() const override { return format_->repeats_prompt(); }
   void on_abandon(std::function<void()> cancel) override { responder_->on_abandon(std::move(cancel)); }
@@ -68,7 +68,7 @@ class StreamedReply final : public FormattedReply {
       return;
     }
     gather();
-    events_.append("data: ").append(error.json()).append("\n\n");
+    format_->append_error(error, events_);
     end_stream();
   }
 
@@ -79,7 +79,7 @@ class StreamedReply final : public FormattedReply {
     }
   }
 
-  void end_stream() { responder_->send_events(std::move(events_.append("data: [DONE]\n\n")), true); }
+  void end_stream() { responder_->send_events(std::move(events_.append(format_->terminator())), true); }
 
   bool has_begun_ = false;
   std::string events_;  // not yet sent

@@ -42,6 +42,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
         stream_(request.stream),
         needs_every_token_(request.stream || request.text.may_end_reply()),
         constraint_(std::move(request.constraint)),
+        rules_(std::move(request.rules)),
         calls_(request.text.calls),
         requests_(std::move(request.requests)),
         open_choices_(requests_.size()) {
@@ -111,6 +112,10 @@ class Generation : public std::enable_shared_from_this<Generation> {
   }
 
   void submit(const ReplyGuide* guide) {
+    std::optional<RuledGuide> ruled;
+    if (rules_) {
+      guide = &ruled.emplace(rules_, guide);
+    }
     const auto on_fault = [weak = weak_from_this()](std::string cause) {
       if (const auto self = weak.lock()) {
         self->interrupt({Finish::kFailed, std::move(cause)});
@@ -259,7 +264,8 @@ class Generation : public std::enable_shared_from_this<Generation> {
       return ApiError::unavailable(*cause.unavailable_reason);
     }
     if (cause.grammar_fault) {
-      return ApiError::in_field(constraint_ ? constraint_->field : "tools",
+      const std::string_view other_field = rules_ && !rules_->allowed.empty() ? rules_->field : "tools";
+      return ApiError::in_field(constraint_ ? constraint_->field : other_field,
                                 "cannot be enforced: " + *cause.grammar_fault);
     }
     // If a cancelled request's client is still there to read this, it is the server that is leaving.
@@ -308,6 +314,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
   const bool stream_;
   const bool needs_every_token_;
   const std::optional<RequestedConstraint> constraint_;
+  const std::shared_ptr<const TokenRules> rules_;
   const ToolFormat* const calls_;
 
   std::mutex mutex_;

@@ -10,6 +10,7 @@
 #include "frontend/generation/reply_decoder.h"
 #include "frontend/generation/reply_format.h"
 #include "frontend/generation/reply_sink.h"
+#include "frontend/generation/token_rules.h"
 #include "frontend/generation/workers.h"
 #include "frontend/grammar/grammar_cost.h"
 #include "frontend/model/served_model.h"
@@ -57,8 +58,9 @@ struct GenerationRequest {
   TextOptions text;
   // Without one, the arguments of any calls that `text` looks for are still held to JSON.
   std::optional<RequestedConstraint> constraint;
-  bool stream = false;                  // whether the sink gets each token as it comes
-  std::unique_ptr<ReplyFormat> format;  // the dialect's, for make_formatted_reply
+  std::shared_ptr<const TokenRules> rules;  // may be null
+  bool stream = false;                      // whether the sink gets each token as it comes
+  std::unique_ptr<ReplyFormat> format;      // the dialect's, for make_formatted_reply
 };
 
 // Returns at once, and answers through `sink` in time. If it throws, nothing was started, sent or observed.

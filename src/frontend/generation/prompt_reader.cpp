@@ -95,11 +95,18 @@ std::string read_settings_for(const ChatTemplate& chat_template, const RequestFi
   if (wish && wish->effort) {
     json.key("reasoning_effort").string(*wish->effort);
   }
+  if (const auto verbosity = fields.string("verbosity")) {
+    if (verbosity != "low" && verbosity != "medium" && verbosity != "high") {
+      fields.reject("verbosity", R"(must be "low", "medium" or "high")");
+    }
+    json.key("verbosity").string(*verbosity);
+  }
   for (const auto& [name, value] : members_of(fields.object("chat_template_kwargs").json())) {
     json.key(name).raw(text_of(*value));
   }
-  // A model that is shown tools calls them, in some spelling or other.
-  if (const Json* choice = fields.find("tool_choice"); choice == nullptr || text_of(*choice) != R"("none")") {
+  // Tools that may not be called stay in the prompt, which then begins as the earlier turns' did.
+  const Json* choice = fields.find("tool_choice");
+  if (choice == nullptr || text_of(*choice) != R"("none")" || chat_template.mentions("tools")) {
     write_list(json, fields, "tools", kMaxTools, chat_template);
   }
   write_list(json, fields, "documents", kMaxMessages, chat_template);
@@ -154,9 +161,13 @@ void cut_after_final_message(std::string& prompt, const RequestFields& fields) {
 }  // namespace
 
 void check_model_name(const RequestFields& fields, const ServedModel& model) {
-  if (const auto name = fields.string("model"); name && !name->empty() && *name != model.name) {
+  check_model_name(fields.string("model").value_or(""), model);
+}
+
+void check_model_name(std::string_view name, const ServedModel& model) {
+  if (!name.empty() && name != model.name) {
     throw ApiError(HttpStatus::kNotFound,
-                   "the model `" + excerpt(*name) + "` does not exist: this server has `" + model.name + "`", "model",
+                   "the model `" + excerpt(name) + "` does not exist: this server has `" + model.name + "`", "model",
                    "model_not_found");
   }
 }
@@ -177,7 +188,8 @@ std::vector<TokenId> encode_prompt(std::string_view field, std::string_view text
     return std::move(*tokens);
   }
   if (!max_model_len) {
-    throw ApiError::in_field(field, "has more than " + std::to_string(most) + " tokens: count it in parts");
+    throw ApiError::in_field(field,
+                             "has more than " + std::to_string(most) + " tokens, the most that are read at once");
   }
   throw ApiError::beyond_context(ContextOverflow(*max_model_len, "`" + std::string(field) + "` alone has more"), field);
 }

@@ -13,12 +13,13 @@ namespace moebius {
 
 // A 404 if the request names another model.
 void check_model_name(const RequestFields& fields, const ServedModel& model);
+void check_model_name(std::string_view name, const ServedModel& model);
 
 // `field` is the one that needs it.
 const Tokenizer& tokenizer_for(std::string_view field, const ServedModel& model);
 
 // `text` is `field`, or lies within it. More tokens than the context has are refused, however many, in bounded time.
-// Without a context they are only to be counted, and there may be kMaxTokenizedTokens.
+// Without a context they are only to be counted or cut, and there may be kMaxTokenizedTokens.
 std::vector<TokenId> encode_prompt(std::string_view field, std::string_view text, bool add_special_tokens,
                                    const ServedModel& model, std::optional<int> max_model_len);
 

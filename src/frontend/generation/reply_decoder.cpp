@@ -101,6 +101,7 @@ std::string ReplyDecoder::take_answer(std::string_view text, bool by_the_model, 
 std::string ReplyDecoder::cut_at_stop(StopStrings& stops, std::string_view text, Piece& piece) const {
   std::string ready = stops.push(text, tokens_ > min_tokens_);
   if (stops.stopped()) {
+    piece.stop = stops.met();
     piece.output.finish = Finish::kStop;
   } else if (piece.output.finish) {
     ready += stops.finish();

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "frontend/generation/reply_decoder.h"
+#include "frontend/json/api_error.h"
 
 namespace moebius {
 
@@ -21,8 +22,8 @@ inline std::string_view reason_for(Finish finish) {
 // With OpenAI's stand-in for an impossible token.
 inline float finite_logprob(float logprob) { return std::isfinite(logprob) ? logprob : -9999.0F; }
 
-// After identify(), a reply uses whole() once, or else append_events() for each piece and then append_last_events().
-// One thread at a time calls it.
+// After identify(), a reply uses whole() once, or else append_events() for each piece and then append_last_events(),
+// or append_error() if it fails. One thread at a time calls it.
 class ReplyFormat {
  public:
   virtual ~ReplyFormat() = default;
@@ -37,6 +38,13 @@ class ReplyFormat {
   // Comes between pieces, whenever the events so far are about to be sent to a client that keeps up.
   virtual void append_gathered_events(std::string& /*events*/) {}
   virtual void append_last_events(std::string& events) = 0;
+
+  [[nodiscard]] virtual ErrorForm error_form() const { return ErrorForm::kOpenAi; }
+  virtual void append_error(const ApiError& error, std::string& events) {
+    events.append("data: ").append(error.json(error_form())).append("\n\n");
+  }
+  // What ends every stream, whether or not it failed.
+  [[nodiscard]] virtual std::string_view terminator() const { return "data: [DONE]\n\n"; }
 };
 
 }  // namespace moebius

@@ -8,13 +8,13 @@
 #include <utility>
 
 #include "base/random.h"
+#include "engine/validate.h"
 #include "frontend/json/api_error.h"
 #include "frontend/json/request_limits.h"
 
 namespace moebius {
 namespace {
 
-constexpr int kDefaultCompletionTokens = 16;
 constexpr float kBan = -100.0F;
 
 }  // namespace
@@ -42,23 +42,34 @@ void RequestBuilder::expect_calls(const AnswerForm& form) {
   built_.text.calls = form.calls;
   built_.text.types = form.types;
   built_.text.only_one_call = form.only_one_call;
-  if (form.forbids_calls && !form.constraint && model_.syntax.tools != nullptr) {
-    ban(model_.syntax.tools->open);
+  if (const ToolFormat* format = model_.syntax.tools; form.forbids_calls && !form.constraint && format != nullptr) {
+    for (const std::string_view marker : {format->open, format->other_open, format->inner_token}) {
+      ban(marker);
+    }
   }
 }
 
 TokenizedPrompt RequestBuilder::tokenize(Prompt prompt, std::string_view field) {
+  TokenizedPrompt tokenized = tokenize_whole(std::move(prompt), field);
+  if (std::vector<TokenId>& tokens = tokenized.tokens; kept_tokens_ && std::ssize(tokens) > *kept_tokens_) {
+    tokens = std::vector<TokenId>(tokens.end() - *kept_tokens_, tokens.end());
+  }
+  return tokenized;
+}
+
+TokenizedPrompt RequestBuilder::tokenize_whole(Prompt prompt, std::string_view field) {
+  const std::optional<int> context = kept_tokens_ ? std::nullopt : std::optional(max_model_len_);
   if (const auto* chat = std::get_if<ChatPrompt>(&prompt)) {
     built_.prompt_field = "messages";
     if (built_.constraint && chat->fields.flag("continue_final_message")) {
       chat->fields.reject("continue_final_message",
                           "cannot be combined with `" + built_.constraint->field + "`, which needs a whole answer");
     }
-    return read_chat_prompt(chat->fields, model_, max_model_len_);
+    return read_chat_prompt(chat->fields, model_, context);
   }
   built_.prompt_field = field;
   if (const auto* text = std::get_if<TextPrompt>(&prompt)) {
-    return {encode_prompt(field, text->text, text->add_special_tokens, model_, max_model_len_)};
+    return {encode_prompt(field, text->text, text->add_special_tokens, model_, context)};
   }
   auto& ids = std::get<std::vector<TokenId>>(prompt);
   validate_token_ids(ids, field, model_.spec.vocabulary);
@@ -71,6 +82,7 @@ const Request& RequestBuilder::add(const TokenizedPrompt& prompt, const Sampling
   if (built_.requests.empty()) {
     built_.text = with_stops(std::move(built_.text), params);
     built_.text.reasoning = prompt.reasoning;
+    built_.rules = token_rules_for(params, model_, prompt.reasoning);
     if (built_.constraint) {
       built_.constraint->reasoning = prompt.reasoning;
     }
@@ -115,6 +127,15 @@ std::optional<int> RequestBuilder::max_tokens_for(const TokenizedPrompt& prompt,
     throw ApiError::in_field(options_.names.max_tokens,
                              std::format("must be an integer from {} to {}", lowest, std::numeric_limits<int>::max()));
   }
+  const std::ptrdiff_t room = max_model_len_ - std::ssize(prompt.tokens);
+  if (options_.cuts_to_fit && room < 1) {
+    throw ApiError::beyond_context(
+        ContextOverflow(max_model_len_, "`" + built_.prompt_field + "` leaves no room for a reply"),
+        built_.prompt_field);
+  }
+  if (options_.cuts_to_fit && params.max_tokens > room) {
+    return std::nullopt;
+  }
   if (params.max_tokens || params.until_full) {
     return params.max_tokens;
   }
@@ -122,7 +143,7 @@ std::optional<int> RequestBuilder::max_tokens_for(const TokenizedPrompt& prompt,
     return kDefaultCompletionTokens;
   }
   const std::optional<int> own = model_.default_max_tokens;
-  const bool fits = own && *own < max_model_len_ - std::ssize(prompt.tokens);
+  const bool fits = own && *own < room;
   return fits ? std::optional(std::max(*own, params.min_tokens)) : std::nullopt;
 }
 

@@ -18,6 +18,8 @@
 
 namespace moebius {
 
+inline constexpr int kDefaultCompletionTokens = 16;
+
 struct TextPrompt {
   std::string_view text;
   bool add_special_tokens = true;
@@ -43,10 +45,11 @@ struct RequestOptions {
   Delivery delivery = Delivery::kWhole;
   bool holds_streams = false;       // as a whole reply is held, because each event repeats all before it
   bool uses_model_defaults = true;  // for sampling, from generation_config.json
+  bool cuts_to_fit = false;         // a `max_tokens` that the context has no room for, in place of refusing it
 };
 
-// The order is: constrain() and expect_calls() if need be, tokenize() and add() for each prompt, and build(). The
-// methods throw an ApiError that says what is wrong.
+// The order is: constrain(), expect_calls() and truncate_prompts() if need be, tokenize() and add() for each prompt,
+// and build(). The methods throw an ApiError that says what is wrong.
 class RequestBuilder {
  public:
   // `model` must outlive the result.
@@ -57,18 +60,21 @@ class RequestBuilder {
   // Looks for tool calls in the replies if the form allows them, and keeps the model from making any if it forbids
   // them.
   void expect_calls(const AnswerForm& form);
+  // Keeps only that many of each prompt's last tokens.
+  void truncate_prompts(int tokens) { kept_tokens_ = tokens; }
 
   // `field` is what errors call a prompt of text or token ids.
   [[nodiscard]] TokenizedPrompt tokenize(Prompt prompt, std::string_view field = "prompt");
 
   // Adds the prompt's `n` choices, and returns the first. With a seed, they are the same whatever else is in the batch,
-  // and the first is that of n = 1. The first prompt's stop strings and special tokens apply to all.
+  // and the first is that of n = 1. The first prompt's stop strings, special tokens and token rules apply to all.
   const Request& add(const TokenizedPrompt& prompt, const SamplingParams& params);
 
   [[nodiscard]] bool is_constrained() const { return built_.constraint.has_value(); }
   [[nodiscard]] GenerationRequest build() && { return std::move(built_); }
 
  private:
+  [[nodiscard]] TokenizedPrompt tokenize_whole(Prompt prompt, std::string_view field);
   void ban(std::string_view marker);
   void refuse_forced_length(const SamplingParams& params) const;
   [[nodiscard]] std::optional<int> max_tokens_for(const TokenizedPrompt& prompt, const SamplingParams& params) const;
@@ -79,6 +85,7 @@ class RequestBuilder {
   RequestOptions options_;
   GenerationRequest built_;
   std::vector<TokenBias> bans_;
+  std::optional<int> kept_tokens_;
   std::size_t prompt_tokens_ = 0;
   std::size_t prompt_logprobs_ = 0;
   std::size_t held_tokens_ = 0;

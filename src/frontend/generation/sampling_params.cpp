@@ -60,14 +60,33 @@ void validate_stops(const SamplingParams& params, const ServedModel& model) {
   }
   std::size_t bytes = 0;
   for (const std::string& stop : params.stop) {
-    tokenizer_for("stop", model);
-    if (stop.empty()) {
-      reject_param(params, "stop", "cannot be an empty string");
+    if (!stop.empty()) {
+      tokenizer_for("stop", model);
     }
     bytes += stop.size();
   }
   if (bytes > kMaxStopBytes) {
     reject_param(params, "stop", std::format("may have at most {} bytes in all", kMaxStopBytes));
+  }
+}
+
+void validate_token_rules(const SamplingParams& params, const ServedModel& model) {
+  if (params.allowed_token_ids) {
+    validate_token_ids(*params.allowed_token_ids, params.path + "allowed_token_ids", model.spec.vocabulary);
+    if (params.allowed_token_ids->empty()) {
+      reject_param(params, "allowed_token_ids", "must have at least one id");
+    }
+  }
+  std::size_t bytes = 0;
+  for (const std::string& word : params.bad_words) {
+    tokenizer_for("bad_words", model);
+    if (word.empty()) {
+      reject_param(params, "bad_words", "cannot have an empty string");
+    }
+    bytes += word.size();
+  }
+  if (bytes > kMaxBadWordBytes) {
+    reject_param(params, "bad_words", std::format("may have at most {} bytes in all", kMaxBadWordBytes));
   }
 }
 
@@ -86,6 +105,7 @@ void validate(const SamplingParams& params, const ServedModel& model, const Fiel
   require_range(params, "frequency_penalty", params.frequency_penalty, -kMaxPenalty, kMaxPenalty);
   validate_logit_bias(params, model.spec.vocabulary);
   validate_stops(params, model);
+  validate_token_rules(params, model);
 }
 
 void validate_settings(const SamplingParams& params) {
@@ -130,7 +150,8 @@ Request request_for(const SamplingParams& params, const ModelSpec& model, const 
                   .penalties = {.presence = static_cast<float>(params.presence_penalty),
                                 .frequency = static_cast<float>(params.frequency_penalty),
                                 .repetition = settings.repetition_penalty},
-                  .wants_routed_experts = params.return_routed_experts};
+                  .wants_routed_experts = params.return_routed_experts,
+                  .priority = params.priority};
   if (!params.ignore_eos) {
     request.stop_tokens.insert(request.stop_tokens.end(), model.end_tokens.begin(), model.end_tokens.end());
   }
@@ -142,6 +163,7 @@ Request request_for(const SamplingParams& params, const ModelSpec& model, const 
 
 TextOptions with_stops(TextOptions options, const SamplingParams& params) {
   options.stops = params.stop;
+  std::erase(options.stops, "");
   options.show_stop = params.include_stop_str_in_output;
   options.min_tokens = params.min_tokens;
   options.special = params.skip_special_tokens ? SpecialTokens::kWithout : SpecialTokens::kWith;

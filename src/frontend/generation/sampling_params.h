@@ -49,7 +49,12 @@ struct SamplingParams {
   double frequency_penalty = 0.0;
   std::vector<std::pair<TokenId, double>> logit_bias;
 
-  std::vector<std::string> stop;
+  std::optional<std::vector<TokenId>> allowed_token_ids;
+  std::vector<std::string> bad_words;
+  std::optional<int> thinking_token_budget;
+  int priority = 0;
+
+  std::vector<std::string> stop;  // an empty one asks for nothing
   std::vector<TokenId> stop_token_ids;
   bool ignore_eos = false;
   bool include_stop_str_in_output = false;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <set>
 #include <utility>
 #include <vector>
 
@@ -125,7 +126,7 @@ std::optional<Schema> read_response_format(const RequestFields& fields, GrammarC
   }
   const RequestFields described = format.object("json_schema");
   Schema schema = read_schema(described, "schema", cost);
-  schema.lenient = !described.flag("strict", true);
+  schema.lenient = !described.flag("strict");
   return schema;
 }
 
@@ -212,13 +213,37 @@ std::shared_ptr<ToolTypes> types_of_tools(const std::vector<Tool>& tools) {
 
 enum class ToolChoice : std::uint8_t { kNone, kAuto, kRequired, kNamed };
 
+// Leaves in `tools` those that `allowed` names.
+ToolChoice read_allowed_tools(const RequestFields& allowed, std::vector<Tool>& tools) {
+  const std::string mode = allowed.string("mode").value_or("auto");
+  if (mode != "auto" && mode != "required") {
+    allowed.reject("mode", R"(must be "auto" or "required")");
+  }
+  std::set<std::string_view> names;
+  for (const RequestFields& reference : allowed.objects("tools", kMaxTools)) {
+    const std::string_view name = reference.object("function").required_string("name");
+    if (std::ranges::find(tools, name, &Tool::name) == tools.end()) {
+      allowed.reject("tools", "names `" + excerpt(name) + "`, which is not among `tools`");
+    }
+    names.insert(name);
+  }
+  if (mode == "required" && names.empty()) {
+    allowed.reject("tools", "must name a tool, if one is required");
+  }
+  std::erase_if(tools, [&names](const Tool& tool) { return !names.contains(tool.name); });
+  return names.empty() ? ToolChoice::kNone : mode == "auto" ? ToolChoice::kAuto : ToolChoice::kRequired;
+}
+
 // Leaves in `tools` those that may be called.
 ToolChoice read_tool_choice(const RequestFields& fields, std::vector<Tool>& tools) {
   const Json* given = fields.find("tool_choice");
   if (given != nullptr && kind_of(*given) == JsonKind::kObject) {
     const RequestFields named = fields.object("tool_choice");
+    if (named.string("type") == "allowed_tools") {
+      return read_allowed_tools(RequestFields(named.require("allowed_tools"), named.path_of("allowed_tools")), tools);
+    }
     if (named.string("type").value_or("function") != "function") {
-      named.reject("type", "must be \"function\"");
+      named.reject("type", R"(must be "function" or "allowed_tools")");
     }
     const std::string_view name = named.object("function").required_string("name");
     std::erase_if(tools, [name](const Tool& tool) { return tool.name != name; });
@@ -249,11 +274,12 @@ AnswerForm read_answer_form(const RequestFields& fields, const ServedModel& mode
   }
   const GrammarCost format_cost = cost;
   std::vector<Tool> tools = read_tools(fields, cost);
+  const std::size_t offered = tools.size();
   const ToolChoice choice = read_tool_choice(fields, tools);
   AnswerForm form{.named_tool = choice == ToolChoice::kNamed};
 
   if (choice == ToolChoice::kNone) {
-    form.forbids_calls = !tools.empty();
+    form.forbids_calls = offered > 0;
     if (format) {
       form.field = format->field;
       form.constraint = format->schema ? json_answer(*format->schema) : format->other;
@@ -274,7 +300,8 @@ AnswerForm read_answer_form(const RequestFields& fields, const ServedModel& mode
   if (is_auto && format && !format->schema) {
     fields.reject(format->field, "cannot be combined with `tools`");
   }
-  if (is_auto && !format && std::ranges::all_of(tools, [](const Tool& tool) { return tool.parameters.lenient; })) {
+  if (is_auto && !format && tools.size() == offered &&
+      std::ranges::all_of(tools, [](const Tool& tool) { return tool.parameters.lenient; })) {
     return form;
   }
   cost.check("tools");

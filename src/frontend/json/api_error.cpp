@@ -51,11 +51,15 @@ std::string ApiError::json(ErrorForm form) const {
   if (form == ErrorForm::kOpenAi) {
     write_member(json.begin_object());
   } else {
-    // Anthropic's errors have no code, so its clients know this one by its first words.
+    // Anthropic's clients know this one by its first words.
     const std::string lead = is_beyond_context() ? "prompt is too long: " : "";
     json.begin_object().key("type").string("error").key("error").begin_object();
     json.key("type").string(anthropic_type_of(status_));
-    json.key("message").string(lead + to_valid_utf8(what())).end_object();
+    json.key("message").string(lead + to_valid_utf8(what()));
+    if (!code_.empty()) {
+      json.key("details").begin_object().key("error_code").string(code_).end_object();
+    }
+    json.end_object();
   }
   json.end_object();
   return out;

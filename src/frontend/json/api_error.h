@@ -15,7 +15,7 @@ enum class ErrorForm : std::uint8_t { kOpenAi, kAnthropic };
 
 class ApiError : public Error {
  public:
-  // `field` names the part of the request at fault, and `code` is OpenAI's name for the error; either may be empty.
+  // `field` names the part of the request at fault, and `code` is what clients know the error by; either may be empty.
   ApiError(HttpStatus status, const std::string& message, std::string_view field = {}, std::string_view code = {})
       : Error(message), status_(status), field_(field), code_(code) {}
 

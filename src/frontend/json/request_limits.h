@@ -25,10 +25,13 @@ inline constexpr std::size_t kMaxStopStrings = 256;
 inline constexpr std::size_t kMaxStopBytes = 16U << 10U;  // of all the strings together
 inline constexpr std::size_t kMaxStopTokens = 1024;
 inline constexpr std::size_t kMaxLogitBiases = 4096;
+inline constexpr std::size_t kMaxBadWords = 1024;
+inline constexpr std::size_t kMaxBadWordBytes = 16U << 10U;  // of all the words together
 
-inline constexpr std::size_t kMaxNameBytes = 256;  // a `rid`, or a weight version
+inline constexpr std::size_t kMaxNameBytes = 256;  // a `rid`, a weight version, or a tool's name outside chats
 
-inline constexpr std::size_t kMaxMessages = 16384;  // and as many parts, calls or documents
+inline constexpr std::size_t kMaxMessages = 16384;                // and as many parts, calls or documents
+inline constexpr std::size_t kMaxConversationBytes = 64U << 20U;  // of a response's input, with what it continues
 inline constexpr std::size_t kMaxTools = 1024;
 inline constexpr std::size_t kMaxSchemaBytes = 1U << 20U;    // a schema, a list of choices, or all the tools
 inline constexpr std::size_t kMaxGrammarBytes = 64U << 10U;  // in Lark or GBNF

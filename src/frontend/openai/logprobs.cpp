@@ -14,6 +14,10 @@ struct Entry {
   const OutputToken* scores;  // nothing predicts the prompt's first token
 };
 
+std::span<const TokenLogprob> likeliest(const OutputToken& scores, int count) {
+  return std::span(scores.top).first(std::min<std::size_t>(scores.top.size(), count));
+}
+
 }  // namespace
 
 void LogprobsWriter::write_for_completion(JsonWriter& json, std::span<const TokenId> echoed, std::string_view text,
@@ -23,7 +27,8 @@ void LogprobsWriter::write_for_completion(JsonWriter& json, std::span<const Toke
     entries.push_back({echoed.front(), nullptr});
   }
   for (const Piece& piece : pieces) {
-    for (const OutputToken& scores : piece.output.prompt) {
+    for (const OutputToken& scores :
+         std::span(piece.output.prompt).first(echoed.empty() ? 0 : piece.output.prompt.size())) {
       entries.push_back({scores.token, &scores});
     }
     if (const auto& scores = piece.output.token) {
@@ -77,17 +82,46 @@ std::vector<std::size_t> LogprobsWriter::advance_offsets(std::span<const TokenId
 void LogprobsWriter::write_for_chat(JsonWriter& json, std::span<const Piece> pieces) const {
   json.begin_object().key("content").begin_array();
   for (const Piece& piece : pieces) {
-    if (const auto& chosen = piece.output.token) {
-      write_chat_members(json.begin_object(), {chosen->token, chosen->logprob}, piece.bytes);
-      json.key("top_logprobs").begin_array();
-      for (const TokenLogprob& scored : chosen->top) {
-        write_chat_members(json.begin_object(), scored, bytes_of(scored.token));
-        json.end_object();
-      }
-      json.end_array().end_object();
+    if (piece.output.token) {
+      write_chat_entry(json, piece);
     }
   }
   json.end_array().end_object();
+}
+
+void LogprobsWriter::write_chat_entry(JsonWriter& json, const Piece& piece) const {
+  const OutputToken& chosen = *piece.output.token;
+  write_chat_members(json.begin_object(), {chosen.token, chosen.logprob}, piece.bytes);
+  json.key("top_logprobs").begin_array();
+  for (const TokenLogprob& scored : likeliest(chosen, top_)) {
+    write_chat_members(json.begin_object(), scored, bytes_of(scored.token));
+    json.end_object();
+  }
+  json.end_array().end_object();
+}
+
+// A token's rank is known only if it is among the likeliest.
+void LogprobsWriter::write_for_prompt(JsonWriter& json, const Output& first, int top) const {
+  const auto write = [&](TokenLogprob scored, std::ptrdiff_t rank, bool is_ranked) {
+    json.key(std::to_string(scored.token)).begin_object().key("logprob").number(finite_logprob(scored.logprob));
+    is_ranked ? json.key("rank").number(rank) : json.key("rank").null();
+    json.key("decoded_token").string(name_of(scored.token)).end_object();
+  };
+  json.begin_array().null();
+  for (const OutputToken& given : first.prompt) {
+    const auto found = std::ranges::find(given.top, given.token, &TokenLogprob::token);
+    json.begin_object();
+    write({given.token, given.logprob}, found - given.top.begin() + 1, found != given.top.end());
+    std::ptrdiff_t rank = 0;
+    for (const TokenLogprob& other : likeliest(given, top)) {
+      ++rank;
+      if (other.token != given.token) {
+        write(other, rank, true);
+      }
+    }
+    json.end_object();
+  }
+  json.end_array();
 }
 
 std::string_view LogprobsWriter::bytes_of(TokenId token) const {
@@ -109,7 +143,7 @@ void LogprobsWriter::write_top_map(JsonWriter& json, const OutputToken& chosen) 
     }
   };
   json.begin_object();
-  std::ranges::for_each(chosen.top, write);
+  std::ranges::for_each(likeliest(chosen, top_), write);
   write({chosen.token, chosen.logprob});
   json.end_object();
 }

@@ -1,4 +1,5 @@
-// The two shapes that OpenAI gives logprobs: parallel lists for completions, and a list of objects for chats.
+// The shapes of logprobs: OpenAI's parallel lists for completions and list of objects for chats, and vLLM's for
+// prompts.
 #pragma once
 
 #include <cstddef>
@@ -18,13 +19,18 @@ namespace moebius {
 // One for each reply: text offsets run on from call to call.
 class LogprobsWriter {
  public:
-  LogprobsWriter(const std::optional<Tokenizer>& tokenizer, bool tokens_as_ids)
-      : tokenizer_(tokenizer ? &*tokenizer : nullptr), tokens_as_ids_(tokens_as_ids || !tokenizer) {}
+  // A token gets `top` alternatives, however many more the engine found for the prompt's sake.
+  LogprobsWriter(const std::optional<Tokenizer>& tokenizer, bool tokens_as_ids, int top)
+      : tokenizer_(tokenizer ? &*tokenizer : nullptr), tokens_as_ids_(tokens_as_ids || !tokenizer), top_(top) {}
 
   // If `echoed` is not empty, it is the prompt, whose scores are in the first piece. `text` is the choice's.
   void write_for_completion(JsonWriter& json, std::span<const TokenId> echoed, std::string_view text,
                             std::span<const Piece> pieces);
   void write_for_chat(JsonWriter& json, std::span<const Piece> pieces) const;
+  // `piece` must have a token.
+  void write_chat_entry(JsonWriter& json, const Piece& piece) const;
+  // vLLM's `prompt_logprobs`, from a choice's first output, with `top` alternatives for each token.
+  void write_for_prompt(JsonWriter& json, const Output& first, int top) const;
 
  private:
   std::vector<std::size_t> advance_offsets(std::span<const TokenId> echoed, std::string_view text,
@@ -36,6 +42,7 @@ class LogprobsWriter {
 
   const Tokenizer* tokenizer_;
   bool tokens_as_ids_;
+  int top_;
   std::size_t echoed_characters_ = 0;
   CharacterCounter generated_;
 };

@@ -39,7 +39,8 @@ class OpenAiFormat final : public ReplyFormat {
     for (const OpenAiPrompt& prompt : prompts_) {
       prompt_tokens_ += prompt.tokens.size();
       choices_.insert(choices_.end(), options.samples,
-                      {.prompt = &prompt, .logprobs = LogprobsWriter(model.tokenizer, options.tokens_as_ids)});
+                      {.prompt = &prompt,
+                       .logprobs = LogprobsWriter(model.tokenizer, options.tokens_as_ids, options.top_logprobs)});
     }
   }
 
@@ -56,7 +57,7 @@ class OpenAiFormat final : public ReplyFormat {
     for (int index = 0; index < std::ssize(choices); ++index) {
       write_choice(json, index, choices[index], false);
     }
-    end_choices(json);
+    end_choices(json, choices.front().front());
     write_total_usage(json);
     // Where SGLang's clients look for it.
     json.key("metadata").begin_object().key("weight_version").string(choices_.front().versions.last()).end_object();
@@ -78,7 +79,7 @@ class OpenAiFormat final : public ReplyFormat {
     if (options_.usage_chunk) {
       JsonWriter json(events.append("data: "));
       begin_object(json, formatting_.chunk_object);
-      end_choices(json);
+      json.end_array();
       write_total_usage(json);
       json.end_object();
       events += "\n\n";
@@ -101,7 +102,7 @@ class OpenAiFormat final : public ReplyFormat {
     JsonWriter json(events.append("data: "));
     begin_object(json, formatting_.chunk_object);
     write_choice(json, index, {&piece, 1}, true);
-    end_choices(json);
+    end_choices(json, piece);
     if (options_.usage_in_every_chunk) {
       const Choice& choice = choices_[index];
       write_usage(json, choice.prompt->tokens.size(), choice.cached_tokens, choice.tokens, choice.reasoning_tokens);
@@ -119,11 +120,15 @@ class OpenAiFormat final : public ReplyFormat {
     json.begin_object().raw(identity_).key("choices").begin_array();
   }
 
-  // vLLM puts the prompt's ids in a completion's choice, but beside a chat's choices.
-  void end_choices(JsonWriter& json) {
+  // vLLM puts the prompt's ids and logprobs in a completion's choice, but beside a chat's choices.
+  void end_choices(JsonWriter& json, const Piece& first) {
     json.end_array();
     if (!std::exchange(begun_, true) && formatting_.chat) {
       write_prompt_ids(json, prompts_.front());
+    }
+    if (formatting_.chat && options_.prompt_logprobs && !scored_prompt_ && first.output.token) {
+      scored_prompt_ = true;
+      write_prompt_logprobs(json, first);
     }
   }
 
@@ -155,6 +160,9 @@ class OpenAiFormat final : public ReplyFormat {
       json.key("text").string(text);
       if (first) {
         write_prompt_ids(json, *choice.prompt);
+      }
+      if (first && options_.prompt_logprobs) {
+        write_prompt_logprobs(json, pieces.front());
       }
     }
 
@@ -251,6 +259,10 @@ class OpenAiFormat final : public ReplyFormat {
     }
   }
 
+  void write_prompt_logprobs(JsonWriter& json, const Piece& first) const {
+    choices_.front().logprobs.write_for_prompt(json.key("prompt_logprobs"), first.output, *options_.prompt_logprobs);
+  }
+
   // A prompt counts once, so its tokens count as cached only if none of its samples had to prefill them.
   void write_total_usage(JsonWriter& json) const {
     std::size_t cached_tokens = 0;
@@ -286,6 +298,7 @@ class OpenAiFormat final : public ReplyFormat {
   std::size_t completion_tokens_ = 0;
   std::size_t reasoning_tokens_ = 0;
   bool begun_ = false;
+  bool scored_prompt_ = false;
 };
 
 }  // namespace
@@ -300,13 +313,19 @@ std::unique_ptr<ReplyFormat> make_chat_format(const ServedModel& model, std::vec
   return std::make_unique<OpenAiFormat>(kChat, model, std::move(prompts), options);
 }
 
+std::string model_json(std::string_view name, int max_model_len) {
+  std::string out;
+  JsonWriter json(out);
+  json.begin_object().key("id").string(name).key("object").string("model").key("created").number(std::time(nullptr));
+  json.key("owned_by").string("moebius").key("max_model_len").number(max_model_len).end_object();
+  return out;
+}
+
 std::string model_list_json(const ServedModel& model, int max_model_len) {
   std::string out;
   JsonWriter json(out);
-  json.begin_object().key("object").string("list").key("data").begin_array().begin_object();
-  json.key("id").string(model.name).key("object").string("model").key("created").number(std::time(nullptr));
-  json.key("owned_by").string("moebius").key("max_model_len").number(max_model_len);
-  json.end_object().end_array().end_object();
+  json.begin_object().key("object").string("list").key("data").begin_array();
+  json.raw(model_json(model.name, max_model_len)).end_array().end_object();
   return out;
 }
 

@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "frontend/generation/reply_format.h"
@@ -21,6 +22,8 @@ struct OpenAiReplyOptions {
   std::uint64_t id = 0;
   int samples = 1;  // choices for each prompt
   bool logprobs = false;
+  int top_logprobs = 0;
+  std::optional<int> prompt_logprobs;  // the alternatives that each of the prompt's tokens gets
   bool token_ids = false;
   bool tokens_as_ids = false;  // logprobs name tokens "token_id:N"
   bool layouts = false;        // say which layout computed each token
@@ -36,7 +39,8 @@ std::unique_ptr<ReplyFormat> make_completion_format(const ServedModel& model, st
 std::unique_ptr<ReplyFormat> make_chat_format(const ServedModel& model, std::vector<OpenAiPrompt> prompts,
                                               const OpenAiReplyOptions& options);
 
-// The answer to GET /v1/models.
+// The answers to GET /v1/models/{name} and GET /v1/models.
+std::string model_json(std::string_view name, int max_model_len);
 std::string model_list_json(const ServedModel& model, int max_model_len);
 
 }  // namespace moebius

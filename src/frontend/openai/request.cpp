@@ -1,6 +1,8 @@
 #include "frontend/openai/request.h"
 
+#include <algorithm>
 #include <array>
+#include <limits>
 #include <string>
 #include <utility>
 
@@ -15,24 +17,18 @@ namespace {
 
 constexpr auto kUnsupported = std::to_array<Unsupported>({
     {"use_beam_search", "false"},
-    {"bad_words", "[]"},
-    {"allowed_token_ids"},
     {"logits_processors", "[]"},
     {"custom_logit_processor"},
     {"structural_tag"},
-    {"thinking_token_budget"},
     {"functions", "[]"},
     {"function_call", R"("none")", R"("auto")"},
     {"web_search_options"},
     {"modalities", R"(["text"])"},
     {"audio"},
-    {"verbosity", R"("medium")"},
     {"suffix", R"("")"},
     {"prompt_embeds"},
-    {"prompt_logprobs"},
-    {"truncate_prompt_tokens"},
+    {"truncation_side", R"("left")"},
     {"chat_template"},
-    {"priority", "0"},
     {"lora_path", R"("")"},
     {"stop_regex", "[]"},
     {"logprob_token_ids", "[]"},
@@ -40,8 +36,11 @@ constexpr auto kUnsupported = std::to_array<Unsupported>({
     {"kv_transfer_params", "{}"},
     {"cache_salt", R"("")"},
 });
-constexpr auto kOnlyInChats = std::to_array<Unsupported>(
-    {{"tools", "[]"}, {"documents", "[]"}, {"continue_final_message", "false"}, {"top_logprobs", "0"}});
+constexpr auto kOnlyInChats = std::to_array<Unsupported>({{"tools", "[]"},
+                                                          {"documents", "[]"},
+                                                          {"continue_final_message", "false"},
+                                                          {"top_logprobs", "0"},
+                                                          {"thinking_token_budget", "-1"}});
 constexpr auto kOnlyInCompletions = std::to_array<Unsupported>({{"echo", "false"}});
 
 std::optional<int> read_max_tokens(const RequestFields& fields, int lowest, int max_model_len) {
@@ -57,11 +56,41 @@ OpenAiReplyOptions read_reply_options(const RequestFields& fields, int samples) 
   }
   return {.id = fresh_bits(),
           .samples = samples,
+          .prompt_logprobs = fields.integer("prompt_logprobs", 0, kMaxTopLogprobs),
           .token_ids = fields.flag("return_token_ids"),
           .tokens_as_ids = fields.flag("return_tokens_as_token_ids"),
           .layouts = fields.flag("return_layout"),
           .usage_chunk = usage,
           .usage_in_every_chunk = stream_options.flag("continuous_usage_stats") && usage};
+}
+
+// vLLM's, which only its OpenAI routes have.
+void read_extra_params(const RequestFields& fields, SamplingParams& params) {
+  params.priority = fields.integer("priority", std::numeric_limits<int>::min()).value_or(0);
+  params.bad_words = fields.strings("bad_words", kMaxBadWords);
+  if (const Json* allowed = fields.find("allowed_token_ids")) {
+    params.allowed_token_ids = read_token_ids(*allowed);
+  }
+  if (const auto budget = fields.integer("thinking_token_budget", -1); budget != -1) {
+    params.thinking_token_budget = budget;
+  }
+}
+
+void read_truncation(const RequestFields& fields, std::optional<int> max_tokens, int max_model_len,
+                     RequestBuilder& builder) {
+  const std::optional<int> kept = fields.integer("truncate_prompt_tokens", -1, max_model_len);
+  if (kept == 0) {
+    fields.reject("truncate_prompt_tokens", "must keep at least one token, or be -1 for as many as fit");
+  }
+  if (kept) {
+    builder.truncate_prompts(kept == -1 ? std::max(max_model_len - max_tokens.value_or(1), 1) : *kept);
+  }
+}
+
+// The engine finds one number of alternatives for both the prompt and the reply.
+void ask_for_logprobs(const OpenAiReplyOptions& reply, bool echoes, SamplingParams& params) {
+  params.top_logprobs = std::max(reply.top_logprobs, reply.prompt_logprobs.value_or(0));
+  params.prompt_logprobs = reply.prompt_logprobs || (echoes && reply.logprobs);
 }
 
 // What completions and chats have in common.
@@ -72,14 +101,17 @@ struct CommonFields {
 };
 
 CommonFields read_common_fields(const RequestFields& fields, const ServedModel& model, int max_model_len,
-                                std::span<const Unsupported> also_unsupported, std::string_view where) {
+                                RequestOptions options, std::span<const Unsupported> also_unsupported,
+                                std::string_view where) {
   check_model_name(fields, model);
   refuse(fields, kUnsupported);
   SamplingParams params = read_sampling_params(fields, model, {});
   params.seed = fields.bits("seed");
+  read_extra_params(fields, params);
   OpenAiReplyOptions reply = read_reply_options(fields, params.n);
-  RequestBuilder builder(model, max_model_len,
-                         {.delivery = fields.flag("stream") ? Delivery::kStream : Delivery::kWhole});
+  options.delivery = fields.flag("stream") ? Delivery::kStream : Delivery::kWhole;
+  options.names.logprobs = reply.prompt_logprobs ? "prompt_logprobs" : "logprobs";
+  RequestBuilder builder(model, max_model_len, options);
   refuse(fields, also_unsupported, where);
 
   AnswerForm form = read_answer_form(fields, model);
@@ -99,9 +131,9 @@ Prompt read_prompt(const RequestFields& fields, const Json& given) {
   return read_token_ids(given);
 }
 
-std::string echo_of(const Json& given, const std::vector<TokenId>& tokens, const ServedModel& model,
+std::string echo_of(const Json& given, const std::vector<TokenId>& tokens, bool may_be_cut, const ServedModel& model,
                     int max_model_len) {
-  if (kind_of(given) == JsonKind::kString) {
+  if (kind_of(given) == JsonKind::kString && !may_be_cut) {
     return std::string(string_of(given));
   }
   // One that is too long is about to be refused.
@@ -114,20 +146,22 @@ std::string echo_of(const Json& given, const std::vector<TokenId>& tokens, const
 GenerationRequest read_completion_request(std::string_view body, const ServedModel& model, int max_model_len) {
   const auto json = parse_object(body);
   const RequestFields fields(*json);
-  auto [builder, params, reply] = read_common_fields(fields, model, max_model_len, kOnlyInChats, " in completions");
+  auto [builder, params, reply] = read_common_fields(fields, model, max_model_len, {}, kOnlyInChats, " in completions");
 
   const std::optional<int> top_logprobs = fields.integer("logprobs", 0, kMaxTopLogprobs);
   const bool echoes = fields.flag("echo");
   reply.logprobs = top_logprobs.has_value();
-  params.top_logprobs = top_logprobs.value_or(0);
-  params.prompt_logprobs = echoes && top_logprobs;
-  params.max_tokens = read_max_tokens(fields, 0, max_model_len);
+  reply.top_logprobs = top_logprobs.value_or(0);
+  ask_for_logprobs(reply, echoes, params);
+  params.max_tokens = read_max_tokens(fields, 0, max_model_len).value_or(kDefaultCompletionTokens);
+  read_truncation(fields, params.max_tokens, max_model_len, builder);
+  const bool may_be_cut = fields.find("truncate_prompt_tokens") != nullptr;
 
   std::vector<OpenAiPrompt> prompts;
   for (const Json* given : read_prompts(fields, "prompt", params.n)) {
     TokenizedPrompt prompt = builder.tokenize(read_prompt(fields, *given));
     builder.add(prompt, params);
-    auto echo = echoes ? std::optional(echo_of(*given, prompt.tokens, model, max_model_len)) : std::nullopt;
+    auto echo = echoes ? std::optional(echo_of(*given, prompt.tokens, may_be_cut, model, max_model_len)) : std::nullopt;
     prompts.push_back({std::move(prompt.tokens), std::move(echo)});
   }
   GenerationRequest request = std::move(builder).build();
@@ -137,23 +171,31 @@ GenerationRequest read_completion_request(std::string_view body, const ServedMod
 
 GenerationRequest read_chat_request(std::string_view body, const ServedModel& model, int max_model_len) {
   const auto json = parse_object(body);
-  const RequestFields fields(*json);
-  auto [builder, params, reply] = read_common_fields(fields, model, max_model_len, kOnlyInCompletions, " in chats");
+  ParsedChat chat = read_chat(RequestFields(*json), model, max_model_len, {});
+  chat.request.format = make_chat_format(model, {{std::move(chat.prompt)}}, chat.reply);
+  return std::move(chat.request);
+}
+
+ParsedChat read_chat(const RequestFields& fields, const ServedModel& model, int max_model_len,
+                     const RequestOptions& options) {
+  auto [builder, params, reply] =
+      read_common_fields(fields, model, max_model_len, options, kOnlyInCompletions, " in chats");
 
   reply.logprobs = fields.flag("logprobs");
   reply.hide_reasoning = !fields.flag("include_reasoning", true);
-  params.top_logprobs = fields.integer("top_logprobs", 0, kMaxTopLogprobs).value_or(0);
-  if (params.top_logprobs > 0 && !reply.logprobs) {
+  reply.top_logprobs = fields.integer("top_logprobs", 0, kMaxTopLogprobs).value_or(0);
+  if (reply.top_logprobs > 0 && !reply.logprobs) {
     fields.reject("top_logprobs", "needs `logprobs` to be true");
   }
+  ask_for_logprobs(reply, false, params);
   params.max_tokens = read_max_tokens(fields, 1, max_model_len);
+  read_truncation(fields, params.max_tokens, max_model_len, builder);
 
   TokenizedPrompt prompt = builder.tokenize(ChatPrompt{fields});
   builder.add(prompt, params);
   GenerationRequest request = std::move(builder).build();
   request.text.separate_reasoning = fields.flag("separate_reasoning", true);
-  request.format = make_chat_format(model, {{std::move(prompt.tokens)}}, reply);
-  return request;
+  return {std::move(request), std::move(prompt.tokens), reply};
 }
 
 }  // namespace moebius

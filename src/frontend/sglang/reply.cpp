@@ -91,7 +91,6 @@ class SglangFormat final : public ReplyFormat {
   struct Choice {
     const SglangPrompt* prompt;
     std::string text;
-    std::string bytes;  // with the stop string, which `text` may lack; kept only if there can be one
     FormattedList ids;
     Scores input;
     Scores output;
@@ -108,7 +107,6 @@ class SglangFormat final : public ReplyFormat {
       add_prompt_scores(choice, output.prompt);
     }
     choice.text += piece.text;
-    choice.bytes += options_.stops.empty() ? "" : piece.bytes;
     choice.cached_tokens += output.cached_tokens;
     choice.versions.add(output);
     if (output.token) {
@@ -202,23 +200,12 @@ class SglangFormat final : public ReplyFormat {
     } else if (last.output.finish == Finish::kCancelled) {
       // AReaL looks for the first of these.
       json.key("message").string(choice.tokens == 0 ? "Abort before prefill" : "Aborted");
-    } else if (const std::string_view stop = stop_string_met(choice.bytes, last.bytes.size()); !stop.empty()) {
-      json.key("matched").string(stop);
+    } else if (!last.stop.empty()) {
+      json.key("matched").string(last.stop);
     } else if (last.output.token) {
       json.key("matched").number(last.output.token->token);
     }
     json.end_object();
-  }
-
-  // The first to end within the last token's bytes, and of several the longest.
-  [[nodiscard]] std::string_view stop_string_met(std::string_view bytes, std::size_t last_bytes) const {
-    std::string_view met;
-    for (; met.empty() && last_bytes > 0 && last_bytes <= bytes.size(); --last_bytes) {
-      for (const std::string& stop : options_.stops) {
-        met = stop.size() > met.size() && bytes.substr(0, bytes.size() - last_bytes + 1).ends_with(stop) ? stop : met;
-      }
-    }
-    return met;
   }
 
   // The engine may have run on past a stop string, and then has more rows than the reply.

@@ -21,10 +21,9 @@ struct SglangPrompt {
 
 struct SglangReplyOptions {
   std::vector<ChoiceName> names;  // one for each choice
-  std::vector<std::string> stops;
-  int samples = 1;          // choices for each prompt
-  int stream_interval = 1;  // the fewest tokens between a choice's events, its first and last aside
-  bool is_list = false;     // the whole reply is a list, and events have an index
+  int samples = 1;                // choices for each prompt
+  int stream_interval = 1;        // the fewest tokens between a choice's events, its first and last aside
+  bool is_list = false;           // the whole reply is a list, and events have an index
   bool text_in_logprobs = false;
   bool prompt_ids = false;
 };

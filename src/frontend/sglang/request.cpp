@@ -209,7 +209,6 @@ GenerationRequest read_generate_request(std::string_view body, const ServedModel
   request.names = std::move(names);
   request.format = make_generate_format(model, std::move(prompts),
                                         {.names = request.names,
-                                         .stops = request.text.stops,
                                          .samples = samples,
                                          .stream_interval = first.integer("stream_interval", 1).value_or(1),
                                          .is_list = is_batch || samples > 1,

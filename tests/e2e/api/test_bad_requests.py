@@ -40,7 +40,6 @@ def refusal(server, path, body, status=400, method="POST"):
         ("max_tokens", 1.5),
         ("max_tokens", 2**40),
         ("logprobs", 21),
-        ("stop", ""),
         ("stop", [1]),
         ("stop_token_ids", [999999]),
         ("stream", "yes"),
@@ -73,8 +72,20 @@ def refusal(server, path, body, status=400, method="POST"):
         ("guided_grammar", 'rot ::= "a"'),
         ("guided_grammar", "root ::= [a"),
         ("use_beam_search", True),
-        ("bad_words", ["a"]),
-        ("prompt_logprobs", 1),
+        ("bad_words", [""]),
+        ("bad_words", [1]),
+        ("bad_words", ["a"] * 1025),
+        ("bad_words", ["a" * 16385]),
+        ("allowed_token_ids", []),
+        ("allowed_token_ids", [320]),
+        ("allowed_token_ids", "a"),
+        ("prompt_logprobs", 21),
+        ("priority", 0.5),
+        ("priority", 2**40),
+        ("thinking_token_budget", 5),
+        ("truncate_prompt_tokens", 0),
+        ("truncate_prompt_tokens", 8193),
+        ("truncation_side", "right"),
         ("suffix", "a"),
         ("top_logprobs", 2),
         ("max_completion_tokens", -1),
@@ -104,6 +115,8 @@ def test_bad_completion_field(scripted, field, value):
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"max_completion_tokens": 0}, "max_completion_tokens"),
         ({"echo": True}, "echo"),
+        ({"verbosity": "loud"}, "verbosity"),
+        ({"thinking_token_budget": -2}, "thinking_token_budget"),
         ({"messages": [HELLO] * 16385}, "messages"),
         ({"messages": [{"role": "assistant", "tool_calls": [{"function": BAD_CALL}]}]}, BAD_CALL_PATH),
         ({"continue_final_message": True, "add_generation_prompt": True}, "continue_final_message"),
@@ -280,13 +293,13 @@ def test_large_schema_for_very_many_choices(scripted):
     assert "so many choices" in refusal(scripted, COMPLETIONS, body)["message"]
 
 
-def test_overlapping_alternatives_need_strict_to_be_false(scripted):
+def test_overlapping_alternatives_cannot_be_strict(scripted):
     def body(**options):
         described = {"schema": {"oneOf": [{"type": "integer"}, {"type": "number"}]}, **options}
         return {"prompt": "1", "max_tokens": 1, "response_format": {"type": "json_schema", "json_schema": described}}
 
-    assert "use `anyOf`" in refusal(scripted, COMPLETIONS, body())["message"]
-    assert scripted.post(COMPLETIONS, body(strict=False))["usage"]["completion_tokens"] == 1
+    assert "use `anyOf`" in refusal(scripted, COMPLETIONS, body(strict=True))["message"]
+    assert scripted.post(COMPLETIONS, body())["usage"]["completion_tokens"] == 1
 
 
 def test_long_chain_of_references_overflows_no_stack(scripted):

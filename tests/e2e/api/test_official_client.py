@@ -181,8 +181,8 @@ def test_granites_marker_is_a_special_token(granite):
 def test_no_calls_unless_they_are_wanted(client):
     assert ask(client, "!")[0][1].startswith("Checking.\n<tool_call>")
     assert ask(client, "!", tools=[WEATHER], tool_choice="none", max_tokens=3) == [("", "Checking.\n\0x", [], "length")]
-    unshown = client.chat.completions.create(**request("?", tools=[WEATHER], tool_choice="none"))
-    assert unshown.usage.prompt_tokens == len("|user:?")
+    shown = client.chat.completions.create(**request("?", tools=[CLOCK], tool_choice="none"))
+    assert shown.usage.prompt_tokens == len(json.dumps([CLOCK]) + "|user:?")
 
 
 def test_calls_and_results_go_back_through_the_template(client):

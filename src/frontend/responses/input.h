@@ -1,0 +1,17 @@
+// Reads the conversation of a request for a response: the stored one that it continues, and its own `input`.
+#pragma once
+
+#include <string_view>
+
+#include "frontend/json/request_fields.h"
+#include "frontend/responses/store.h"
+#include "frontend/translation/conversation.h"
+
+namespace moebius {
+
+// Adds them to `conversation`, and returns their items. `key` is the request's API key. Throws an ApiError that says
+// what is wrong.
+ConversationItems read_response_input(const RequestFields& fields, ResponseStore& store, std::string_view key,
+                                      Conversation& conversation);
+
+}  // namespace moebius
