@@ -111,7 +111,7 @@ void RoutedBuffers::write(const Inputs& inputs, const Choices& choices, int rank
 TestHidden::TestHidden(Rig& rig, int max_rows)
     : rig_(&rig),
       width_(rig.dimensions().hidden),
-      norm_(rig, width_, max_rows),
+      norm_(rig, width_, max_rows, 1.0F),
       residual_(rig.reserve<float>(max_rows, width_)),
       normed_(rig.reserve<Bf16>(max_rows, width_)) {}
 

@@ -17,6 +17,27 @@ enum class Traffic : std::uint8_t {
   kScarce,  // one row in a hundred has any expert
 };
 
+struct ExpertShape {
+  int hidden = 0;
+  int experts = 0;
+  int per_token = 0;
+  int width = 64;
+
+  [[nodiscard]] Dimensions dimensions() const {
+    Dimensions dimensions = small_dimensions();
+    dimensions.hidden = hidden;
+    dimensions.experts = experts;
+    dimensions.experts_per_token = per_token;
+    dimensions.expert_width = width;
+    return dimensions;
+  }
+
+  [[nodiscard]] std::string with_rows(int rows) const {
+    return describe(
+        {{"rows", rows}, {"hidden", hidden}, {"experts", experts}, {"per token", per_token}, {"width", width}});
+  }
+};
+
 struct Choices {
   Indices kinds;  // of each row's input; -1, for NaN, where a row has no expert
   Indices experts;

@@ -10,8 +10,6 @@
 namespace moebius {
 namespace {
 
-float logistic(float x) { return 1.0F / (1.0F + std::exp(-x)); }
-
 // A rank's channels of an expert or an MLP.
 struct Channels {
   int width = 0;
@@ -23,12 +21,27 @@ struct Channels {
   }
 };
 
+// What only experts can have.
+struct Extras {
+  bool gate_up_bias = false;
+  bool down_bias = false;
+  float swiglu_limit = 0.0F;
+
+  [[nodiscard]] float activate(float gate, float up) const {
+    if (swiglu_limit == 0.0F) {
+      return gate * logistic(gate) * up;
+    }
+    gate = std::min(gate, swiglu_limit);
+    return (std::clamp(up, -swiglu_limit, swiglu_limit) + 1.0F) * gate * logistic(1.702F * gate);
+  }
+};
+
 // Gate, up and down of some experts, or of an MLP.
 class GatedBlock {
  public:
   // With `exact`, a run has at most one activation that is not zero, which loses nothing as FP8.
   GatedBlock(Rig& rig, const Format& gate_up, const Format& down, const Channels& channels, bool are_experts, int kinds,
-             bool exact)
+             bool exact, const Extras& extras = {})
       : hidden_(rig.dimensions().hidden),
         count_(are_experts ? rig.dimensions().experts : 1),
         ranks_(rig.ranks()),
@@ -41,12 +54,20 @@ class GatedBlock {
         tolerance_(
             with_fp8_roundings(kRoundedStages, (2 * fp8_roundings(gate_up, exact)) + fp8_roundings(down, exact))),
         outputs_(count_) {
+    const Tensor gate_up_bias(4, count_, 2 * width_, extras.gate_up_bias ? 0.5F : 0.0F);
+    const Tensor down_bias(5, count_, hidden_, extras.down_bias ? 0.3F : 0.0F);
+    gate_up_bias_ = extras.gate_up_bias ? gate_up_bias.put(rig, 16) : Matrix{};
+    down_bias_ = extras.down_bias ? down_bias.put(rig, 8) : Matrix{};
+    swiglu_limit_ = extras.swiglu_limit;
     for (int expert = 0; expert < count_; ++expert) {
       for (int kind = 0; kind < kinds; ++kind) {
         Floats activations = gate_.values(expert).apply(inputs_.of_kind(kind));
-        std::ranges::transform(activations, up_.values(expert).apply(inputs_.of_kind(kind)), activations.begin(),
-                               [](float gate, float up) { return gate * logistic(gate) * up; });
-        outputs_[expert].push_back(down_.values(expert).apply(activations));
+        const Floats up = up_.values(expert).apply(inputs_.of_kind(kind));
+        const auto pairs = gate_up_bias.row(expert);
+        for (int i = 0; i < width_; ++i) {
+          activations[i] = extras.activate(activations[i] + pairs[2 * i], up[i] + pairs[(2 * i) + 1]);
+        }
+        add_scaled(1.0F, down_bias.row(expert), outputs_[expert].emplace_back(down_.values(expert).apply(activations)));
       }
     }
   }
@@ -56,7 +77,16 @@ class GatedBlock {
   [[nodiscard]] const std::vector<Floats>& outputs() const { return outputs_[0]; }
   [[nodiscard]] MlpWeights mlp() const { return {gate_.on(), up_.on(), down_.on()}; }
   [[nodiscard]] ExpertWeights experts(int rank = 0) const {
-    return {gate_.on(rank), up_.on(rank), down_.on(rank), count_ / ranks_, width_};
+    return {.gate = gate_.on(rank),
+            .up = up_.on(rank),
+            .down = down_.on(rank),
+            .count = count_ / ranks_,
+            .width = width_,
+            .gate_up_bias = gate_up_bias_.data,
+            .gate_up_bias_stride = gate_up_bias_.stride,
+            .down_bias = down_bias_.data,
+            .down_bias_stride = down_bias_.stride,
+            .swiglu_limit = swiglu_limit_};
   }
 
   [[nodiscard]] Floats apply(const Choices& choices) const {
@@ -82,6 +112,9 @@ class GatedBlock {
   TestMatrix gate_;
   TestMatrix up_;
   TestMatrix down_;
+  Matrix gate_up_bias_;  // on rank 0 only
+  Matrix down_bias_;
+  float swiglu_limit_ = 0.0F;
   Tolerance tolerance_;
   std::vector<std::vector<Floats>> outputs_;  // [expert][kind]
 };
@@ -158,6 +191,40 @@ TEST_P(OpsQuantizedExperts, Fp8Inputs) { run(kFp8InputFormats); }
 TEST_P(OpsQuantizedExperts, Fp4) { run(kFp4Formats); }
 TEST_P(OpsQuantizedExperts, Int4) { run(kInt4Formats); }
 TEST_P(OpsQuantizedExperts, Mixed) { run(kMixedFormats, true); }
+
+class OpsExpertExtras : public OpsQuantizedExperts {
+ protected:
+  static constexpr Extras kAll{.gate_up_bias = true, .down_bias = true, .swiglu_limit = 1.25F};
+
+  static void run(const Extras& extras, const Format& format = {}, int width = 96, int hidden = 128) {
+    SCOPED_TRACE(name_of(format) + ", " + describe({{"width", width}, {"hidden", hidden}}));
+    Dimensions dimensions = dimensions_for(std::array{format}, hidden);
+    dimensions.experts = 4;
+    dimensions.expert_width = width;
+    Rig rig = make_rig(dimensions);
+    check_rows(rig, GatedBlock(rig, format, format, {width, width}, true, kinds(), false, extras),
+               RoutedBuffers(rig, row_counts().back()));
+    rig.expect_guards_intact();
+  }
+};
+MOEBIUS_ON_EVERY_BACKEND(OpsExpertExtras);
+
+// As on TP's later ranks.
+TEST_P(OpsExpertExtras, GateAndUpBiases) { run({.gate_up_bias = true}); }
+TEST_P(OpsExpertExtras, DownBias) { run({.down_bias = true}); }
+TEST_P(OpsExpertExtras, ClampedActivation) { run({.swiglu_limit = 1.25F}); }
+TEST_P(OpsExpertExtras, Bf16) { run(kAll, {}, 40, 320); }
+TEST_P(OpsExpertExtras, Mxfp4) { run(kAll, kFp4Formats[0], 96, 320); }
+TEST_P(OpsExpertExtras, Int4) { run(kAll, kInt4Formats[0]); }
+TEST_P(OpsExpertExtras, Fp8) { run(kAll, kFp8Formats[0], 128); }
+TEST_P(OpsExpertExtras, Fp8Inputs) { run(kAll, kFp8InputFormats[0], 128); }
+// Wide enough for a back end to cut the down projection into parts, which must get the bias once.
+TEST_P(OpsExpertExtras, RealShapes) {
+  for (const Format& format : {Format{}, kFp4Formats[0]}) {
+    run(kAll, format, 2880, on_cpu() ? 64 : 2880);
+    run(kAll, format, on_cpu() ? 32 : 384, 2880);
+  }
+}
 
 class OpsQuantizedMlp : public QuantizedTest {
  protected:

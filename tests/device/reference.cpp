@@ -55,6 +55,18 @@ std::vector<Bf16> narrow(std::span<const float> values) {
   return bits;
 }
 
+float logistic(float x) { return 1.0F / (1.0F + std::exp(-x)); }
+
+float dot(std::span<const float> a, std::span<const float> b) {
+  return std::transform_reduce(a.begin(), a.end(), b.begin(), 0.0F);
+}
+
+void add_scaled(float factor, std::span<const float> addend, std::span<float> sum) {
+  std::ranges::transform(sum, addend, sum.begin(), [factor](float x, float y) { return x + (factor * y); });
+}
+
+void append(std::span<const float> values, Floats& all) { all.insert(all.end(), values.begin(), values.end()); }
+
 int random_below(int bound, std::uint64_t seed, int index) {
   return static_cast<int>(mix_seed(mix_seed(seed, 0), index) % bound);
 }
@@ -152,14 +164,14 @@ std::vector<Floats> Inputs::project(const Tensor& weights) const {
   return products;
 }
 
-TestNorm::TestNorm(Rig& rig, int size, std::uint64_t seed)
-    : weights_(seed, 1, size), buffer_(rig.put(weights_.bits())) {}
+TestNorm::TestNorm(Rig& rig, int size, std::uint64_t seed, float offset)
+    : weights_(seed, 1, size), buffer_(rig.put(weights_.bits())), offset_(offset) {}
 
 Floats TestNorm::apply(std::span<const float> x) const {
   const float rms = root_mean_square(x);
   Floats y(x.size());
   for (std::size_t i = 0; i < x.size(); ++i) {
-    y[i] = x[i] / std::sqrt((rms * rms) + kEpsilon) * weights_.row(0)[i];
+    y[i] = x[i] / std::sqrt((rms * rms) + kEpsilon) * (weights_.row(0)[i] + offset_);
   }
   return y;
 }

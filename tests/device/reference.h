@@ -26,6 +26,11 @@ std::span<const T> row_of(const std::vector<T>& rows, std::size_t row, std::size
   return std::span(rows).subspan(row * columns, columns);
 }
 
+float logistic(float x);
+float dot(std::span<const float> a, std::span<const float> b);
+void add_scaled(float factor, std::span<const float> addend, std::span<float> sum);
+void append(std::span<const float> values, Floats& all);
+
 // In [0, bound).
 int random_below(int bound, std::uint64_t seed, int index);
 // 0 to count - 1 in a random order.
@@ -81,15 +86,16 @@ class Inputs {
 // An RMSNorm with random weights.
 class TestNorm {
  public:
-  TestNorm(Rig& rig, int size, std::uint64_t seed);
+  TestNorm(Rig& rig, int size, std::uint64_t seed, float offset = 0.0F);
 
-  [[nodiscard]] Norm on(int rank = 0) const { return {.weight = buffer_.on(rank), .epsilon = kEpsilon}; }
+  [[nodiscard]] Norm on(int rank = 0) const { return {buffer_.on(rank), kEpsilon, offset_}; }
   [[nodiscard]] Floats apply(std::span<const float> x) const;
 
  private:
   static constexpr float kEpsilon = 0.05F;  // large enough to be missed
   Tensor weights_;
   Buffer<Bf16> buffer_;
+  float offset_;
 };
 
 // The sums that a branch stands for, as [rows][hidden].
