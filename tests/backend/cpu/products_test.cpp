@@ -1,7 +1,6 @@
 // The products, in each form that this processor can run. Small whole numbers make every sum exact, and NaN
 // surrounds the inputs.
 #include <gtest/gtest.h>
-#include <hwy/targets.h>
 
 #include <algorithm>
 #include <cmath>
@@ -10,11 +9,10 @@
 #include <numeric>
 #include <random>
 #include <string>
-#include <string_view>
 #include <tuple>
 #include <vector>
 
-#include "backend/cpu/kernels.h"
+#include "backend/cpu/every_form.h"
 #include "base/packed_values.h"
 #include "support/formats.h"
 
@@ -58,21 +56,6 @@ struct Shape {
   int rows = 0;
   int columns = 0;
 };
-
-// With fewer and fewer of this processor's instruction sets.
-std::vector<Kernels> every_form() {
-  std::vector<Kernels> forms;
-  for (std::int64_t targets = hwy::SupportedTargets(); targets != 0; targets &= targets - 1) {
-    hwy::SetSupportedTargetsForTest(targets);
-    for (const Kernels& form : usable_kernels()) {
-      if (std::ranges::count(forms, std::string_view(form.instruction_set), &Kernels::instruction_set) == 0) {
-        forms.push_back(form);
-      }
-    }
-  }
-  hwy::SetSupportedTargetsForTest(0);
-  return forms;
-}
 
 class Products : public testing::TestWithParam<std::tuple<Kernels, int>> {
  protected:
