@@ -66,6 +66,10 @@ void TestMixer::play_step(int index, Tolerance tolerance) {
               .positions = rig_.put(step.positions).on(),
               .slots = rig_.put(step.slots).on(),
               .chunks = rig_.put(step.chunks).on()};
+  if (!step.chunks.empty()) {
+    batch.host_positions = step.positions.data();
+    batch.host_chunks = step.chunks.data();
+  }
   KvLayer kv{.pages = pool_.on(), .format = format_};
   if (mixer_.has_state()) {
     batch.read_states = rig_.put(step.read_states).on();
