@@ -7,6 +7,8 @@ namespace {
 
 int mlp_width(const Dimensions& dimensions) { return std::max(dimensions.tp_mlp_width, dimensions.ep_mlp_width); }
 
+int plain_query_width(const Mixer& mixer) { return mixer.kind == Mixer::Kind::kLatent ? 0 : mixer.query_width(); }
+
 int new_token_width(const Mixer& mixer) {
   if (mixer.kind == Mixer::Kind::kDelta) {
     return (2 * mixer.key_width()) + mixer.output_width();
@@ -61,7 +63,7 @@ Workspace::Workspace(const Dimensions& dimensions, int threads, BumpAllocator al
                                  std::size_t{1} * std::max(dimensions.experts_per_token, 1) * dimensions.hidden)),
       rotations(allocator.take<float>(max_rows, kMaxHeadSize)),
       tiles(allocator.take<Chunk>(max_rows)),
-      queries(allocator.take<Bf16>(max_rows, dimensions.most(&Mixer::query_width))),
+      queries(allocator.take<Bf16>(max_rows, dimensions.most(plain_query_width))),
       new_tokens(allocator.take<Bf16>(max_rows, dimensions.most(new_token_width))),
       unrounded(allocator.take<float>(max_rows, dimensions.most(unrounded_width))),
       heads(allocator.take<Bf16>(max_rows, dimensions.most(&Mixer::output_width))),
