@@ -34,7 +34,7 @@ GenerationRequest build_request(const PromptRequest& given, const ServedModel& m
   builder.add(builder.tokenize(typed_prompt(given.prompt, fields)), given.params);
 
   GenerationRequest request = std::move(builder).build();
-  request.text.reasoning = ReasoningPhase::kAnswer;  // the text is all that the model wrote
+  request.text.raw = true;
   // The samples share their prompt, so one scores it for all.
   Request& first = request.requests.front();
   first.prompt_logprobs = given.prompt_logprobs.has_value();

@@ -28,10 +28,13 @@ constexpr std::array kOptionalFiles{"generation_config.json",
                                     "quantize_config.json",
                                     "quant_config.json",
                                     "tokenizer.json",
+                                    "tiktoken.model",
                                     "tokenizer_config.json",
                                     "special_tokens_map.json",
                                     "added_tokens.json",
                                     "chat_template.jinja",
+                                    "chat_template.json",
+                                    "processor_config.json",
                                     "additional_chat_templates/default.jinja",
                                     "additional_chat_templates/tool_use.jinja"};
 

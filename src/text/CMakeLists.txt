@@ -3,3 +3,13 @@ find_package(simdutf REQUIRED)
 find_package(spdlog REQUIRED)
 
 moebius_layer(USES moebius::base PRIVATE moebius_bridge nlohmann_json::nlohmann_json simdutf::simdutf spdlog::spdlog)
+
+file(GLOB templates CONFIGURE_DEPENDS templates/*.jinja)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${templates})
+foreach(file IN LISTS templates)
+  cmake_path(GET file STEM name)
+  file(READ "${file}" source)
+  string(APPEND strings "constexpr std::string_view ${name} = R\"jinja(${source})jinja\";\n")
+endforeach()
+file(CONFIGURE OUTPUT templates.inc CONTENT "@strings@" @ONLY)
+set_property(SOURCE own_templates.cpp PROPERTY INCLUDE_DIRECTORIES "${CMAKE_CURRENT_BINARY_DIR}")

@@ -2,6 +2,7 @@
 
 #include <format>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace moebius {
@@ -40,16 +41,29 @@ constexpr int kTokensBeforeArguments = 3;
 
 }  // namespace
 
+ArgumentsGuide::ArgumentsGuide(const GrammarCompiler& compiler, const ToolFormat& format,
+                               const ReasoningFormat* reasoning, ReasoningPhase start)
+    : compiler_(&compiler), format_(&format), calls_(format, false) {
+  if (format.in_header && start != ReasoningPhase::kAnswer && reasoning->header) {
+    messages_.emplace(reasoning, start, &format);
+    recipient_ = trim(reasoning->header->recipient);
+  }
+}
+
 // If no token runs from a word into a quotation mark, the marker, the name and the key take more tokens than that.
 int ArgumentsGuide::free_tokens() const {
-  return !matcher_ && compiler_->parts_words_from_quotes() ? kTokensBeforeArguments : 0;
+  const bool names_call = messages_ && messages_->header().find(recipient_) != std::string_view::npos;
+  return !matcher_ && !names_call && compiler_->parts_words_from_quotes() ? kTokensBeforeArguments : 0;
 }
 
 bool ArgumentsGuide::stays_free(TokenId token) const {
-  return free_tokens() > 0 && !opens_call(compiler_->text_of(token));
+  return free_tokens() > 0 && !(messages_ && messages_->in_header()) && !opens_call(compiler_->text_of(token));
 }
 
 TokenBits ArgumentsGuide::allowed() {
+  if (messages_ && !matcher_) {
+    return compiler_->all_tokens();  // a header's end is a token of its own
+  }
   TokenBits allowed = matcher_ ? matcher_->allowed() : GrammarMatcher(fresh_matcher()).allowed();
   if (!compiler_->allows_end(allowed)) {
     return allowed;  // it is within the arguments
@@ -64,8 +78,11 @@ TokenBits ArgumentsGuide::allowed() {
 }
 
 void ArgumentsGuide::accept(TokenId token) {
-  const std::string_view text = compiler_->text_of(token);
+  std::string text(compiler_->text_of(token));
   std::string other;
+  if (messages_) {
+    messages_->push(std::exchange(text, {}), other, text);
+  }
   std::vector<ToolCallPart> parts;
   calls_.push(text, other, parts);
   if (calls_.in_text()) {

@@ -8,17 +8,17 @@
 #include <string_view>
 
 #include "text/grammar.h"
+#include "text/reasoning_parser.h"
 #include "text/reply_guide.h"
-#include "text/reply_syntax.h"
 #include "text/tool_call_parser.h"
 
 namespace moebius {
 
 class ArgumentsGuide final : public ReplyGuide {
  public:
-  // `compiler` must outlive the guide.
-  ArgumentsGuide(const GrammarCompiler& compiler, const ToolFormat& format)
-      : compiler_(&compiler), format_(&format), calls_(format, false) {}
+  // `compiler` must outlive the guide. `reasoning` may be null if the reply begins in kAnswer.
+  ArgumentsGuide(const GrammarCompiler& compiler, const ToolFormat& format, const ReasoningFormat* reasoning,
+                 ReasoningPhase start);
 
   [[nodiscard]] std::unique_ptr<ReplyGuide> copy() const override { return std::make_unique<ArgumentsGuide>(*this); }
   [[nodiscard]] int free_tokens() const override;
@@ -32,6 +32,8 @@ class ArgumentsGuide final : public ReplyGuide {
 
   const GrammarCompiler* compiler_;
   const ToolFormat* format_;
+  std::optional<ReasoningParser> messages_;  // if their headers name the calls
+  std::string_view recipient_;               // what marks such a header
   ToolCallParser calls_;
   std::optional<GrammarMatcher> fresh_;
   std::optional<GrammarMatcher> matcher_;  // from an opening marker until the text after its calls

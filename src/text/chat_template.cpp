@@ -7,6 +7,7 @@
 #include "base/files.h"
 #include "base/json_file.h"
 #include "bridge/bridge.h"
+#include "text/own_templates.h"
 #include "text/tokenizer_config.h"
 
 namespace moebius {
@@ -40,10 +41,23 @@ json read_template_files(const std::filesystem::path& folder) {
   return named;
 }
 
+// Null, a text, or named texts. A model that also reads images may have its template only in its processor's files.
+json configured_template(const std::filesystem::path& folder, const TokenizerConfig& config) {
+  json found = config.chat_template;
+  for (const char* name : {"chat_template.json", "processor_config.json"}) {
+    if (found.is_null()) {
+      found = read_optional_json(folder / name).value("chat_template", json());
+    }
+  }
+  const std::optional<std::string_view> own = own_template_for(config.model_type);
+  return found.is_null() && own ? json(*own) : found;
+}
+
 // Templates by name. As in transformers, any file hides all of the configuration's.
-json read_sources(const std::filesystem::path& folder, const json& configured) {
+json read_sources(const std::filesystem::path& folder, const TokenizerConfig& config) {
   json named = read_template_files(folder);
-  if (!named.empty() || configured.is_null()) {
+  const json configured = named.empty() ? configured_template(folder, config) : json();
+  if (configured.is_null()) {
     return named;
   }
   if (configured.is_array()) {
@@ -70,6 +84,7 @@ struct ChatTemplate::State {
   std::unique_ptr<bridge::TemplatesHandle, void (*)(bridge::TemplatesHandle*)> handle{nullptr,
                                                                                       bridge::moebius_templates_close};
   std::string sources;
+  bool sorts_tools = false;
 };
 
 ChatTemplate::ChatTemplate(std::shared_ptr<const State> state) : state_(std::move(state)) {}
@@ -80,7 +95,7 @@ std::optional<ChatTemplate> ChatTemplate::load(const std::filesystem::path& fold
       "the chat template " + (source ? "given" : "in " + folder.string()) + " is damaged or unsupported";
   try {
     TokenizerConfig config = read_tokenizer_config(folder);
-    const json sources = source ? json{{"default", *source}} : keep_usable(read_sources(folder, config.chat_template));
+    json sources = source ? json{{"default", *source}} : keep_usable(read_sources(folder, config));
     if (sources.empty()) {
       return std::nullopt;
     }
@@ -88,13 +103,16 @@ std::optional<ChatTemplate> ChatTemplate::load(const std::filesystem::path& fold
       config.take_pad_token(read_optional_json(folder / "tokenizer.json"));
     }
     auto state = std::make_shared<State>();
+    for (json& text : sources) {
+      text = with_prelude(text.get<std::string>());
+      state->sources += text.get<std::string>();
+    }
+    state->sorts_tools =
+        config.kind == TokenizerClass::kKimi || state->sources.find("tools_ts_str") != std::string::npos;
     bridge::TemplatesHandle* handle = nullptr;
     bridge::call(failure, bridge::moebius_templates_open, bridge::bytes(sources.dump()),
                  bridge::bytes(default_variables(config).dump()), &handle);
     state->handle.reset(handle);
-    for (const json& text : sources) {
-      state->sources += text.get<std::string>();
-    }
     return ChatTemplate(std::move(state));
   } catch (const json::exception& error) {
     throw Error(failure + ": " + error.what());
@@ -104,6 +122,8 @@ std::optional<ChatTemplate> ChatTemplate::load(const std::filesystem::path& fold
 }
 
 bool ChatTemplate::mentions(std::string_view text) const { return state_->sources.find(text) != std::string::npos; }
+
+bool ChatTemplate::sorts_tools() const { return state_->sorts_tools; }
 
 std::string ChatTemplate::render(std::string_view variables_json) const {
   return bridge::call("the chat template rejected the conversation", bridge::moebius_templates_render,

@@ -12,13 +12,17 @@ namespace moebius {
 
 class ChatTemplate {
  public:
-  // Reads chat_template.jinja and additional_chat_templates, or else tokenizer_config.json's. Base models have
-  // none. Throws Error if the template does not compile. A `source` takes the place of the folder's templates.
+  // Reads chat_template.jinja and additional_chat_templates, or else a configuration's, or else takes the family's own.
+  // Base models have none. Throws Error if the template does not compile. A `source` takes the place of the folder's
+  // templates.
   static std::optional<ChatTemplate> load(const std::filesystem::path& folder,
                                           const std::optional<std::string>& source = {});
 
   // Whether `text` occurs in the template's source.
   [[nodiscard]] bool mentions(std::string_view text) const;
+
+  // Whether the tools are to be given with the keys of every object sorted, as Kimi's tokenizer gives them.
+  [[nodiscard]] bool sorts_tools() const;
 
   // `variables_json` is a JSON object: "messages", and whatever else the template should see ("tools",
   // "enable_thinking", ...). The template meets keys in the order written. "add_generation_prompt" is true unless

@@ -2,18 +2,25 @@
 
 #include <algorithm>
 #include <string>
+#include <utility>
 
 #include "base/error.h"
 
 namespace moebius {
 
-Guide::Guide(const GrammarCompiler& compiler, const Constraint& constraint, ReasoningPhase start)
+Guide::Guide(const GrammarCompiler& compiler, const Constraint& constraint, const ReasoningFormat* reasoning,
+             ReasoningPhase start)
     : compiler_(&compiler),
       calls_(constraint.calls),
       trigger_format_(constraint.trigger),
       matcher_(compiler.compile(constraint.grammar)),
-      reasoning_(start, constraint.calls) {
-  reasoning_.limit_gap();
+      reasoning_(reasoning, start, constraint.calls) {
+  if (start != ReasoningPhase::kAnswer && reasoning->header) {
+    headers_.emplace(compiler, *reasoning, constraint);
+  }
+  if (!headers_ || constraint.trigger == nullptr) {
+    reasoning_.keep_answer_exact();
+  }
   // Asked for at once, so that a grammar that fails at its first token does so before the reply begins.
   const TokenBits first = matcher_.allowed();
   if (constraint.trigger != nullptr) {
@@ -26,10 +33,10 @@ Guide::Guide(const GrammarCompiler& compiler, const Constraint& constraint, Reas
     find_bad_triggers(format.open);
     find_bad_triggers(format.other_open);
   }
-  if (start == ReasoningPhase::kUndecided) {
-    opening_ = compiler.tokenizer().encode(kReasoningOpen, SpecialTokens::kWithout);
+  if (start == ReasoningPhase::kUndecided && !headers_) {
+    opening_ = compiler.tokenizer().encode(reasoning->open, SpecialTokens::kWithout);
     std::erase_if(opening_, [&](TokenId token) {
-      return token >= compiler.vocabulary() || kReasoningOpen.find(compiler.text_of(token)) == std::string_view::npos;
+      return token >= compiler.vocabulary() || reasoning->open.find(compiler.text_of(token)) == std::string_view::npos;
     });
     std::ranges::reverse(opening_);
     grammar_takes_opening_ = opening_.size() > 1 && is_allowed(first, opening_.back());
@@ -37,6 +44,9 @@ Guide::Guide(const GrammarCompiler& compiler, const Constraint& constraint, Reas
 }
 
 TokenBits Guide::allowed() {
+  if (reasoning_.in_header()) {
+    return headers_->allowed();
+  }
   if (reasoning_.is_reasoning()) {
     return free_text(reasoning_ends_with_answer() ? compiler_->all_tokens() : compiler_->all_but_end_tokens(),
                      reasoning_.closing());
@@ -47,7 +57,7 @@ TokenBits Guide::allowed() {
       set_allowed(allowed, token, false);
     }
     forbid_bad_heads(allowed);
-    return allowed;
+    return free_text(std::move(allowed), reasoning_.closing());
   }
   TokenBits allowed = opening_begun_ ? TokenBits(compiler_->all_tokens().size()) : matcher_.allowed();
   if (!opening_.empty()) {
@@ -62,9 +72,11 @@ TokenBits Guide::allowed() {
 void Guide::accept(TokenId token) {
   const std::string_view text = compiler_->text_of(token);
   const bool was_reasoning = reasoning_.is_reasoning();
+  const bool was_in_header = reasoning_.in_header();
   std::string reasoning;
   std::string answer;
   reasoning_.push(text, reasoning, answer);
+  follow_headers(token, was_in_header);
 
   const bool opens = !opening_.empty() && token == opening_.back() && !grammar_takes_opening_;
   opening_.resize(opens ? opening_.size() - 1 : 0);
@@ -78,8 +90,16 @@ void Guide::accept(TokenId token) {
         check(matcher_.try_text(begun->append(answer, at + 1)), "a trigger's token goes on as the grammar does");
       }
     }
+  } else if (was_in_header) {
+    check(answer.empty() || matcher_.try_text(answer), "the grammar has each call that a header may name");
   } else if (!opens && !in_gap && !was_reasoning && !reasoning_.is_reasoning()) {
     matcher_.accept(token);
+  }
+}
+
+void Guide::follow_headers(TokenId token, bool was_in_header) {
+  if (reasoning_.in_header()) {
+    was_in_header ? headers_->accept(token) : headers_->begin(reasoning_.header());
   }
 }
 
@@ -155,10 +175,11 @@ TokenBits Guide::free_text(TokenBits allowed, const MarkerScanner& awaited) cons
     for (TokenId token = 0; token < compiler_->vocabulary(); ++token) {
       const std::string_view text = compiler_->text_of(token);
       if (text.size() > remainder.size() && text.starts_with(remainder)) {
-        const bool goes_on = !reasoning_.is_reasoning() && may_follow_trigger(trigger_format_->open.ends_with(remainder)
-                                                                                  ? trigger_format_->open
-                                                                                  : trigger_format_->other_open,
-                                                                              text.substr(remainder.size()));
+        const bool goes_on =
+            &awaited != &reasoning_.closing() &&
+            may_follow_trigger(
+                trigger_format_->open.ends_with(remainder) ? trigger_format_->open : trigger_format_->other_open,
+                text.substr(remainder.size()));
         set_allowed(allowed, token, goes_on);
       }
     }

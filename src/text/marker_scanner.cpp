@@ -4,6 +4,18 @@
 
 namespace moebius {
 
+std::vector<std::string_view> tags_in(std::initializer_list<std::string_view> parts) {
+  std::vector<std::string_view> tags;
+  for (const std::string_view part : parts) {
+    for (std::size_t at = part.find('<'); at != std::string_view::npos; at = part.find('<', at + 1)) {
+      if (const std::size_t end = part.find('>', at); end != std::string_view::npos) {
+        tags.push_back(part.substr(at, end + 1 - at));
+      }
+    }
+  }
+  return tags;
+}
+
 MarkerScanner::MarkerScanner(std::vector<std::string_view> markers, std::string_view padding)
     : markers_(std::move(markers)), padding_(padding) {
   std::erase(markers_, "");

@@ -2,6 +2,7 @@
 // and the padding before that.
 #pragma once
 
+#include <initializer_list>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -16,6 +17,9 @@ inline std::string_view trim(std::string_view text) {
   const std::size_t first = text.find_first_not_of(kWhitespace);
   return first == std::string_view::npos ? "" : text.substr(first, text.find_last_not_of(kWhitespace) + 1 - first);
 }
+
+// Each "<...>" in `parts`.
+std::vector<std::string_view> tags_in(std::initializer_list<std::string_view> parts);
 
 class MarkerScanner {
  public:

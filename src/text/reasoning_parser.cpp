@@ -1,49 +1,82 @@
 #include "text/reasoning_parser.h"
 
-#include "text/reply_syntax.h"
-
 namespace moebius {
 
 using enum ReasoningPhase;
 
+namespace {
+
+constexpr ReasoningFormat kNoReasoning;
+
+ReasoningPhase phase_among_messages(const ReasoningFormat& format, std::string_view prompt, bool continues) {
+  const MessageHeader& header = *format.header;
+  if (prompt.ends_with(std::string(format.open).append(header.reasoning_channel).append(header.end))) {
+    return kInside;
+  }
+  return continues || prompt.ends_with(header.end) ? kAnswer : kUndecided;
+}
+
+MarkerScanner closing_markers(const ReasoningFormat& format) {
+  return format.header ? MarkerScanner({format.close, format.header->start}, "") : MarkerScanner({format.close}, "\n");
+}
+
+}  // namespace
+
 // Only the prompt's end counts: markers that earlier messages quote are their authors' text.
-ReasoningPhase phase_after(std::string_view prompt, std::string_view continued) {
+ReasoningPhase phase_after(const ReasoningFormat& format, std::string_view prompt, std::string_view continued) {
+  if (format.header) {
+    return phase_among_messages(format, prompt, !continued.empty());
+  }
   const std::string_view trimmed = prompt.substr(0, prompt.find_last_not_of(kWhitespace) + 1);
-  if (trimmed.ends_with(kReasoningOpen)) {
+  if (trimmed.ends_with(format.open)) {
     return kOpened;
   }
-  if (trimmed.ends_with(kReasoningClose)) {
+  if (trimmed.ends_with(format.close)) {
     return kClosed;
   }
   if (continued.empty()) {
     return kUndecided;
   }
-  const std::size_t opened = continued.rfind(kReasoningOpen);
-  const bool inside = opened != std::string_view::npos && continued.find(kReasoningClose, opened) == std::string::npos;
+  const std::size_t opened = continued.rfind(format.open);
+  const bool inside = opened != std::string_view::npos && continued.find(format.close, opened) == std::string::npos;
   return inside ? kInside : kAnswer;
 }
 
-ReasoningParser::ReasoningParser(ReasoningPhase start, const ToolFormat* calls, bool keeps_markers)
-    : phase_(start),
+ReasoningParser::ReasoningParser(const ReasoningFormat* format, ReasoningPhase start, const ToolFormat* calls,
+                                 bool keeps_markers)
+    : format_(start == kAnswer ? &kNoReasoning : format),
+      call_format_(calls),
+      has_headers_(format_->header.has_value()),
+      phase_(start),
       keeps_markers_(keeps_markers),
-      opening_({kReasoningOpen}, kWhitespace),
-      closing_({kReasoningClose}, "\n") {
-  if (calls != nullptr) {
+      opening_({format_->open}, kWhitespace),
+      closing_(closing_markers(*format_)),
+      has_reasoned_(start == kInside) {
+  if (calls != nullptr && !has_headers_) {
     calls_.emplace(*calls);
+  } else if (calls != nullptr && calls->in_header) {
+    call_.emplace(*calls, false);
   }
 }
 
 // Models are trained to leave that line, and a prompt that closes the reasoning has it already.
-void ReasoningParser::limit_gap() { gap_left_ = phase_ == kClosed ? 0 : 2; }
+void ReasoningParser::keep_answer_exact() {
+  exact_ = true;
+  gap_left_ = phase_ == kClosed ? 0 : 2;
+}
 
 void ReasoningParser::push(std::string_view text, std::string& reasoning, std::string& answer) {
   for (; !text.empty() && phase_ != kAnswer; text.remove_prefix(1)) {
-    read(text.front(), reasoning, answer);
+    has_headers_ ? read_message(text.front(), reasoning, answer) : read(text.front(), reasoning, answer);
   }
   answer += text;
 }
 
 void ReasoningParser::finish(std::string& reasoning, std::string& answer, bool by_the_model) {
+  if (has_headers_) {
+    finish_messages(reasoning, answer, by_the_model);
+    return;
+  }
   answer += opening_.take();
   pass_on(closing_.take(), reasoning);
   if (calls_) {

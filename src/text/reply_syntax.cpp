@@ -1,7 +1,7 @@
 #include "text/reply_syntax.h"
 
 #include <algorithm>
-#include <array>
+#include <iterator>
 #include <set>
 #include <string>
 
@@ -10,12 +10,32 @@
 namespace moebius {
 namespace {
 
-// Elsewhere these differ in whether the reply begins inside its reasoning. Here the prompt tells.
-constexpr auto kReasoningParsers = std::to_array<std::string_view>(
-    {"qwen3", "qwen3-thinking", "deepseek_r1", "deepseek-r1", "deepseek_v3", "deepseek-v3", "glm45", "minimax_m2",
-     "minimax", "kimi_k2", "hy_v3", "hunyuan", "mimo"});
+template <typename Format>
+const Format* format_shown_by(const ChatTemplate& chat_template, std::span<const Format> formats) {
+  const auto found = std::ranges::find_if(formats, [&](const Format& format) {
+    return std::ranges::all_of(format.signs, [&](std::string_view sign) { return chat_template.mentions(sign); });
+  });
+  return found == formats.end() ? nullptr : &*found;
+}
 
-[[noreturn]] void refuse_parser(const auto& names, std::string_view name, std::string_view kind) {
+template <typename Format>
+const Format& format_named(std::string_view name, const Tokenizer* tokenizer, std::span<const Format> formats,
+                           std::string_view kind) {
+  const Format* found = nullptr;
+  std::set<std::string_view> names;
+  for (const Format& format : formats) {
+    if (!name.empty() && std::ranges::find(format.names, name) != format.names.end()) {
+      if (tokenizer != nullptr && tokenizer->token_for(format.open)) {
+        return format;
+      }
+      found = &format;
+    }
+    names.insert(format.names.begin(), format.names.end());
+  }
+  if (found != nullptr) {
+    return *found;
+  }
+  names.erase("");
   std::string message = "there is no " + std::string(kind) + " '" + std::string(name) + "'; choose from:";
   for (const std::string_view known : names) {
     message.append(" ").append(known);
@@ -30,39 +50,22 @@ std::vector<std::string_view> ReplySyntax::markers() const {
   if (tools != nullptr) {
     markers = tools->markers();
   }
-  if (reasons) {
-    markers.insert(markers.end(), {kReasoningOpen, kReasoningClose});
+  if (reasoning != nullptr) {
+    std::ranges::copy(reasoning->markers(), std::back_inserter(markers));
   }
   return markers;
 }
 
 ReplySyntax recognise_syntax(const ChatTemplate& chat_template) {
-  ReplySyntax syntax{.reasons = chat_template.mentions(kReasoningOpen) || chat_template.mentions(kReasoningClose)};
-  for (const ToolFormat& format : tool_formats()) {
-    if (std::ranges::all_of(format.signs, [&](std::string_view sign) { return chat_template.mentions(sign); })) {
-      syntax.tools = &format;
-      break;
-    }
-  }
-  return syntax;
+  return {format_shown_by(chat_template, reasoning_formats()), format_shown_by(chat_template, tool_formats())};
 }
 
-void check_reasoning_parser(std::string_view name) {
-  if (std::ranges::find(kReasoningParsers, name) == kReasoningParsers.end()) {
-    refuse_parser(kReasoningParsers, name, "reasoning parser");
-  }
+const ReasoningFormat& reasoning_format_named(std::string_view name, const Tokenizer* tokenizer) {
+  return format_named(name, tokenizer, reasoning_formats(), "reasoning parser");
 }
 
-const ToolFormat& tool_format_named(std::string_view name) {
-  std::set<std::string_view> names;
-  for (const ToolFormat& format : tool_formats()) {
-    if (!name.empty() && std::ranges::find(format.names, name) != format.names.end()) {
-      return format;
-    }
-    names.insert(format.names.begin(), format.names.end());
-  }
-  names.erase("");
-  refuse_parser(names, name, "tool call parser");
+const ToolFormat& tool_format_named(std::string_view name, const Tokenizer* tokenizer) {
+  return format_named(name, tokenizer, tool_formats(), "tool call parser");
 }
 
 }  // namespace moebius

@@ -11,8 +11,6 @@
 namespace moebius {
 namespace {
 
-constexpr std::string_view kFileName = "tokenizer.json";
-
 // Far above any real vocabulary; keeps a damaged file from sizing the table.
 constexpr std::uint32_t kMaxVocabulary = 1U << 24U;
 
@@ -60,15 +58,16 @@ struct Tokenizer::State {
   std::optional<TokenId> end_token;
 };
 
-bool Tokenizer::exists_in(const std::filesystem::path& folder) { return is_present(folder / kFileName); }
+bool Tokenizer::exists_in(const std::filesystem::path& folder) {
+  return is_present(folder / kTokenizerFile) || is_present(folder / kTiktokenFile);
+}
 
 Tokenizer::Tokenizer(const std::filesystem::path& folder) {
   if (!exists_in(folder)) {
     throw Error(folder.string() + " has no tokenizer.json: transformers writes one with tokenizer.save_pretrained()");
   }
-  const std::filesystem::path file = folder / kFileName;
-  const std::string failure = file.string() + " is damaged or unsupported";
-  const TokenizerRecipe recipe = read_tokenizer_recipe(file);
+  const TokenizerRecipe recipe = read_tokenizer_recipe(folder);
+  const std::string failure = recipe.file.string() + " is damaged or unsupported";
   auto state = std::make_shared<State>();
   bridge::TokenizerHandle* handle = nullptr;
   bridge::call(failure, bridge::moebius_tokenizer_open, bridge::bytes(recipe.json), recipe.split_special_tokens,
@@ -126,6 +125,11 @@ std::string_view Tokenizer::token_bytes(TokenId token) const {
 
 std::string Tokenizer::piece(TokenId token) const {
   return bridge::call("cannot look up the token", bridge::moebius_tokenizer_piece, state_->handle.get(), token);
+}
+
+std::optional<TokenId> Tokenizer::token_for(std::string_view text) const {
+  const std::vector<TokenId> tokens = encode(text, SpecialTokens::kWithout);
+  return tokens.size() == 1 ? std::optional(tokens.front()) : std::nullopt;
 }
 
 std::optional<TokenId> Tokenizer::end_token() const { return state_->end_token; }

@@ -50,6 +50,9 @@ class Tokenizer {
   // How tokenizer.json spells a token, such as "Ġthe".
   [[nodiscard]] std::string piece(TokenId token) const;
 
+  // The token that `text` is encoded as, if it is just one.
+  [[nodiscard]] std::optional<TokenId> token_for(std::string_view text) const;
+
   [[nodiscard]] bool is_special(TokenId token) const;
 
   // The one that the tokenizer's files call eos_token. The model's files may name others.

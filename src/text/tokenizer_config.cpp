@@ -30,9 +30,16 @@ constexpr auto kTokenizerClasses = std::to_array<std::pair<std::string_view, Tok
     {"GPT2Tokenizer", TokenizerClass::kGpt2},
     {"GPTNeoXTokenizer", TokenizerClass::kGptNeoX},
     {"Qwen2Tokenizer", TokenizerClass::kQwen2},
+    {"Qwen3_5Tokenizer", TokenizerClass::kQwen35},
+    {"TikTokenTokenizer", TokenizerClass::kKimi},
     {"LlamaTokenizer", TokenizerClass::kLlama},
     {"CodeLlamaTokenizer", TokenizerClass::kLlama},
 });
+
+// Of these, transformers distrusts the class that the files name, unless it is the model's own code.
+constexpr auto kDistrustedFamilies =
+    std::to_array<std::string_view>({"qwen2", "granitemoe", "mixtral", "glm4_moe", "glm4_moe_lite", "minimax_m2",
+                                     "mimo_v2_flash", "deepseek_v2", "deepseek_v3", "deepseek_v32"});
 
 // One of the files, which may be absent.
 class SettingsFile {
@@ -69,14 +76,17 @@ class SettingsFile {
   json values_;
 };
 
-// For some families transformers distrusts the class that the files name.
 TokenizerClass choose_class(const SettingsFile& settings, const SettingsFile& model) {
   const std::string family = model.text("model_type");
   const SettingsFile& naming = settings.text("tokenizer_class").empty() ? model : settings;
   const std::string name = naming.text("tokenizer_class");
   const bool has_own_code =
       settings.read("auto_map", [](const json& map) { return map.is_array() || map.contains("AutoTokenizer"); });
-  const bool distrusts = !has_own_code && (family == "qwen2" || family == "granitemoe" || family == "mixtral");
+  const bool distrusts = !has_own_code && std::ranges::count(kDistrustedFamilies, family) > 0;
+  // Qwen3.5's files name Qwen2's class, which cuts words at their combining marks, as its training did not.
+  if (family.starts_with("qwen3_5") && (name.empty() || name.starts_with("Qwen2Tokenizer"))) {
+    return TokenizerClass::kQwen35;
+  }
   if (name.empty() || distrusts) {
     return family.starts_with("qwen") ? TokenizerClass::kQwen2
            : family == "olmoe"        ? TokenizerClass::kGptNeoX
@@ -101,9 +111,12 @@ std::map<std::string, std::string> assumed_tokens(TokenizerClass kind) {
     case TokenizerClass::kGptNeoX:
       return {{"bos_token", end}, {"eos_token", end}, {"unk_token", end}, {"pad_token", "<|padding|>"}};
     case TokenizerClass::kQwen2:
+    case TokenizerClass::kQwen35:
       return {{"eos_token", end}, {"unk_token", end}, {"pad_token", end}};
     case TokenizerClass::kLlama:
       return {{"bos_token", "<s>"}, {"eos_token", "</s>"}, {"unk_token", "<unk>"}};
+    case TokenizerClass::kKimi:
+      return {{"bos_token", "[BOS]"}, {"eos_token", "[EOS]"}};
     case TokenizerClass::kAsSaved:
       break;
   }
@@ -228,6 +241,7 @@ TokenizerConfig read_tokenizer_config(const std::filesystem::path& folder) {
   }
 
   TokenizerConfig config;
+  config.model_type = model.text("model_type");
   config.kind = choose_class(settings, model);
   config.add_prefix_space = settings.flag("add_prefix_space");
   config.legacy = settings.flag("legacy") == true;

@@ -12,8 +12,8 @@
 
 namespace moebius {
 
-// All but the first take only the vocabulary, the merges and the post-processor from tokenizer.json.
-enum class TokenizerClass : std::uint8_t { kAsSaved, kGpt2, kGptNeoX, kQwen2, kLlama };
+// All but the first two take only the vocabulary, the merges and the post-processor from tokenizer.json.
+enum class TokenizerClass : std::uint8_t { kAsSaved, kKimi, kGpt2, kGptNeoX, kQwen2, kQwen35, kLlama };
 
 struct AddedToken {
   std::string content;
@@ -31,6 +31,7 @@ struct NamedToken {
 };
 
 struct TokenizerConfig {
+  std::string model_type;
   TokenizerClass kind = TokenizerClass::kAsSaved;
   std::optional<bool> add_prefix_space;
   bool legacy = false;

@@ -13,7 +13,9 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "base/json_file.h"
+#include "text/tiktoken.h"
 #include "text/tokenizer_config.h"
+#include "text/tokenizer_steps.h"
 
 namespace moebius {
 namespace {
@@ -22,6 +24,9 @@ using nlohmann::json;
 
 constexpr std::string_view kQwen2Words =
     R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+constexpr std::string_view kQwen35Words =
+    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*)"
+    R"(|\s*[\r\n]+|\s+(?!\S)|\s+)";
 
 // transformers applies fix_mistral_regex only to larger ones.
 constexpr std::size_t kLargestVocabularyBeforeMistral = 100'000;
@@ -32,12 +37,8 @@ bool is_bpe(const json& tokenizer) { return tokenizer.at("model").contains("merg
 // DeepSeek's, and takes their tokenizer.json as it is; for the others it loses every space.
 bool suits(TokenizerClass kind, const json& tokenizer) {
   const bool is_byte_level = tokenizer.value("decoder", json()).dump().find("\"ByteLevel\"") != std::string::npos;
-  return kind != TokenizerClass::kAsSaved && is_bpe(tokenizer) && is_byte_level == (kind != TokenizerClass::kLlama);
-}
-
-json byte_level_step(bool add_prefix_space, bool use_regex) {
-  return {
-      {"type", "ByteLevel"}, {"add_prefix_space", add_prefix_space}, {"trim_offsets", true}, {"use_regex", use_regex}};
+  return kind != TokenizerClass::kAsSaved && kind != TokenizerClass::kKimi && is_bpe(tokenizer) &&
+         is_byte_level == (kind != TokenizerClass::kLlama);
 }
 
 void rebuild_byte_level(const TokenizerConfig& config, json& tokenizer) {
@@ -45,10 +46,9 @@ void rebuild_byte_level(const TokenizerConfig& config, json& tokenizer) {
   tokenizer["normalizer"] = config.kind == TokenizerClass::kGpt2 ? json() : json{{"type", "NFC"}};
   tokenizer["pre_tokenizer"] = byte_level_step(adds_space, true);
   tokenizer["decoder"] = byte_level_step(true, true);
-  if (config.kind == TokenizerClass::kQwen2) {
-    const json split = {
-        {"type", "Split"}, {"pattern", {{"Regex", kQwen2Words}}}, {"behavior", "Isolated"}, {"invert", false}};
-    tokenizer["pre_tokenizer"] = {{"type", "Sequence"}, {"pretokenizers", {split, byte_level_step(adds_space, false)}}};
+  if (config.kind == TokenizerClass::kQwen2 || config.kind == TokenizerClass::kQwen35) {
+    tokenizer["pre_tokenizer"] =
+        words_as_bytes(config.kind == TokenizerClass::kQwen2 ? kQwen2Words : kQwen35Words, adds_space);
   }
   if (config.kind == TokenizerClass::kGptNeoX) {
     tokenizer["post_processor"] = nullptr;
@@ -175,12 +175,23 @@ TokenizerRecipe write_recipe(TokenizerConfig config, json tokenizer) {
 
 }  // namespace
 
-TokenizerRecipe read_tokenizer_recipe(const std::filesystem::path& tokenizer_json) {
+TokenizerRecipe read_tokenizer_recipe(const std::filesystem::path& folder) {
+  TokenizerConfig config = read_tokenizer_config(folder);
+  const bool is_tiktoken = config.kind == TokenizerClass::kKimi && is_present(folder / kTiktokenFile);
+  const std::filesystem::path file = folder / (is_tiktoken ? kTiktokenFile : kTokenizerFile);
+  if (!is_present(file)) {
+    throw Error(std::format(
+        "{} does not say how to split a text into words. It is read only as Kimi's, whose tokenizer_class is "
+        "TikTokenTokenizer: save any other as a tokenizer.json",
+        (folder / kTiktokenFile).string()));
+  }
   try {
-    return write_recipe(read_tokenizer_config(tokenizer_json.parent_path()),
-                        parse_json_object(read_text_file(tokenizer_json), tokenizer_json.string()));
+    json tokenizer = is_tiktoken ? read_tiktoken(file, config) : parse_json_object(read_text_file(file), file.string());
+    TokenizerRecipe recipe = write_recipe(std::move(config), std::move(tokenizer));
+    recipe.file = file;
+    return recipe;
   } catch (const json::exception& error) {
-    throw Error(std::format("{} is damaged or unsupported: {}", tokenizer_json.string(), error.what()));
+    throw Error(std::format("{} is damaged or unsupported: {}", file.string(), error.what()));
   }
 }
 

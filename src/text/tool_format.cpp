@@ -6,6 +6,13 @@ namespace moebius {
 namespace {
 
 constexpr auto kToolFormats = std::to_array<ToolFormat>({
+    {.names = {"openai", "gpt-oss"},
+     .signs = {"<|channel|>", "<|message|>"},
+     .open = "<|channel|>commentary to=functions.",
+     .body = CallBody::kJsonArguments,
+     .call = {"", " <|constrain|>json<|message|>", ""},
+     .in_header = true,
+     .end_tokens = {"<|return|>", "<|call|>"}},
     {.names = {"granite"},
      .signs = {"<|tool_call|>"},
      .open = "<|tool_call|>",
@@ -21,7 +28,8 @@ constexpr auto kToolFormats = std::to_array<ToolFormat>({
      .close = "<|tool_calls_section_end|>",
      .body = CallBody::kJsonArguments,
      .call = {"<|tool_call_begin|>", "<|tool_call_argument_begin|>", "<|tool_call_end|>"},
-     .id_prefix = "functions."},
+     .id_prefix = "functions.",
+     .end_tokens = {"<|im_end|>"}},
     {.names = {"deepseek_v32", "deepseekv32"},
      .signs = {"｜DSML｜", "function_calls>"},
      .open = "<｜DSML｜function_calls>",
@@ -52,6 +60,14 @@ constexpr auto kToolFormats = std::to_array<ToolFormat>({
      .call = {"<invoke name=\"", "\">\n", "</invoke>\n"},
      .parameter = {"<parameter name=\"", "\">", "</parameter>\n"}},
     {.names = {"hy_v3", "hunyuan"},
+     .signs = {"<tool_sep", ":opensource"},
+     .open = "<tool_calls:opensource>",
+     .lead = "\n",
+     .close = "</tool_calls:opensource>",
+     .call = {"<tool_call:opensource>", "<tool_sep:opensource>\n", "</tool_call:opensource>\n"},
+     .parameter = {"<arg_key:opensource>", "</arg_key:opensource>\n<arg_value:opensource>",
+                   "</arg_value:opensource>\n"}},
+    {.names = {"hy_v3", "hunyuan"},
      .signs = {"<tool_sep>", "<arg_key>"},
      .open = "<tool_calls>",
      .lead = "\n",
@@ -63,14 +79,16 @@ constexpr auto kToolFormats = std::to_array<ToolFormat>({
      .open = "<tool_call>",
      .close = "</tool_call>",
      .between_blocks = "",
-     .parameter = {"<arg_key>", "</arg_key><arg_value>", "</arg_value>"}},
+     .parameter = {"<arg_key>", "</arg_key><arg_value>", "</arg_value>"},
+     .end_tokens = {"<|user|>", "<|observation|>"}},
     {.names = {"glm45", "glm"},
      .signs = {"<tool_call>", "<arg_key>"},
      .open = "<tool_call>",
      .close = "</tool_call>",
      .between_blocks = "\n",
      .call = {"", "\n", ""},
-     .parameter = {"<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n"}},
+     .parameter = {"<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n"},
+     .end_tokens = {"<|user|>", "<|observation|>"}},
     {.names = {"mimo"},
      .signs = {"<tool_call>", "<parameter=example_parameter_1>value_1"},
      .open = "<tool_call>",
@@ -111,17 +129,10 @@ std::string ToolFormat::implied_by(std::string_view marker) const {
 }
 
 std::vector<std::string_view> ToolFormat::markers() const {
-  std::vector<std::string_view> markers;
+  std::vector<std::string_view> markers = tags_in(
+      {open, other_open, close, call.open, call.middle, call.close, parameter.open, parameter.middle, parameter.close});
   if (!inner_token.empty()) {
     markers.push_back(inner_token);
-  }
-  for (const std::string_view part : {open, other_open, close, call.open, call.middle, call.close, parameter.open,
-                                      parameter.middle, parameter.close}) {
-    for (std::size_t at = part.find('<'); at != std::string_view::npos; at = part.find('<', at + 1)) {
-      if (const std::size_t end = part.find('>', at); end != std::string_view::npos) {
-        markers.push_back(part.substr(at, end + 1 - at));
-      }
-    }
   }
   return markers;
 }

@@ -53,6 +53,11 @@ struct ToolFormat {
   std::string_view padding;      // at most one byte
   std::string_view inner_token;  // a token of the model's own that is only a part of a tag
 
+  // A call is a reply's last message, and its header has the name. Models order a header's parts in several ways, so
+  // ReasoningParser respells it as `open` NAME `call.middle`.
+  bool in_header = false;
+  std::array<std::string_view, 2> end_tokens;  // that end a turn, whether or not the model's files say so
+
   // Whether `marker` begins a call with `open` left out. It does so only at the start of a line.
   [[nodiscard]] bool is_bare(std::string_view marker) const { return !marker.empty() && marker == call.open; }
   // The whitespace that `parameter.close` ends with: at most one byte.

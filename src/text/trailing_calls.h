@@ -5,7 +5,6 @@
 #include <string>
 #include <string_view>
 
-#include "text/reply_syntax.h"
 #include "text/tool_call_parser.h"
 
 namespace moebius {

@@ -108,9 +108,10 @@ TEST_F(ChatTemplateTest, UsersTextIsNotATemplate) {
 
 TEST_F(ChatTemplateTest, ShowsTheSyntaxOfReplies) {
   const auto syntax = [&](const std::string& source) { return recognise_syntax(*ChatTemplate::load(folder_, source)); };
-  EXPECT_THAT(syntax("plain"), testing::FieldsAre(false, nullptr));
-  EXPECT_THAT(syntax("</think><tool_call>"), testing::FieldsAre(true, &tool_format_named("hermes")));
-  EXPECT_THAT(syntax("<|tool_call|>"), testing::FieldsAre(false, &tool_format_named("granite")));
+  EXPECT_THAT(syntax("plain"), testing::FieldsAre(nullptr, nullptr));
+  EXPECT_THAT(syntax("</think><tool_call>"),
+              testing::FieldsAre(testing::Field(&ReasoningFormat::open, "<think>"), &tool_format_named("hermes")));
+  EXPECT_THAT(syntax("<|tool_call|>"), testing::FieldsAre(nullptr, &tool_format_named("granite")));
   EXPECT_EQ(syntax("<seed:tool_call><function=").tools, nullptr);
   EXPECT_EQ(syntax("<tool_call><function=").tools, &tool_format_named("qwen3_xml"));
   EXPECT_THAT([] { tool_format_named("mistral"); }, fails_with(" granite hermes "));

@@ -6,6 +6,7 @@
 #include <random>
 
 #include "text/reasoning_parser.h"
+#include "text/reply_syntax.h"
 #include "text/stream_decoder.h"
 #include "text/tool_call_parser.h"
 
@@ -15,6 +16,7 @@ namespace {
 using enum ReasoningPhase;
 using Calls = std::vector<ToolCallPart>;
 
+const ReasoningFormat& kThinkTags = reasoning_format_named("qwen3");
 const ToolFormat& kHermesTools = tool_format_named("hermes");
 const ToolFormat& kGraniteTools = tool_format_named("granite");
 
@@ -34,7 +36,7 @@ void PrintTo(const Reply& reply, std::ostream* out) {
 
 Reply parse_pieces(const std::vector<std::string>& pieces, const ToolFormat& format, ReasoningPhase start,
                    const ToolTypes& types = {}) {
-  ReasoningParser reasoning(start, &format);
+  ReasoningParser reasoning(&kThinkTags, start, &format);
   ToolCallParser tools(format, false, std::make_shared<ToolTypes>(types));
   Reply reply;
   for (std::size_t i = 0; i <= pieces.size(); ++i) {
@@ -100,12 +102,12 @@ TEST(ReasoningParser, ReasoningOpensOnlyAtTheStart) {
 }
 
 TEST(ReasoningParser, ThePromptsEndGivesThePhase) {
-  EXPECT_EQ(phase_after("assistant\n<think>\n", ""), kOpened);
-  EXPECT_EQ(phase_after("assistant\n<think>\n\n</think>\n\n", ""), kClosed);
-  EXPECT_EQ(phase_after("user\nWhat is <think>\nassistant\n", ""), kUndecided);
-  EXPECT_EQ(phase_after("assistant\n<think>So", "<think>So"), kInside);
-  EXPECT_EQ(phase_after("assistant\n<think>So</think>Yes", "<think>So</think>Yes"), kAnswer);
-  EXPECT_EQ(phase_after("", ""), kUndecided);
+  EXPECT_EQ(phase_after(kThinkTags, "assistant\n<think>\n", ""), kOpened);
+  EXPECT_EQ(phase_after(kThinkTags, "assistant\n<think>\n\n</think>\n\n", ""), kClosed);
+  EXPECT_EQ(phase_after(kThinkTags, "user\nWhat is <think>\nassistant\n", ""), kUndecided);
+  EXPECT_EQ(phase_after(kThinkTags, "assistant\n<think>So", "<think>So"), kInside);
+  EXPECT_EQ(phase_after(kThinkTags, "assistant\n<think>So</think>Yes", "<think>So</think>Yes"), kAnswer);
+  EXPECT_EQ(phase_after(kThinkTags, "", ""), kUndecided);
 }
 
 TEST(ReasoningParser, CallsThatEndOpenReasoningAreTheAnswer) {
@@ -124,7 +126,7 @@ TEST(ReasoningParser, CallsThatEndOpenReasoningAreTheAnswer) {
 
 TEST(ReasoningParser, ReasoningThatIsCutShortMakesNoCall) {
   const std::string draft = R"(Maybe <tool_call>{"name":"f"}</tool_call>)";
-  ReasoningParser parser(kOpened, &kHermesTools);
+  ReasoningParser parser(&kThinkTags, kOpened, &kHermesTools);
   Reply reply;
   parser.push(draft, reply.reasoning, reply.text);
   parser.finish(reply.reasoning, reply.text, false);
@@ -136,7 +138,7 @@ TEST(ReasoningParser, LosesNothingIfItKeepsTheMarkers) {
   for (int round = 0; round < 5000; ++round) {
     const std::string text = dice.text_of(
         {"<think>", "</think>", "<tool_call>", R"({"name":"f"})", "</tool_call>", "<", "\n", " ", "é"}, 10);
-    ReasoningParser parser(static_cast<ReasoningPhase>(dice.below(5)), &kHermesTools, true);
+    ReasoningParser parser(&kThinkTags, static_cast<ReasoningPhase>(dice.below(5)), &kHermesTools, true);
     Reply reply;
     for (const std::string& piece : dice.cut(text)) {
       parser.push(piece, reply.reasoning, reply.text);

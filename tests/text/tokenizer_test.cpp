@@ -6,6 +6,7 @@
 
 #include "support/folder_test.h"
 #include "text/guide.h"
+#include "text/reply_syntax.h"
 #include "text/stop_strings.h"
 #include "text/stream_decoder.h"
 
@@ -54,6 +55,31 @@ class TokenizerTest : public FolderTest {
 
   Tokenizer tokenizer_ = load(byte_level_json());
 };
+
+// A named class would drop the file's own splits and `ignore_merges`.
+TEST_F(TokenizerTest, SomeFamiliesKeepTheFilesPipelineWhateverClassTheyName) {
+  std::string json = byte_level_json();
+  const std::string merges = R"("merges": ["a b"])";
+  json.replace(json.find(merges), merges.size(), R"("merges": [], "ignore_merges": true)");
+  write("tokenizer_config.json", R"({"tokenizer_class": "GPT2Tokenizer"})");
+  for (const std::string family : {"minimax_m2", "glm4_moe", "glm4_moe_lite", "mimo_v2_flash", "deepseek_v32"}) {
+    write("config.json", R"({"model_type": ")" + family + "\"}");
+    EXPECT_THAT(load(json).encode("ab", kWithout), ElementsAre(kAb)) << family;
+  }
+  write("config.json", R"({"model_type": "llama"})");
+  EXPECT_THAT(load(json).encode("ab", kWithout), ElementsAre('a', 'b'));
+}
+
+TEST_F(TokenizerTest, Qwen35KeepsCombiningMarksInTheirWords) {
+  std::string json = byte_level_json();
+  const std::string merges = R"(["a b"], "vocab": {)";
+  json.replace(json.find(merges), merges.size(), R"(["q Ì"], "vocab": {"qÌ": 259, )");
+  write("tokenizer_config.json", R"({"tokenizer_class": "Qwen2Tokenizer"})");
+  write("config.json", R"({"model_type": "qwen3_5_moe"})");
+  EXPECT_THAT(load(json).encode("q\u0301", kWithout), ElementsAre(259, 0x81));
+  write("config.json", R"({"model_type": "qwen3_next"})");
+  EXPECT_THAT(load(json).encode("q\u0301", kWithout), ElementsAre('q', 0xCC, 0x81));
+}
 
 TEST_F(TokenizerTest, AddsSpecialTokensOnlyWhenAskedButAlwaysRecognisesThem) {
   EXPECT_THAT(tokenizer_.encode("abc d", kWith), ElementsAre(kBegin, kAb, 'c', ' ', 'd'));
@@ -211,7 +237,7 @@ TEST_F(GuideTest, CopiesDoNotShareALimitOnStates) {
 }
 
 TEST_F(GuideTest, LeavesReasoningFreeButNotToEnd) {
-  Guide guide(compiler_, digit_, ReasoningPhase::kUndecided);
+  Guide guide(compiler_, digit_, &reasoning_format_named("qwen3"), ReasoningPhase::kUndecided);
   EXPECT_THAT(allowed(guide), ElementsAre('1', '2', '<'));
   feed(guide, "<");
   EXPECT_THAT(allowed(guide), ElementsAre('t'));
@@ -226,7 +252,7 @@ TEST_F(GuideTest, LeavesReasoningFreeButNotToEnd) {
 }
 
 TEST_F(GuideTest, CopiesGoTheirOwnWays) {
-  Guide first(compiler_, digit_, ReasoningPhase::kAnswer);
+  Guide first(compiler_, digit_, nullptr, ReasoningPhase::kAnswer);
   Guide second = first;
   feed(first, "1");
   EXPECT_THAT(allowed(second), ElementsAre('1', '2'));
@@ -234,7 +260,7 @@ TEST_F(GuideTest, CopiesGoTheirOwnWays) {
 
 TEST_F(GuideTest, NoTokenStraddlesTheEndOfATrigger) {
   const ToolFormat format{.open = "<a"};
-  Guide guide(compiler_, {.grammar = digit_.grammar, .trigger = &format}, ReasoningPhase::kAnswer);
+  Guide guide(compiler_, {.grammar = digit_.grammar, .trigger = &format}, nullptr, ReasoningPhase::kAnswer);
   EXPECT_THAT(allowed(guide), testing::IsSupersetOf({kAb, kEnd}));
   feed(guide, "b<");
   EXPECT_FALSE(is_allowed(guide.allowed(), kAb));

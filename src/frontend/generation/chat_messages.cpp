@@ -1,6 +1,7 @@
 #include "frontend/generation/chat_messages.h"
 
 #include <algorithm>
+#include <format>
 #include <optional>
 #include <vector>
 
@@ -19,6 +20,21 @@ constexpr std::string_view kRefusalProbe = R"({"role":"assistant","content":"","
 constexpr std::string_view kFunctionCallProbe =
     R"({"role":"assistant","content":"","function_call":{"name":"PROBED","arguments":"{}"}})";
 constexpr std::string_view kFunctionRoleProbe = R"({"role":"function","name":"f","content":"PROBED"})";
+constexpr std::string_view kCallProbe =
+    R"({"role":"assistant","content":"","tool_calls":[{"type":"function","function":{"name":"PROBED","arguments":"{}"}}]})";
+constexpr std::string_view kNullContentCallProbe =
+    R"({"role":"assistant","content":null,"tool_calls":[{"type":"function","function":{"name":"PROBED","arguments":"{}"}}]})";
+
+constexpr std::string_view kOnlyText = "Moebius gives a model only text, and no images, audio, video or files";
+
+// Ollama's field, and OpenAI's for an earlier spoken reply.
+void refuse_media(const RequestFields& message) {
+  for (const std::string_view name : {"images", "audio"}) {
+    if (const Json* given = message.find(name); given != nullptr && text_of(*given) != "[]") {
+      message.reject(name, "cannot be used: " + std::string(kOnlyText));
+    }
+  }
+}
 
 // All but the nulls, which templates take for given, and those that the caller writes itself.
 void copy_members(JsonWriter& json, const RequestFields& object, std::initializer_list<std::string_view> except) {
@@ -63,7 +79,7 @@ MessageContent read_parts(const RequestFields& message, const Json& parts) {
     } else if (type == "thinking") {
       content.reasoning.append(content.reasoning.empty() ? "" : "\n").append(part.required_string("thinking"));
     } else {
-      part.reject("type", "must be \"text\": this model reads nothing else");
+      part.reject("type", std::format(R"(is "{}" and must be "text": {})", excerpt(type), kOnlyText));
     }
   }
   return content;
@@ -104,12 +120,22 @@ void MessageWriter::write(JsonWriter& json, std::span<const RequestFields> messa
 // As templates expect it: it has a role, and its content is one string.
 void MessageWriter::write_message(JsonWriter& json, const RequestFields& message, std::string_view ending) {
   const std::string_view role = message.required_string("role");
+  refuse_media(message);
   auto [text, reasoning] = read_content(message, role);
   if (const std::string_view refusal = text_in(message, "refusal"); !refusal.empty() && !shows(kRefusalProbe)) {
     text.append(text.empty() ? "" : "\n").append(refusal);
   }
   json.begin_object().key("role").string(role_for(role));
-  json.key("content").string(text + std::string(ending));
+  // DeepSeek-V3's template shows calls only if their message has no content, so any text goes in a message before.
+  if (ending.empty() && !message.objects("tool_calls", kMaxMessages).empty() && !shows(kCallProbe) &&
+      shows(kNullContentCallProbe)) {
+    if (!text.empty()) {
+      json.key("content").string(text).end_object().begin_object().key("role").string(role);
+    }
+    json.key("content").null();
+  } else {
+    json.key("content").string(text + std::string(ending));
+  }
   last_text_ = std::move(text);
   copy_members(json, message, {"role", "content", "reasoning_content", "tool_calls"});
   write_reasoning(json, message, reasoning);

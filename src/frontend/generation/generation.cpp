@@ -44,6 +44,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
         constraint_(std::move(request.constraint)),
         rules_(std::move(request.rules)),
         calls_(request.text.calls),
+        first_phase_(request.text.reasoning),
         requests_(std::move(request.requests)),
         open_choices_(requests_.size()) {
     const ReplyDecoder decoder(model, request.text, constraint_.has_value());
@@ -70,7 +71,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
     }
     // Tagged arguments need no guide: the parser makes JSON of whatever they are.
     if (calls_ != nullptr && calls_->body != CallBody::kParameters && model_.grammars) {
-      const ArgumentsGuide guide(*model_.grammars, *calls_);
+      const ArgumentsGuide guide(*model_.grammars, *calls_, model_.syntax.reasoning, first_phase_);
       submit(&guide);
     } else {
       submit(nullptr);
@@ -102,7 +103,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
   void compile_and_submit() {
     try {
       if (!interruption()) {
-        const Guide guide(*model_.grammars, constraint_->constraint, constraint_->reasoning);
+        const Guide guide(*model_.grammars, constraint_->constraint, model_.syntax.reasoning, first_phase_);
         submit(&guide);
       }
     } catch (const std::exception& error) {
@@ -316,6 +317,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
   const std::optional<RequestedConstraint> constraint_;
   const std::shared_ptr<const TokenRules> rules_;
   const ToolFormat* const calls_;
+  const ReasoningPhase first_phase_;
 
   std::mutex mutex_;
   std::vector<Arrival> inbox_;

@@ -34,8 +34,7 @@ class GenerationObserver {
 
 struct RequestedConstraint {
   Constraint constraint;
-  std::string field;                                   // that asked for it, to name if it fails
-  ReasoningPhase reasoning = ReasoningPhase::kAnswer;  // that the reply begins in
+  std::string field;  // that asked for it, to name if it fails
   GrammarEstimate estimate;
 };
 

@@ -1,5 +1,6 @@
 #include "frontend/generation/prompt_reader.h"
 
+#include <algorithm>
 #include <exception>
 #include <limits>
 #include <span>
@@ -8,6 +9,7 @@
 
 #include "engine/validate.h"
 #include "frontend/generation/chat_messages.h"
+#include "frontend/generation/reasoning_wish.h"
 #include "frontend/json/api_error.h"
 #include "frontend/json/json_writer.h"
 #include "frontend/json/request_limits.h"
@@ -19,6 +21,26 @@ namespace {
 // whether the template trims the message.
 constexpr std::string_view kContinuation = "CONTINUE_FINAL_MESSAGE_TAG ";
 
+void write_sorted(JsonWriter& json, const Json& value) {
+  if (kind_of(value) == JsonKind::kObject) {
+    std::vector<JsonMember> members = members_of(value);
+    std::ranges::sort(members, {}, &JsonMember::name);
+    json.begin_object();
+    for (const auto& [name, member] : members) {
+      write_sorted(json.key(name), *member);
+    }
+    json.end_object();
+  } else if (kind_of(value) == JsonKind::kList) {
+    json.begin_array();
+    for (std::size_t i = 0; i < size_of(value); ++i) {
+      write_sorted(json, item_of(value, i));
+    }
+    json.end_array();
+  } else {
+    json.raw(text_of(value));
+  }
+}
+
 // A list that the template would leave out of the prompt is refused.
 void write_list(JsonWriter& json, const RequestFields& fields, std::string_view name, std::size_t most,
                 const ChatTemplate& chat_template) {
@@ -28,73 +50,20 @@ void write_list(JsonWriter& json, const RequestFields& fields, std::string_view 
   if (!chat_template.mentions(name)) {
     fields.reject(name, "cannot be used: this model's chat template has no place for them");
   }
-  json.key(name).raw(text_of(fields.require(name)));
-}
-
-// Whether a request wants reasoning, and the field that says so.
-struct ReasoningWish {
-  std::string field;
-  bool wanted = false;
-  std::optional<std::string> effort;
-};
-
-// OpenAI's spelling, Qwen's, DeepSeek's and OpenRouter's.
-std::optional<ReasoningWish> read_reasoning_wish(const RequestFields& fields) {
-  const auto settings = [&fields](std::string_view name) {
-    const Json* given = fields.find(name);
-    return given != nullptr && kind_of(*given) == JsonKind::kObject ? fields.object(name)
-                                                                    : RequestFields(empty_object());
-  };
-  const RequestFields nested = settings("reasoning");
-  const bool is_nested = fields.find("reasoning_effort") == nullptr;
-  const auto effort = is_nested ? nested.string("effort") : fields.string("reasoning_effort");
-  if (fields.find("enable_thinking") != nullptr) {
-    return ReasoningWish{"enable_thinking", fields.flag("enable_thinking"), effort};
-  }
-  if (effort) {
-    return ReasoningWish{is_nested ? "reasoning.effort" : "reasoning_effort", effort != "none", effort};
-  }
-  if (nested.find("enabled") != nullptr) {
-    return ReasoningWish{"reasoning.enabled", nested.flag("enabled")};
-  }
-  if (const auto type = settings("thinking").string("type")) {
-    return ReasoningWish{"thinking.type", type != "disabled"};
-  }
-  return std::nullopt;
-}
-
-// DeepSeek's and Kimi's name for `enable_thinking`.
-bool has_thinking_switch(const ChatTemplate& chat_template) { return chat_template.mentions(" thinking is defined"); }
-
-// A template's mention of <think> may only be to strip it from earlier turns. Its prompt shows whether the model must
-// reason.
-void require_grantable(const ReasoningWish& wish, const ServedModel& model, ReasoningPhase phase) {
-  const ChatTemplate& chat_template = *model.chat_template;
-  if (chat_template.mentions("reasoning_effort") || chat_template.mentions("enable_thinking") ||
-      has_thinking_switch(chat_template)) {
-    return;
-  }
-  if (wish.wanted ? wish.field == "reasoning_effort" && !model.syntax.reasons : phase == ReasoningPhase::kOpened) {
-    throw ApiError::in_field(wish.field, "cannot be used: this model's chat template has no such setting");
+  if (name == "tools" && chat_template.sorts_tools()) {
+    write_sorted(json.key(name), fields.require(name));
+  } else {
+    json.key(name).raw(text_of(fields.require(name)));
   }
 }
 
 // All that the template sees but the messages: an object's members. Of two with one name, it sees the later.
 std::string read_settings_for(const ChatTemplate& chat_template, const RequestFields& fields, bool opens_turn,
-                              const std::optional<ReasoningWish>& wish) {
+                              const ReasoningWish& wish) {
   std::string members;
   JsonWriter json(members);
   json.key("add_generation_prompt").boolean(opens_turn);
-  if (wish) {
-    json.key("enable_thinking").boolean(wish->wanted);
-  }
-  // A template that knows both names derives this one, and the request's own `enable_thinking` must still count.
-  if (wish && has_thinking_switch(chat_template) && !chat_template.mentions("enable_thinking")) {
-    json.key("thinking").boolean(wish->wanted);
-  }
-  if (wish && wish->effort) {
-    json.key("reasoning_effort").string(*wish->effort);
-  }
+  wish.write_settings(json);
   if (const auto verbosity = fields.string("verbosity")) {
     if (verbosity != "low" && verbosity != "medium" && verbosity != "high") {
       fields.reject("verbosity", R"(must be "low", "medium" or "high")");
@@ -211,25 +180,21 @@ TokenizedPrompt read_chat_prompt(const RequestFields& fields, const ServedModel&
     fields.reject("continue_final_message", "needs `add_generation_prompt` to be false");
   }
 
-  const std::optional<ReasoningWish> wish = read_reasoning_wish(fields);
+  const ReasoningWish wish(fields, model);
   auto [prompt, last_text] = render_chat(chat_template, read_settings_for(chat_template, fields, opens_turn, wish),
                                          messages, continues ? kContinuation : "");
   if (continues) {
     cut_after_final_message(prompt, fields);
   }
-  const ReasoningPhase phase =
-      model.syntax.reasons ? phase_after(prompt, continues ? last_text : "") : ReasoningPhase::kAnswer;
-  if (wish) {
-    require_grantable(*wish, model, phase);
-  }
-  const RequestFields own = fields.object("chat_template_kwargs");
-  const bool overruled =
-      own.find("enable_thinking") != nullptr || (own.find("thinking") != nullptr && has_thinking_switch(chat_template));
+  const ReasoningPhase phase = model.syntax.reasoning != nullptr
+                                   ? phase_after(*model.syntax.reasoning, prompt, continues ? last_text : "")
+                                   : ReasoningPhase::kAnswer;
+  wish.require_granted(phase);
   // A template writes its own begin token, so the tokenizer adds none.
   return {.tokens = encode_prompt("messages", prompt, fields.flag("add_special_tokens"), model, max_model_len),
           .is_chat = true,
           .reasoning = phase,
-          .forbids_reasoning = wish && !wish->wanted && !overruled && phase == ReasoningPhase::kUndecided};
+          .forbids_reasoning = wish.forbids_reasoning(phase)};
 }
 
 std::optional<int> read_reply_limit(const RequestFields& fields, std::string_view name, int lowest, int max_model_len) {

@@ -7,12 +7,12 @@
 namespace moebius {
 namespace {
 
-StopStrings stop_strings_of(const TextOptions& options, bool with_markers) {
+StopStrings stop_strings_of(const TextOptions& options, const ReasoningFormat& format, bool with_markers) {
+  const std::vector<std::string_view> markers = format.markers();
   std::vector<std::string> stops;
   std::ranges::copy_if(options.stops, std::back_inserter(stops), [&](const std::string& stop) {
-    const bool has_marker =
-        stop.find(kReasoningOpen) != std::string::npos || stop.find(kReasoningClose) != std::string::npos;
-    return has_marker == with_markers;
+    const auto is_in_stop = [&](std::string_view marker) { return stop.find(marker) != std::string::npos; };
+    return std::ranges::any_of(markers, is_in_stop) == with_markers;
   });
   return StopStrings(std::move(stops), options.show_stop);
 }
@@ -21,19 +21,21 @@ StopStrings stop_strings_of(const TextOptions& options, bool with_markers) {
 
 ReplyDecoder::ReplyDecoder(const ServedModel& model, const TextOptions& options, bool guided)
     : stops_(options.stops, options.show_stop),
-      reasoning_(options.reasoning, options.calls, !options.separate_reasoning),
+      reasoning_(model.syntax.reasoning, options.raw ? ReasoningPhase::kAnswer : options.reasoning, options.calls,
+                 !options.separate_reasoning),
       show_stop_(options.show_stop),
       separate_reasoning_(options.separate_reasoning),
       min_tokens_(options.min_tokens) {
-  if (options.reasoning != ReasoningPhase::kAnswer) {
-    marker_stops_ = stop_strings_of(options, true);
-    stops_ = stop_strings_of(options, false);
+  const ReplySyntax parsed{options.reasoning == ReasoningPhase::kAnswer ? nullptr : model.syntax.reasoning,
+                           options.calls};
+  if (parsed.reasoning != nullptr && !options.raw) {
+    marker_stops_ = stop_strings_of(options, *parsed.reasoning, true);
+    stops_ = stop_strings_of(options, *parsed.reasoning, false);
   }
   if (options.exact_answer) {
-    reasoning_.limit_gap();
+    reasoning_.keep_answer_exact();
   }
   if (model.tokenizer) {
-    const ReplySyntax parsed{.reasons = options.reasoning != ReasoningPhase::kAnswer, .tools = options.calls};
     stream_.emplace(*model.tokenizer, options.special, (guided ? model.syntax : parsed).markers());
   }
   if (options.calls != nullptr) {

@@ -24,9 +24,10 @@ struct TextOptions {
   SpecialTokens special = SpecialTokens::kWithout;
   ReasoningPhase reasoning = ReasoningPhase::kAnswer;  // that the reply begins in
   bool separate_reasoning = true;                      // or else it stays in the text, with its markers
-  bool exact_answer = false;                           // a grammar spells all of it, so it keeps its first newlines
-  const ToolFormat* calls = nullptr;                   // to look for
-  std::shared_ptr<const ToolTypes> types;              // of their arguments
+  bool raw = false;                   // all that the model wrote is text, with the markers that would have been parsed
+  bool exact_answer = false;          // a grammar spells all of it, so it keeps its first newlines
+  const ToolFormat* calls = nullptr;  // to look for
+  std::shared_ptr<const ToolTypes> types;  // of their arguments
   bool only_one_call = false;
 
   // Whether the text can end a reply before the engine does.

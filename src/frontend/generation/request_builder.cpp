@@ -83,11 +83,8 @@ const Request& RequestBuilder::add(const TokenizedPrompt& prompt, const Sampling
     built_.text = with_stops(std::move(built_.text), params);
     built_.text.reasoning = prompt.reasoning;
     built_.rules = token_rules_for(params, model_, prompt.reasoning);
-    if (built_.constraint) {
-      built_.constraint->reasoning = prompt.reasoning;
-    }
     if (prompt.forbids_reasoning) {
-      ban(kReasoningOpen);
+      ban(model_.syntax.reasoning->open);
     }
   }
 
@@ -107,9 +104,9 @@ const Request& RequestBuilder::add(const TokenizedPrompt& prompt, const Sampling
 
 // If it is one token.
 void RequestBuilder::ban(std::string_view marker) {
-  const std::vector<TokenId> tokens = tokenizer_for("tools", model_).encode(marker, SpecialTokens::kWithout);
-  if (tokens.size() == 1 && tokens.front() < model_.spec.vocabulary) {
-    bans_.push_back({tokens.front(), kBan});
+  const std::optional<TokenId> token = tokenizer_for("tools", model_).token_for(marker);
+  if (token && *token < model_.spec.vocabulary) {
+    bans_.push_back({*token, kBan});
   }
 }
 

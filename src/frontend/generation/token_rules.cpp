@@ -55,8 +55,9 @@ std::shared_ptr<const TokenRules> token_rules_for(const SamplingParams& params, 
     rules.field = "thinking_token_budget";
     rules.reasoning_budget = params.thinking_token_budget;
     rules.tokenizer = &*model.tokenizer;
+    rules.format = model.syntax.reasoning;
     rules.start = start;
-    rules.closing = model.tokenizer->encode(kReasoningClose, SpecialTokens::kWithout);
+    rules.closing = model.tokenizer->encode(rules.format->close, SpecialTokens::kWithout);
     validate_token_ids(rules.closing, rules.field, rules.vocabulary);
   }
   if (params.allowed_token_ids) {
@@ -73,7 +74,9 @@ std::shared_ptr<const TokenRules> token_rules_for(const SamplingParams& params, 
 }
 
 RuledGuide::RuledGuide(std::shared_ptr<const TokenRules> rules, const ReplyGuide* inner)
-    : rules_(std::move(rules)), inner_(inner == nullptr ? nullptr : inner->copy()), reasoning_(rules_->start) {}
+    : rules_(std::move(rules)),
+      inner_(inner == nullptr ? nullptr : inner->copy()),
+      reasoning_(rules_->format, rules_->start) {}
 
 std::unique_ptr<ReplyGuide> RuledGuide::copy() const { return std::make_unique<RuledGuide>(rules_, inner_.get()); }
 
@@ -128,12 +131,13 @@ void RuledGuide::accept(TokenId token) {
 }
 
 int RuledGuide::tokens_left() const {
+  const int left = std::max(rules_->reasoning_budget.value_or(0) - reasoning_tokens_, 0);
   if (reasoning_.is_reasoning()) {
-    return std::max(*rules_->reasoning_budget - reasoning_tokens_, 0);
+    return left;
   }
   // The opening marker is one more, and no more than that matter.
-  return reasoning_.phase() == ReasoningPhase::kUndecided ? std::min(*rules_->reasoning_budget, kTokensAhead) + 1
-                                                          : std::numeric_limits<int>::max();
+  const bool may_open = reasoning_.phase() == ReasoningPhase::kUndecided || reasoning_.in_header();
+  return may_open ? std::min(left, kTokensAhead) + 1 : std::numeric_limits<int>::max();
 }
 
 }  // namespace moebius

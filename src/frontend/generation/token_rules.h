@@ -21,6 +21,7 @@ struct TokenRules {
 
   std::optional<int> reasoning_budget;  // the rest are for this
   const Tokenizer* tokenizer = nullptr;
+  const ReasoningFormat* format = nullptr;
   ReasoningPhase start = ReasoningPhase::kAnswer;
   std::vector<TokenId> closing;  // the marker that ends the reasoning
   int vocabulary = 0;

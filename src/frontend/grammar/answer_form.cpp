@@ -284,6 +284,9 @@ AnswerForm read_answer_form(const RequestFields& fields, const ServedModel& mode
       form.field = format->field;
       form.constraint = format->schema ? json_answer(*format->schema) : format->other;
       form.estimate = format_cost.estimate(form.constraint->grammar.source.size());
+    } else if (form.forbids_calls && model.syntax.tools != nullptr && model.syntax.tools->in_header) {
+      form.field = "tool_choice";
+      form.constraint = no_calls_in_headers(*model.syntax.tools);
     }
     return form;
   }

@@ -13,6 +13,19 @@ namespace {
 // Room for any usual layout. With no bound, a model that would rather say something else writes whitespace for ever.
 constexpr std::string_view kJsonWhitespace = R"( |\n[ \t]{0,40})";
 
+[[noreturn]] void refuse_name(std::string_view name) {
+  throw ApiError::in_field(
+      "tools", "cannot be enforced: this model's format for calls cannot spell the name `" + excerpt(name) + "`");
+}
+
+Constraint constraint_on_calls(const ToolUse& use, std::string source) {
+  Constraint constraint{.grammar = {.source = std::move(source)}, .calls = use.format};
+  for (const Tool& tool : use.tools) {
+    constraint.tools.push_back(tool.name);
+  }
+  return constraint;
+}
+
 // What comes before a call's arguments.
 std::string call_head(const ToolFormat& format, const std::string& name) {
   const std::string open(format.call.open);
@@ -21,6 +34,9 @@ std::string call_head(const ToolFormat& format, const std::string& name) {
     return lark_literal(open + lark_literal(name) + middle);
   }
   require_spellable(format.call, name);
+  if (format.in_header && (name.size() > kMaxHeaderBytes / 2 || std::ranges::any_of(name, is_whitespace))) {
+    refuse_name(name);
+  }
   if (format.id_prefix.empty()) {
     return lark_literal(open + name + middle);
   }
@@ -34,7 +50,7 @@ std::string call_rules(const ToolUse& use) {
   std::string more_calls;
   if (!use.only_one && format.between_blocks) {
     more_blocks = " (" + lark_literal(std::string(*format.between_blocks).append(format.open)) + " block)*";
-  } else if (!use.only_one) {
+  } else if (!use.only_one && !format.in_header) {
     more_calls = " (" + lark_literal(format.separator) + " call)*";
   }
   std::string rules = "calls: block" + more_blocks + "\nblock: " + lark_literal(format.lead) + " call" + more_calls +
@@ -85,8 +101,7 @@ std::string json_rule(const Schema& schema) {
 
 void require_spellable(const CallElement& element, std::string_view word) {
   if (trim(word) != word || std::ranges::any_of(word, [&](char byte) { return element.ends_word(byte); })) {
-    throw ApiError::in_field(
-        "tools", "cannot be enforced: this model's format for calls cannot spell the name `" + excerpt(word) + "`");
+    refuse_name(word);
   }
 }
 
@@ -104,18 +119,20 @@ Constraint one_of(std::span<const std::string> choices) {
 
 Constraint tool_calls(const ToolUse& use, const std::optional<Schema>& otherwise) {
   const std::string answer = otherwise ? " | answer\nanswer: " + json_rule(*otherwise) : "";
-  return {
-      .grammar = {.source = "start: " + lark_literal(use.format->open) + " calls" + answer + "\n" + call_rules(use)},
-      .calls = use.format};
+  Constraint constraint =
+      constraint_on_calls(use, "start: " + lark_literal(use.format->open) + " calls" + answer + "\n" + call_rules(use));
+  constraint.needs_calls = !otherwise;
+  return constraint;
 }
 
 Constraint tool_calls_if_any(const ToolUse& use) {
-  Constraint constraint{
-      .grammar = {.source = "start: calls\n" + call_rules(use)}, .trigger = use.format, .calls = use.format};
-  for (const Tool& tool : use.tools) {
-    constraint.tools.push_back(tool.name);
-  }
+  Constraint constraint = constraint_on_calls(use, "start: calls\n" + call_rules(use));
+  constraint.trigger = use.format;
   return constraint;
+}
+
+Constraint no_calls_in_headers(const ToolFormat& format) {
+  return {.grammar = {Grammar::Notation::kRegex, "(?s:.*)"}, .trigger = &format};
 }
 
 }  // namespace moebius

@@ -43,5 +43,7 @@ Constraint one_of(std::span<const std::string> choices);
 Constraint tool_calls(const ToolUse& use, const std::optional<Schema>& otherwise = {});
 // The answer is free, but once it begins a call it must make good ones.
 Constraint tool_calls_if_any(const ToolUse& use);
+// The answer is free, but no header may name a call. No token of such a call is its own, so a ban cannot prevent it.
+Constraint no_calls_in_headers(const ToolFormat& format);
 
 }  // namespace moebius

@@ -11,6 +11,7 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "frontend/generation/sampling_fields.h"
+#include "frontend/json/json_writer.h"
 #include "frontend/json/request_fields.h"
 
 namespace moebius {
@@ -88,6 +89,23 @@ void read_end_tokens(const RequestFields& fields, std::vector<TokenId>& tokens) 
   }
 }
 
+// A model that also reads images has its language model's settings in text_config. Those outside it come first.
+std::shared_ptr<const Json> with_text_settings(const Json& config) {
+  std::string text;
+  JsonWriter json(text);
+  json.begin_object();
+  const RequestFields outer(config);
+  for (const RequestFields& fields : {outer.object("text_config"), outer}) {
+    for (const auto& [name, value] : members_of(fields.json())) {
+      if (kind_of(*value) != JsonKind::kNull && (&fields.json() == &config || outer.find(name) == nullptr)) {
+        json.key(name).raw(text_of(*value));
+      }
+    }
+  }
+  json.end_object();
+  return parse_object(text);
+}
+
 }  // namespace
 
 void read_generation_config(ServedModel& model) {
@@ -97,7 +115,8 @@ void read_generation_config(ServedModel& model) {
   const auto json = parse_object(read_text_file(file), file.string());
   const auto overrides = parse_object(model.hf_overrides.empty() ? "{}" : model.hf_overrides, "--hf-overrides");
   try {
-    const RequestFields fields(*json);
+    const auto settings = file == own_file ? json : with_text_settings(*json);
+    const RequestFields fields(*settings);
     refuse_lacked_settings(fields, *overrides);
     model.defaults = read_settings(fields, {});
     if (!fields.flag("do_sample", true)) {

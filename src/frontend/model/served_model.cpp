@@ -35,12 +35,42 @@ void prune_end_tokens(ModelSpec& spec) {
   }
 }
 
+ReplySyntax choose_syntax(const ServedModel& model, const ServedModelOptions& options) {
+  ReplySyntax syntax = model.chat_template ? recognise_syntax(*model.chat_template) : ReplySyntax();
+  if (options.reasoning_parser) {
+    syntax.reasoning = &reasoning_format_named(*options.reasoning_parser, &*model.tokenizer);
+  }
+  if (options.tool_call_parser) {
+    syntax.tools = &tool_format_named(*options.tool_call_parser, &*model.tokenizer);
+  }
+  if (syntax.tools != nullptr && syntax.tools->in_header &&
+      (syntax.reasoning == nullptr || !syntax.reasoning->header)) {
+    throw Error("this model's tool calls are named in the headers of its messages: pass --reasoning-parser gpt-oss");
+  }
+  return syntax;
+}
+
+// A chat model that was tuned from a base model often names the end of its turn in none of its settings.
+void add_chat_end_tokens(ServedModel& model) {
+  if (const std::optional<TokenId> token = model.tokenizer->end_token()) {
+    model.spec.end_tokens.push_back(*token);
+  }
+  if (model.syntax.tools == nullptr) {
+    return;
+  }
+  for (const std::string_view text : model.syntax.tools->end_tokens) {
+    if (const std::optional<TokenId> token = model.tokenizer->token_for(text)) {
+      model.spec.end_tokens.push_back(*token);
+    }
+  }
+}
+
 }  // namespace
 
 void validate(const ServedModelOptions& options) {
   read_template_source(options.chat_template);
   if (options.reasoning_parser) {
-    check_reasoning_parser(*options.reasoning_parser);
+    reasoning_format_named(*options.reasoning_parser);
   }
   if (options.tool_call_parser) {
     tool_format_named(*options.tool_call_parser);
@@ -56,24 +86,13 @@ ServedModel read_served_model(std::string name, const std::filesystem::path& fol
                     .hf_overrides = reading.hf_overrides};
   read_generation_config(model);
   if (Tokenizer::exists_in(folder)) {
-    // A chat model that was tuned from a base model often names the end of its turn nowhere else.
-    if (const std::optional<TokenId> token = model.tokenizer.emplace(folder).end_token()) {
-      model.spec.end_tokens.push_back(*token);
-    }
+    model.tokenizer.emplace(folder);
+    model.chat_template = ChatTemplate::load(folder, read_template_source(options.chat_template));
+    model.syntax = choose_syntax(model, options);
+    add_chat_end_tokens(model);
   }
   prune_end_tokens(model.spec);
-  if (!model.tokenizer) {
-    return model;
-  }
-  model.chat_template = ChatTemplate::load(folder, read_template_source(options.chat_template));
-  if (model.chat_template) {
-    model.syntax = recognise_syntax(*model.chat_template);
-  }
-  model.syntax.reasons = model.syntax.reasons || options.reasoning_parser;
-  if (options.tool_call_parser) {
-    model.syntax.tools = &tool_format_named(*options.tool_call_parser);
-  }
-  if (!model.spec.end_tokens.empty()) {
+  if (model.tokenizer && !model.spec.end_tokens.empty()) {
     model.grammars.emplace(*model.tokenizer, model.spec.vocabulary, model.spec.end_tokens, model.syntax.markers());
   }
   return model;

@@ -4,7 +4,7 @@ import json
 
 import pytest
 from serving import Server, run
-from small_models import write_config
+from small_models import TINY_CONFIG, write_config
 from tokenizer_folders import FLAGS
 
 
@@ -17,13 +17,15 @@ def write_settings(folder, settings):
     write_config(folder).joinpath("generation_config.json").write_text(json.dumps(settings))
 
 
-@pytest.mark.parametrize("has_own_file", [True, False])
-def test_a_model_that_does_not_sample_is_greedy_unless_asked(has_own_file, tmp_path):
+@pytest.mark.parametrize("place", ["own file", "config", "text_config"])
+def test_a_model_that_does_not_sample_is_greedy_unless_asked(place, tmp_path):
     settings = {"do_sample": False, "temperature": 50}
-    if has_own_file:
+    if place == "own file":
         write_settings(tmp_path, settings)
-    else:
+    elif place == "config":
         write_config(tmp_path, **settings)
+    else:
+        write_config(tmp_path, text_config=TINY_CONFIG | settings | {"num_beams": 2}, num_beams=1)
     with Server(tmp_path, *FLAGS) as server:
         assert replies(server) == replies(server, temperature=0)
         assert len(replies(server, temperature=50)) == 4
