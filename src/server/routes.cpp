@@ -12,6 +12,7 @@
 #include "frontend/openai/reply.h"
 #include "frontend/openai/request.h"
 #include "frontend/openai/tokenize.h"
+#include "frontend/responses/input.h"
 #include "frontend/responses/request.h"
 #include "frontend/sglang/request.h"
 #include "server/admin/layout_control.h"
@@ -103,6 +104,11 @@ void post_generation(const Call& call) {
 
 void post_message_tokens(const Call& call) { reply(call, count_message_tokens_json(call.input, call.service.model)); }
 
+std::size_t continued_bytes(const Call& call) {
+  return stored_input_bytes(RequestFields(*parse_object(call.input)), call.service.responses,
+                            call.access.key_in(call.head));
+}
+
 void post_response(const Call& call) {
   generate(call, read_response_request(call.input, call.service.model, max_model_len(call), call.service.responses,
                                        call.access.key_in(call.head)));
@@ -150,8 +156,9 @@ constexpr std::array kRoutes = {
     Route{"GET", "/v1/models/{name}", Need::kModel, get_model, kClients},
     Route{"POST", "/v1/completions", Need::kRoom, if_still_wanted<post_generation<read_completion_request>>, kClients},
     Route{"POST", "/v1/chat/completions", Need::kRoom, if_still_wanted<post_generation<read_chat_request>>, kClients},
-    Route{"POST", "/v1/responses", Need::kRoom, if_still_wanted<post_response>, kClients},
-    Route{"POST", "/v1/responses/input_tokens", Need::kService, if_still_wanted<post_response_tokens>, kClients},
+    Route{"POST", "/v1/responses", Need::kRoom, if_still_wanted<post_response>, kClients, continued_bytes},
+    Route{"POST", "/v1/responses/input_tokens", Need::kService, if_still_wanted<post_response_tokens>, kClients,
+          continued_bytes},
     Route{"GET", "/v1/responses/{id}", Need::kModel, with_stored_response<stored_response_json>, kClients},
     Route{"DELETE", "/v1/responses/{id}", Need::kModel, with_stored_response<delete_response_json>, kClients},
     Route{"POST", "/v1/messages", Need::kRoom, if_still_wanted<post_generation<read_messages_request>>, kClients},

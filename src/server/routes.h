@@ -1,6 +1,7 @@
 // Every route: what it needs, and how it answers.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <string_view>
@@ -38,6 +39,8 @@ struct Route {
   // A GET's runs on a connection's thread, and must be quick. If it throws, it has sent nothing.
   void (*answer)(const Call&);
   Audience audience;
+  // If it is set: what the answer will read besides the body. It runs on a worker first, and may throw as that does.
+  std::size_t (*other_bytes)(const Call&) = nullptr;
 };
 
 // The route of that path, and of that method too if there is one. Null if there is none.

@@ -124,11 +124,20 @@ class Server::State {
   void take_body(const Route* route, const HttpHead& head, const std::shared_ptr<HttpResponder>& responder,
                  const std::shared_ptr<RequestRecord>& record, Credential credential, HttpBody body) {
     const std::size_t bytes = body.text.size();
-    service.workers.post(
-        TaskKind::kRead, bytes, [this, route, head, responder, record, credential, body = std::move(body)] {
-          reporting_errors(head, *responder,
-                           [&] { route->answer({service, body.text, responder, record, access_, credential, head}); });
-        });
+    const auto run = [this, head, responder, record, credential,
+                      kept = std::make_shared<const HttpBody>(std::move(body))](const auto& work) {
+      reporting_errors(head, *responder,
+                       [&] { work(Call{service, kept->text, responder, record, access_, credential, head}); });
+    };
+    service.workers.post(TaskKind::kRead, bytes, [this, route, run, bytes] {
+      run([&](const Call& call) {
+        if (const std::size_t more = route->other_bytes == nullptr ? 0 : route->other_bytes(call); more > 0) {
+          service.workers.post(TaskKind::kRead, bytes + more, [route, run] { run(route->answer); });
+        } else {
+          route->answer(call);
+        }
+      });
+    });
   }
 
   const AccessPolicy access_;

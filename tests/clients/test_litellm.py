@@ -8,6 +8,7 @@ import pytest
 from agent_model import ANSWER, MODEL
 
 litellm.disable_hf_tokenizer_download = True
+pytestmark = pytest.mark.filterwarnings("ignore:Pydantic serializer warnings")  # of its own types
 
 
 @pytest.mark.parametrize("provider", ["hosted_vllm", "openai", "openai/responses", "anthropic"])

@@ -57,6 +57,17 @@ void read_item(const RequestFields& item, Conversation& conversation) {
   }
 }
 
+std::shared_ptr<const ConversationItem> referred_to(const RequestFields& reference, ResponseStore& store,
+                                                    std::string_view key) {
+  const std::string_view id = reference.required_string("id");
+  const std::optional<OutputPlace> place = place_of_item(id);
+  const auto response = place ? store.find(place->response_id, key) : nullptr;
+  if (!response || place->index >= response->items.size() - response->first_output) {
+    throw ApiError(HttpStatus::kBadRequest, "the item " + store.explain_absence(id), reference.path_of("id"));
+  }
+  return response->items[response->first_output + place->index];
+}
+
 class InputReader {
  public:
   InputReader(ResponseStore& store, std::string_view key, Conversation& conversation)
@@ -75,7 +86,7 @@ class InputReader {
 
   void add_given(const RequestFields& item) {
     if (type_of_item(item) == "item_reference") {
-      add_stored(referred_to(item));
+      add_stored(referred_to(item, store_, key_));
       return;
     }
     read_item(item, conversation_);
@@ -88,16 +99,6 @@ class InputReader {
   void add_stored(const std::shared_ptr<const ConversationItem>& item) {
     keep(item);
     read_item(RequestFields(*parse_object(item->json())), conversation_);
-  }
-
-  [[nodiscard]] std::shared_ptr<const ConversationItem> referred_to(const RequestFields& reference) const {
-    const std::string_view id = reference.required_string("id");
-    const std::optional<OutputPlace> place = place_of_item(id);
-    const auto response = place ? store_.find(place->response_id, key_) : nullptr;
-    if (!response || place->index >= response->items.size() - response->first_output) {
-      throw ApiError(HttpStatus::kBadRequest, "the item " + store_.explain_absence(id), reference.path_of("id"));
-    }
-    return response->items[response->first_output + place->index];
   }
 
   // A short request can name a great deal that is stored.
@@ -139,6 +140,21 @@ ConversationItems read_response_input(const RequestFields& fields, ResponseStore
     }
   }
   return std::move(reader).items();
+}
+
+std::size_t stored_input_bytes(const RequestFields& fields, ResponseStore& store, std::string_view key) {
+  std::size_t bytes = 0;
+  if (const auto previous = store.find(fields.string("previous_response_id").value_or(""), key)) {
+    for (const auto& item : previous->items) {
+      bytes += item->json().size();
+    }
+  }
+  if (const Json* input = fields.find("input"); input != nullptr && kind_of(*input) == JsonKind::kList) {
+    for (const RequestFields& item : fields.objects("input", kMaxMessages)) {
+      bytes += type_of_item(item) == "item_reference" ? referred_to(item, store, key)->json().size() : 0;
+    }
+  }
+  return bytes;
 }
 
 }  // namespace moebius

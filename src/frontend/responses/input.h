@@ -1,6 +1,7 @@
 // Reads the conversation of a request for a response: the stored one that it continues, and its own `input`.
 #pragma once
 
+#include <cstddef>
 #include <string_view>
 
 #include "frontend/json/request_fields.h"
@@ -13,5 +14,8 @@ namespace moebius {
 // what is wrong.
 ConversationItems read_response_input(const RequestFields& fields, ResponseStore& store, std::string_view key,
                                       Conversation& conversation);
+
+// How much of the store that would read. It parses none of that, and so is quick.
+std::size_t stored_input_bytes(const RequestFields& fields, ResponseStore& store, std::string_view key);
 
 }  // namespace moebius

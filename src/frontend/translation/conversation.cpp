@@ -47,18 +47,34 @@ bool Conversation::ends_with_answer() const {
 }
 
 bool Conversation::drop_oldest_turns() {
-  std::vector<std::ptrdiff_t> turns;
-  for (std::ptrdiff_t i = 0; i < std::ssize(messages_); ++i) {
-    if (messages_[i].role == "user") {
-      turns.push_back(i);
+  const auto is_users = [](const Message& message) { return message.role == "user"; };
+  std::size_t bytes = 0;
+  for (const Message& message : messages_) {
+    bytes += message.bytes();
+  }
+  const auto first = std::ranges::find_if(messages_, is_users);
+  auto kept = first;
+  std::size_t dropped_bytes = 0;
+  for (auto message = first; message != messages_.end(); ++message) {
+    if (is_users(*message)) {
+      kept = message;
+      if (dropped_bytes > bytes / 4) {
+        break;
+      }
     }
+    dropped_bytes += message->bytes();
   }
-  if (turns.size() < 2) {
-    return false;
+  const bool drops = kept != first;
+  messages_.erase(first, kept);
+  return drops;
+}
+
+std::size_t Conversation::Message::bytes() const {
+  std::size_t sum = role.size() + text.size() + reasoning.size();
+  for (const Call& call : calls) {
+    sum += call.name.size() + call.arguments.size();
   }
-  const std::size_t dropped = std::max<std::size_t>(turns.size() / 4, 1);
-  messages_.erase(messages_.begin() + turns.front(), messages_.begin() + turns[dropped]);
-  return true;
+  return sum;
 }
 
 void Conversation::write(JsonWriter& json) const {

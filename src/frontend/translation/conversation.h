@@ -1,6 +1,7 @@
 // Gathers the items or blocks of another API into a chat's messages.
 #pragma once
 
+#include <cstddef>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -22,7 +23,7 @@ class Conversation {
 
   // Whether the last message is the assistant's, and ends in text that a reply could continue.
   [[nodiscard]] bool ends_with_answer() const;
-  // Drops about a quarter of the turns, from the oldest on, but never the instructions or the user's last turn.
+  // Drops the oldest turns that make a quarter of the text, but never the instructions or the user's last turn.
   // Returns whether it could drop any.
   bool drop_oldest_turns();
 
@@ -42,6 +43,8 @@ class Conversation {
     std::string reasoning;
     std::vector<Call> calls;
     std::string answered_call;
+
+    [[nodiscard]] std::size_t bytes() const;
   };
 
   Message& last_or_new(std::string_view role);

@@ -6,7 +6,8 @@ import random
 
 import pytest
 from agent_model import ANSWER, CONTEXT, MODEL, shown_to_template, token_of
-from small_models import AB, END
+from serving import Server
+from small_models import AB, END, write_successors, write_tokenizer
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
@@ -61,6 +62,24 @@ def test_budget_leaves_shorter_reasoning_and_plain_answers_alone(agent):
     for budget in -1, 1, 2**31 - 1:
         assert chat(agent, "3", thinking_token_budget=budget) == chat(agent, "3")
     assert chat(agent, "y", thinking_token_budget=0, max_tokens=9)["content"] == "x" * 9
+
+
+def test_budget_closes_what_the_prompt_opened_with_a_marker_of_many_tokens(tmp_path):
+    write_tokenizer(tmp_path, "{{ messages[0].content }}<think>")
+    with Server(
+        write_successors(tmp_path, []),
+        "--device",
+        "cpu",
+        "--ranks",
+        1,
+        "--max-model-len",
+        256,
+        "--kv-cache-tokens",
+        1024,
+    ) as server:
+        for budget in 0, 1, 9:
+            message = chat(server, "y", thinking_token_budget=budget, max_tokens=budget + len("</think>") + 2)
+            assert (message.get("reasoning_content", ""), message["content"]) == ("x" * budget, "xx")
 
 
 def test_prompt_logprobs(agent):

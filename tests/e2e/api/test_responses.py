@@ -181,7 +181,7 @@ def test_failure_ends_the_stream_and_is_not_stored(agent):
 
 
 def test_store_keeps_keys_apart_and_is_bounded(tmp_path):
-    flags = ["--api-key", "a", "--admin-api-key", "b", "--response-store-mib", 1, "--response-store-seconds", 3]
+    flags = ["--api-key", "a", "--admin-api-key", "b", "--response-store-mib", 1]
     with serving_agent(tmp_path, "--ranks", 1, *flags) as server:
 
         def call(key, method, path="", body=None):
@@ -202,9 +202,14 @@ def test_store_keeps_keys_apart_and_is_bounded(tmp_path):
 
         large = [store(metadata={"a": "a" * 400_000}) for _ in range(3)]
         assert [call("a", "GET", f"/{each['id']}")[0] for each in (first, large[0], large[2])] == [404, 404, 200]
-        wait_until(lambda: call("a", "GET", f"/{large[2]['id']}")[0] == 404, "the response to expire")
-        error = call("a", "POST", body={"previous_response_id": large[2]["id"]})[1]["error"]
-        assert (error["code"], "3 seconds" in error["message"]) == ("previous_response_not_found", True)
+
+
+def test_response_expires(tmp_path):
+    with serving_agent(tmp_path, "--ranks", 1, "--response-store-seconds", 1) as server:
+        name = server.post(RESPONSES, {"input": "3"})["id"]
+        wait_until(lambda: server.request("GET", f"{RESPONSES}/{name}")[0] == 404, "the response to expire")
+        error = server.request("POST", RESPONSES, {"previous_response_id": name})[1]["error"]
+        assert (error["code"], "expired" in error["message"]) == ("previous_response_not_found", True)
 
 
 def test_limits_count_what_a_request_continues(agent):
