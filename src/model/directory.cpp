@@ -47,12 +47,12 @@ void Directory::add(const TensorSource& file) {
 }
 
 const FoundEntry* Directory::find(std::string_view name) const {
-  const auto found = entries_.find(std::string(name));
+  const auto found = entries_.find(plain_name(name));
   return found == entries_.end() ? nullptr : &found->second;
 }
 
 const FoundEntry* Directory::take(std::string_view name) {
-  const auto found = entries_.find(std::string(name));
+  const auto found = entries_.find(plain_name(name));
   if (found == entries_.end()) {
     return nullptr;
   }

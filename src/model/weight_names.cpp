@@ -13,6 +13,7 @@ namespace {
 // What starts a name, and what stands for that beside a vision tower.
 constexpr auto kWrappings = std::to_array<std::pair<std::string_view, std::string_view>>({
     {"model.", "model.language_model."},
+    {"model.layers.", "language_model.model.blocks."},  // transformers renames Kimi's layers along with its tower's
     {"model.", "language_model.model."},
     {"lm_head", "language_model.lm_head"},
     {"model.", "language_model."},

@@ -98,6 +98,19 @@ def test_every_family_sleeps_and_takes_tensors(start, tmp_path, device, family):
         assert scores(llm) == expected
 
 
+def test_a_fused_tensor_alone_updates_every_matrix_in_it(start, tmp_path, device):
+    model = make_model("qwen3_next")
+    model.save_pretrained(tmp_path)
+    fused = {name: tensor for name, tensor in model.state_dict().items() if "in_proj" in name or "conv1d" in name}
+    with start(tmp_path, device=device, layout="tp") as llm:
+        expected = scores(llm)
+        llm.update_weights({name: torch.zeros_like(tensor) for name, tensor in fused.items()})
+        assert scores(llm) != expected
+        for name, tensor in fused.items():  # as a model with a vision tower names them
+            llm.update_weights({name.replace("model.", "model.language_model."): tensor})
+        assert scores(llm) == expected
+
+
 def test_updates_come_in_parts_and_in_either_layout(llm, model, expected):
     llm.set_layout("ep")
     tensors = model.state_dict()

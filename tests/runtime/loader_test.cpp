@@ -91,7 +91,7 @@ class Arenas {
 
   // As a large model's tensors are.
   void load_in_pieces(const Checkpoint& checkpoint, std::size_t most_bytes) {
-    constexpr std::size_t kRoomBytes = 256 << 10;
+    constexpr std::size_t kRoomBytes = 4 << 20;
     const HostArray<std::byte> raw(*backend_, kRoomBytes);
     PieceUploader uploader(deployment_, layout_, *backend_, kRoomBytes);
     for (const StoredTensor& stored : checkpoint.tensors()) {
@@ -114,13 +114,31 @@ class Arenas {
       device.wait();
       for (const StoredTensor& stored : checkpoint.tensors()) {
         const Placement placement = place_tensor(deployment_, stored.tensor, rank, layout_);
-        ASSERT_EQ(count_wrong(stored.tensor, placement.share, placement.packed(arena.data()), truth), 0)
+        ASSERT_EQ(stored.tensor.format.is_quantized()
+                      ? count_wrong(stored.tensor, placement.share, placement.packed(arena.data()), truth)
+                      : count_wrong_values(stored.tensor, placement, &arena[placement.offsets[0]], truth),
+                  0)
             << stored.name << " on rank " << rank;
       }
     }
   }
 
  private:
+  static int count_wrong_values(const Tensor& tensor, const Placement& placement, const std::byte* held,
+                                const Truth& truth) {
+    const bool is_fp32 = tensor_kind(tensor.role).is_fp32();
+    int wrong = 0;
+    for (int row = 0; row < placement.share.rows.count; ++row) {
+      for (int column = 0; column < placement.share.columns.count; ++column) {
+        const float value = truth(tensor, placement.share.rows.first + row, placement.share.columns.first + column);
+        const int at = (row * placement.stride) + column;
+        wrong += is_fp32 ? reinterpret_cast<const float*>(held)[at] != value
+                         : reinterpret_cast<const Bf16*>(held)[at] != to_bf16(value);
+      }
+    }
+    return wrong;
+  }
+
   // Each slice is read by itself, as it will be after a switch. Rows that pad a band must be zero.
   static int count_wrong(const Tensor& tensor, const Share& share, const Packed& packed, const Truth& truth) {
     int wrong = 0;
@@ -197,6 +215,50 @@ TEST_P(Loader, KeepsEveryPublishedValue) {
       in_pieces ? arenas.load_in_pieces(checkpoint, 1 + (random_() % 20'000)) : arenas.load(checkpoint);
       arenas.expect_values(checkpoint, std::bind_front(&RandomCheckpoint::value, &written));
     }
+  }
+}
+
+// Of two layers, the second with full attention. Sizes that a family does not read are ignored.
+ModelSpec model_with_slices(std::string_view family) {
+  const bool is_hybrid = family.starts_with("qwen");
+  return parse_model_spec(std::format(
+      R"({{"model_type": "{}", "num_hidden_layers": {}, "hidden_size": 64, "vocab_size": 64, "num_experts": 2,
+           "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64, "full_attention_interval": 2,
+           "linear_num_key_heads": 2, "linear_num_value_heads": 4, "q_lora_rank": 64, "qk_nope_head_dim": 64,
+           "v_head_dim": 64, "index_n_heads": 3, "first_k_dense_replace": 0, "n_group": 1, "topk_group": 1,
+           "num_experts_per_tok": 1, "intermediate_size": 96, "moe_intermediate_size": 32,
+           "shared_expert_intermediate_size": 32}})",
+      family, is_hybrid || family == "gpt_oss" ? 2 : 1));
+}
+
+TEST_P(Loader, PartsFusedTensorsWidensSomeAndKeepsFp32) {
+  std::vector<std::pair<std::string_view, StoredCase>> cases = {{"gpt_oss", stored_cases()[14]}};
+  for (const char* family : {"gpt_oss", "qwen3_next", "qwen3_5_moe", "deepseek_v32"}) {
+    cases.emplace_back(family, StoredCase{});
+  }
+  for (const int index : {0, 4, 7, 10, 12, 15, 18}) {
+    cases.emplace_back(index % 2 == 0 ? "qwen3_5_moe" : "qwen3_next", stored_cases()[index]);
+    cases.emplace_back(index % 2 == 0 ? "qwen3_next" : "deepseek_v32", stored_cases()[index]);
+  }
+  cases.emplace_back("deepseek_v32", stored_cases()[0]);
+  for (const auto& [family, stored] : cases) {
+    SCOPED_TRACE(std::format("{}, {}, {}", family, name_of(stored.method), describe(stored.format)));
+    ModelSpec model = model_with_slices(family);
+    model.dialect = {stored.method, stored.format.encoding == Encoding::kInt4Wide};
+    for (const TensorKind& kind : tensor_kinds()) {
+      if (kind.is_linear() && (family != "gpt_oss" || kind.scope == Scope::kExpert)) {
+        set_format(model, kind.role, 0, stored.format);
+      }
+    }
+    RandomCheckpoint written(model, false, random_);
+    written.add_unquantized(model, random_);
+    const Checkpoint checkpoint(source_of(written.arrays), model);
+    ASSERT_EQ(checkpoint.tensors().size(), list_tensors(model).size());
+    checkpoint.screen_values();
+    Arenas arenas(make_backend({.ranks = 2}), model, random_() % 2 == 0 ? Layout::kTp : Layout::kEp,
+                  random_() % 2 == 0);
+    random_() % 2 == 0 ? arenas.load_in_pieces(checkpoint, 1 + (random_() % 40'000)) : arenas.load(checkpoint);
+    arenas.expect_values(checkpoint, std::bind_front(&RandomCheckpoint::value, &written));
   }
 }
 

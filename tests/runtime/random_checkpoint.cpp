@@ -9,6 +9,7 @@
 #include "base/error.h"
 #include "base/packed_values.h"
 #include "base/random.h"
+#include "model/quantized/widened.h"
 
 namespace moebius {
 namespace {
@@ -56,7 +57,7 @@ RandomArray array_of(const std::string& dtype, int bits, int lines, int count,
   return array;
 }
 
-// One matrix, which may be an expert's gate and up together.
+// One matrix, which may hold several roles.
 class RandomMatrix {
  public:
   RandomMatrix(const Format& format, int rows, int columns, std::mt19937& random)
@@ -177,30 +178,71 @@ class RandomMatrix {
   std::uint64_t seed_;
 };
 
+int stored_row(const RowSlice& slice, int row) {
+  return slice.first + (row / slice.run * slice.period) + (row % slice.run);
+}
+
+void append(const ModelSpec& model, const WeightName& weight, const RandomMatrix& matrix,
+            std::map<std::string, RandomArray>& arrays) {
+  for (auto& [ending, part] : matrix.spell(model.dialect.method)) {
+    RandomArray& array = arrays[std::string(ending.starts_with('.') ? weight.module() : weight.name) + ending];
+    array.dtype = part.dtype;
+    array.shape = part.shape;
+    array.shape.insert(array.shape.begin(), weight.stacked > 0 ? 1 : 0, weight.stacked);
+    array.bytes.insert(array.bytes.end(), part.bytes.begin(), part.bytes.end());
+  }
+}
+
 }  // namespace
 
 RandomCheckpoint::RandomCheckpoint(const ModelSpec& model, bool fused, std::mt19937& random) {
+  std::map<std::pair<std::string, int>, RandomMatrix> matrices;
   for (const Tensor& tensor : list_tensors(model)) {
-    const bool is_stacked = fused && tensor_kind(tensor.role).scope == Scope::kExpert;
-    if (!tensor.format.is_quantized() || (is_stacked && tensor.role == Role::kUp)) {
+    const Format format = stored_format_of(model, tensor);
+    if (!format.is_quantized()) {
       continue;
     }
-    const WeightName weight = weight_names(model, tensor).at(is_stacked ? 1 : 0);
-    const int matrices = is_stacked && tensor.role == Role::kGate ? 2 : 1;
-    const RandomMatrix matrix(tensor.format, matrices * tensor.rows, tensor.columns, random);
-    for (int row = 0; row < matrices * tensor.rows; ++row) {
-      const bool is_up = (model.dialect.method == Method::kMxfp4 ? row % matrices : row / tensor.rows) == 1;
-      std::vector<float>& own = values[{is_up ? Role::kUp : tensor.role, tensor.layer, tensor.expert}];
+    const std::vector<WeightName> names = weight_names(model, tensor);
+    const WeightName& weight = fused ? names.back() : names.front();
+    const auto [made, fresh] =
+        matrices.try_emplace({weight.name, weight.index}, format, weight.rows, tensor.columns, random);
+    if (fresh) {
+      append(model, weight, made->second, arrays);
+    }
+    RowSlice slice = weight.slice;
+    if (model.dialect.method == Method::kMxfp4 && !slice.is_whole()) {
+      slice = {tensor.role == Role::kUp ? 1 : 0, 1, 2};
+    }
+    std::vector<float>& own = values[{tensor.role, tensor.layer, tensor.expert}];
+    for (int row = 0; row < tensor.rows; ++row) {
       for (int column = 0; column < tensor.columns; ++column) {
-        own.push_back(matrix.value(row, column));
+        own.push_back(made->second.value(stored_row(slice, row), column));
       }
     }
-    for (auto& [ending, part] : matrix.spell(model.dialect.method)) {
-      RandomArray& array = arrays[std::string(ending.starts_with('.') ? weight.module() : weight.name) + ending];
-      array.dtype = part.dtype;
-      array.shape = part.shape;
-      array.shape.insert(array.shape.begin(), is_stacked ? 1 : 0, model.experts);
-      array.bytes.insert(array.bytes.end(), part.bytes.begin(), part.bytes.end());
+  }
+}
+
+void RandomCheckpoint::add_unquantized(const ModelSpec& model, std::mt19937& random) {
+  for (const Tensor& tensor : list_tensors(model)) {
+    if (stored_format_of(model, tensor).is_quantized()) {
+      continue;
+    }
+    const WeightName weight = weight_names(model, tensor).back();
+    const int inputs = tensor.transposed ? tensor.rows : tensor.columns;
+    if (!arrays.contains(weight.name)) {
+      arrays[weight.name] = array_of("F32", 32, std::max(weight.stacked, 1) * weight.rows, inputs,
+                                     [&](int, int) { return 0x3C000000U + (random() & 0x81FFFFFFU); });
+      arrays[weight.name].shape = weight.shape;
+    }
+    const auto* stored = reinterpret_cast<const float*>(arrays[weight.name].bytes.data());
+    std::vector<float>& own = values[{tensor.role, tensor.layer, tensor.expert}];
+    for (int row = 0; row < tensor.rows; ++row) {
+      for (int column = 0; column < tensor.columns; ++column) {
+        const int output = stored_row(weight.slice, tensor.transposed ? column : row);
+        const int input = tensor.transposed ? row : column;
+        own.push_back(stored[(weight.index * weight.rows * inputs) +
+                             (weight.transposed ? (input * weight.rows) + output : (output * inputs) + input)]);
+      }
     }
   }
 }

@@ -25,6 +25,9 @@ struct RandomCheckpoint {
   // Has the model's quantized matrices, and with `fused` the experts under transformers' own names.
   RandomCheckpoint(const ModelSpec& model, bool fused, std::mt19937& random);
 
+  // Adds the model's other tensors, in FP32 with every bit in use.
+  void add_unquantized(const ModelSpec& model, std::mt19937& random);
+
   [[nodiscard]] float value(const Tensor& tensor, int row, int column) const {
     return values.at({tensor.role, tensor.layer, tensor.expert})[(row * tensor.columns) + column];
   }

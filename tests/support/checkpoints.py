@@ -31,6 +31,9 @@ FORMS = {
 }
 
 
+UNGROUPED_SIGMOIDS = ["minimax_m2", "hy_v3"]
+
+
 def mean_and_deviation(name: str, inputs: int, config: Any) -> tuple[float, float]:
     """Unlike transformers' own initial weights, these make attention sharp and every block matter to the logits."""
     head_size = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
@@ -57,6 +60,10 @@ def mean_and_deviation(name: str, inputs: int, config: Any) -> tuple[float, floa
         return 0, sharpness * unit
     if config.model_type == "gpt_oss" and ".experts." in name:  # large enough to be clamped
         return 0, unit * (4 if "gate_up" in name else 1 / 8)
+    # Sigmoids weigh the last expert as much as the first, and the few tokens that rounding sends to another must not
+    # decide a mean error.
+    if name.endswith("experts.down_proj") and ("topk_group" in vars(config) or config.model_type in UNGROUPED_SIGMOIDS):
+        return 0, 0.4 * unit
     if "o_proj" in name or "down_proj" in name:
         return 0, unit / getattr(config, "residual_multiplier", 1)
     if name.endswith(("gate.weight", "router.weight")):

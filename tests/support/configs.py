@@ -168,7 +168,8 @@ TINY: dict[str, dict[str, Any]] = {
     "deepseek_v2": {
         **LATENT,
         **SIGMOID_EXPERTS,
-        **heads(4, 4),
+        **heads(6, 6),
+        "hidden_size": 192,
         "q_lora_rank": None,
         "topk_method": "group_limited_greedy",
         "first_k_dense_replace": 1,
@@ -221,7 +222,7 @@ TINY: dict[str, dict[str, Any]] = {
     "mimo_v2_flash": {
         **SMALL,
         **SIGMOID_EXPERTS,
-        **heads(8, 2),
+        **heads(6, 3),
         "hidden_size": 128,
         "sliding_window": WINDOW,
         "layer_types": ["full_attention", "sliding_attention", "full_attention"],

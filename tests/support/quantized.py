@@ -39,11 +39,14 @@ def is_projection(name: str) -> bool:
 
 
 def write_source(folder: Path, family: str = "qwen2_moe", **changes: Any) -> Path:
-    """Rows and columns differ in size, so that a wrong scale is far off."""
-    write_checkpoint(folder, family, **MODEL | changes)
+    return roughen(write_checkpoint(folder, family, **MODEL | changes), is_projection)
+
+
+def roughen(folder: Path, chosen: Callable[[str], bool]) -> Path:
+    """Makes rows and columns differ in size, so that a wrong scale is far off."""
     tensors = load_file(folder / "model.safetensors")
     generator = torch.Generator().manual_seed(1)
-    for name in sorted(filter(is_projection, tensors)):
+    for name in sorted(filter(chosen, tensors)):
         rows, columns = tensors[name].shape
         gains = 2 ** (torch.rand(-(-rows // 32), -(-columns // 32), generator=generator) * 2.5 - 1.75)
         tensors[name] = (tensors[name] * spread(gains, 32, 32, tensors[name])).bfloat16()
@@ -94,8 +97,9 @@ def to_fp4(weight: Any, scales: Any) -> tuple[Any, Any]:
 # Each takes a matrix, and returns its module's tensors and their values.
 
 
-def fp8_blocks(weight: Any) -> tuple[Tensors, Any]:
+def fp8_blocks(weight: Any, powers_of_two: bool = False) -> tuple[Tensors, Any]:
     scales = largest(weight.abs(), 128, 128) / 448
+    scales = scales.log2().ceil().exp2() if powers_of_two else scales
     codes = (weight / spread(scales, 128, 128, weight)).clamp(-448, 448).to(torch.float8_e4m3fn)
     return {"weight": codes, "weight_scale_inv": scales}, codes.float() * spread(scales, 128, 128, weight)
 

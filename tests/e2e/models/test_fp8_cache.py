@@ -85,6 +85,36 @@ def test_every_layout_agrees_with_quantized_weights_too(tmp_path, device):
     judge.check_server(device, 4, prompts, tokens, start=lambda _, *flags: start(written.folder, *flags))
 
 
+class RoundingCache:
+    """What a model hands its cache, it gets back rounded: a latent but not its turned key, and nothing in a window."""
+
+    def __init__(self, config):
+        self.config = config
+
+    def update(self, keys, values, layer, *_):
+        if hasattr(self.config, "kv_lora_rank"):
+            return through_fp8(keys.float()).to(keys.dtype), values
+        if self.config.layer_types[layer] == "sliding_attention":
+            return keys, values
+        return through_fp8(keys.float()).to(keys.dtype), through_fp8(values.float()).to(keys.dtype)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_5_moe_text", "mimo_v2_flash"])
+def test_other_mixers_agree_with_the_rendering(tmp_path, family, device):
+    model = make_model(family)
+    model.save_pretrained(tmp_path)
+    judge = Judge(tmp_path, margin=MARGIN)
+
+    def with_cache(_module, arguments, keywords):
+        return arguments, keywords | {"past_key_values": RoundingCache(model.config)}
+
+    for name, module in judge.bf16.model.named_modules():
+        if name.endswith("self_attn"):
+            module.register_forward_pre_hook(with_cache, with_kwargs=True)
+    judge.check_server(device, 2, random_prompts(model)[:-1], 48 if device == "cpu" else 240, start=start)
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_keys_with_outlier_channels(tmp_path, device):
     model = with_outliers(make_model("qwen2", rope_parameters={"rope_type": "default", "rope_theta": 1e6}))

@@ -44,13 +44,13 @@ AWKWARD_RANKS = {
     "hy_v3": 2,
     "qwen3_5_moe_text": 2,
     "qwen3_next": 4,
-    "deepseek_v2": 3,
+    "deepseek_v2": 4,
     "deepseek_v3": 2,
     "glm4_moe_lite": 2,
     "deepseek_v32": 2,
     "glm_moe_dsa": 2,
     "gpt_oss": 4,
-    "mimo_v2_flash": 3,
+    "mimo_v2_flash": 2,
 }
 
 
