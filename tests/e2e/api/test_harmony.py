@@ -101,6 +101,17 @@ def test_a_call_follows_reasoning_and_words_for_the_user(chats):
         assert (choice.finish_reason, calls_in(choice)) == ("tool_calls", [("weather", json.loads(ARGUMENTS))])
 
 
+def test_the_other_apis_have_the_same_parts(server):
+    output = server.post(
+        "/v1/responses", {"input": "!", "temperature": 0, "tools": [{"type": "function", "name": "weather"}]}
+    )["output"]
+    assert [item.get("arguments") or item["content"][0]["text"] for item in output] == ["Ask.", "Wait.", ARGUMENTS]
+    assert {item["status"] for item in output} == {"completed"}
+    message = server.post("/v1/messages", ask("!", tools=[{"name": "weather", "input_schema": CITY}]))
+    assert [block["type"] for block in message["content"]] == ["thinking", "text", "tool_use"]
+    assert (message["content"][-1]["input"], message["stop_reason"]) == (json.loads(ARGUMENTS), "tool_use")
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_arguments_are_json_whatever_the_model_would_write(chats, strict):
     bias = {ord("{"): 1, ord("}"): 2}
