@@ -47,6 +47,26 @@ TEST_P(OpsLatentAttention, LongerContext) {
       {{.chunks = {{0, 400}, {1, 5}}}, {.decodes = {{1}}, .chunks = {{0, 130}}}, {.decodes = {{0}, {1}}}});
 }
 
+// A GPU expands long chunks, a part of their heads and tokens at a time, and absorbs short ones.
+TEST_P(OpsLatentAttention, LongChunksOfHeadsOf256) {
+  run({.heads = 2, .plain_size = 192, .value_size = 256, .interleaved = false},
+      {{.chunks = {{0, 120}, {1, 9}, {2, 100}}}, {.chunks = {{0, 3}, {1, 110}}}});
+}
+TEST_P(OpsLatentAttention, LongChunksOnALongContext) {
+  run({.heads = 6},
+      {{.chunks = {{0, 250}}},
+       {.chunks = {{0, 200}, {1, 2}}},
+       {.chunks = {{0, 250}}},
+       {.decodes = {{1}}, .chunks = {{0, 20}}},
+       {.decodes = {{0}}}},
+      std::array{KvFormat::kFp8});
+}
+TEST_P(OpsLatentAttention, MoreHeadsThanFitAtOnce) {
+  run({.heads = 70}, {{.chunks = {{0, 65}}}, {.chunks = {{1, 9}, {0, 12}}}, {.decodes = {{0}, {}, {1}}}},
+      std::array{KvFormat::kBf16});
+}
+TEST_P(OpsLatentAttention, SmallHeads) { run({.plain_size = 48, .value_size = 40, .query_rank = 40}, brief()); }
+
 TEST_P(OpsLatentAttention, QuantizedProjections) {
   for (const Format& format : {kFp8InputFormats[0], kFp8Formats[0], kInt4Formats[0], kFp4Formats[1]}) {
     SCOPED_TRACE(name_of(format));

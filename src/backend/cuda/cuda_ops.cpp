@@ -5,6 +5,7 @@
 #include "backend/cuda/cuda_device.h"
 #include "backend/cuda/gemm_rules.h"
 #include "backend/cuda/kernels/epilogues.h"
+#include "backend/cuda/kernels/latent/latent.h"
 #include "backend/cuda/kernels/memory.h"
 #include "backend/cuda/kernels/routing.h"
 #include "backend/cuda/kernels/rows.h"
@@ -33,9 +34,10 @@ class CudaOps final : public Ops {
     return run_latent_attention(linears_, inputs, weights, kv, batch);
   }
 
-  void select_indices(const std::int32_t* /*from*/, const std::int32_t* /*rows*/, int /*count*/, int /*width*/,
-                      std::int32_t* /*to*/) override {
-    throw Error("the CUDA back end has no sparse attention");
+  void select_indices(const std::int32_t* from, const std::int32_t* rows, int count, int width,
+                      std::int32_t* to) override {
+    memory_.check_own({from, rows, to});
+    latent::select_indices(queue_, from, rows, count, width, to);
   }
 
   Branch delta_rule(const Bf16* inputs, const DeltaWeights& weights, const KvLayer& states,

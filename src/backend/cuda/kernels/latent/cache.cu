@@ -1,0 +1,196 @@
+// A token's way into the latent cache, and out again for the expanded form.
+#include "backend/cuda/kernels/latent/tokens.cuh"
+#include "backend/cuda/kernels/norm.cuh"
+
+namespace moebius::cuda::latent {
+namespace {
+
+constexpr int kThreads = 128;
+
+__device__ Floats norm_weights(const Norm& norm, int vector) {
+  Floats weights = Floats::of(load_vector(norm.weight, vector));
+#pragma unroll
+  for (float& weight : weights.at) {
+    weight += norm.offset;
+  }
+  return weights;
+}
+
+__device__ void cache_latent(const Bf16* raw, const Norm& norm, KvFormat format, const CachedToken& token) {
+  const int lane = lane_index();
+  const Floats weights[2] = {norm_weights(norm, lane), norm_weights(norm, lane + 32)};
+  await_inputs();
+  Floats x[2] = {Floats::of(load_vector(raw, lane)), Floats::of(load_vector(raw, lane + 32))};
+  const float squares = reduce_lanes(x[0].sum_of_squares() + x[1].sum_of_squares(), Sum{});
+  const float factor = rsqrtf((squares / kLatentSize) + norm.epsilon);
+  x[0] = x[0].times(weights[0], factor);
+  x[1] = x[1].times(weights[1], factor);
+  if (format == KvFormat::kBf16) {
+    store_vector(token.latent(), lane, x[0].packed());
+    store_vector(token.latent(), lane + 32, x[1].packed());
+    return;
+  }
+  const std::uint32_t largest =
+      max(__float_as_uint(largest_magnitude<32>(x[0])), __float_as_uint(largest_magnitude<32>(x[1])));
+  const Bf16 scale = kv_scale(__uint_as_float(largest), 0.0F);
+  const float inverse = __frcp_rn(to_float(scale));
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    reinterpret_cast<uint2*>(token.codes())[lane + (32 * half)] = narrow_codes(x[half], inverse);
+  }
+  if (lane == 0) {
+    *token.scale() = scale;
+  }
+}
+
+__device__ void cache_rope_key(const Bf16* raw, const Turner& turner, const CachedToken& token) {
+  const int lane = lane_index();
+  await_inputs();
+  if (lane < 4) {
+    uint4 early = load_vector(raw, lane);
+    uint4 late = load_vector(raw, lane + 4);
+    turner.turn(early, late);
+    store_vector(token.rope_key(), lane, early);
+    store_vector(token.rope_key(), lane + 4, late);
+  }
+}
+
+// Each four lanes work out the whole key.
+__device__ void cache_index_key(const Bf16* raw, const NewTokens& tokens, const Turner& turner,
+                                const CachedToken& token) {
+  const auto vector = [](int i) { return (lane_index() % 4) + (4 * i); };
+  Floats weights[4];
+  uint4 biases[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    weights[i] = norm_weights(tokens.index_norm, vector(i));
+    biases[i] = load_vector(tokens.index_bias, vector(i));
+  }
+  await_inputs();
+  Floats x[4];
+  float sum = 0.0F;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    x[i] = Floats::of(load_vector(raw, vector(i)));
+#pragma unroll
+    for (const float value : x[i].at) {
+      sum += value;
+    }
+  }
+  const float mean = reduce_lanes<4>(sum, Sum{}) / kIndexSize;
+  float squares = 0.0F;
+#pragma unroll
+  for (Floats& part : x) {
+#pragma unroll
+    for (float& value : part.at) {
+      value -= mean;
+    }
+    squares += part.sum_of_squares();
+  }
+  const float factor = rsqrtf((reduce_lanes<4>(squares, Sum{}) / kIndexSize) + tokens.index_norm.epsilon);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    x[i] = x[i].times(weights[i], factor);
+    x[i].add(Floats::of(biases[i]));
+  }
+  turner.turn(x[0], x[1]);
+  if (lane_index() < 4) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      store_transposed(token.index_key(), vector(i), x[i].packed());
+    }
+  }
+}
+
+__device__ void norm_query_inputs(const Bf16* raw, const Norm& norm, int rank, Bf16* normed) {
+  constexpr int kOwn = kMaxQueryRank / 8 / 32;
+  const auto vector = [](int i) { return lane_index() + (32 * i); };
+  uint4 x[kOwn];
+  await_inputs();
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i) {
+    x[i] = vector(i) < rank / 8 ? load_vector(raw, vector(i)) : uint4{};
+  }
+  Floats weights[kOwn];
+  float squares = 0.0F;
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i) {
+    weights[i] = norm_weights(norm, min(vector(i), (rank / 8) - 1));
+    squares += Floats::of(x[i]).sum_of_squares();
+  }
+  const float factor = rsqrtf((reduce_lanes(squares, Sum{}) / rank) + norm.epsilon);
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i) {
+    if (vector(i) < rank / 8) {
+      store_vector(normed, vector(i), Floats::of(x[i]).times(weights[i], factor).packed());
+    }
+  }
+}
+
+// A block takes a row, and each of its warps one part of it.
+__global__ __launch_bounds__(kThreads) void cache_kernel(const __grid_constant__ Layer layer, const NewTokens tokens) {
+  release_next_kernel();
+  const Mixer& mixer = layer.mixer;
+  const int row = blockIdx.x;
+  const int position = layer.batch.positions[row];
+  if (position == kPadding) {
+    return await_inputs();
+  }
+  prefetch_norm(tokens.query_norm, mixer.query_rank);
+  const Bf16* raw = row_of(tokens.projected, row, tokens.stride);
+  const CachedToken token(layer, place_of(table_of(layer, row), position));
+  const bool indexes = mixer.indexer.heads > 0;
+  if (const int part = warp_index(); part == 0) {
+    cache_latent(raw, tokens.latent_norm, layer.kv.format, token);
+  } else if (part == 1) {
+    cache_rope_key(raw + kLatentSize, Turner(layer, position, mixer.rope.interleaved), token);
+  } else if (part == 2 && indexes) {
+    cache_index_key(raw + kAbsorbedSize, tokens, Turner(layer, position, mixer.indexer.interleaved), token);
+  } else if (part == 3 && mixer.query_rank > 0) {
+    norm_query_inputs(raw + kAbsorbedSize + (indexes ? kIndexSize : 0), tokens.query_norm, mixer.query_rank,
+                      row_of(tokens.query_inputs, row, mixer.query_rank));
+  }
+}
+
+// A warp takes a token.
+__global__ __launch_bounds__(kThreads) void gather_kernel(const __grid_constant__ Layer layer,
+                                                          const __grid_constant__ Pass pass,
+                                                          const ExpandedBuffers buffers) {
+  release_next_kernel();
+  const int lane = lane_index();
+  const int line = (blockIdx.x * (kThreads / 32)) + warp_index();
+  if (line >= pass.lines) {
+    return;
+  }
+  int index = pass.count - 1;
+  while (pass.segments[index].first_line > line) {
+    --index;
+  }
+  const Segment& segment = pass.segments[index];
+  const int position = segment.tokens.first + line - segment.first_line;
+  const CachedToken token(layer, place_of(table_of(layer, segment.rows.first), position));
+  await_inputs();
+  const auto read = [&](int vector) {
+    return layer.kv.format == KvFormat::kBf16
+               ? load_vector(token.latent(), vector)
+               : widen_latent(reinterpret_cast<const uint2*>(token.codes())[vector], *token.scale());
+  };
+  const uint4 parts[3] = {read(lane), read(lane + 32), load_vector(token.rope_key(), lane % kRopeVectors)};
+  store_vector(row_of(buffers.latents, line, kLatentSize), lane, parts[0]);
+  store_vector(row_of(buffers.latents, line, kLatentSize), lane + 32, parts[1]);
+  if (lane < kRopeVectors) {
+    store_vector(row_of(buffers.rope_keys, line, kLatentRopeSize), lane, parts[2]);
+  }
+}
+
+}  // namespace
+
+void cache_tokens(Queue& queue, const Layer& layer, const NewTokens& tokens) {
+  launch<cache_kernel>(queue, {layer.batch.rows, kThreads}, layer, tokens);
+}
+
+void gather_tokens(Queue& queue, const Layer& layer, const Pass& pass, const ExpandedBuffers& buffers) {
+  launch<gather_kernel>(queue, {ceil_div(pass.lines, kThreads / 32), kThreads}, layer, pass, buffers);
+}
+
+}  // namespace moebius::cuda::latent

@@ -1,0 +1,184 @@
+// The absorbed form's products with each head's own weights: the key's before attention, and the value's after it.
+//
+// A block keeps a slab of one head's weights, which it fetches while the previous kernel still runs. Its warps take
+// turns at the rows, sixteen at a time, and read those straight into registers.
+#include <algorithm>
+
+#include "backend/cuda/kernels/latent/tokens.cuh"
+
+namespace moebius::cuda::latent {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kBlockRows = kThreads / 32 * 16;
+constexpr int kKeyColumns = 128;  // of a slab of key weights
+constexpr int kKeySlabs = kLatentSize / kKeyColumns;
+constexpr int kMaxPlainGroups = (kMaxHeadSize - kLatentRopeSize) / 32;
+constexpr int kValueRows = 32;  // of a slab of value weights
+
+// The weight row that a slab's line holds. Among 32 lines, lane q of four then meets rows 8q to 8q + 7: a vector.
+__device__ int weight_row(int line) { return (line / 32 * 32) + (line % 8 / 2 * 8) + (line % 32 / 8 * 2) + (line % 2); }
+
+// Calls visit(upper, lower) with the lane's two rows, counted from the first. Past the last they repeat it, and so
+// write the same bits.
+template <typename Visit>
+__device__ void for_own_rows(int count, Visit visit) {
+  for (int first = (blockIdx.z * kBlockRows) + (warp_index() * 16); first < count; first += gridDim.z * kBlockRows) {
+    const int upper = first + (lane_index() / 4);
+    visit(min(upper, count - 1), min(upper + 8, count - 1));
+  }
+}
+
+__device__ const Bf16* own_query(const Layer& layer, int row) {
+  return row_of(layer.queries, row, layer.query_stride) + (blockIdx.y * layer.mixer.head_size);
+}
+
+__device__ const Bf16* own_weights(const Layer& layer, int row) {
+  return row_of(layer.latent_up.data, (blockIdx.y * layer.up_rows()) + row, layer.latent_up.stride);
+}
+
+__device__ int own_line(const Layer& layer, int row) { return (row * layer.mixer.query_heads) + blockIdx.y; }
+
+__device__ void turn_query(const Layer& layer, int row, Bf16* target) {
+  const int quarter = lane_index() % 4;
+  const Bf16* source = own_query(layer, row) + layer.plain_size();
+  uint4 parts[2] = {load_vector(source, quarter), load_vector(source, quarter + 4)};
+  Turner(layer, layer.batch.positions[row], layer.mixer.rope.interleaved).turn(parts[0], parts[1]);
+  store_transposed(target, quarter, parts[0]);
+  store_transposed(target, quarter + 4, parts[1]);
+}
+
+// One more block than there are slabs turns the rest of the query.
+__global__ __launch_bounds__(kThreads) void absorb_kernel(const __grid_constant__ Layer layer, const Range rows,
+                                                          Bf16* absorbed) {
+  constexpr int kVectors = kKeyColumns / 8;
+  constexpr int kGroupBytes = 32 * kKeyColumns * 2;
+  const int lane = lane_index();
+  const int plain = layer.plain_size();
+  const SharedAddress slab = shared_base();
+  const auto target = [&](int row) {
+    return row_of(absorbed, own_line(layer, row), kAbsorbedSize) + (blockIdx.x * kKeyColumns);
+  };
+  if (blockIdx.x == kKeySlabs) {
+    prefetch_line(layer.rope_frequencies);
+    await_inputs();
+    release_next_kernel();
+    return for_own_rows(rows.count, [&](int upper, int lower) {
+      turn_query(layer, rows.first + upper, target(upper));
+      turn_query(layer, rows.first + lower, target(lower));
+    });
+  }
+
+  for (int line = threadIdx.x / kVectors; line < round_up(plain, 32); line += kThreads / kVectors) {
+    copy_async(slab + (line / 32 * kGroupBytes) + tile_offset<32>(line % 32, threadIdx.x % kVectors),
+               own_weights(layer, weight_row(line)) + (blockIdx.x * kKeyColumns) + (threadIdx.x % kVectors * 8),
+               weight_row(line) < plain);
+  }
+  commit_copies();
+  await_inputs();
+  release_next_kernel();
+  await_copies<0>();
+  __syncthreads();
+
+  for_own_rows(rows.count, [&](int upper, int lower) {
+    uint4 queries[kMaxPlainGroups][2];
+#pragma unroll
+    for (int group = 0; group < kMaxPlainGroups; ++group) {
+      const int vector = (group * 4) + (lane % 4);
+      queries[group][0] = vector < plain / 8 ? load_vector(own_query(layer, rows.first + upper), vector) : uint4{};
+      queries[group][1] = vector < plain / 8 ? load_vector(own_query(layer, rows.first + lower), vector) : uint4{};
+    }
+    float sums[kKeyColumns / 2];
+    zero(sums);
+#pragma unroll
+    for (int group = 0; group < kMaxPlainGroups; ++group) {
+      if (group * 32 < plain) {
+        const SharedAddress lines = slab + (group * kGroupBytes) + tile_offset<32>(lane, 0);
+#pragma unroll
+        for (int n = 0; n < kVectors; ++n) {
+          const uint4 columns = load_matrices_transposed(tile_step<32>(lines, 0, n));
+          mma(sums + (n * 4), first_operand(queries[group][0], queries[group][1]), columns.x, columns.y);
+          mma(sums + (n * 4), second_operand(queries[group][0], queries[group][1]), columns.z, columns.w);
+        }
+      }
+    }
+#pragma unroll
+    for (int group = 0; group < kKeyColumns / 32; ++group) {
+      store_vector(target(upper), (group * 4) + (lane % 4), pack_sums(sums + (group * 16), 0));
+      store_vector(target(lower), (group * 4) + (lane % 4), pack_sums(sums + (group * 16), 1));
+    }
+  });
+}
+
+__global__ __launch_bounds__(kThreads) void values_kernel(const __grid_constant__ Layer layer, const Range rows,
+                                                          const Bf16* attended) {
+  constexpr int kGroups = kLatentSize / 32;
+  release_next_kernel();
+  const int lane = lane_index();
+  const int first_value = blockIdx.x * kValueRows;
+  const int values = layer.mixer.value_size - first_value;
+  const SharedAddress slab = shared_base();
+  for (int line = threadIdx.x / kLatentVectors; line < kValueRows; line += kThreads / kLatentVectors) {
+    const int vector = threadIdx.x % kLatentVectors;
+    copy_async(slab + tile_offset<kValueRows>(line, vector),
+               own_weights(layer, layer.plain_size() + first_value + weight_row(line)) + (vector * 8),
+               weight_row(line) < values);
+  }
+  commit_copies();
+  await_inputs();
+  await_copies<0>();
+  __syncthreads();
+
+  const SharedAddress lines = slab + tile_offset<kValueRows>(lane % 8, lane / 8);
+  for_own_rows(rows.count, [&](int upper, int lower) {
+    uint4 latents[kGroups][2];
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      latents[group][0] = load_vector(row_of(attended, own_line(layer, upper), kLatentSize), (group * 4) + (lane % 4));
+      latents[group][1] = load_vector(row_of(attended, own_line(layer, lower), kLatentSize), (group * 4) + (lane % 4));
+    }
+    __syncwarp();  // keeps all of those loads ahead of the first product
+    float sums[kValueRows / 2];
+    zero(sums);
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+#pragma unroll
+      for (int n = 0; n < kValueRows / 8; ++n) {
+        const uint4 columns = load_matrices(tile_step<kValueRows>(lines, n * 8, group * 4));
+        mma(sums + (n * 4), first_operand(latents[group][0], latents[group][1]), columns.x, columns.y);
+        mma(sums + (n * 4), second_operand(latents[group][0], latents[group][1]), columns.z, columns.w);
+      }
+    }
+    if (lane % 4 * 8 < values) {
+      const auto target = [&](int row) {
+        return row_of(layer.outputs, own_line(layer, rows.first + row), layer.mixer.value_size) + first_value;
+      };
+      store_vector(target(upper), lane % 4, pack_sums(sums, 0));
+      store_vector(target(lower), lane % 4, pack_sums(sums, 1));
+    }
+  });
+}
+
+// Rows are divided among no more blocks than fill the card, since each fetches its slab again.
+dim3 grid_for(const Queue& queue, const Layer& layer, int slabs, Range rows) {
+  constexpr int kBlocksPerMultiprocessor = 3;
+  const int heads = layer.mixer.query_heads;
+  const int wanted = ceil_div(kBlocksPerMultiprocessor * queue.multiprocessors(), slabs * heads);
+  return dim3(slabs, heads, std::min(wanted, ceil_div(rows.count, kBlockRows)));
+}
+
+}  // namespace
+
+void absorb_queries(Queue& queue, const Layer& layer, Range rows, Bf16* absorbed) {
+  const std::size_t slab_bytes = round_up(layer.plain_size(), 32) * kKeyColumns * sizeof(Bf16);
+  launch<absorb_kernel>(queue, {grid_for(queue, layer, kKeySlabs + 1, rows), kThreads, slab_bytes + kSharedSlack},
+                        layer, rows, absorbed);
+}
+
+void project_values(Queue& queue, const Layer& layer, Range rows, const Bf16* attended) {
+  const dim3 grid = grid_for(queue, layer, ceil_div(layer.mixer.value_size, kValueRows), rows);
+  launch<values_kernel>(queue, {grid, kThreads, (kValueRows * kLatentSize * sizeof(Bf16)) + kSharedSlack}, layer, rows,
+                        attended);
+}
+
+}  // namespace moebius::cuda::latent
