@@ -137,7 +137,12 @@ void MessageWriter::write_message(JsonWriter& json, const RequestFields& message
     json.key("content").string(text + std::string(ending));
   }
   last_text_ = std::move(text);
-  copy_members(json, message, {"role", "content", "reasoning_content", "tool_calls"});
+  copy_members(json, message, {"role", "content", "reasoning_content", "tool_calls", "tool_call_id"});
+  if (const auto id = renamed_.find(text_in(message, "tool_call_id")); id != renamed_.end()) {
+    json.key("tool_call_id").string(id->second);
+  } else if (const Json* given = message.find("tool_call_id")) {
+    json.key("tool_call_id").raw(text_of(*given));
+  }
   write_reasoning(json, message, reasoning);
   write_calls(json, message);
   json.end_object();
@@ -173,8 +178,14 @@ void MessageWriter::write_calls(JsonWriter& json, const RequestFields& message) 
   if (const auto calls = message.objects("tool_calls", kMaxMessages); !calls.empty()) {
     json.key("tool_calls").begin_array();
     for (const RequestFields& call : calls) {
-      copy_members(json.begin_object(), call, {"function"});
-      write_function(json, RequestFields(call.require("function"), call.path_of("function")));
+      const RequestFields function(call.require("function"), call.path_of("function"));
+      if (id_prefix_.empty()) {
+        copy_members(json.begin_object(), call, {"function"});
+      } else {
+        copy_members(json.begin_object(), call, {"function", "id"});
+        write_call_id(json, call, function);
+      }
+      write_function(json, function);
       json.end_object();
     }
     json.end_array();
@@ -183,6 +194,18 @@ void MessageWriter::write_calls(JsonWriter& json, const RequestFields& message) 
     json.key("tool_calls").begin_array().begin_object().key("type").string("function");
     write_function(json, old);
     json.end_object().end_array();
+  }
+}
+
+// Such a model's ids have the function's name, and it imitates those that it is shown. A client may have its own.
+void MessageWriter::write_call_id(JsonWriter& json, const RequestFields& call, const RequestFields& function) {
+  const std::string_view given = text_in(call, "id");
+  const std::string head = std::format("{}{}:", id_prefix_, function.required_string("name"));
+  const std::string id = given.starts_with(head) ? std::string(given) : head + std::to_string(calls_);
+  ++calls_;
+  json.key("id").string(id);
+  if (!given.empty()) {
+    renamed_[given] = id;
   }
 }
 

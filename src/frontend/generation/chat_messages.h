@@ -23,7 +23,9 @@ enum class ArgumentsForm : std::uint8_t {
 // Its methods throw an ApiError that says what is wrong with a message.
 class MessageWriter {
  public:
-  MessageWriter(const ChatTemplate& chat_template, ArgumentsForm form) : template_(chat_template), form_(form) {}
+  // `id_prefix` is the ToolFormat's.
+  MessageWriter(const ChatTemplate& chat_template, std::string_view id_prefix, ArgumentsForm form)
+      : template_(chat_template), id_prefix_(id_prefix), form_(form) {}
 
   // Writes a list. `ending` is put after the last message's text.
   void write(JsonWriter& json, std::span<const RequestFields> messages, std::string_view ending);
@@ -36,16 +38,20 @@ class MessageWriter {
   void write_message(JsonWriter& json, const RequestFields& message, std::string_view ending);
   void write_reasoning(JsonWriter& json, const RequestFields& message, const std::string& in_parts);
   void write_calls(JsonWriter& json, const RequestFields& message);
+  void write_call_id(JsonWriter& json, const RequestFields& call, const RequestFields& function);
   void write_function(JsonWriter& json, const RequestFields& function);
   [[nodiscard]] std::string_view role_for(std::string_view given);
   [[nodiscard]] bool shows(std::string_view probe);
 
   const ChatTemplate& template_;
+  std::string_view id_prefix_;
   ArgumentsForm form_;
   bool met_calls_ = false;
   bool met_broken_arguments_ = false;
   std::string last_text_;
-  std::map<std::string_view, bool> shown_;  // by probe
+  int calls_ = 0;
+  std::map<std::string_view, std::string> renamed_;  // the ids that the template gets, by the client's
+  std::map<std::string_view, bool> shown_;           // by probe
 };
 
 }  // namespace moebius

@@ -89,15 +89,17 @@ struct RenderedChat {
 
 // Some templates take a call's arguments only as an object, and some only as text. If no form will do, the error
 // is the one for objects, which most take.
-RenderedChat render_chat(const ChatTemplate& chat_template, std::string_view settings,
-                         std::span<const RequestFields> messages, std::string_view ending) {
+RenderedChat render_chat(const ServedModel& model, std::string_view settings, std::span<const RequestFields> messages,
+                         std::string_view ending) {
+  const ChatTemplate& chat_template = *model.chat_template;
+  const std::string_view id_prefix = model.syntax.tools == nullptr ? "" : model.syntax.tools->id_prefix;
   std::exception_ptr failure;
   bool has_broken_arguments = false;
   for (const ArgumentsForm form : {ArgumentsForm::kObjectOrText, ArgumentsForm::kObject, ArgumentsForm::kText}) {
     if (form == ArgumentsForm::kObject && !has_broken_arguments) {
       continue;
     }
-    MessageWriter writer(chat_template, form);
+    MessageWriter writer(chat_template, id_prefix, form);
     std::string variables;
     JsonWriter json(variables);
     writer.write(json.begin_object().raw(settings).key("messages"), messages, ending);
@@ -181,8 +183,8 @@ TokenizedPrompt read_chat_prompt(const RequestFields& fields, const ServedModel&
   }
 
   const ReasoningWish wish(fields, model);
-  auto [prompt, last_text] = render_chat(chat_template, read_settings_for(chat_template, fields, opens_turn, wish),
-                                         messages, continues ? kContinuation : "");
+  auto [prompt, last_text] = render_chat(model, read_settings_for(chat_template, fields, opens_turn, wish), messages,
+                                         continues ? kContinuation : "");
   if (continues) {
     cut_after_final_message(prompt, fields);
   }

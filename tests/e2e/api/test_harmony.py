@@ -90,6 +90,15 @@ def test_no_header_shows_in_a_reply_that_is_cut_short(chats, limit):
     assert "Sunny".startswith(message.content or "")
 
 
+def test_the_other_apis_read_the_same_channels(server):
+    request = {"model": "m", "temperature": 0}
+    reasoning, message = server.post("/v1/responses", request | {"input": "?", "max_output_tokens": 60})["output"]
+    assert (reasoning["content"][0]["text"], message["content"][0]["text"]) == ("Let me see.", "Sunny")
+    request = ask("!", tools=[{"name": "weather", "input_schema": CITY}], thinking={"type": "adaptive"})
+    thinking, text, call = server.post("/v1/messages", request)["content"]
+    assert (thinking["thinking"], text["text"], call["input"]) == ("Ask.", "Wait.", json.loads(ARGUMENTS))
+
+
 def test_a_budget_ends_the_reasoning(chats):
     message = chats.create(**ask("?"), extra_body={"thinking_token_budget": 1}).choices[0].message
     assert (message.reasoning_content, message.content) == ("Let me ", "Sunny")

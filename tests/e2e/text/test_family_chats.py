@@ -48,6 +48,16 @@ def test_markers_come_from_the_template_or_the_vocabulary(by_name, tmp_path):
             assert prompt_of(server, chat_template_kwargs={"enable_thinking": True}) == "high<think:opensource>"
 
 
+def test_kimi_sees_only_ids_of_its_own_form(tmp_path):
+    template = "{# <|tool_calls_section_begin|> #}{% for message in messages %}{{ message.tool_call_id }} "
+    write_tokenizer(tmp_path, template + "{% for call in message.tool_calls %}{{ call.id }} {% endfor %}{% endfor %}")
+    calling = {"role": "assistant", "tool_calls": [CALL | {"id": "functions.f:7"}, CALL | {"id": "call_1"}]}
+    results = [{"role": "tool", "tool_call_id": given} for given in ["call_1", "functions.f:7", "other"]]
+    with Server(write_successors(tmp_path, []), *FLAGS) as server:
+        ids = prompt_of(server, messages=[calling, *results]).split()
+    assert ids == ["functions.f:7", "functions.f:1", "functions.f:1", "functions.f:7", "other"]
+
+
 @pytest.fixture(scope="module")
 def deepseek(tmp_path_factory):
     """Like V3's, its template shows calls only in a message with no content. Like V3.1's, it has `thinking`."""
