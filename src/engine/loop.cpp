@@ -192,8 +192,8 @@ void Engine::Loop::launch_steps() {
     if (!plan) {
       break;
     }
-    for (const RequestId id : scheduler_.last_admitted()) {
-      Client& client = clients_.at(id);
+    for (const Admitted& admitted : scheduler_.last_admitted()) {
+      Client& client = clients_.at(admitted.id);
       client.queue_seconds = client.queue_seconds.value_or(now_seconds() - client.submit_seconds);
     }
     in_flight_.emplace_back(StepInFlight{

@@ -27,7 +27,7 @@ Admission::Admission(const Capacity& capacity, const PageTables& tables, std::sp
   }
 }
 
-std::optional<Place> Admission::choose(const Sequence& sequence, const StepBuilder& step) const {
+std::optional<Place> Admission::choose(const Sequence& sequence, const Prefills& prefills) const {
   // Under TP every rank reads every page, so the slots decide.
   const bool has_ep = tables_.is_live(Layout::kEp);
   const auto load_at = [&](const Place& place) {
@@ -35,17 +35,25 @@ std::optional<Place> Admission::choose(const Sequence& sequence, const StepBuild
   };
   const auto appeal_of = [&](const Place& place) { return std::pair(-place.shared_pages, load_at(place)); };
 
+  // One with tokens of its own is best, and then one that can borrow them.
   std::optional<Place> lightest;
+  int least_want = 0;
   std::optional<Place> holder;
   std::array<Place, kMaxRanks> places = places_of(sequence);
   for (Place& place : std::span(places).first(capacity_.ranks)) {
     if (!has_room(place)) {
       continue;
     }
-    const bool has_tokens = step.rows_that_fit(sequence, place.owner, place.found_pages * kPageTokens) > 0;
+    const int position = place.found_pages * kPageTokens;
+    const bool has_own = !only_loans_ && prefills.step().rows_that_fit(sequence, place.owner, position) > 0;
+    const bool has_tokens = has_own || prefills.can_borrow(sequence, place.owner, position);
     place.starts_now = has_tokens && place.shared_pages == place.found_pages;
-    if (has_tokens && (!lightest || load_at(place) < load_at(*lightest))) {
+    const int want = int{!has_own} + int{!has_tokens};
+    if ((has_tokens || prefills.has_lender()) &&
+        (!lightest || std::pair(want, load_at(place)) < std::pair(least_want, load_at(*lightest)))) {
       lightest = place;
+      lightest->lacks_tokens = !has_tokens;
+      least_want = want;
     }
     if (has_ep && owners_[place.owner].requests < fair_requests_ &&
         (!holder || appeal_of(place) < appeal_of(*holder))) {
@@ -89,6 +97,7 @@ void Admission::reserve(const Sequence& sequence, const Place& place) {
   reserved_tp_pages_ += place.needed(Layout::kTp);
   ++owner.reserved_states;
   ++reserved_tp_states_;
+  only_loans_ = only_loans_ || place.lacks_tokens;
 }
 
 std::array<Place, kMaxRanks> Admission::places_of(const Sequence& sequence) const {
@@ -101,7 +110,7 @@ std::array<Place, kMaxRanks> Admission::places_of(const Sequence& sequence) cons
   }
   for (const Sequence* leader : leaders_) {
     Place& place = distinct[distinct.size() == 1 ? 0 : leader->owner];
-    if (leader->id < sequence.id && place.shared_pages < sequence.reusable_pages()) {
+    if (leader->order() < sequence.order() && place.shared_pages < sequence.reusable_pages()) {
       if (const int pages = pages_filled_by(*leader, sequence, place.found_pages); pages > place.shared_pages) {
         place.shared_pages = pages;
         place.leader = leader;

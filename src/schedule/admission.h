@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "schedule/page_tables.h"
+#include "schedule/prefills.h"
 #include "schedule/sequence.h"
-#include "schedule/step_builder.h"
 
 namespace moebius {
 
@@ -18,10 +18,11 @@ namespace moebius {
 struct Place {
   int owner = 0;
   int found_pages = 0;
-  int shared_pages = 0;              // those, and the ones that an older request is prefilling there
+  int shared_pages = 0;              // those, and the ones that an earlier request is prefilling there
   const Sequence* leader = nullptr;  // that request, if there is one
   std::array<int, 2> free_needed{};  // [layout]
   bool starts_now = false;           // or else it waits for that prefill, or for tokens of a later step
+  bool lacks_tokens = false;         // at every owner, so that only those who borrow tokens may pass it
 
   [[nodiscard]] int needed(Layout layout) const { return free_needed[static_cast<int>(layout)]; }
 };
@@ -32,12 +33,12 @@ class Admission {
   Admission(const Capacity& capacity, const PageTables& tables, std::span<Sequence* const> running, int load);
 
   // Nothing if no owner has room.
-  [[nodiscard]] std::optional<Place> choose(const Sequence& sequence, const StepBuilder& step) const;
+  [[nodiscard]] std::optional<Place> choose(const Sequence& sequence, const Prefills& prefills) const;
   // How many of TP's pages must be free for it to be admitted next.
   [[nodiscard]] int tp_pages_wanted(const Sequence& sequence) const;
 
   void add_running(const Sequence& sequence);
-  // Keeps younger requests from taking the room of one that waits for its place.
+  // Keeps later requests from taking the room of one that waits for its place.
   void reserve(const Sequence& sequence, const Place& place);
 
  private:
@@ -60,6 +61,7 @@ class Admission {
   int fair_requests_;  // up to which an owner may draw requests by having their prefixes
   std::array<Owner, kMaxRanks> owners_{};
   int requests_ = 0;
+  bool only_loans_ = false;
   int reserved_tp_pages_ = 0;
   int reserved_tp_states_ = 0;
   std::vector<const Sequence*> leaders_;  // admitted, and with pages yet to fill whose tokens are known

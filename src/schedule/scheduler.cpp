@@ -5,18 +5,8 @@
 #include <utility>
 
 #include "base/error.h"
-#include "schedule/admission.h"
 
 namespace moebius {
-namespace {
-
-// Where a sequence is, or belongs, in a queue that is sorted oldest first.
-template <typename Queue>
-auto place_in(Queue& queue, const Sequence& sequence) {
-  return std::ranges::lower_bound(queue, sequence.id, {}, &Sequence::id);
-}
-
-}  // namespace
 
 Scheduler::Scheduler(const Capacity& capacity, Layout layout, bool prefix_cache)
     : capacity_(capacity),
@@ -37,7 +27,7 @@ Scheduler::Scheduler(const Capacity& capacity, Layout layout, bool prefix_cache)
 }
 
 void Scheduler::add(RequestId id, Request request, std::vector<Output>& outputs) {
-  check(id > last_id_, "Oldest first: ids rise, from 1");
+  check(id > last_id_, "In turn: ids rise, from 1");
   last_id_ = id;
   Sequence sequence(id, std::move(request), capacity_, tables_.caches());
   if (sequence.fully_planned()) {
@@ -45,7 +35,9 @@ void Scheduler::add(RequestId id, Request request, std::vector<Output>& outputs)
     return;
   }
   masked_requests_ += sequence.masked ? 1 : 0;
-  waiting_.push_back(&sequences_.emplace(id, std::move(sequence)).first->second);
+  Sequence& added = sequences_.emplace(id, std::move(sequence)).first->second;
+  waiting_.insert(place_in(waiting_, added), &added);
+  arrivals_.push_back(id);
   ++open_requests_;
 }
 
@@ -96,13 +88,14 @@ double Scheduler::used_share(int rank) const {
 std::optional<StepPlan> Scheduler::plan_step() {
   last_admitted_.clear();
   StepBuilder step(capacity_, tp_layers_, running_.size());
+  promote_eldest();
+  make_way(step);
   share_processor_budget();
   plan_decodes(step);
   plan_prefills(step);
-  admit(step);
   if (step.plan.segments.empty()) {
     check(open_requests_ == 0 || !in_flight_.empty() || masked_requests_ > 0,
-          "Oldest first: while a request is open, some step is under way or some mask is awaited");
+          "In turn: while a request is open, some step is under way or some mask is awaited");
     return std::nullopt;
   }
   if (StateTables* states = tables_.states()) {
@@ -153,7 +146,7 @@ void Scheduler::apply(const StepResult& result, std::vector<Output>& outputs) {
   in_flight_.pop_front();
 }
 
-// When an owner's decodes have more logits processors than fit a step, they take turns. The oldest has every turn, as
+// When an owner's decodes have more logits processors than fit a step, they take turns. The first has every turn, as
 // elsewhere.
 void Scheduler::share_processor_budget() {
   std::array<std::vector<Sequence*>, kMaxRanks> by_owner;
@@ -208,80 +201,8 @@ void Scheduler::plan_decodes(StepBuilder& step) {
       }
       tables_.grow(sequence.slot, 1);
     }
-    plan_rows(sequence, 1, step);
-  }
-}
-
-void Scheduler::plan_prefills(StepBuilder& step) {
-  for (Sequence* sequence : running_) {
-    if (sequence->cached + 1 < sequence->ready_rows()) {
-      if (const int rows = step.rows_that_fit(*sequence); rows > 0) {
-        plan_rows(*sequence, rows, step);
-      }
-    }
-  }
-}
-
-void Scheduler::plan_rows(Sequence& sequence, int rows, StepBuilder& step) {
-  tables_.tell(sequence.slot, step.plan.pages);
-  step.add(sequence, rows);
-}
-
-void Scheduler::admit(StepBuilder& step) {
-  if (waiting_.empty() || std::ssize(running_) == capacity_.slots) {
-    return;
-  }
-  Admission admission(capacity_, tables_, running_, open_requests_);
-  // A preempted request's last token is in the table of a slot that it no longer has, so the host must see it first.
-  for (auto next = waiting_.begin(); next != waiting_.end() && !(*next)->awaits_token() && !step.is_full();) {
-    Sequence& sequence = **next;
-    // Its grammar may be long in coming, or it has nothing to run meanwhile.
-    if (sequence.awaits_mask() && (!sequence.has_output || sequence.decodes())) {
-      ++next;
-      continue;
-    }
-    const std::optional<Place> place = admission.choose(sequence, step);
-    if (!place) {
-      return;
-    }
-    if (!place->starts_now) {
-      admission.reserve(sequence, *place);
-      if (StateTables* states = tables_.states(); states != nullptr && place->leader != nullptr) {
-        states->points(place->leader->slot).add(place->shared_pages);
-      }
-      ++next;
-      continue;
-    }
-    next = waiting_.erase(next);
-    start(sequence, place->owner, place->found_pages);
-    admission.add_running(sequence);
-    plan_rows(sequence, step.rows_that_fit(sequence), step);
-  }
-}
-
-void Scheduler::start(Sequence& sequence, int owner, int found_pages) {
-  last_admitted_.push_back(sequence.id);
-  running_.insert(place_in(running_, sequence), &sequence);
-  sequence.owner = owner;
-  sequence.slot = slots_.take(owner);
-  sequence.cached = found_pages * kPageTokens;
-  sequence.found_tokens = std::min(sequence.found_tokens.value_or(sequence.cached), sequence.cached);
-
-  const PrefixMatch match = std::exchange(sequence.match, {});
-  const PrefixPath found = PrefixPath(match.path).first(found_pages);
-  tables_.open(sequence.slot, owner, found);
-  if (StateTables* states = tables_.states()) {
-    states->open(sequence.slot, owner, found,
-                 tables_.caches() ? SnapshotPoints(found_pages, tables_.pages_matched(match.path, owner),
-                                                   sequence.prompt_tokens, sequence.ready_rows())
-                                  : SnapshotPoints());
-  }
-  tables_.grow(sequence.slot, pages_for(sequence.ready_rows()) - found_pages);
-  if (sequence.routed_experts) {
-    sequence.routed_experts->restart();
-    for (const PrefixId id : found) {
-      sequence.routed_experts->add_found(tables_.tree().routed_experts(id));
-    }
+    tables_.tell(sequence.slot, step.plan.pages);
+    step.add(sequence, 1);
   }
 }
 
@@ -293,8 +214,8 @@ bool Scheduler::lacks_pages(Layout layout, int owner) const {
   return tables_.is_live(layout) && tables_.free_pages(layout, owner) == 0;
 }
 
-// Frees a page for a running request by preempting the youngest of its pool, and the next if that one shared all its
-// pages. The youngest itself just sits the step out: it keeps its KV, in case an older request ends before another
+// Frees a page for a running request by preempting the last of its pool, and the next if that one shared all its
+// pages. The last itself just sits the step out: it keeps its KV, in case an earlier request ends before another
 // needs a page.
 bool Scheduler::make_room_for(std::size_t running_index) {
   const int owner = running_[running_index]->owner;
@@ -306,13 +227,17 @@ bool Scheduler::make_room_for(std::size_t running_index) {
     if (index == running_index) {
       return false;
     }
-    Sequence& victim = *running_[index];
-    running_.erase(running_.begin() + static_cast<std::ptrdiff_t>(index));
-    release_slot(victim);
-    waiting_.insert(place_in(waiting_, victim), &victim);
-    ++preemptions_;
+    preempt(index);
   }
   return true;
+}
+
+void Scheduler::preempt(std::size_t running_index) {
+  Sequence& victim = *running_[running_index];
+  running_.erase(running_.begin() + static_cast<std::ptrdiff_t>(running_index));
+  release_slot(victim);
+  waiting_.insert(place_in(waiting_, victim), &victim);
+  ++preemptions_;
 }
 
 void Scheduler::release_slot(Sequence& sequence) {
@@ -333,6 +258,7 @@ void Scheduler::retire(Sequence& sequence) {
     waiting_.erase(place_in(waiting_, sequence));
   }
   --open_requests_;
+  eldest();  // so that the list of arrivals stays short
   masked_requests_ -= sequence.masked ? 1 : 0;
   check(open_requests_ > 0 || used_pages() == 0, "One writer: with no request open, every page is free");
 }

@@ -38,6 +38,14 @@ struct PlannedSwitch {
 
 inline constexpr int kEveryLayer = std::numeric_limits<int>::max();
 
+// How many requests may start ahead of the oldest because of their priority, before it goes ahead of all.
+inline constexpr int kMostPasses = 64;
+
+struct Admitted {
+  RequestId id = 0;
+  int slot = 0;
+};
+
 struct Refusal {
   std::string reason;
 };
@@ -47,7 +55,7 @@ class Scheduler {
  public:
   Scheduler(const Capacity& capacity, Layout layout, bool prefix_cache = true);
 
-  // Ids must rise: they are the order of service. A request that asks for nothing ends here.
+  // Ids must rise: they are the order of service within a priority. A request that asks for nothing ends here.
   void add(RequestId id, Request request, std::vector<Output>& outputs);
   // Does nothing if the request has ended.
   void cancel(RequestId id, std::vector<Output>& outputs);
@@ -64,7 +72,7 @@ class Scheduler {
   // mask is given.
   std::optional<StepPlan> plan_step();
   // The requests that it admitted.
-  [[nodiscard]] std::span<const RequestId> last_admitted() const { return last_admitted_; }
+  [[nodiscard]] std::span<const Admitted> last_admitted() const { return last_admitted_; }
   // Takes the result of the oldest step in flight.
   void apply(const StepResult& result, std::vector<Output>& outputs);
 
@@ -74,10 +82,10 @@ class Scheduler {
   // The next move of a switch that is rolling.
   SwitchPlan plan_move(int layers);
 
-  // Whether the next step would preempt a request, or keep one waiting, for lack of TP's pages or states, and EP has
-  // them.
+  // Whether the next step would preempt a request, or keep one waiting, for lack of TP's pages, or there are more
+  // requests than TP has states; and EP has the room.
   [[nodiscard]] bool needs_ep_room() const;
-  // Its prompts are those, whole or in part, that have room and only await their turn, less what they will share.
+  // Its prompts are those, whole or in part, that have room in some layout, less what they will share.
   [[nodiscard]] Outlook outlook() const;
 
   // Whether some running request has all its tokens, and lacks only the mask for the next.
@@ -116,15 +124,21 @@ class Scheduler {
   void share_processor_budget();
   void share_full_pages(const Sequence& sequence);
   void plan_decodes(StepBuilder& step);
-  void plan_prefills(StepBuilder& step);
-  void plan_rows(Sequence& sequence, int rows, StepBuilder& step);
-  void admit(StepBuilder& step);
-  void start(Sequence& sequence, int owner, int found_pages);
   bool make_room_for(std::size_t running_index);
+  void preempt(std::size_t running_index);
   void release_slot(Sequence& sequence);
   void retire(Sequence& sequence);
 
-  // The oldest waiting request, if a slot is free.
+  // In starting.cpp.
+  void plan_prefills(StepBuilder& step);
+  void start(Sequence& sequence, int owner, int found_pages);
+  Sequence* eldest();
+  void promote_eldest();
+  void make_way(StepBuilder& step);
+  std::optional<std::size_t> next_victim(StepBuilder& step);
+  [[nodiscard]] std::optional<std::size_t> victim_for(const Sequence& sequence) const;
+
+  // The first waiting request, if a slot is free.
   [[nodiscard]] const Sequence* next_to_admit() const;
   [[nodiscard]] bool next_may_exceed(std::int64_t free_pages) const;
   // Whether it is TP's states that limit how many requests run.
@@ -143,11 +157,13 @@ class Scheduler {
   std::pmr::unsynchronized_pool_resource memory_;
   // A sequence stays here, at one address, until it has ended and none of its rows is in flight.
   std::pmr::unordered_map<RequestId, Sequence> sequences_{&memory_};
-  std::vector<Sequence*> running_;  // the admitted ones, oldest first
-  std::deque<Sequence*> waiting_;   // oldest first
+  std::vector<Sequence*> running_;  // the admitted ones, by Sequence::order
+  std::deque<Sequence*> waiting_;   // likewise
+  std::deque<RequestId> arrivals_;  // from the oldest that is in either queue
+  int passes_ = 0;                  // of that one, since it became the oldest
   std::deque<StepInFlight> in_flight_;
 
-  std::vector<RequestId> last_admitted_;
+  std::vector<Admitted> last_admitted_;
   std::uint64_t turns_ = 0;
   RequestId last_id_ = 0;
   int masked_requests_ = 0;  // of the open ones

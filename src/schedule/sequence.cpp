@@ -11,6 +11,8 @@ namespace moebius {
 
 Sequence::Sequence(RequestId request_id, Request request, const Capacity& capacity, bool prefix_cache)
     : id(request_id),
+      precedence(request.priority),
+      priority(request.priority),
       prompt_tokens(static_cast<int>(request.prompt.size())),
       total_rows((request.max_tokens ? prompt_tokens + *request.max_tokens : capacity.max_request_tokens) - 1),
       scored(request.prompt_logprobs ? 0 : prompt_tokens - 1),

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <algorithm>
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "base/limits.h"
@@ -23,6 +25,9 @@ struct Sequence {
 
   // A reply of unset length runs until prompt and reply hold `max_request_tokens`.
   Sequence(RequestId request_id, Request request, const Capacity& capacity, bool prefix_cache);
+
+  // Lower is served sooner, and preempted later.
+  [[nodiscard]] std::pair<std::int64_t, RequestId> order() const { return {precedence, id}; }
 
   // The rows that can be planned by now: the prompt, and one for each token sampled, collected or not.
   [[nodiscard]] int ready_rows() const { return std::min(std::max(prompt_tokens, scored + 1), total_rows); }
@@ -61,6 +66,8 @@ struct Sequence {
   Output complete(Output output);
 
   RequestId id = 0;
+  std::int64_t precedence = 0;  // its priority; or below all, once it has been passed too often
+  int priority = 0;
   int slot = kNoSlot;
   int owner = 0;
   int prompt_tokens = 0;
@@ -70,6 +77,9 @@ struct Sequence {
   int scored = 0;     // the next row whose logits are wanted; never goes back, so nothing is scored twice
   int collected = 0;  // the next row whose result is due
   bool ended = false;
+
+  int lendable_rows = 0;  // what is left of its prefill's loans; see Prefills
+  int lent_rows = 0;
 
   std::uint64_t last_turn = 0;  // see Scheduler::share_processor_budget
   bool awaits_turn = false;
@@ -92,5 +102,11 @@ struct Sequence {
   mutable PrefixMatch match;        // while it waits
   std::unique_ptr<RoutedExpertsLog> routed_experts;  // if it wants them, or if those who share its pages may
 };
+
+// Where a sequence is, or belongs, in a queue that is in order.
+template <typename Queue>
+auto place_in(Queue& queue, const Sequence& sequence) {
+  return std::ranges::lower_bound(queue, sequence.order(), {}, &Sequence::order);
+}
 
 }  // namespace moebius

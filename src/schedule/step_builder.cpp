@@ -29,15 +29,14 @@ StepBuilder::StepBuilder(const Capacity& capacity, int tp_layers, std::size_t ex
   processor_words_left_.fill(capacity.processor_words_per_rank);
 }
 
-int StepBuilder::rows_that_fit(const Sequence& sequence, int owner, int position) const {
+int StepBuilder::rows_allowed(const Sequence& sequence, int owner, int position) const {
   int ready = sequence.ready_rows();
   if (sequence.has_processors() && ready >= sequence.prompt_tokens) {
     const std::optional<LogitsProcessors> processors = sequence.next_processors();
     ready -= processors && !sequence.awaits_turn && processors->words() <= processor_words_left_[owner] ? 0 : 1;
   }
   // Every row from `scored` on wants its logits.
-  const int end = std::min(ready, sequence.scored + logits_rows_left_[owner]);
-  return std::min({end - position, tp_tokens_left_, ep_tokens_left_[owner]});
+  return std::min(ready, sequence.scored + logits_rows_left_[owner]) - position;
 }
 
 bool StepBuilder::is_full() const { return tp_tokens_left_ == 0 || std::ranges::max(ep_tokens_left_) == 0; }
@@ -72,8 +71,7 @@ void StepBuilder::add(Sequence& sequence, int rows) {
   }
   rows_ += rows;
   sequence.cached = end;
-  tp_tokens_left_ -= rows;
-  ep_tokens_left_[sequence.owner] -= rows;
+  set_aside(sequence.owner, rows);
 }
 
 void StepBuilder::add_processors(Sequence& sequence, LogitsProcessors& processors) {

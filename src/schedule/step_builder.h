@@ -1,6 +1,7 @@
 // A step's plan while it is being filled, and what is left of its budgets.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <vector>
@@ -17,11 +18,25 @@ class StepBuilder {
   StepBuilder(const Capacity& capacity, int tp_layers, std::size_t expected_segments);
 
   // How many of the sequence's rows, from `position` on, the budgets of `owner` allow.
-  [[nodiscard]] int rows_that_fit(const Sequence& sequence, int owner, int position) const;
+  [[nodiscard]] int rows_that_fit(const Sequence& sequence, int owner, int position) const {
+    return std::min(rows_allowed(sequence, owner, position), tokens_left(owner));
+  }
   [[nodiscard]] int rows_that_fit(const Sequence& running) const {
     return rows_that_fit(running, running.owner, running.cached);
   }
+  // The same, if there were tokens enough.
+  [[nodiscard]] int rows_allowed(const Sequence& sequence, int owner, int position) const;
+  [[nodiscard]] int tokens_left(int owner) const { return std::min(tp_tokens_left_, ep_tokens_left_[owner]); }
+  [[nodiscard]] int ep_tokens_left(int owner) const { return ep_tokens_left_[owner]; }
   [[nodiscard]] bool is_full() const;
+
+  // Takes tokens out of the budgets, or gives them back if negative.
+  void set_aside(int owner, int tokens) {
+    tp_tokens_left_ -= tokens;
+    ep_tokens_left_[owner] -= tokens;
+  }
+  // Of all owners together.
+  void limit_tokens(int most) { tp_tokens_left_ = std::min(tp_tokens_left_, most); }
   // Plans the next `rows` of an admitted sequence, and advances it.
   void add(Sequence& sequence, int rows);
 

@@ -149,7 +149,8 @@ bool Scheduler::needs_ep_room() const {
   }
   const Sequence* next = next_to_admit();
   const int free_pages = tables_.free_pages(Layout::kTp, 0);
-  const bool lacks_states = next != nullptr && has_few_tp_states() && std::ssize(running_) == capacity_.tp_states;
+  const bool lacks_states = next != nullptr && has_few_tp_states() &&
+                            std::cmp_greater(running_.size() + waiting_.size(), capacity_.tp_states);
   if (!lacks_states && std::ssize(running_) <= free_pages && !next_may_exceed(free_pages)) {
     return false;
   }
@@ -182,10 +183,11 @@ Outlook Scheduler::outlook() const {
       prompts.insert(sequence->prompt_hash);
     }
   }
+  // A queue that only the other layout has room for is a reason to go there.
+  const int most_states = std::max(capacity_.total_states(Layout::kTp), capacity_.total_states(Layout::kEp));
   std::int64_t slots =
-      (states != nullptr ? std::min(capacity_.slots, capacity_.total_states(layout_)) : capacity_.slots) -
-      std::ssize(running_);
-  std::int64_t pages = capacity_.total_pages(layout_) - used_pages();
+      (states != nullptr ? std::min(capacity_.slots, most_states) : capacity_.slots) - std::ssize(running_);
+  std::int64_t pages = std::max(capacity_.total_pages(Layout::kTp), capacity_.total_pages(Layout::kEp)) - used_pages();
   for (auto next = waiting_.begin(); next != waiting_.end() && --slots >= 0; ++next) {
     const Sequence& sequence = **next;
     const PrefixPath path = sequence.search(tables_.tree());

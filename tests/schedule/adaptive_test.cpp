@@ -190,5 +190,42 @@ TEST(Adaptive, IsLevelWithTheBestOfBothLayoutsAndTheThresholds) {
   }
 }
 
+void expect_level_with_both_layouts(const FakeHardware& hardware, const Traffic& traffic) {
+  SCOPED_TRACE(traffic.name);
+  const std::vector<TimedRequest> requests = requests_of(traffic, 1);
+  const Latencies adaptive = run_with({}, hardware, requests);
+  const Latencies tp = run_in(Layout::kTp, hardware, requests);
+  const Latencies ep = run_in(Layout::kEp, hardware, requests);
+  EXPECT_LT(adaptive.first_token_seconds, 1.1 * std::min(tp.first_token_seconds, ep.first_token_seconds));
+  EXPECT_LT(adaptive.end_seconds, 1.01 * std::min(tp.end_seconds, ep.end_seconds));
+  EXPECT_EQ(adaptive.preemptions, 0);
+  EXPECT_LE(adaptive.switches, 6);
+}
+
+// TP's steps are the faster at these loads, but it holds an eighth of the tokens.
+TEST(Adaptive, WeighsRoomAsWellAsTimeUnderLatentAttention) {
+  FakeHardware hardware;
+  hardware.capacity.tp_pages = hardware.capacity.ep_pages = 4000;
+  expect_level_with_both_layouts(hardware, {"few chats", 1, 3, 500, 200});
+  const Traffic long_thoughts{"long thoughts", 0.5, 4, 5000, 800};
+  expect_level_with_both_layouts(hardware, long_thoughts);
+  const Latencies tp = run_in(Layout::kTp, hardware, requests_of(long_thoughts, 1));
+  const Latencies ep = run_in(Layout::kEp, hardware, requests_of(long_thoughts, 1));
+  EXPECT_LT(tp.token_seconds, ep.token_seconds);
+  EXPECT_GT(tp.first_token_seconds, 2 * ep.first_token_seconds);
+}
+
+TEST(Adaptive, IsLevelWithBothLayoutsWhenStatesAreHeavyOrFew) {
+  for (const int tp_states : {2400, 60}) {
+    SCOPED_TRACE(tp_states);
+    FakeHardware hardware;
+    hardware.capacity.tp_states = tp_states;
+    hardware.capacity.ep_states = 300;
+    hardware.capacity.pages_per_state = 200;
+    expect_level_with_both_layouts(hardware, {"few chats", 1, 3, 500, 200});
+    expect_level_with_both_layouts(hardware, {"code completion", 5, 90, 2000, 20});
+  }
+}
+
 }  // namespace
 }  // namespace moebius

@@ -20,13 +20,16 @@ double FakeHardware::seconds(Layout layout, const StepPlan& plan) const {
   Amounts all;
   std::array<Amounts, kMaxRanks> owners;
   for (const Segment& segment : plan.segments) {
-    all.add(Amounts::of(segment.position, segment.length));
-    owners[segment.owner].add(Amounts::of(segment.position, segment.length));
+    Amounts amounts = Amounts::of(segment.position, segment.length);
+    amounts.context_tokens += 2.0 * capacity.pages_per_state * kPageTokens;  // a state is read and written
+    all.add(amounts);
+    owners[segment.owner].add(amounts);
   }
   const double experts_read = 1.0 - std::pow(15.0 / 16, all.rows());
   if (layout == Layout::kTp) {
     return slowness.tp * (0.85e-3 + std::hypot(6.4e-3 * experts_read, 5.2e-6 * all.rows()) + (3.9e-6 * all.rows()) +
-                          (2.9e-6 * all.decodes) + (3e-9 * all.context_tokens) + (0.37e-9 * all.attention_pairs));
+                          (2.9e-6 * all.decodes) + (3e-9 * slowness.tp_context * all.context_tokens) +
+                          (0.37e-9 * all.attention_pairs));
   }
   double busiest = 0.0;
   for (const Amounts& owner : owners) {
@@ -61,7 +64,7 @@ SwitchCost FakeHardware::time_switch(SwitchPlan plan) {
   const double share = slowness.switching * std::abs(plan.to_tp_layers - plan.from_tp_layers) / capacity.layers;
   const double page_seconds = plan.to_tp_layers > plan.from_tp_layers ? 0.15e-6 : 0.1e-6;
   return {.weights_seconds = share * 12.8e-3,
-          .kv_seconds = share * page_seconds * static_cast<double>(plan.moves.size())};
+          .kv_seconds = share * page_seconds * static_cast<double>(pages_of(plan, capacity))};
 }
 
 }  // namespace moebius

@@ -14,7 +14,8 @@ struct Slowness {
   double tp = 1.0;
   double ep = 1.0;
   double switching = 1.0;
-  double noise = 0.01;  // each run is longer by a random share of this mean
+  double tp_context = 1.0;  // on TP's reading of the cache alone
+  double noise = 0.01;      // each run is longer by a random share of this mean
 };
 
 class FakeHardware final : public PlanTimer {

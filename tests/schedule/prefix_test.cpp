@@ -5,7 +5,7 @@
 #include <set>
 #include <vector>
 
-#include "base/random.h"
+#include "requests.h"
 #include "rig.h"
 
 namespace moebius {
@@ -22,27 +22,6 @@ constexpr Capacity kRoomy{.ranks = 2,
                           .tp_step_tokens = 400,
                           .ep_step_tokens = 200,
                           .routed_experts_per_row = kFakeRoutedExpertsPerRow};
-
-// Prompts of one topic begin alike.
-Request about(int topic, int prompt_tokens, int max_tokens, std::uint64_t seed = 0) {
-  Request request{.sampling = {.seed = seed}, .max_tokens = max_tokens, .wants_routed_experts = true};
-  for (int position = 0; position < prompt_tokens; ++position) {
-    request.prompt.push_back(static_cast<TokenId>(mix_seed(topic, position) % kFakeVocabulary));
-  }
-  return request;
-}
-
-void add_samples(Rig& rig, int topic, int count, int prompt_tokens, int max_tokens) {
-  for (int sample = 0; sample < count; ++sample) {
-    rig.add_as_is(about(topic, prompt_tokens, max_tokens, sample));
-  }
-}
-
-int cached_tokens_of(Rig& rig, const Request& request) {
-  const RequestId id = rig.add_as_is(request);
-  rig.drain();
-  return rig.trace(id).cached_tokens;
-}
 
 void step_until_all_decode(Rig& rig) {
   while (rig.scheduler().waiting() > 0 || rig.scheduler().outlook().prefilling.all.prompt_tokens > 0) {

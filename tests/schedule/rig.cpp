@@ -4,6 +4,7 @@
 #include <span>
 
 #include "base/error.h"
+#include "schedule/prefills.h"
 
 namespace moebius {
 namespace {
@@ -13,6 +14,12 @@ bool same(const OutputToken& a, const OutputToken& b) {
 }
 
 }  // namespace
+
+const Segment& segment_of(const StepPlan& plan, int slot) {
+  const auto segment = std::ranges::find(plan.segments, slot, &Segment::slot);
+  check(segment != plan.segments.end(), "a request runs in the step that admits it");
+  return *segment;
+}
 
 Rig::Rig(const Capacity& capacity, Layout layout, bool prefix_cache)
     : capacity_(capacity),
@@ -36,7 +43,9 @@ RequestId Rig::add_as_is(Request request) {
   traces_.push_back({.expected = expected_reply(request, capacity_.max_request_tokens),
                      .prompt = request.prompt,
                      .wants_routed_experts = request.wants_routed_experts,
-                     .max_rows = max_length - 1});
+                     .max_rows = max_length - 1,
+                     .priority = request.priority});
+  has_priorities_ = has_priorities_ || request.priority != 0;
   traces_.back().mask_seed = request.masked ? std::optional(request.sampling.seed) : std::nullopt;
   ++open_;
   std::vector<Output> outputs;
@@ -91,12 +100,9 @@ std::optional<StepPlan> Rig::launch() {
   const std::uint64_t preemptions = scheduler_.preemptions();
   std::optional<StepPlan> plan = scheduler_.plan_step();
   if (plan) {
-    // The segments of the requests admitted come last.
-    const std::span<const RequestId> admitted = scheduler_.last_admitted();
-    for (std::size_t index = 0; index < admitted.size(); ++index) {
-      const Segment& segment = std::span(plan->segments).last(admitted.size())[index];
-      occupants_[segment.slot] = admitted[index];
-      ranks_.admit_anew(segment.slot, segment.position);
+    for (const auto [id, slot] : scheduler_.last_admitted()) {
+      occupants_[slot] = id;
+      ranks_.admit_anew(slot, segment_of(*plan, slot).position);
     }
     in_flight_.emplace_back(Where{scheduler_.layout(), scheduler_.rolling()}, ranks_.run(*plan));
     audit(*plan, scheduler_.preemptions() > preemptions);
@@ -177,14 +183,13 @@ void Rig::drain() {
 }
 
 void Rig::audit(const StepPlan& plan, bool preempted) {
-  check(!preempted || safe_steps_ <= 0, "admission leaves headroom");
+  check(!preempted || safe_steps_ <= 0 || has_priorities_, "admission leaves headroom");
   --safe_steps_;
+  for (const auto [id, slot] : scheduler_.last_admitted()) {
+    audit_start(id, segment_of(plan, slot));
+  }
   for (const Segment& segment : plan.segments) {
-    const RequestId id = occupants_[segment.slot];
-    if (std::ranges::count(scheduler_.last_admitted(), id) > 0) {
-      audit_start(id, segment.position);
-    }
-    Trace& occupant = traces_.at(id - 1);
+    Trace& occupant = traces_.at(occupants_[segment.slot] - 1);
     occupant.owner = segment.owner;
     occupant.rows_computed += segment.length;
     occupant.weights.resize(std::max<std::size_t>(occupant.weights.size(), segment.position + segment.length),
@@ -199,20 +204,46 @@ void Rig::audit(const StepPlan& plan, bool preempted) {
   }
 }
 
-void Rig::audit_start(RequestId id, int position) {
+// Those who await a mask or a prefix may be passed by any, and the rest only by a short prefill that runs whole.
+void Rig::audit_turn(RequestId id, const Segment& segment) {
+  const Trace& started = trace(id);
+  const bool is_short = segment.position + segment.length >= std::min<int>(started.prompt.size(), started.max_rows) &&
+                        segment.length * 2 * kRowsPerLoan <= capacity_.max_request_tokens;
+  bool is_oldest = true;
+  for (RequestId other = 1; other <= last_id(); ++other) {
+    Trace& passed = traces_[other - 1];
+    if (passed.finish || passed.last_scored_row + 1 == passed.max_rows) {
+      continue;
+    }
+    const bool was_oldest = std::exchange(is_oldest, false);
+    if (was_oldest && other == id && started.passes >= kMostPasses) {
+      return;
+    }
+    const bool could_start =
+        passed.starts == 0 && !passed.mask_seed && !(shares_ && std::ssize(passed.prompt) > kPageTokens);
+    if (could_start && std::pair(passed.priority, other) < std::pair(started.priority, id)) {
+      check(is_short, "requests start by priority, and then first come, first served");
+      ++loans_;
+    }
+    if (was_oldest && started.priority < passed.priority) {
+      check(++passed.passes <= kMostPasses + capacity_.slots || !could_start || is_short, "nobody is passed for ever");
+    }
+  }
+}
+
+void Rig::audit_start(RequestId id, const Segment& segment) {
+  const int position = segment.position;
   Trace& started = traces_.at(id - 1);
   check(position % kPageTokens == 0, "only whole pages are found");
   started.rows_found = std::min(started.rows_found.value_or(position), position);
   if (++started.starts == 1) {
-    check(id > newest_started_ || started.mask_seed || (shares_ && std::ssize(started.prompt) > kPageTokens),
-          "first come, first served, but for those who await a mask or a prefix");
-    newest_started_ = std::max(newest_started_, id);
+    audit_turn(id, segment);
   } else {
     check(std::cmp_less_equal(++restarts_, scheduler_.preemptions() + retractions_),
           "only preemption and retraction recompute");
   }
   if (&*std::ranges::find_if(traces_, [](const Trace& trace) { return !trace.finish; }) == &started) {
-    check(++started.starts_as_oldest == 1, "the oldest request is never preempted");
+    check(++started.starts_as_oldest == 1 || has_priorities_, "the oldest request is preempted only for a priority");
   }
   safe_steps_ = scheduler_.layout() == Layout::kTp && !scheduler_.rolling() ? kPageTokens : 0;
 }

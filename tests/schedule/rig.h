@@ -19,7 +19,9 @@ struct Trace {
   std::vector<TokenId> prompt;
   bool wants_routed_experts = false;
   int max_rows = 0;  // that its max_tokens can need
-  int starts = 0;    // of its prefill
+  int priority = 0;
+  int passes = 0;  // by stronger ones, while it was the oldest
+  int starts = 0;  // of its prefill
   int starts_as_oldest = 0;
   int owner = 0;
   int rows_computed = 0;
@@ -33,6 +35,8 @@ struct Trace {
   int masks = 0;
   std::optional<Finish> finish;
 };
+
+const Segment& segment_of(const StepPlan& plan, int slot);
 
 class Rig {
  public:
@@ -64,13 +68,16 @@ class Rig {
   [[nodiscard]] const Trace& trace(RequestId id) const { return traces_.at(id - 1); }
   [[nodiscard]] RequestId last_id() const { return traces_.size(); }
   [[nodiscard]] int restarts() const { return restarts_; }
+  // How often a short request passed a waiting one.
+  [[nodiscard]] int loans() const { return loans_; }
 
  private:
   // Layout and whether it rolls.
   using Where = std::pair<Layout, bool>;
 
   void audit(const StepPlan& plan, bool preempted);
-  void audit_start(RequestId id, int position);
+  void audit_turn(RequestId id, const Segment& segment);
+  void audit_start(RequestId id, const Segment& segment);
   void audit_extras(const Output& output);
   void audit(const std::vector<Output>& outputs, std::optional<Where> where);
 
@@ -81,11 +88,12 @@ class Rig {
 
   std::vector<Trace> traces_;         // [id - 1]
   std::vector<RequestId> occupants_;  // [slot]
-  RequestId newest_started_ = 0;
+  bool has_priorities_ = false;
   bool shares_ = false;  // whether any prompt may begin like another
   int retractions_ = 0;
   int open_ = 0;
   int restarts_ = 0;
+  int loans_ = 0;
   int safe_steps_ = 0;  // for which the last admission under TP promised no preemption
 };
 

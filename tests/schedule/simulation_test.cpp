@@ -1,6 +1,6 @@
-// Drives the real scheduler and policy through seeded arrivals, shared prefixes, cancellations, late masks, page
-// exhaustion, flushes, retractions and switches, paused, rolling and turned back, on deployments with every limit drawn
-// small. The rig checks each plan and each output.
+// Drives the real scheduler and policy through seeded arrivals, shared prefixes, priorities, cancellations, late masks,
+// page exhaustion, flushes, retractions and switches, paused, rolling and turned back, on deployments with every limit
+// drawn small. The rig checks each plan and each output.
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -56,6 +56,9 @@ class Simulation {
       count("routes_across_a_restart", trace.wants_routed_experts && trace.tokens > 0 && trace.starts > 1);
     }
     coverage_["restarts"] += rig_.restarts();
+    if (!capacity_.has_states()) {
+      coverage_["passed_on_a_loan"] += rig_.loans();
+    }
     if (rig_.scheduler().rolling()) {
       rig_.move(kEveryLayer);
     }
@@ -70,6 +73,7 @@ class Simulation {
   [[nodiscard]] bool has_processors() const { return seed_ % 4 == 0; }
   // Likewise, those that share crowd it less.
   [[nodiscard]] bool shares() const { return seed_ % 3 != 0; }
+  [[nodiscard]] bool has_priorities() const { return seed_ % 5 == 0; }
   void count(const std::string& what, bool happened = true) { coverage_[what] += int{happened}; }
   // Counts it both ways, so that both must come up.
   void count_by_phase(const std::string& what, bool happened = true) {
@@ -82,9 +86,10 @@ class Simulation {
     const std::int64_t used_pages = rig_.scheduler().used_pages();
     const std::int64_t cached_pages = rig_.scheduler().cached_pages();
     const std::optional<StepPlan> plan = rig_.launch();
-    for (std::size_t left = rig_.scheduler().last_admitted().size(); left > 0; --left) {
-      const int position = plan->segments[plan->segments.size() - left].position;
-      const Trace& trace = rig_.trace(rig_.scheduler().last_admitted().last(left).front());
+    for (const auto [id, slot] : rig_.scheduler().last_admitted()) {
+      const int position = segment_of(*plan, slot).position;
+      const Trace& trace = rig_.trace(id);
+      count("made_way", trace.priority < 0 && rig_.scheduler().preemptions() > preemptions);
       count_by_phase("found_a_prefix", position > 0 && trace.starts == 1);
       count_by_phase("found_its_own_pages", position > 0 && trace.starts > 1);
     }
@@ -108,10 +113,9 @@ class Simulation {
 
   void count_states(const StepPlan& plan) {
     count_by_phase("snapshot_in_a_chunk", !plan.snapshots.empty());
-    const std::size_t admitted = rig_.scheduler().last_admitted().size();
-    for (std::size_t index = 0; const Segment& segment : plan.segments) {
+    for (const Segment& segment : plan.segments) {
       const bool is_in_place = segment.read_state == segment.written_state;
-      if (index++ + admitted < plan.segments.size()) {
+      if (std::ranges::count(rig_.scheduler().last_admitted(), segment.slot, &Admitted::slot) == 0) {
         count_by_phase("left_its_state_as_a_snapshot", !is_in_place);
       } else {
         count("took_over_a_snapshot", is_in_place && segment.position > 0);
@@ -169,6 +173,7 @@ class Simulation {
                     .sampling = {.top_logprobs = one_in(8) ? between(1, 3) : 0, .seed = one_in(2) ? samples_ : 0},
                     .prompt_logprobs = one_in(4),
                     .wants_routed_experts = capacity_.routed_experts_per_row > 0 && one_in(2)};
+    request.priority = has_priorities() ? between(-1, 1) : 0;
     if (!one_in(4)) {
       request.max_tokens = between(0, one_in(4) ? 1 : longest - static_cast<int>(request.prompt.size()));
     }
@@ -316,9 +321,9 @@ void simulate(int ranks, bool has_states, int hard_cases) {
   }
 }
 
-TEST_P(SeededSimulation, NothingIsLostLeakedOrStarved) { simulate(GetParam(), false, 39); }
+TEST_P(SeededSimulation, NothingIsLostLeakedOrStarved) { simulate(GetParam(), false, 41); }
 
-TEST_P(SeededSimulation, NorWithStates) { simulate(GetParam(), true, 46); }
+TEST_P(SeededSimulation, NorWithStates) { simulate(GetParam(), true, 47); }
 
 INSTANTIATE_TEST_SUITE_P(Ranks, SeededSimulation, testing::Values(1, 2, 4, 8), testing::PrintToStringParamName());
 

@@ -27,6 +27,8 @@ class TimedRun {
     }
     sums_.first_token_seconds /= static_cast<double>(requests_.size());
     sums_.token_seconds /= std::max(gaps_, 1.0);
+    sums_.end_seconds = now_;
+    sums_.preemptions = scheduler_.preemptions();
     return sums_;
   }
 
@@ -49,6 +51,7 @@ class TimedRun {
           i + 1, {.prompt = std::vector<TokenId>(requests_[i].prompt_tokens), .max_tokens = requests_[i].reply_tokens},
           outputs_);
       last_token_seconds_.emplace_back();
+      sums_.first_tokens.emplace_back();
     }
   }
 
@@ -104,7 +107,8 @@ class TimedRun {
         sums_.token_seconds += now_ - *last;
         ++gaps_;
       } else {
-        sums_.first_token_seconds += now_ - requests_[output.id - 1].seconds;
+        sums_.first_tokens[output.id - 1] = now_ - requests_[output.id - 1].seconds;
+        sums_.first_token_seconds += sums_.first_tokens[output.id - 1];
       }
     }
   }

@@ -1,6 +1,7 @@
 // Plays a workload through the real scheduler and policy on fake hardware, in simulated time.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <vector>
 
@@ -18,7 +19,10 @@ struct TimedRequest {
 struct Latencies {
   double first_token_seconds = 0.0;  // means
   double token_seconds = 0.0;
+  double end_seconds = 0.0;
+  std::vector<double> first_tokens;  // [request]: the seconds until it
   int switches = 0;
+  std::uint64_t preemptions = 0;
 };
 
 // The requests come by rising time.
