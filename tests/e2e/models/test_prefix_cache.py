@@ -1,10 +1,13 @@
 """Prompts that are found in the cache get the logprobs of those that are computed, across switches too."""
 
 import contextlib
+import itertools
 import random
 import statistics
 
 import pytest
+from checkpoints import write_checkpoint
+from parity import Judge, Reply
 from serving import Server, run, strict_json
 
 COMPLETIONS = "/v1/completions"
@@ -22,10 +25,14 @@ def sampled(prompt, **fields):
     return {"prompt": prompt, "max_tokens": 24, "ignore_eos": True, "logprobs": 0, "return_token_ids": True} | fields
 
 
-def cached_tokens(server):
+def metric(server, name):
     _, metrics = server.exchange("GET", "/metrics")
-    (line,) = (line for line in metrics.splitlines() if line.startswith(b"vllm:prefix_cache_hits_total"))
+    (line,) = (line for line in metrics.splitlines() if line.startswith(name.encode()))
     return float(line.split()[-1])
+
+
+def cached_tokens(server):
+    return metric(server, "vllm:prefix_cache_hits_total")
 
 
 @pytest.fixture(scope="module")
@@ -90,6 +97,38 @@ def test_live_samples_keep_their_logprobs_across_switches(dummy_model, uncached,
                 in_layout += choice["layouts"].count(layout)
         assert cached_tokens(server) == (SAMPLES - 1) * 64
     assert error_of(uncached, prompt, tokens, logprobs) < TOLERANCE
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gpt_oss"])
+def test_a_chats_second_turn_starts_from_a_snapshot_of_the_first(family, tmp_path):
+    model = write_checkpoint(tmp_path, family)
+    flags = ["--device", "cpu", "--ranks", 2, "--layout", "tp", "--max-model-len", 256, "--kv-cache-tokens", 8192]
+    replies = {}
+    with Server(model, *flags, "--max-num-seqs", 32, "--max-num-batched-tokens", 48) as server:
+        for seed, layouts in enumerate(itertools.product(["tp", "ep"], repeat=2)):
+            prompt = random_prompt(seed, 45)
+            server.post("/layout", {"layout": layouts[0]})
+            (first,) = server.post(COMPLETIONS, sampled(prompt, seed=seed))["choices"]
+            server.post("/layout", {"layout": layouts[1]})
+            # One template keeps the whole reply. Another rewrites it, and the prompt's last tokens too.
+            for kept, found in [(prompt + first["token_ids"], 64), (prompt[:-5], 32)]:
+                turn = kept + random_prompt(10 + seed, 5)
+                before = cached_tokens(server)
+                (choice,) = server.post(COMPLETIONS, sampled(turn, seed=seed))["choices"]
+                assert cached_tokens(server) - before == found
+                replies.setdefault(layouts, []).append((turn, choice))
+        assert metric(server, "moebius:states_used") == 0
+        assert metric(server, "moebius:states_cached") >= 2
+
+    # Prompts that are found have no logprobs, so only the replies are judged.
+    judge = Judge(model)
+    for layouts, turns in replies.items():
+        wholes = [Reply(len(turn), (*turn, *choice["token_ids"]), [], []) for turn, choice in turns]
+        logprobs = [
+            truth[: len(turn) - 1] + choice["logprobs"]["token_logprobs"]
+            for (turn, choice), truth in zip(turns, judge.fp32.logprobs(wholes), strict=True)
+        ]
+        assert not judge.failures(" then ".join(layouts), wholes, logprobs)
 
 
 def test_the_benchmark_counts_what_sharing_saves(dummy_model):
