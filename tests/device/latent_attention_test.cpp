@@ -141,6 +141,9 @@ TEST_P(OpsSparseAttention, InterleavedIndexer) {
   run({.indexer = {.tokens = 16, .heads = 32, .interleaved = true}}, brief());
 }
 TEST_P(OpsSparseAttention, UnevenSizes) { run({.heads = 5, .indexer = {.tokens = 21, .heads = 5}}, brief()); }
+TEST_P(OpsSparseAttention, DeepProjections) {
+  run({.heads = 2, .indexer = {.tokens = 16, .heads = 8}, .hidden = 4096}, prompts_then_decodes({20, 24}, 8));
+}
 TEST_P(OpsSparseAttention, TiesGoToTheEarliest) {
   run({.indexer = {.tokens = 16, .heads = 8}}, brief(), IndexScores::kAllZero);
 }

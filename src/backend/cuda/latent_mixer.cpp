@@ -56,17 +56,18 @@ void choose(const Linears& linears, const Bf16* inputs, const IndexerWeights& we
   const int stride = round_up(context, kPageTokens);
   for (const Run& part : plan.cut(run, std::min(buffers.rows, static_cast<int>(buffers.score_count / stride)))) {
     const std::ptrdiff_t first = part.rows.first;
-    linears.run({.weights = {weights.weights},
-                 .inputs = inputs + (first * memory.dimensions.hidden),
-                 .rows = part.rows.count,
-                 .float_outputs = buffers.weights},
-                {});
+    // So few features would leave the depth to a few blocks, unless it is cut.
+    const int terms = linears.run_split({.weights = {weights.weights},
+                                         .inputs = inputs + (first * memory.dimensions.hidden),
+                                         .rows = part.rows.count,
+                                         .outputs = buffers.weights},
+                                        {}, kMostWeightTerms);
     linears.run({.weights = {weights.query},
                  .inputs = memory.workspace.latent.query_inputs + (first * layer.mixer.query_rank),
                  .rows = part.rows.count,
                  .outputs = buffers.queries},
                 linears.all_terms());
-    score_tokens(linears.queue(), layer, part, buffers, stride);
+    score_tokens(linears.queue(), layer, part, buffers, stride, terms);
     choose_tokens(linears.queue(), layer, part.rows, buffers, stride);
   }
 }

@@ -91,7 +91,7 @@ LatentBuffers allocate_latent(BumpAllocator& allocator, const Dimensions& dimens
   b.index = {.rows = index_rows,
              .score_count = scores,
              .queries = index.take<Bf16>(index_rows, index_heads * kIndexSize),
-             .weights = index.take<float>(index_rows, round_up(index_heads, 8)),
+             .weights = index.take<Bf16>(index_rows, kMostWeightTerms * round_up(index_heads, 8)),
              .scores = index.take<std::uint32_t>(scores)};
 
   allocator = std::ranges::max({absorbed, expanded, index}, {}, &BumpAllocator::used_bytes);

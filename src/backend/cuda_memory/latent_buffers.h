@@ -15,6 +15,7 @@ inline constexpr int kMostBlockLines = 64;  // that a multiprocessor attends wit
 inline constexpr int kSoftmaxFloats = 8;    // the highest score and the sum, padded to a sector
 inline constexpr int kMaxQueryRank = 2048;
 inline constexpr int kMaxIndexHeads = 64;
+inline constexpr int kMostWeightTerms = 4;
 inline constexpr int kPositionBits = 23;  // of a token that an indexer can choose
 
 // Lines that attend together, and the stretches of the work that have their tokens. More than one leave partials.
@@ -46,7 +47,7 @@ struct IndexBuffers {
   int rows = 0;
   std::size_t score_count = 0;
   Bf16* queries = nullptr;          // [rows][heads][kIndexSize]
-  float* weights = nullptr;         // [rows][heads, padded to a multiple of 8]
+  Bf16* weights = nullptr;          // [rows][terms][heads, padded to a multiple of 8]
   std::uint32_t* scores = nullptr;  // as ordered_bits
 };
 

@@ -10,6 +10,7 @@ namespace moebius::cuda::latent {
 namespace {
 
 constexpr int kThreads = 128;
+constexpr int kBlocksPerMultiprocessor = 3;
 constexpr int kBlockRows = kThreads / 32 * 16;
 constexpr int kKeyColumns = 128;  // of a slab of key weights
 constexpr int kKeySlabs = kLatentSize / kKeyColumns;
@@ -49,8 +50,8 @@ __device__ void turn_query(const Layer& layer, int row, Bf16* target) {
 }
 
 // One more block than there are slabs turns the rest of the query.
-__global__ __launch_bounds__(kThreads) void absorb_kernel(const __grid_constant__ Layer layer, const Range rows,
-                                                          Bf16* absorbed) {
+__global__ __launch_bounds__(kThreads, kBlocksPerMultiprocessor) void absorb_kernel(const __grid_constant__ Layer layer,
+                                                                                    const Range rows, Bf16* absorbed) {
   constexpr int kVectors = kKeyColumns / 8;
   constexpr int kGroupBytes = 32 * kKeyColumns * 2;
   const int lane = lane_index();
@@ -88,30 +89,30 @@ __global__ __launch_bounds__(kThreads) void absorb_kernel(const __grid_constant_
       queries[group][0] = vector < plain / 8 ? load_vector(own_query(layer, rows.first + upper), vector) : uint4{};
       queries[group][1] = vector < plain / 8 ? load_vector(own_query(layer, rows.first + lower), vector) : uint4{};
     }
-    float sums[kKeyColumns / 2];
-    zero(sums);
+#pragma unroll 1
+    for (int first = 0; first < kVectors; first += 4) {
+      float sums[16] = {};
+      const SharedAddress lines = slab + tile_offset<32>(lane, first);
 #pragma unroll
-    for (int group = 0; group < kMaxPlainGroups; ++group) {
-      if (group * 32 < plain) {
-        const SharedAddress lines = slab + (group * kGroupBytes) + tile_offset<32>(lane, 0);
+      for (int group = 0; group < kMaxPlainGroups; ++group) {
+        if (group * 32 < plain) {
 #pragma unroll
-        for (int n = 0; n < kVectors; ++n) {
-          const uint4 columns = load_matrices_transposed(tile_step<32>(lines, 0, n));
-          mma(sums + (n * 4), first_operand(queries[group][0], queries[group][1]), columns.x, columns.y);
-          mma(sums + (n * 4), second_operand(queries[group][0], queries[group][1]), columns.z, columns.w);
+          for (int n = 0; n < 4; ++n) {
+            const uint4 columns = load_matrices_transposed(tile_step<32>(lines, 0, n) + (group * kGroupBytes));
+            mma(sums + (n * 4), first_operand(queries[group][0], queries[group][1]), columns.x, columns.y);
+            mma(sums + (n * 4), second_operand(queries[group][0], queries[group][1]), columns.z, columns.w);
+          }
         }
       }
-    }
-#pragma unroll
-    for (int group = 0; group < kKeyColumns / 32; ++group) {
-      store_vector(target(upper), (group * 4) + (lane % 4), pack_sums(sums + (group * 16), 0));
-      store_vector(target(lower), (group * 4) + (lane % 4), pack_sums(sums + (group * 16), 1));
+      store_vector(target(upper), first + (lane % 4), pack_sums(sums, 0));
+      store_vector(target(lower), first + (lane % 4), pack_sums(sums, 1));
     }
   });
 }
 
-__global__ __launch_bounds__(kThreads) void values_kernel(const __grid_constant__ Layer layer, const Range rows,
-                                                          const Bf16* attended) {
+__global__ __launch_bounds__(kThreads, kBlocksPerMultiprocessor) void values_kernel(const __grid_constant__ Layer layer,
+                                                                                    const Range rows,
+                                                                                    const Bf16* attended) {
   constexpr int kGroups = kLatentSize / 32;
   release_next_kernel();
   const int lane = lane_index();
@@ -161,7 +162,6 @@ __global__ __launch_bounds__(kThreads) void values_kernel(const __grid_constant_
 
 // Rows are divided among no more blocks than fill the card, since each fetches its slab again.
 dim3 grid_for(const Queue& queue, const Layer& layer, int slabs, Range rows) {
-  constexpr int kBlocksPerMultiprocessor = 3;
   const int heads = layer.mixer.query_heads;
   const int wanted = ceil_div(kBlocksPerMultiprocessor * queue.multiprocessors(), slabs * heads);
   return dim3(slabs, heads, std::min(wanted, ceil_div(rows.count, kBlockRows)));

@@ -17,11 +17,13 @@ struct Problem {
   Units units;
   IndexBuffers buffers;
   int stride;
+  int weight_terms;
 };
 
 class IndexQuery {
   static constexpr int kOctets = kMaxIndexHeads / 8;
   static constexpr int kAtOnce = 4;  // octets of heads
+  static_assert(kMaxIndexHeads == 2 * 32);
 
  public:
   // Heads past the last repeat it, with a weight of zero.
@@ -29,7 +31,6 @@ class IndexQuery {
       : heads_(problem.layer.mixer.indexer.heads) {
     const int lane = lane_index();
     const Bf16* queries = row_of(problem.buffers.queries, index, heads_ * kIndexSize);
-    const float* weights = row_of(problem.buffers.weights, index, round_up(heads_, 8));
 #pragma unroll
     for (int octet = 0; octet < kOctets; ++octet) {
       const Bf16* query = queries + (min((octet * 8) + (lane / 4), heads_ - 1) * kIndexSize);
@@ -37,15 +38,26 @@ class IndexQuery {
       for (int group = 0; group < kGroups; ++group) {
         queries_[octet][group] = load_vector(query, (group * 4) + (lane % 4));
       }
+    }
+    const int term_size = round_up(heads_, 8);
+    const Bf16* terms = row_of(problem.buffers.weights, index * problem.weight_terms, term_size);
+    std::uint32_t pairs[kMostWeightTerms];  // of heads 2 * lane and the next
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const int head = (octet * 8) + (lane % 4 * 2) + i;
-        weights_[octet][i] = head < heads_ ? weights[head] : 0.0F;
-      }
+    for (int i = 0; i < kMostWeightTerms; ++i) {
+      const bool exists = i < problem.weight_terms && 2 * lane < heads_;
+      pairs[i] = exists ? reinterpret_cast<const std::uint32_t*>(terms + (i * term_size))[lane] : 0;
+    }
+    float weights[2] = {};
+#pragma unroll
+    for (const std::uint32_t pair : pairs) {
+      weights[0] += low_of(pair);
+      weights[1] += (2 * lane) + 1 < heads_ ? high_of(pair) : 0.0F;
     }
 #pragma unroll
     for (int octet = 0; octet < kOctets; ++octet) {
       turner.turn(queries_[octet][0], queries_[octet][1]);
+      weights_[octet][0] = __shfl_sync(kAllLanes, weights[0], (octet * 4) + (lane % 4));
+      weights_[octet][1] = __shfl_sync(kAllLanes, weights[1], (octet * 4) + (lane % 4));
     }
   }
 
@@ -163,10 +175,11 @@ __global__ __launch_bounds__(kWarps * 32) void score_kernel(const __grid_constan
 
 }  // namespace
 
-void score_tokens(Queue& queue, const Layer& layer, const Run& run, const IndexBuffers& buffers, int stride) {
+void score_tokens(Queue& queue, const Layer& layer, const Run& run, const IndexBuffers& buffers, int stride,
+                  int weight_terms) {
   launch<score_kernel>(queue,
                        {dim3(1, queue.multiprocessors()), kWarps * 32, (kStages * kWarps * kPageBytes) + kSharedSlack},
-                       Problem{layer, {run, run.chunks.count > 0 ? kWarps : 1}, buffers, stride});
+                       Problem{layer, {run, run.chunks.count > 0 ? kWarps : 1}, buffers, stride, weight_terms});
 }
 
 }  // namespace moebius::cuda::latent

@@ -84,7 +84,8 @@ void attend_expanded(Queue& queue, const Layer& layer, const Pass& pass, Range h
 
 // The indexer's two stages, for those rows that have more tokens than they may choose. `stride` is a number of whole
 // pages that holds any row's scores. The first must follow a GEMM that followed cache_tokens.
-void score_tokens(Queue& queue, const Layer& layer, const Run& run, const IndexBuffers& buffers, int stride);
+void score_tokens(Queue& queue, const Layer& layer, const Run& run, const IndexBuffers& buffers, int stride,
+                  int weight_terms);
 void choose_tokens(Queue& queue, const Layer& layer, Range rows, const IndexBuffers& buffers, int stride);
 
 void select_indices(Queue& queue, const std::int32_t* from, const std::int32_t* rows, int count, int width,
