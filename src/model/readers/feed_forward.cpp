@@ -20,8 +20,9 @@ void read_expert_groups(const Config& config, ModelSpec& model) {
   const int chosen = config.size("topk_group", groups);
   const int size = model.experts / groups;
   config.expect(size * groups == model.experts, "n_group", std::format("a divisor of the {} experts", model.experts));
-  config.expect(chosen * size >= model.experts_per_token, "topk_group",
-                std::format("enough groups for the {} experts of num_experts_per_tok", model.experts_per_token));
+  config.expect(
+      chosen * size >= model.experts_per_token, "topk_group",
+      std::format("enough groups of {} for the {} experts of num_experts_per_tok", size, model.experts_per_token));
   if (chosen < groups) {
     config.expect(size >= 2 || !model.routing.sigmoid, "n_group", "small enough to leave two experts in a group");
     model.routing.groups = groups;

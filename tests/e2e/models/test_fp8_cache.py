@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 from checkpoints import make_model
+from configs import TINY
 from parity import Judge, Reference, complete_together, mean_errors
 from quantized import write_quantized, write_source
 from serving import Server
@@ -102,7 +103,11 @@ class RoundingCache:
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_5_moe_text", "mimo_v2_flash"])
 def test_other_mixers_agree_with_the_rendering(tmp_path, family, device):
-    model = make_model(family)
+    # Every token takes every expert. The margin has no room for the chance that rounding changes a choice.
+    experts = (
+        {"n_routed_experts": 3, "n_group": 1, "topk_group": 1} if "n_group" in TINY[family] else {"num_experts": 3}
+    )
+    model = make_model(family, **experts)
     model.save_pretrained(tmp_path)
     judge = Judge(tmp_path, margin=MARGIN)
 

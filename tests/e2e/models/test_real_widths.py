@@ -80,6 +80,7 @@ def test_agrees_with_transformers(tmp_path, model, device):
     prompts = [generator.choices(range(2048), k=length) for length in [2, 17, 33, 140]]
     try:
         judge = Judge(write_checkpoint(tmp_path / "model", family, "fused", **changes))
-        judge.check_server(device, 2, prompts, 20 if device == "cpu" else 120)
+        mode = "rolling" if changes["num_hidden_layers"] > 1 else "paused"
+        judge.check_server(device, 2, prompts, 20 if device == "cpu" else 120, mode)
     finally:
         shutil.rmtree(tmp_path / "model")

@@ -57,6 +57,8 @@ UNDECLARED = [
         ]
     ),
 ]
+# A refusal may name one of these, and not the key that was changed.
+RELATED = ["tensor ", "rope_type", "rope_scaling", "factor", "truncate", "n_group", "topk_group"]
 # Other families read these.
 UNREAD = {"final_logit_softcapping": 1.0, "use_qk_norm": True, "n_group": 2, "scoring_func": "sigmoid", "alibi": True}
 
@@ -64,6 +66,8 @@ UNREAD = {"final_logit_softcapping": 1.0, "use_qk_norm": True, "n_group": 2, "sc
 def other_values(key, value):
     if key in VALUES:
         return VALUES[key]
+    if key == "num_experts_per_tok":  # with only one, a choice that rounding changes would move every later token
+        return [value + 1]
     if isinstance(value, bool):
         return [not value]
     if isinstance(value, int):
@@ -112,9 +116,14 @@ def distance(some, others):
     return statistics.median(abs(one - other) for one, other in zip(some, others, strict=True))
 
 
+def sizes_of(family):
+    """A family whose layers differ keeps its own."""
+    return {} if {"q_lora_rank", "layer_types", "sliding_window"} & set(TINY[family]) else SIZES | {"head_dim": 64}
+
+
 @pytest.mark.parametrize("family", TINY)
 def test_each_setting_is_computed_or_refused(tmp_path, family):
-    model = make_model(family, **SIZES, head_dim=64, vocab_size=101)
+    model = make_model(family, **sizes_of(family), vocab_size=101)
     model.save_pretrained(tmp_path)
     request = {"prompt": PROMPT, "max_tokens": 1, "echo": True, "logprobs": 0}
     (tmp_path / "request.jsonl").write_text(json.dumps(request))
@@ -126,13 +135,16 @@ def test_each_setting_is_computed_or_refused(tmp_path, family):
         return ours, None if isinstance(ours, str) else their_logprobs(tmp_path)
 
     ours_before, theirs_before = both({})
-    assert both(UNREAD) == (ours_before, theirs_before)
+    unread = {key: value for key, value in UNREAD.items() if key not in config}
+    if "scoring_func" in unread and family == "deepseek_v2":  # its makers' code reads it
+        del unread["scoring_func"]
+    assert both(unread) == (ours_before, theirs_before)
     rounding = distance(ours_before, theirs_before)
     followed = 0
     for change in changes_to(model.config):
         ours, theirs = both(change)
         if isinstance(ours, str):
-            assert any(word in ours for word in [*change, "tensor ", "rope_type", "factor", "truncate"]), (change, ours)
+            assert any(word in ours for word in [*change, *RELATED]), (change, ours)
         elif theirs is None or theirs == theirs_before:  # they also refuse a wrong type for a key that nothing reads
             assert ours == ours_before, change
         else:
