@@ -58,9 +58,9 @@ def test_holding_one_layout_gives_the_same_logprobs(folders, family, layout):
     assert reply_of(folder, "--layout", layout, "--no-switching") == reply_of(folder, "--layout", layout)
 
 
-def test_heads_that_tp_cannot_split_still_run_under_ep(folders):
-    folder = folders["qwen2", "published"]
-    assert "processes, 1 or 2," in run("serve", folder, "--device", "cpu", "--ranks", 4).stderr
+def test_heads_that_tp_cannot_split_still_run_under_ep(tmp_path):
+    folder = write_checkpoint(tmp_path, "qwen2", num_attention_heads=2)
+    assert "at most 2," in run("serve", folder, "--device", "cpu", "--ranks", 4).stderr
     with Server(folder, "--device", "cpu", "--ranks", 4, "--layout", "ep", "--no-switching") as server:
         reply = complete(server, PROMPT, max_tokens=8, seed=1)
     assert reply.logprobs == pytest.approx(reply_of(folder, "--layout", "ep").logprobs, abs=1e-4)

@@ -38,7 +38,7 @@ AWKWARD_RANKS = {
     "qwen3_mixed_biased": 4,
     "llama": 8,
     "qwen3": 4,
-    "qwen2": 2,
+    "qwen2": 4,
     "glm4_moe": 4,
     "minimax_m2": 2,
     "hy_v3": 2,

@@ -15,7 +15,7 @@ from serving import Server
 pytestmark = pytest.mark.skipif(os.environ.get("MOEBIUS_REAL_WEIGHTS") != "1", reason="set MOEBIUS_REAL_WEIGHTS=1")
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"  # a Llama, whose 9 heads TP cannot split
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"  # a Llama, with 9 heads
 TEXTS = [
     "It is a truth universally acknowledged, that a single man in possession of a good fortune, must be in want of a "
     "wife. However little known the feelings or views of such a man may be on his first entering a neighbourhood,",
