@@ -46,7 +46,8 @@ class CudaOps final : public Ops {
   }
 
   Routed route(const Bf16* inputs, const Router& router, const Batch& batch) override {
-    memory_.check_own({inputs, router.weights.start(), router.choices, batch.positions});
+    memory_.check_own(
+        {inputs, router.weights.start(), router.bias, router.choice_bias, router.choices, batch.positions});
     linears_.check_rows(batch.rows);
     linears_.run(
         {.weights = {router.weights}, .inputs = inputs, .rows = batch.rows, .float_outputs = workspace_.router_logits},
@@ -58,7 +59,9 @@ class CudaOps final : public Ops {
                      {.logits = workspace_.router_logits,
                       .logit_stride = round_up(router.weights.rows, 8),
                       .experts = router.weights.rows,
-                      .renormalize = router.routing.renormalize,
+                      .routing = router.routing,
+                      .bias = router.bias,
+                      .choice_bias = router.choice_bias,
                       .positions = batch.positions,
                       .choices = choices,
                       .weights = workspace_.routing_weights},
@@ -79,7 +82,7 @@ class CudaOps final : public Ops {
 
   Branch experts(const Routed& routed, const ExpertWeights& weights) override {
     memory_.check_own({routed.inputs, routed.experts, routed.weights, weights.gate.start(), weights.up.start(),
-                       weights.down.start()});
+                       weights.down.start(), weights.gate_up_bias, weights.down_bias});
     const int k = dimensions_.experts_per_token;
     const int hidden = dimensions_.hidden;
     check(routed.rows * k <= workspace_.term_rows, "the experts' rows fit the workspace");
@@ -112,13 +115,17 @@ class CudaOps final : public Ops {
                          .depth = hidden,
                          .inputs = inputs.inputs,
                          .outputs = workspace_.activations,
-                         .output_run = choice.down.kernel == GemmKernel::kFp8 ? weights.down.packed.scales.run : 0});
+                         .output_run = choice.down.kernel == GemmKernel::kFp8 ? weights.down.packed.scales.run : 0,
+                         .gating = {weights.gate_up_bias, weights.gate_up_bias_stride, weights.swiglu_limit}});
     run(choice.down, {.kind = GemmKind::kDown,
                       .weights = {weights.down},
                       .features = hidden,
                       .depth = weights.width,
                       .inputs = workspace_.activations,
                       .outputs = workspace_.terms});
+    if (weights.down_bias != nullptr) {
+      add_expert_biases(queue_, {routed, k, weights.down_bias, weights.down_bias_stride, hidden, workspace_.terms});
+    }
     return {.terms = workspace_.terms, .present = routed.experts, .terms_per_row = k};
   }
 

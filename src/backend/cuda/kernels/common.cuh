@@ -67,6 +67,8 @@ __device__ inline float fast_log2(float x) {
   return y;
 }
 
+__device__ inline float fast_sigmoid(float x) { return __fdividef(1.0F, 1.0F + __expf(-x)); }
+
 __device__ inline std::uint32_t pack_pair(float low, float high) {
   const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
   return reinterpret_cast<const std::uint32_t&>(pair);
@@ -112,6 +114,14 @@ struct Floats {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       sum += at[i] * at[i];
+    }
+    return sum;
+  }
+  __device__ Floats plus(float offset) const {
+    Floats sum;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      sum.at[i] = at[i] + offset;
     }
     return sum;
   }

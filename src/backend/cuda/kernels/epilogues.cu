@@ -50,7 +50,7 @@ __global__ __launch_bounds__(kMaxRowThreads) void finish_kernel(const __grid_con
     const int vector = (part.kept.first / 8) + i;
     Floats x = biased(vector);
     if (part.norm.weight != nullptr) {
-      x = x.times(Floats::of(load_vector(part.norm.weight, vector)), scale);
+      x = x.times(Floats::of(load_vector(part.norm.weight, vector)).plus(part.norm.offset), scale);
     }
     store_vector(outputs, i, x.packed());
   }
@@ -91,6 +91,44 @@ __global__ __launch_bounds__(kMaxRowThreads) void sum_kernel(const Branch first,
   }
 }
 
+// A block for each row, which adds all of its experts' biases to its first term. The choices are complete by the time
+// that the down projection releases this.
+__global__ __launch_bounds__(kMaxRowThreads) void bias_kernel(const ExpertBiases job) {
+  constexpr int kAtOnce = 4;
+  release_next_kernel();
+  const int pair = (blockIdx.x * job.experts_per_token) + lane_index();
+  const int expert = lane_index() < job.experts_per_token ? __ldcg(job.routed.experts + pair) : -1;
+  const float weight = expert >= 0 ? __ldcg(job.routed.weights + pair) : 0.0F;
+  const unsigned present = __ballot_sync(kAllLanes, expert >= 0);
+  if (present == 0) {
+    await_inputs();
+    return;
+  }
+  Bf16* term = row_of(job.terms, (blockIdx.x * job.experts_per_token) + __ffs(present) - 1, job.hidden);
+  for (int first = 0; first < job.hidden / 8; first += blockDim.x) {
+    const int vector = first + threadIdx.x;
+    const bool exists = vector < job.hidden / 8;
+    Floats sum;
+    for (int choice = 0; choice < job.experts_per_token; choice += kAtOnce) {
+      uint4 biases[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const int chosen = __shfl_sync(kAllLanes, expert, choice + i);
+        biases[i] = exists && chosen >= 0 ? load_vector(row_of(job.biases, chosen, job.stride), vector) : uint4{};
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        sum.add(Floats::of(biases[i]), __shfl_sync(kAllLanes, weight, choice + i));
+      }
+    }
+    await_inputs();
+    if (exists) {
+      sum.add(Floats::of(load_vector(term, vector)));
+      store_vector(term, vector, sum.packed());
+    }
+  }
+}
+
 }  // namespace
 
 template <typename Input>
@@ -107,6 +145,10 @@ void activate(Queue& queue, const Activation& activation) {
   const int vectors = activation.intermediate / 8;
   const int blocks = ceil_div(vectors, kActivateThreads);
   launch<activate_kernel>(queue, {dim3(activation.rows, blocks), round_up(ceil_div(vectors, blocks), 32)}, activation);
+}
+
+void add_expert_biases(Queue& queue, const ExpertBiases& job) {
+  launch<bias_kernel>(queue, {job.routed.rows, row_threads(job.hidden)}, job);
 }
 
 void sum_branches(Queue& queue, const Branch& first, const Branch& second, int rows, int hidden, Bf16* sums) {

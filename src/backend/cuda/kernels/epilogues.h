@@ -44,6 +44,18 @@ struct Activation {
 
 void activate(Queue& queue, const Activation& activation);
 
+// Adds the down projections' biases, each times its routing weight. Must follow that GEMM directly.
+struct ExpertBiases {
+  Routed routed;
+  int experts_per_token = 0;
+  const Bf16* biases = nullptr;  // [expert][stride]
+  int stride = 0;
+  int hidden = 0;
+  Bf16* terms = nullptr;  // [rows][experts_per_token][hidden]
+};
+
+void add_expert_biases(Queue& queue, const ExpertBiases& job);
+
 // `sums` is [rows][hidden], and apart from both branches.
 void sum_branches(Queue& queue, const Branch& first, const Branch& second, int rows, int hidden, Bf16* sums);
 

@@ -72,11 +72,11 @@ __device__ void write_hidden(const Hidden& state, const Norm& norm, int row, int
   }
   const float scale = rsqrtf((reduce_block(squares, 0.0F, Sum{}) / hidden) + norm.epsilon);
   if (threadIdx.x < vectors) {
-    store_vector(normed, threadIdx.x, first.times(Floats::of(first_weights), scale).packed());
+    store_vector(normed, threadIdx.x, first.times(Floats::of(first_weights).plus(norm.offset), scale).packed());
   }
   for (int vector = threadIdx.x + blockDim.x; vector < vectors; vector += blockDim.x) {
-    store_vector(normed, vector,
-                 Floats::load(residual, vector).times(Floats::of(load_vector(norm.weight, vector)), scale).packed());
+    const Floats weights = Floats::of(load_vector(norm.weight, vector)).plus(norm.offset);
+    store_vector(normed, vector, Floats::load(residual, vector).times(weights, scale).packed());
   }
 }
 

@@ -1,67 +1,15 @@
 // A warp chooses for a token; a block counts its tokens' pairs by expert and appends them to the experts' lists; the
 // last block to finish cuts the lists into tiles. The order within a list varies, and no result depends on it.
 #include <algorithm>
+#include <bit>
 
-#include "backend/cuda/kernels/reduce.cuh"
-#include "backend/cuda/kernels/routing.h"
+#include "backend/cuda/kernels/choosing.cuh"
 
 namespace moebius::cuda {
 namespace {
 
 constexpr int kMaxThreads = 1024;
 static_assert(kMaxExperts <= kMaxThreads && kMaxExpertsPerToken <= 32);
-
-// Lane i returns choice i, or -1.
-template <int kPerLane>
-__device__ int choose(const Choosing& choosing, int row, int count, bool padding) {
-  const int lane = lane_index();
-  std::uint32_t keys[kPerLane];  // 0 for an expert that is taken or absent
-#pragma unroll
-  for (int i = 0; i < kPerLane; ++i) {
-    const int expert = (i * 32) + lane;
-    keys[i] = expert < choosing.experts
-                  ? ordered_bits(tamed(row_of(choosing.logits, row, choosing.logit_stride)[expert]))
-                  : 0;
-  }
-  int choice = -1;
-  float logit = -INFINITY;
-  for (int place = 0; place < count; ++place) {
-    std::uint32_t best = 0;
-    int best_expert = 0;
-#pragma unroll
-    for (int i = 0; i < kPerLane; ++i) {
-      if (keys[i] > best) {
-        best = keys[i];
-        best_expert = (i * 32) + lane;
-      }
-    }
-    const std::uint32_t top = __reduce_max_sync(kAllLanes, best);
-    const int winner = __reduce_min_sync(kAllLanes, best == top ? best_expert : kMaxExperts);
-#pragma unroll
-    for (int i = 0; i < kPerLane; ++i) {
-      keys[i] = (i * 32) + lane == winner ? 0 : keys[i];
-    }
-    if (lane == place) {
-      choice = padding ? -1 : winner;
-      logit = from_ordered_bits(top);
-    }
-  }
-  const float highest = __shfl_sync(kAllLanes, logit, 0);
-  const float weight = __expf(logit - highest);
-  float sum = weight;
-  if (!choosing.renormalize) {
-#pragma unroll
-    for (int i = 0; i < kPerLane; ++i) {
-      sum += keys[i] == 0 ? 0.0F : __expf(from_ordered_bits(keys[i]) - highest);
-    }
-  }
-  sum = reduce_lanes(sum, Sum{});
-  if (lane < count) {
-    choosing.choices[(row * count) + lane] = choice;
-    choosing.weights[(row * count) + lane] = padding ? 0.0F : weight / sum;
-  }
-  return choice;
-}
 
 // Each thread brings one pair, or a negative expert. `counts` is zero, and thread e looks after expert e.
 __device__ void group_pairs(const Grouping& grouping, int* counts, int expert, int pair) {
@@ -117,15 +65,26 @@ __device__ int* zeroed_counts() {
   return counts;
 }
 
-template <int kPerLane>
+template <typename Chooser>
 __global__ __launch_bounds__(kMaxThreads) void choose_kernel(const Choosing choosing, const Grouping grouping) {
   release_next_kernel();
   int* counts = zeroed_counts();
   const int row = (blockIdx.x * (blockDim.x / 32)) + warp_index();
   const bool padding = row < grouping.rows && choosing.positions[row] == kPadding;
+  const int pair = (row * grouping.experts_per_token) + lane_index();
+  Chooser::prefetch(choosing);
   await_inputs();
-  const int expert = row < grouping.rows ? choose<kPerLane>(choosing, row, grouping.experts_per_token, padding) : -1;
-  group_pairs(grouping, counts, expert, (row * grouping.experts_per_token) + lane_index());
+  Choice choice;
+  if (row < grouping.rows) {
+    if (!padding) {
+      choice = Chooser::choose(choosing, row, grouping.experts_per_token);
+    }
+    if (lane_index() < grouping.experts_per_token) {
+      choosing.choices[pair] = choice.expert;
+      choosing.weights[pair] = choice.weight;
+    }
+  }
+  group_pairs(grouping, counts, choice.expert, pair);
 }
 
 __global__ __launch_bounds__(kMaxThreads) void group_kernel(const Grouping grouping) {
@@ -148,8 +107,18 @@ Launch spread(int wanted, const Grouping& grouping) {
 
 void choose_and_group(Queue& queue, const Choosing& choosing, const Grouping& grouping) {
   const Launch shape = spread(grouping.rows * 32, grouping);
-  return choosing.experts <= 128 ? launch<choose_kernel<4>>(queue, shape, choosing, grouping)
-                                 : launch<choose_kernel<kMaxExperts / 32>>(queue, shape, choosing, grouping);
+  const Routing& routing = choosing.routing;
+  const auto run = [&]<typename Chooser>(Chooser) { launch<choose_kernel<Chooser>>(queue, shape, choosing, grouping); };
+  if (routing == Routing{.renormalize = routing.renormalize} && choosing.bias == nullptr &&
+      choosing.choice_bias == nullptr) {
+    return choosing.experts <= 128 ? run(PlainChooser<4>()) : run(PlainChooser<kMaxExperts / 32>());
+  }
+  // Groups whose number is no power of two leave up to half of the lanes idle.
+  const int per_lane = ceil_div(choosing.experts / routing.groups, 32 / std::bit_ceil<unsigned>(routing.groups));
+  if (per_lane <= 8) {
+    return run(FullChooser<8>());
+  }
+  return per_lane <= 16 ? run(FullChooser<16>()) : run(FullChooser<kMaxExperts / 16>());
 }
 
 void group(Queue& queue, const Grouping& grouping) {

@@ -23,7 +23,9 @@ struct Choosing {
   const float* logits = nullptr;  // [rows][logit_stride]
   int logit_stride = 0;
   int experts = 0;
-  bool renormalize = true;
+  Routing routing;
+  const float* bias = nullptr;  // as in Router
+  const float* choice_bias = nullptr;
   const std::int32_t* positions = nullptr;
   std::int32_t* choices = nullptr;
   float* weights = nullptr;

@@ -45,6 +45,9 @@ class Outputs {
       : gemm_(gemm), memory_(memory), consumer_(consumer) {}
 
   __device__ Destination look_up(const Work& work) const {
+    if constexpr (kGated) {
+      GateAdjuster(gemm_, work.tile.expert).prefetch(work.first_feature + (consumer_ * kSlab) + (2 * lane_index()));
+    }
     const int token = token_of(lane_index() / 16, lane_index() % 16);
     if (token >= work.tile.count) {
       return {-1, 0.0F};
@@ -59,6 +62,9 @@ class Outputs {
     }
     const int first_feature = work.first_feature + (consumer_ * (kGated ? kSlab : 2 * kSlab));
     if constexpr (kGated) {
+      if (!gemm_.gating.is_plain()) {
+        adjust_gates(sums, work.tile.expert, first_feature);
+      }
       activate(sums, destination);
       if (gemm_.output_run > 0) {
         return write_fp8(sums, first_feature, destination.row);
@@ -98,6 +104,24 @@ class Outputs {
           for (int j = 0; j < 4; ++j) {
             sums[j / 2][(half * kSums / 2) + i + (j % 2 * 2) + odd] *= scale;
           }
+        }
+      }
+    }
+  }
+
+  __device__ void adjust_gates(Sums& sums, int expert, int first_feature) const {
+    const GateAdjuster adjuster(gemm_, expert);
+    const int own = first_feature + (2 * lane_index());
+    const std::uint32_t pairs[2] = {adjuster.biases(own), adjuster.biases(own + 1)};
+#pragma unroll
+    for (int i = 0; i < kSums / 2; i += 4) {
+#pragma unroll
+      for (int odd = 0; odd < 2; ++odd) {
+        const std::uint32_t biases = __shfl_sync(kAllLanes, pairs[odd], i + (lane_index() % 4));
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {
+          float* gate = &sums[j / 2][i + (j % 2 * 2) + odd];
+          adjuster.adjust(gate[0], gate[kSums / 2], biases);
         }
       }
     }

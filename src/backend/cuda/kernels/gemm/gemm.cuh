@@ -71,4 +71,39 @@ __device__ void keep_count(const Gemm& gemm) {
 
 __device__ inline float swiglu(float gate, float up) { return __fdividef(gate, 1.0F + __expf(-gate)) * up; }
 
+// Brings an expert's gates and ups to where swiglu() gives Gating's activation, so that all GEMMs need only this one
+// extra step: (up + 1) * gate * sigmoid(slope * gate) is swiglu(slope * gate, (up + 1) / slope).
+class GateAdjuster {
+ public:
+  __device__ GateAdjuster(const Gemm& gemm, int expert) : gemm_(gemm), expert_(expert) {}
+
+  // A feature's pair. Past the last they are zeros, so that those activations stay zero and spoil no FP8 scale.
+  __device__ std::uint32_t biases(int feature) const { return has_biases(feature) ? *address(feature) : 0; }
+
+  // For the start of a tile: the biases are never still in L2 from the previous step.
+  __device__ void prefetch(int feature) const {
+    if (has_biases(feature)) {
+      prefetch_line(address(feature));
+    }
+  }
+
+  __device__ void adjust(float& gate, float& up, std::uint32_t biases) const {
+    const bool clamps = gemm_.gating.limit != 0.0F;
+    const float limit = clamps ? gemm_.gating.limit : INFINITY;
+    const float inverse = clamps ? 1.0F / kClampedSlope : 1.0F;
+    gate = fminf(gate + low_of(biases), limit) * (clamps ? kClampedSlope : 1.0F);
+    up = (fminf(fmaxf(up + high_of(biases), -limit), limit) * inverse) + (clamps ? inverse : 0.0F);
+  }
+
+ private:
+  __device__ bool has_biases(int feature) const { return gemm_.gating.biases != nullptr && feature < gemm_.features; }
+  __device__ const std::uint32_t* address(int feature) const {
+    return reinterpret_cast<const std::uint32_t*>(row_of(gemm_.gating.biases, expert_, gemm_.gating.bias_stride)) +
+           feature;
+  }
+
+  const Gemm& gemm_;
+  int expert_;
+};
+
 }  // namespace moebius::cuda

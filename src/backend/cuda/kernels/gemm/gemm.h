@@ -19,6 +19,15 @@ enum class GemmKind : std::uint8_t {
   kDown,    // in BF16, a matrix stored as [depth][features]. The pair names both the input and the output row.
 };
 
+// What some models do to gate and up before the activation; see ExpertWeights.
+struct Gating {
+  const Bf16* biases = nullptr;
+  int bias_stride = 0;
+  float limit = 0.0F;
+
+  [[nodiscard]] constexpr bool is_plain() const { return biases == nullptr && limit == 0.0F; }
+};
+
 struct Gemm {
   GemmKind kind = GemmKind::kLinear;
   std::array<Matrix, 3> weights;  // of expert 0, and all in one format
@@ -42,6 +51,7 @@ struct Gemm {
   const float* routing_weights = nullptr;  // [pair]
   Groups groups;
   std::uint32_t* expert_counter = nullptr;  // ExpertWeights::counter, which kDown keeps
+  Gating gating;
 };
 
 // Any card, tiles of kThinTokens. For experts, `tiles` is a guess at those in gemm.groups, at most the bound.

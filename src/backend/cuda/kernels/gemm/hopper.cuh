@@ -151,6 +151,9 @@ class Consumer {
     for (int i = 0; i < kLookups; ++i) {
       weights[i] = kKind == GemmKind::kGateUp ? gemm_.routing_weights[rows[i]] : 0.0F;
     }
+    if constexpr (kKind == GemmKind::kGateUp) {
+      GateAdjuster(gemm_, work.tile.expert).prefetch(upper_feature(work));
+    }
     zero(sums_[0]);
     zero(sums_[1]);
     pin(sums_[0]);
@@ -174,6 +177,9 @@ class Consumer {
 
     const int feature = work.first_feature + (index_ * S::kConsumerFeatures);
     if constexpr (kKind == GemmKind::kGateUp) {
+      if (!gemm_.gating.is_plain()) {
+        adjust_gates(work);
+      }
       share(weights);
       sync_warpgroup(index_);
       activate(work.tile.count);
@@ -242,6 +248,20 @@ class Consumer {
       ring_.drain(stage);
     } else if (lane_index() < 2) {
       arrive_in_cluster_block(lane_index(), ring_.drained(stage));
+    }
+  }
+
+  // Of a thread's two in gate-up. The lower one is eight further.
+  __device__ int upper_feature(const Work& work) const {
+    return work.first_feature + (index_ * kSlab) + (thread() / 32 * 16) + (lane_index() / 4);
+  }
+
+  __device__ void adjust_gates(const Work& work) {
+    const GateAdjuster adjuster(gemm_, work.tile.expert);
+    const std::uint32_t biases[2] = {adjuster.biases(upper_feature(work)), adjuster.biases(upper_feature(work) + 8)};
+#pragma unroll
+    for (int i = 0; i < kSums; ++i) {
+      adjuster.adjust(sums_[0][i], sums_[1][i], biases[i % 4 / 2]);
     }
   }
 

@@ -151,8 +151,8 @@ struct Destination {
 };
 
 template <GemmKind kKind, typename T>
-__device__ void write_outputs(const Gemm& gemm, const float* sums, const Destination* destinations, int tokens,
-                              int first_feature, int split) {
+__device__ void write_outputs(const Gemm& gemm, const float* sums, const Destination* destinations,
+                              const TokenTile& tile, int first_feature, int split) {
   constexpr int kVectors = kTileFeatures<kKind, T> / 8;
   const auto total = [&](int token, int vector) {
     Floats sum;
@@ -162,7 +162,7 @@ __device__ void write_outputs(const Gemm& gemm, const float* sums, const Destina
     }
     return sum;
   };
-  for (int i = threadIdx.x; i < tokens * kVectors; i += kThreads) {
+  for (int i = threadIdx.x; i < tile.count * kVectors; i += kThreads) {
     const int token = i / kVectors;
     const int vector = i % kVectors;
     if (first_feature + (vector * 8) >= gemm.features) {
@@ -170,7 +170,14 @@ __device__ void write_outputs(const Gemm& gemm, const float* sums, const Destina
     }
     Floats value = total(token, vector);
     if constexpr (kKind == GemmKind::kGateUp) {
-      const Floats up = total(token, kVectors + vector);
+      Floats up = total(token, kVectors + vector);
+      if (!gemm.gating.is_plain()) {
+        const GateAdjuster adjuster(gemm, tile.expert);
+#pragma unroll
+        for (int j = 0; j < 8; ++j) {
+          adjuster.adjust(value.at[j], up.at[j], adjuster.biases(first_feature + (vector * 8) + j));
+        }
+      }
 #pragma unroll
       for (int j = 0; j < 8; ++j) {
         value.at[j] = swiglu(value.at[j], up.at[j]);
@@ -255,7 +262,7 @@ __global__ __launch_bounds__(kThreads) void gemm_kernel(const __grid_constant__ 
   float* sums = shared_pointer<float>(ring);
   product.store(sums);
   __syncthreads();
-  write_outputs<kKind, T>(gemm, sums, destinations, tile.count, first_feature, blockIdx.z);
+  write_outputs<kKind, T>(gemm, sums, destinations, tile, first_feature, blockIdx.z);
 }
 
 template <GemmKind kKind, typename T, typename Weights>

@@ -175,7 +175,12 @@ __device__ void write_sums(const Gemm& gemm, const typename B::Sums& sums, const
     }
     total *= factor;
     if constexpr (B::kGated) {
-      total = swiglu(total, __shfl_down_sync(kAllLanes, total, kStrip));
+      float up = __shfl_down_sync(kAllLanes, total, kStrip);
+      if (!gemm.gating.is_plain()) {
+        const GateAdjuster adjuster(gemm, tile.expert);
+        adjuster.adjust(total, up, adjuster.biases((blockIdx.x * B::kFeatures) + (lane % kStrip)));
+      }
+      total = swiglu(total, up);
     }
     total *= B::kGated ? __shfl_sync(kAllLanes, scale, token * 4) : scale;
     const int token_row = kLinear ? tile.first + token : __shfl_sync(kAllLanes, row, token * 4);
@@ -225,6 +230,8 @@ __device__ void multiply_tile(const Gemm& gemm, const TokenTile& tile, int split
   if constexpr (!B::kGated) {
     await_inputs();
     release_next_kernel();
+  } else {
+    GateAdjuster(gemm, tile.expert).prefetch((blockIdx.x * B::kFeatures) + (lane_index() % kStrip));
   }
 
   const float scale = B::kGated ? gemm.routing_weights[row] : gemm.scale;

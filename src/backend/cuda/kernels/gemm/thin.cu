@@ -165,7 +165,7 @@ using Patch = std::conditional_t<kKind == GemmKind::kDown, SquarePatch, RowPatch
 // Adds up the warps' sums of sixteen weight rows, which lie at `sums` in each one's patch, and writes them. Lanes
 // 4 * t to 4 * t + 3 bring token t's row and scale.
 template <GemmKind kKind>
-__device__ void write_product(const Gemm& gemm, SharedAddress sums, int first_feature, int tokens, int row,
+__device__ void write_product(const Gemm& gemm, SharedAddress sums, int first_feature, const TokenTile& tile, int row,
                               float scale) {
   float4 total{};
 #pragma unroll
@@ -175,6 +175,12 @@ __device__ void write_product(const Gemm& gemm, SharedAddress sums, int first_fe
       total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
     }
   }
+  if (kKind == GemmKind::kGateUp && !gemm.gating.is_plain()) {
+    const GateAdjuster adjuster(gemm, tile.expert);
+    const std::uint32_t biases = adjuster.biases(first_feature + (lane_index() / 4));
+    adjuster.adjust(total.x, total.z, biases);
+    adjuster.adjust(total.y, total.w, biases);
+  }
 #pragma unroll
   for (int odd = 0; odd < 2; ++odd) {
     const int token = (lane_index() % 4 * 2) + odd;
@@ -183,7 +189,7 @@ __device__ void write_product(const Gemm& gemm, SharedAddress sums, int first_fe
         gemm.output_stride;
     const float token_scale = __shfl_sync(kAllLanes, scale, token * 4);
     const auto write = [&](int feature, float value) {
-      if (token >= tokens || feature >= gemm.features) {
+      if (token >= tile.count || feature >= gemm.features) {
         return;
       }
       if (kKind == GemmKind::kLinear && gemm.float_outputs != nullptr) {
@@ -227,6 +233,8 @@ __device__ void multiply_tile(const Gemm& gemm, const TokenTile& tile) {
   if constexpr (kKind != GemmKind::kGateUp) {
     await_inputs();
     release_next_kernel();
+  } else {
+    GateAdjuster(gemm, tile.expert).prefetch(first_feature);
   }
 
   const float scale = kKind == GemmKind::kGateUp ? gemm.routing_weights[row] : gemm.scale;
@@ -247,7 +255,7 @@ __device__ void multiply_tile(const Gemm& gemm, const TokenTile& tile) {
   }
   __syncthreads();
   for (int m = warp_index(); m < P::kProducts; m += warps) {
-    write_product<kKind>(gemm, shared_base() + (m * 512), first_feature + (m * 16), tile.count, row, scale);
+    write_product<kKind>(gemm, shared_base() + (m * 512), first_feature + (m * 16), tile, row, scale);
   }
 }
 
