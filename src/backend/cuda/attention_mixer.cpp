@@ -10,23 +10,22 @@ namespace {
 template <typename Input>
 void finish_heads(const Linears& linears, const Input* projected, int rows, const AttentionWeights& weights) {
   const AttentionBuffers& buffers = linears.memory().workspace.attention;
-  const bool spans = weights.mixer.norms_span_heads;
+  const Mixer& mixer = weights.mixer;
+  const bool spans = mixer.norms_span_heads;
   const auto part = [&](const Matrix& matrix, const Bf16* bias, const Norm& norm, int first_head, int own_columns) {
-    return RowPart{
-        matrix.rows, bias, spans ? norm : Norm{}, {spans ? first_head * weights.mixer.head_size : 0, own_columns}};
+    return RowPart{matrix.rows, bias, spans ? norm : Norm{}, {spans ? first_head * mixer.head_size : 0, own_columns}};
   };
-  const int queries = weights.output.columns;
-  const int keys = weights.value.rows;
   finish_rows<Input>(
       linears.queue(),
       {.inputs = projected,
-       .input_stride = weights.query.rows + weights.key.rows + keys,
+       .input_stride = weights.query.rows + weights.key.rows + weights.value.rows,
        .outputs = buffers.qkv,
-       .output_stride = queries + (2 * keys),
+       .output_stride = qkv_width(mixer),
        .rows = rows,
-       .parts = {part(weights.query, weights.query_bias, weights.query_norm, weights.first_query_head, queries),
-                 part(weights.key, weights.key_bias, weights.key_norm, weights.first_kv_head, keys),
-                 part(weights.value, weights.value_bias, {}, 0, keys)}});
+       .parts = {
+           part(weights.query, weights.query_bias, weights.query_norm, weights.first_query_head, mixer.query_width()),
+           part(weights.key, weights.key_bias, weights.key_norm, weights.first_kv_head, mixer.key_width()),
+           part(weights.value, weights.value_bias, {}, 0, mixer.value_width())}});
 }
 
 // Fills AttentionBuffers::qkv with the rank's own heads, short of the norms that take one head at a time.
@@ -49,33 +48,46 @@ void project_heads(const Linears& linears, const Bf16* inputs, int rows, const A
 
 }  // namespace
 
+Attention describe_attention(const AttentionWeights& weights, const KvLayer& kv, const Batch& batch,
+                             const Workspace& workspace) {
+  const Mixer& mixer = weights.mixer;
+  return {.qkv = workspace.attention.qkv,
+          .outputs = workspace.attention.attended,
+          .query_heads = mixer.query_heads,
+          .kv_heads = mixer.kv_heads,
+          .head_size = mixer.head_size,
+          .query_norm = mixer.norms_span_heads ? Norm{} : weights.query_norm,
+          .key_norm = mixer.norms_span_heads ? Norm{} : weights.key_norm,
+          .rope_frequencies = weights.rope_frequencies,
+          .scale_log2 = mixer.scale * std::numbers::log2e_v<float>,
+          .kv = kv,
+          .batch = batch,
+          .counter = workspace.tile_counter,
+          .key_offsets = weights.key_offsets(),
+          .value_size = mixer.value_size,
+          .rope_size = mixer.rope.size,
+          .rope_gain = mixer.rope.gain,
+          .value_scale = mixer.value_scale,
+          .sinks = weights.sinks,
+          .window = mixer.window,
+          .gated = mixer.gated};
+}
+
 Branch run_attention(const Linears& linears, const Bf16* inputs, const AttentionWeights& weights, const KvLayer& kv,
                      const Batch& batch) {
-  const AttentionBuffers& buffers = linears.memory().workspace.attention;
-  linears.memory().check_own({inputs, weights.query.start(), weights.key.start(), weights.value.start(),
-                              weights.output.start(), kv.pages, kv.page_table, kv.given_scales, batch.positions,
-                              batch.slots, weights.query_bias, weights.key_bias, weights.value_bias,
-                              weights.output_bias});
+  const RankMemory& memory = linears.memory();
+  const AttentionBuffers& buffers = memory.workspace.attention;
+  const Mixer& mixer = weights.mixer;
+  memory.check_own({inputs, weights.query.start(), weights.key.start(), weights.value.start(), weights.output.start(),
+                    kv.pages, kv.page_table, kv.given_scales, batch.positions, batch.slots, batch.read_states,
+                    batch.written_states, weights.query_bias, weights.key_bias, weights.value_bias, weights.output_bias,
+                    weights.sinks});
   linears.check_rows(batch.rows);
-  const Attention attention{.qkv = buffers.qkv,
-                            .outputs = buffers.attended,
-                            .query_heads = weights.output.columns / weights.mixer.head_size,
-                            .kv_heads = weights.value.rows / weights.mixer.head_size,
-                            .head_size = weights.mixer.head_size,
-                            .query_norm = weights.mixer.norms_span_heads ? Norm{} : weights.query_norm,
-                            .key_norm = weights.mixer.norms_span_heads ? Norm{} : weights.key_norm,
-                            .rope_frequencies = weights.rope_frequencies,
-                            .scale_log2 = weights.mixer.scale * std::numbers::log2e_v<float>,
-                            .kv = kv,
-                            .batch = batch,
-                            .counter = linears.memory().workspace.tile_counter,
-                            .key_offsets = weights.key_offsets()};
+  check(mixer.window == 0 || kv.format == KvFormat::kBf16, "a window's states are in BF16");
   project_heads(linears, inputs, batch.rows, weights);
-  attend(linears.queue(), attention, buffers.partials);
-  const std::size_t qkv_width =
-      std::size_t{1} * (attention.query_heads + (2 * attention.kv_heads)) * attention.head_size;
-  return linears.project_output(attention.outputs, batch.rows, weights.output, {buffers.qkv, batch.rows * qkv_width},
-                                weights.output_bias);
+  attend(linears.queue(), describe_attention(weights, kv, batch, memory.workspace), buffers.partials);
+  return linears.project_output(buffers.attended, batch.rows, weights.output,
+                                {buffers.qkv, std::size_t{1} * batch.rows * qkv_width(mixer)}, weights.output_bias);
 }
 
 }  // namespace moebius::cuda

@@ -7,6 +7,8 @@
 
 namespace moebius::cuda {
 
+constexpr int qkv_width(const Mixer& mixer) { return mixer.query_width() + mixer.key_width() + mixer.value_width(); }
+
 struct AttentionBuffers {
   float* all_heads = nullptr;  // what is projected where norms span heads, of which qkv gets the rank's own
   Bf16* qkv = nullptr;         // later, the output projection's FP8 inputs

@@ -21,6 +21,18 @@ __device__ void mask_scores(float (&scores)[kCount], int last_of_upper, int last
   }
 }
 
+// The same for keys before the `first`.
+template <int kCount>
+__device__ void mask_earlier_scores(float (&scores)[kCount], int first_of_upper, int first_of_lower) {
+  const int column = lane_index() % 4 * 2;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    if ((i / 4 * 8) + (i % 2) < (i / 2 % 2 == 0 ? first_of_upper : first_of_lower) - column) {
+      scores[i] = -INFINITY;
+    }
+  }
+}
+
 // Sixteen columns of weights, as the left operand of the product with the values.
 __device__ inline uint4 pack_weights(const float* w) {
   return {pack_pair(w[0], w[1]), pack_pair(w[2], w[3]), pack_pair(w[4], w[5]), pack_pair(w[6], w[7])};
@@ -73,8 +85,8 @@ struct Flash {
 };
 
 // The same with both products, through mma().
-template <int kHead>
-class WarpAttention : public Flash<kHead> {
+template <int kHead, int kValue = kHead>
+class WarpAttention : public Flash<kValue> {
  public:
   template <int kTileRows>
   __device__ void load_queries(SharedAddress tile, int first_row) {
@@ -87,7 +99,8 @@ class WarpAttention : public Flash<kHead> {
 
   // `tile` has kKeys rows of keys, then as many of values. Hidden values must be finite.
   template <int kKeys>
-  __device__ void attend(SharedAddress tile, float scale, int last_of_upper, int last_of_lower) {
+  __device__ void attend(SharedAddress tile, float scale, int last_of_upper, int last_of_lower, int first_of_upper = 0,
+                         int first_of_lower = 0) {
     const int lane = lane_index();
     float scores[kKeys / 2];
     zero(scores);
@@ -105,13 +118,16 @@ class WarpAttention : public Flash<kHead> {
     if (min(last_of_upper, last_of_lower) < kKeys - 1) {
       mask_scores(scores, last_of_upper, last_of_lower);
     }
+    if (max(first_of_upper, first_of_lower) > 0) {
+      mask_earlier_scores(scores, first_of_upper, first_of_lower);
+    }
     this->soften(scores, scale);
     this->rescale();
 #pragma unroll
     for (int key = 0; key < kKeys; key += 16) {
       const uint4 weights = pack_weights(scores + (key / 2));
 #pragma unroll
-      for (int n = 0; n < kHead / 16; ++n) {
+      for (int n = 0; n < kValue / 16; ++n) {
         const uint4 values = load_matrices_transposed(tile_step<2 * kKeys>(first_values, key, 2 * n));
         mma(this->outputs + (n * 8), weights, values.x, values.y);
         mma(this->outputs + (n * 8) + 4, weights, values.z, values.w);

@@ -51,6 +51,10 @@ __device__ inline void copy_word_async(SharedAddress target, const void* source,
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(target), "l"(source), "r"(read ? 4 : 0) : "memory");
 }
 
+__device__ inline void copy_half_async(SharedAddress target, const void* source, bool read) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(target), "l"(source), "r"(read ? 8 : 0) : "memory");
+}
+
 // The same as copy_async for a stream that should not push everything else out of L2. Some versions of ptxas after 13.0
 // miscompile this hint (IST-DASLab/marlin#44), so it is left out of code that a user's driver may compile.
 __device__ inline void copy_async_once(SharedAddress target, const void* source, bool read) {

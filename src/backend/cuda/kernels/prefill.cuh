@@ -1,11 +1,11 @@
-// What both prefill kernels share: a block's tile of queries, and how tiles move between global and shared memory.
+// What the prefill kernels share: a block's tile of queries, and how tiles move between global and shared memory.
 //
 // A tile's lines are (token, query head) pairs of one chunk and one KV head, so that the head's whole group shares each
 // tile of keys and values.
 #pragma once
 
 #include "backend/cuda/kernels/flash.cuh"
-#include "backend/cuda/kernels/fp8_cache.cuh"
+#include "backend/cuda/kernels/heads.cuh"
 
 namespace moebius::cuda {
 
@@ -19,8 +19,9 @@ inline int prefill_tiles(const Attention& attention) {
   return ((lines / kQueryLines) + batch.chunk_count) * attention.kv_heads;
 }
 
-template <int kHead>
+template <typename H>
 class QueryTile {
+  static constexpr int kHead = H::kValue;
   static constexpr int kVectors = kHead / 8;
 
  public:
@@ -56,12 +57,20 @@ class QueryTile {
   __device__ int position(int line) const { return first_position_ + (packed(line) / group_); }
   __device__ int keys() const { return position(kQueryLines - 1) + 1; }
   __device__ int earlier_keys() const { return first_position_; }  // than the chunk's
+  __device__ int kv_head() const { return kv_head_; }
+  __device__ int first_row() const { return first_row_; }  // of the chunk
+  __device__ int page_of(int key) const { return table_[key / kPageTokens]; }
 
   template <int kThreads>
   __device__ void fetch_queries(SharedAddress tile, int thread) const {
-    for (int line = thread / kVectors; line < kQueryLines; line += kThreads / kVectors) {
-      copy_async(tile + tile_offset<kQueryLines>(line, thread % kVectors),
-                 projected_head<kHead>(attention_, row(line), head(line)) + (thread % kVectors * 8));
+    constexpr int kAcross = H::kKey == H::kValue ? kVectors : 8;
+    for (int line = thread / kAcross; line < kQueryLines; line += kThreads / kAcross) {
+#pragma unroll
+      for (int first = 0; first < H::kKey / 8; first += kAcross) {
+        const int vector = first + (thread % kAcross);
+        copy_async(tile + tile_offset<kQueryLines>(line, vector),
+                   projected_head<H>(attention_, row(line), head(line)) + (vector * 8));
+      }
     }
   }
 
@@ -93,7 +102,7 @@ class QueryTile {
     const SharedAddress target = tile + tile_offset<kTileRows>(line, thread % kVectors);
 #pragma unroll
     for (int key = 0; key < kKeys; key += kLineStep) {
-      const Bf16* source = cached_head<kHead>(attention_, pages.ids[key / kPageTokens], kv_head_) +
+      const Bf16* source = cached_head<H>(attention_, pages.ids[key / kPageTokens], kv_head_) +
                            (((values ? kPageTokens : 0) + (key % kPageTokens)) * kHead) + (thread * 8);
       copy_async(target + (key * 128), source, key < remaining);
     }
@@ -111,20 +120,29 @@ class QueryTile {
     const SharedAddress target = tile + tile_offset<kKeys>(line, thread % kVectors);
 #pragma unroll
     for (int key = 0; key < kKeys; key += kLineStep) {
-      copy_async(target + (key * 128), projected_head<kHead>(attention_, own_row + key, head) + (thread % kVectors * 8),
+      copy_async(target + (key * 128), projected_head<H>(attention_, own_row + key, head) + (thread % kVectors * 8),
                  key < remaining);
     }
   }
 
   __device__ const std::byte* fp8_block(int page) const {
-    return cached_block<kHead, KvFormat::kFp8>(attention_, page, kv_head_);
+    return cached_block<H, KvFormat::kFp8>(attention_, page, kv_head_);
   }
 
   // Writes a warp's 16 lines, by way of the same lines of a tile like the queries'.
   __device__ void write(Flash<kHead>& flash, SharedAddress tile, int first_line) const {
     const int lane = lane_index();
     flash.finish();
-    const float scales[2] = {__frcp_rn(flash.sums[0]), __frcp_rn(flash.sums[1])};
+    float scales[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if constexpr (H::kVaried) {
+        const float sink = sink_of(attention_, head(first_line + (lane / 4) + (half * 8)));
+        scales[half] = attention_.value_scale * __frcp_rn(flash.sums[half] + fast_exp2(sink - flash.highest[half]));
+      } else {
+        scales[half] = __frcp_rn(flash.sums[half]);
+      }
+    }
 #pragma unroll
     for (int i = 0; i < kHead / 2; i += 2) {
       const int half = i / 2 % 2;
@@ -133,6 +151,9 @@ class QueryTile {
           pack_pair(flash.outputs[i] * scales[half], flash.outputs[i + 1] * scales[half]);
     }
     __syncwarp();
+    if (H::kVaried && attention_.gated) {
+      apply_gates(tile, first_line + (lane / kVectors), lane % kVectors);
+    }
     for (int line = first_line + (lane / kVectors); line < min(first_line + 16, lines_); line += 32 / kVectors) {
       store_vector(row_of(attention_.outputs, (row(line) * attention_.query_heads) + head(line), kHead),
                    lane % kVectors, *shared_pointer<uint4>(tile + tile_offset<kQueryLines>(line, lane % kVectors)));
@@ -140,6 +161,21 @@ class QueryTile {
   }
 
  private:
+  // To the vectors that this lane goes on to store. All gates are asked for before the first is needed.
+  __device__ void apply_gates(SharedAddress tile, int first_line, int vector) const {
+    constexpr int kLineStep = 32 / kVectors;
+    uint4 gates[16 / kLineStep];
+#pragma unroll
+    for (int i = 0; i < 16; i += kLineStep) {
+      gates[i / kLineStep] = load_gate<H>(attention_, row(first_line + i), head(first_line + i), vector);
+    }
+#pragma unroll
+    for (int i = 0; i < 16; i += kLineStep) {
+      uint4& output = *shared_pointer<uint4>(tile + tile_offset<kQueryLines>(first_line + i, vector));
+      output = apply_gate(Floats::of(output), gates[i / kLineStep]).packed();
+    }
+  }
+
   __device__ int packed(int line) const { return first_line_ + min(line, lines_ - 1); }
   __device__ int row(int line) const { return first_row_ + (packed(line) / group_); }
   __device__ int head(int line) const { return (kv_head_ * group_) + (packed(line) % group_); }
@@ -152,101 +188,6 @@ class QueryTile {
   int lines_;
   int first_position_;
   const std::int32_t* table_;
-};
-
-// A warp's way from an FP8 cache to a tile: it copies the keys, or the values, of kKeys tokens to a buffer of its own,
-// reads them from there, and widens them to BF16 with their scales. The products are then those of a BF16 cache.
-template <int kHead, int kKeys>
-class Widener {
-  static constexpr int kVectors = kHead / 16;
-  static constexpr int kOwnVectors = kVectors * kKeys / 32;
-  static constexpr int kScales = kKeys * kHead;
-
- public:
-  using Pages = QueryTile<kHead>::template Pages<kKeys>;
-  static constexpr int kBytes = kScales + 128;
-
-  __device__ Widener(const QueryTile<kHead>& tile, bool values, SharedAddress buffer)
-      : tile_(tile), first_line_(values ? kPageTokens : 0), buffer_(buffer) {}
-
-  __device__ void fetch(const Pages& pages) const {
-    const int lane = lane_index();
-    const SharedAddress target = buffer_ + code_offset<kHead>(lane / kVectors, lane % kVectors);
-#pragma unroll
-    for (int key = 0; key < kKeys; key += kPageTokens) {
-      const std::byte* source = tile_.fp8_block(pages.ids[key / kPageTokens]) + (lane * 16);
-      asm("" : "+l"(source));  // or each copy gets its own 64-bit sums
-#pragma unroll
-      for (int line = 0; line < kPageTokens; line += 32 / kVectors) {
-        copy_async(code_step<kHead>(target, key + line, 0), source + ((first_line_ + line) * kHead));
-      }
-      if (lane < kPageTokens / 8) {
-        copy_async(buffer_ + kScales + (key * 2) + (lane * 16), source + kv_scales_offset(kHead) + (first_line_ * 2));
-      }
-    }
-  }
-
-  // A lane's part of one line.
-  struct Codes {
-    uint4 vectors[kOwnVectors];
-    float scale;
-  };
-
-  // Once the warp's copies have landed. The buffer is then free. Slots past the last key get a scale of zero.
-  __device__ Codes read(int first_key) const {
-    SharedAddress source = buffer_ + code_offset<kHead>(own_key(), first_vector());
-    asm volatile("" : "+r"(source));  // or every step's address keeps a register for good
-    Codes codes;
-    __syncwarp();
-#pragma unroll
-    for (int i = 0; i < kOwnVectors; ++i) {
-      codes.vectors[i] = *shared_pointer<uint4>(code_step<kHead>(source, 0, i));
-    }
-    const Bf16 scale = shared_pointer<Bf16>(buffer_ + kScales)[own_key()];
-    codes.scale = first_key + own_key() < tile_.keys() ? to_float(scale) : 0.0F;
-    __syncwarp();
-    return codes;
-  }
-
-  template <int kTileRows>
-  __device__ static void widen(const Codes& codes, SharedAddress tile, int first_row) {
-    constexpr float kLargestScale = 128.0F;  // whose factor is still finite
-    const SharedAddress target = tile + tile_offset<kTileRows>(first_row + own_key(), 2 * first_vector());
-    const auto vector_at = [&](int i) -> uint4& { return *shared_pointer<uint4>(tile_step<kTileRows>(target, 0, i)); };
-    const __nv_bfloat162 factor = __float2bfloat162_rn(fminf(codes.scale, kLargestScale) * 0x1p120F);
-#pragma unroll
-    for (int i = 0; i < kOwnVectors; ++i) {
-      vector_at(2 * i) = widen(codes.vectors[i].x, codes.vectors[i].y, factor);
-      vector_at((2 * i) + 1) = widen(codes.vectors[i].z, codes.vectors[i].w, factor);
-    }
-    if (!(codes.scale <= kLargestScale)) {
-#pragma unroll 1
-      for (int i = 0; i < 2 * kOwnVectors; ++i) {
-        Floats scaled;
-        scaled.add(Floats::of(vector_at(i)), codes.scale / kLargestScale);
-        vector_at(i) = scaled.packed();
-      }
-    }
-  }
-
- private:
-  __device__ static int own_key() { return lane_index() % kKeys; }
-  __device__ static int first_vector() { return lane_index() / kKeys * kOwnVectors; }
-
-  // E4M3's bits, put in the same places of a BF16, stand for 2^-120 times as much. Its NaN stands for a number.
-  __device__ static uint4 widen(std::uint32_t low, std::uint32_t high, __nv_bfloat162 factor) {
-    const auto times_factor = [&](std::uint32_t spread) {
-      const std::uint32_t bits = (spread << 4U) & 0x87F087F0U;
-      const __nv_bfloat162 product = __hmul2(reinterpret_cast<const __nv_bfloat162&>(bits), factor);
-      return reinterpret_cast<const std::uint32_t&>(product);
-    };
-    return {times_factor(spread_bytes<0, 1>(low)), times_factor(spread_bytes<2, 3>(low)),
-            times_factor(spread_bytes<0, 1>(high)), times_factor(spread_bytes<2, 3>(high))};
-  }
-
-  const QueryTile<kHead>& tile_;
-  int first_line_;
-  SharedAddress buffer_;
 };
 
 }  // namespace moebius::cuda

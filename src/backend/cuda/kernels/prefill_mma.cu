@@ -1,5 +1,6 @@
-// The portable prefill attention: eight warps of 16 query lines, over double-buffered tiles of keys and values.
-#include "backend/cuda/kernels/prefill.cuh"
+// The portable prefill attention for plain heads: eight warps of 16 query lines, over double-buffered tiles of keys and
+// values.
+#include "backend/cuda/kernels/prefill_widener.cuh"
 
 namespace moebius::cuda {
 namespace {
@@ -11,10 +12,11 @@ template <int kHead>
 constexpr int kTileBytes = kQueryLines * kHead * 2;  // the queries, or a stage of keys and values
 static_assert(kQueryLines == 2 * kKeys);
 
-template <int kHead, KvFormat kFormat>
+template <typename H, KvFormat kFormat>
 __global__ __launch_bounds__(kThreads) void prefill_kernel(const __grid_constant__ Attention attention) {
+  constexpr int kHead = H::kKey;
   release_next_kernel();
-  const QueryTile<kHead> tile(attention, blockIdx.x, gridDim.x);
+  const QueryTile<H> tile(attention, blockIdx.x, gridDim.x);
   await_inputs();
   if (tile.empty()) {
     return;
@@ -26,7 +28,7 @@ __global__ __launch_bounds__(kThreads) void prefill_kernel(const __grid_constant
   // Half of the block copies keys, and half values.
   const bool values = threadIdx.x >= kThreads / 2;
   const int own_key = warp_index() * kPageTokens % kKeys;
-  using PageWidener = Widener<kHead, kPageTokens>;
+  using PageWidener = Widener<H, kPageTokens>;
   const PageWidener widener(tile, values, queries + (2 * kTileBytes<kHead>)+(warp_index() * PageWidener::kBytes));
   const auto fetch = [&](int key) {
     if (key < tile.keys() && kWidens) {
@@ -64,9 +66,11 @@ __global__ __launch_bounds__(kThreads) void prefill_kernel(const __grid_constant
 }  // namespace
 
 void attend_prefill_mma(Queue& queue, const Attention& attention) {
-  specialize(attention, [&]<int kHead, KvFormat kFormat>() {
-    launch<prefill_kernel<kHead, kFormat>>(
-        queue, {prefill_tiles(attention), kThreads, (3 * kTileBytes<kHead>)+kSharedSlack}, attention);
+  specialize(attention, true, [&]<typename H, KvFormat kFormat>() {
+    if constexpr (!H::kVaried) {
+      launch<prefill_kernel<H, kFormat>>(
+          queue, {prefill_tiles(attention), kThreads, (3 * kTileBytes<H::kKey>)+kSharedSlack}, attention);
+    }
   });
 }
 

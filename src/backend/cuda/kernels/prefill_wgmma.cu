@@ -4,7 +4,7 @@
 // A block stays and claims tile after tile of queries, so that it fetches the next while it finishes the last.
 #include <algorithm>
 
-#include "backend/cuda/kernels/prefill.cuh"
+#include "backend/cuda/kernels/prefill_widener.cuh"
 #include "backend/cuda/kernels/wgmma.cuh"
 
 namespace moebius::cuda {
@@ -15,9 +15,9 @@ constexpr int kKeys = 128;
 constexpr int kStages = 2;
 
 // The queries, a ring of keys, a ring of values, the outputs, the barriers of the first three, and two tiles' numbers.
-template <int kHead>
+template <typename H>
 struct Shared {
-  static constexpr int kTileBytes = kKeys * kHead * 2;
+  static constexpr int kTileBytes = kKeys * H::kKey * 2;
   static constexpr int kKeyRing = kTileBytes;
   static constexpr int kValueRing = kKeyRing + (kStages * kTileBytes);
   static constexpr int kOutputs = kValueRing + (kStages * kTileBytes);
@@ -26,7 +26,7 @@ struct Shared {
   static constexpr int kAnnounced = kClaimed + 4;                          // to the consumers, with the queries
   static constexpr int kWideners = round_up(kAnnounced + 4, 128);  // each producer warp's, for keys and for values
   static constexpr int bytes(KvFormat format) {
-    return kWideners + (format == KvFormat::kFp8 ? 8 * Widener<kHead, kKeys / 4>::kBytes : 0) + kSharedSlack;
+    return kWideners + (format == KvFormat::kFp8 ? 8 * Widener<H, kKeys / 4>::kBytes : 0) + kSharedSlack;
   }
   static_assert(kKeys == kQueryLines);
 };
@@ -41,10 +41,10 @@ struct Rings {
   Ring<1> queries;
 };
 
-template <int kHead>
+template <typename H>
 __device__ void announce(int number, SharedAddress base, Ring<1>& queries) {
   if (threadIdx.x == 0) {
-    *shared_pointer<int>(base + Shared<kHead>::kAnnounced) = number;
+    *shared_pointer<int>(base + Shared<H>::kAnnounced) = number;
     queries.filled(0).arrive();
   }
   queries.filled(0).arrive_after_copies();
@@ -52,10 +52,10 @@ __device__ void announce(int number, SharedAddress base, Ring<1>& queries) {
 }
 
 // Keys run one tile ahead of values, as the consumers use them.
-template <int kHead>
-__device__ void produce(const QueryTile<kHead>& tile, int number, SharedAddress base, Rings& rings) {
-  using S = Shared<kHead>;
-  using Pages = typename QueryTile<kHead>::template Pages<kKeys>;
+template <typename H>
+__device__ void produce(const QueryTile<H>& tile, int number, SharedAddress base, Rings& rings) {
+  using S = Shared<H>;
+  using Pages = typename QueryTile<H>::template Pages<kKeys>;
   const auto fetch = [&](Ring<kStages>& ring, const Pages& pages, bool values) {
     ring.await_drained();
     tile.template fetch_cached<kWarpgroup, kKeys>(
@@ -67,7 +67,7 @@ __device__ void produce(const QueryTile<kHead>& tile, int number, SharedAddress 
   fetch(rings.keys, pages, false);
   rings.queries.await_drained();
   tile.template fetch_queries<kWarpgroup>(base, threadIdx.x);
-  announce<kHead>(number, base, rings.queries);
+  announce<H>(number, base, rings.queries);
   for (int key = kKeys; key < tile.keys(); key += kKeys) {
     const Pages next = tile.template look_up<kKeys>(key);
     fetch(rings.values, pages, true);
@@ -79,11 +79,11 @@ __device__ void produce(const QueryTile<kHead>& tile, int number, SharedAddress 
 
 // The same for FP8. Widening takes time from the consumers, so only tiles with keys from before the chunk are widened,
 // and each one's bytes are on their way while the one before it is.
-template <int kHead>
-__device__ void produce_widened(const QueryTile<kHead>& tile, int number, SharedAddress base, Rings& rings) {
-  using S = Shared<kHead>;
+template <typename H>
+__device__ void produce_widened(const QueryTile<H>& tile, int number, SharedAddress base, Rings& rings) {
+  using S = Shared<H>;
   constexpr int kOwnKeys = kKeys / 4;
-  using WarpWidener = Widener<kHead, kOwnKeys>;
+  using WarpWidener = Widener<H, kOwnKeys>;
   const int own_key = warp_index() * kOwnKeys;
   const auto widener_of = [&](bool values) {
     return WarpWidener(tile, values, base + S::kWideners + (((2 * warp_index()) + values) * WarpWidener::kBytes));
@@ -125,17 +125,17 @@ __device__ void produce_widened(const QueryTile<kHead>& tile, int number, Shared
     if (key == 0) {
       rings.queries.await_drained();
       tile.template fetch_queries<kWarpgroup>(base, threadIdx.x);
-      announce<kHead>(number, base, rings.queries);
+      announce<H>(number, base, rings.queries);
     }
     fill(rings.values, key, true);
   }
 }
 
-template <int kHead, KvFormat kFormat>
+template <typename H, KvFormat kFormat>
 __device__ void produce_all(const Attention& attention, int tiles, SharedAddress base, Rings rings) {
-  int* claimed = shared_pointer<int>(base + Shared<kHead>::kClaimed);
+  int* claimed = shared_pointer<int>(base + Shared<H>::kClaimed);
   for (int number = blockIdx.x; number < tiles; number = *claimed) {
-    if (const QueryTile<kHead> tile(attention, number, tiles); !tile.empty()) {
+    if (const QueryTile<H> tile(attention, number, tiles); !tile.empty()) {
       if constexpr (kFormat == KvFormat::kFp8) {
         produce_widened(tile, number, base, rings);
       } else {
@@ -150,20 +150,20 @@ __device__ void produce_all(const Attention& attention, int tiles, SharedAddress
     sync_warpgroup(0);
   }
   rings.queries.await_drained();
-  announce<kHead>(tiles, base, rings.queries);
+  announce<H>(tiles, base, rings.queries);
   commit_copies();
   await_copies<0>();
 }
 
-template <int kHead>
-__device__ void consume(const QueryTile<kHead>& tile, SharedAddress base, Rings& rings, int index, float scale) {
-  using S = Shared<kHead>;
+template <typename H>
+__device__ void consume(const QueryTile<H>& tile, SharedAddress base, Rings& rings, int index, float scale) {
+  using S = Shared<H>;
   const int first_line = (index * 64) + (warp_index() % 4 * 16);
   const int earliest = tile.position(index * 64);
   const int upper = tile.position(first_line + (lane_index() / 4));
   const int lower = tile.position(first_line + (lane_index() / 4) + 8);
   const int keys = tile.keys();
-  Flash<kHead> flash;
+  Flash<H::kValue> flash;
   float scores[kKeys / 2];
   zero(scores);
   uint4 weights[kKeys / 16];
@@ -175,7 +175,7 @@ __device__ void consume(const QueryTile<kHead>& tile, SharedAddress base, Rings&
     fence_async_proxy();
     begin_wgmmas();
 #pragma unroll
-    for (int k = 0; k < kHead; k += 16) {
+    for (int k = 0; k < H::kKey; k += 16) {
       const int offset = ((k / 64 * kSlabBytes) + (k % 64 * 2)) / 16;
       wgmma<kKeys>(scores, queries + offset, tile_keys + offset, k > 0);
     }
@@ -242,12 +242,12 @@ __device__ void consume(const QueryTile<kHead>& tile, SharedAddress base, Rings&
 
 #endif
 
-template <int kHead, KvFormat kFormat>
+template <typename H, KvFormat kFormat>
 __global__ __launch_bounds__(kThreads, 1) void prefill_kernel(const __grid_constant__ Attention attention, int tiles) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   release_next_kernel();
   const SharedAddress base = shared_base();
-  const SharedAddress barriers = base + Shared<kHead>::kBarriers;
+  const SharedAddress barriers = base + Shared<H>::kBarriers;
   Rings rings{{barriers}, {barriers + Ring<kStages>::kBytes}, {barriers + (2 * Ring<kStages>::kBytes)}};
   if (threadIdx.x == 0) {
     rings.keys.init(kWarpgroup, 8);
@@ -258,16 +258,16 @@ __global__ __launch_bounds__(kThreads, 1) void prefill_kernel(const __grid_const
   await_inputs();
   if (const int group = warpgroup_index(); group == 0) {
     shrink_registers<kFormat == KvFormat::kFp8 ? 88 : 72>();
-    produce_all<kHead, kFormat>(attention, tiles, base, rings);
+    produce_all<H, kFormat>(attention, tiles, base, rings);
   } else {
     grow_registers<kFormat == KvFormat::kFp8 ? 208 : 216>();
     for (;; rings.queries.advance()) {
       rings.queries.await_filled();
-      const int number = __shfl_sync(kAllLanes, *shared_pointer<int>(base + Shared<kHead>::kAnnounced), 0);
+      const int number = __shfl_sync(kAllLanes, *shared_pointer<int>(base + Shared<H>::kAnnounced), 0);
       if (number == tiles) {
         break;
       }
-      consume(QueryTile<kHead>(attention, number, tiles), base, rings, group - 1, attention.scale_log2);
+      consume(QueryTile<H>(attention, number, tiles), base, rings, group - 1, attention.scale_log2);
     }
   }
 #else
@@ -279,9 +279,11 @@ __global__ __launch_bounds__(kThreads, 1) void prefill_kernel(const __grid_const
 
 void attend_prefill_wgmma(Queue& queue, const Attention& attention) {
   const int tiles = prefill_tiles(attention);
-  specialize(attention, [&]<int kHead, KvFormat kFormat>() {
-    launch<prefill_kernel<kHead, kFormat>>(
-        queue, {std::min(tiles, queue.multiprocessors()), kThreads, Shared<kHead>::bytes(kFormat)}, attention, tiles);
+  specialize(attention, attention.has_plain_product(), [&]<typename H, KvFormat kFormat>() {
+    if constexpr (!H::kVaried || H::kKey == 64) {
+      launch<prefill_kernel<H, kFormat>>(
+          queue, {std::min(tiles, queue.multiprocessors()), kThreads, Shared<H>::bytes(kFormat)}, attention, tiles);
+    }
   });
 }
 
