@@ -1,6 +1,7 @@
 // What sets one family's attention apart from another's: head sizes, partial RoPE, gates, sinks and windows.
 #include <algorithm>
 #include <cmath>
+#include <random>
 
 #include "device/test_mixer.h"
 
@@ -227,7 +228,19 @@ TEST_P(OpsAttentionKinds, SinksInALongContext) {
 TEST_P(OpsAttentionKinds, UnevenHeads) {
   run({.query_heads = 5, .kv_heads = 1, .head_size = 192, .rope_size = 64});
   run({.query_heads = 9, .kv_heads = 3});
-  run({.query_heads = 20, .kv_heads = 1});
+}
+// Kernels may differ above eight query heads for each KV head.
+TEST_P(OpsAttentionKinds, LargeGroups) {
+  const Script script = prompts_then_decodes({70, 3}, 1);
+  for (const int head_size : {64, 128, 256}) {
+    run({.query_heads = head_size == 256 ? 16 : 12,
+         .kv_heads = 1,
+         .head_size = head_size,
+         .rope_size = 48,
+         .gated = true,
+         .sinks = true},
+        script);
+  }
 }
 TEST_P(OpsAttentionKinds, SharedPages) { run({.head_size = 128, .rope_size = 64}, forking_script()); }
 
@@ -264,6 +277,27 @@ TEST_P(OpsAttentionKinds, WindowsOfManyPages) {
       {{.chunks = {{0, 410}}}, {.chunks = {{0, 50}}}, {.decodes = {{0}}}});
 }
 
+TEST_P(OpsAttentionKinds, RandomMixtures) {
+  std::mt19937 generator(1);
+  const auto below = [&](int end) { return static_cast<int>(generator() % end); };
+  for (int i = 0; i < 8; ++i) {
+    const int head_size = 64 * (1 + (i % 4));
+    const int kv_heads = 1 + below(2);
+    SCOPED_TRACE(i);
+    run({.query_heads = kv_heads * (1 + below(3)),
+         .kv_heads = kv_heads,
+         .head_size = head_size,
+         .rope_size = 16 * (1 + below(head_size / 16)),
+         .head_norms = below(2) == 0,
+         .biases = below(2) == 0,
+         .gated = head_size != 192 && below(2) == 0,
+         .sinks = below(2) == 0,
+         .window = i < 4 ? 1 + below(70) : 0,
+         .value_scale = below(2) == 0 ? 1.0F : 0.5F},
+        forking_script());
+  }
+}
+
 TEST_P(OpsAttentionKinds, RealShapes) {
   const int hidden = on_cpu() ? 64 : 1024;
   const Script script = prompts_then_decodes({on_cpu() ? 150 : 5000, 40}, 2);
@@ -282,6 +316,12 @@ TEST_P(OpsAttentionKinds, RealShapes) {
         script);
   }
 }
+
+// The CUDA back end refuses these.
+class OpsAttentionOnCpu : public OpsAttentionKinds {};
+INSTANTIATE_TEST_SUITE_P(, OpsAttentionOnCpu, testing::Values(BackendKind::kCpu), testing::PrintToStringParamName());
+
+TEST_P(OpsAttentionOnCpu, MoreThan16QueryHeadsForAKvHead) { run({.query_heads = 20, .kv_heads = 1}); }
 
 }  // namespace
 }  // namespace moebius

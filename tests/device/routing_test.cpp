@@ -219,6 +219,7 @@ TEST_P(OpsRouteKinds, ChoiceBias) {
 TEST_P(OpsRouteKinds, GroupsByTheirBestTwo) {
   run({256, 8, {.sigmoid = true, .groups = 8, .chosen_groups = 4}, false, true});
   run({15, 6, {.sigmoid = true, .groups = 5, .chosen_groups = 2}, false, true});
+  run({510, 8, {.sigmoid = true, .groups = 17, .chosen_groups = 4}, false, true});
   run({kMaxExperts, 10, {.sigmoid = true, .groups = kMaxExpertGroups, .chosen_groups = 3}});
 }
 TEST_P(OpsRouteKinds, GroupsByTheirBest) { run({160, 6, {.renormalize = false, .groups = 8, .chosen_groups = 3}}); }
