@@ -116,6 +116,10 @@ Mark decode_together(Engine& engine, std::optional<Layout> layout, const Load& l
                     load.requests, load.prompt_tokens, last_step));
   };
   std::vector<Request> requests = make_requests(engine, load, max_tokens);
+  if (const int states = capacity.total_states(layout.value_or(Layout::kEp)); states > 0 && load.requests > states) {
+    throw Error(std::format("{} requests cannot decode together: {} has states for {}; raise --state-cache-size",
+                            load.requests, name(layout.value_or(Layout::kEp)), states));
+  }
   if (std::int64_t{load.requests} * ceil_div(load.prompt_tokens + last_step, kPageTokens) >
       capacity.total_pages(layout.value_or(Layout::kEp))) {
     throw too_small();

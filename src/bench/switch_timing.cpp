@@ -37,6 +37,7 @@ std::array<SwitchTiming, 2> time_switches(RankGroup& ranks, int requests, double
   capacity.tp_step_tokens = capacity.tp_pages * kPageTokens;
   Scheduler scheduler(capacity, Layout::kTp, prefix_cache);
   requests = std::min({requests, capacity.slots, static_cast<int>(occupancy * capacity.tp_pages)});
+  requests = capacity.has_states() ? std::min(requests, capacity.tp_states) : requests;
   if (requests > 0) {
     admit_requests(scheduler, capacity, requests, occupancy);
   }

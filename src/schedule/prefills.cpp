@@ -11,6 +11,12 @@ Prefills::Prefills(StepBuilder& step, PageTables& tables) : step_(step), tables_
   }
 }
 
+bool Prefills::is_full(int passed_over) const {
+  return step_.is_full() && std::ranges::none_of(lenders_, [&](const Lender& lender) {
+           return passed_over < lender.sequence->lendable_rows;
+         });
+}
+
 void Prefills::begin(Sequence& sequence) {
   const int rows = sequence.ready_rows() - sequence.cached;
   sequence.lendable_rows = rows / kRowsPerLoan;

@@ -28,7 +28,9 @@ class Prefills {
     return loan_for(sequence, owner, position).has_value();
   }
   [[nodiscard]] bool has_lender() const { return !lenders_.empty(); }
-  [[nodiscard]] bool is_full() const { return step_.is_full() && !has_lender(); }
+  // Whether to look no further, after passing over so many waiting requests since the tokens ran out. It is one for
+  // each row left to lend, so that a deep queue costs little where loans are too small to matter.
+  [[nodiscard]] bool is_full(int passed_over) const;
 
   // These two plan what fits of an admitted sequence. Something must fit of one that begins.
   void begin(Sequence& sequence);

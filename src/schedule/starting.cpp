@@ -39,12 +39,13 @@ void Scheduler::plan_prefills(StepBuilder& step) {
   };
 
   std::optional<Admission> admission;
+  int passed_over = 0;
   // A preempted request's last token is in the table of a slot that it no longer has, so the host must see it first.
   for (auto next = waiting_.begin();
        next != waiting_.end() && !(*next)->awaits_token() && std::ssize(running_) < capacity_.slots;) {
     Sequence& sequence = **next;
     go_on_through(sequence.precedence);
-    if (prefills.is_full()) {
+    if (prefills.is_full(passed_over)) {
       break;
     }
     if (stands_aside(sequence)) {
@@ -66,6 +67,7 @@ void Scheduler::plan_prefills(StepBuilder& step) {
       continue;
     }
     admission->reserve(sequence, *place);
+    passed_over += step.is_full() ? 1 : 0;
     if (StateTables* states = tables_.states(); states != nullptr && place->leader != nullptr) {
       states->points(place->leader->slot).add(place->shared_pages);
     }
