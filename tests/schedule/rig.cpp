@@ -220,7 +220,7 @@ void Rig::audit_turn(RequestId id, const Segment& segment) {
       return;
     }
     const bool could_start =
-        passed.starts == 0 && !passed.mask_seed && !(shares_ && std::ssize(passed.prompt) > kPageTokens);
+        passed.starts == 0 && !passed.mask_seed && (!shares_ || std::ssize(passed.prompt) <= kPageTokens);
     if (could_start && std::pair(passed.priority, other) < std::pair(started.priority, id)) {
       check(is_short, "requests start by priority, and then first come, first served");
       ++loans_;
