@@ -72,6 +72,7 @@ TEST_P(EngineStates, ThePolicyCalibratesAndLeavesATpThatHasTooFew) {
   Engine engine(make_backend({.ranks = 2}), models_with_states()[1], options);
   ASSERT_EQ(engine.status().states_total, 3);
   std::vector<Request> requests;
+  requests.reserve(6);
   for (int index = 0; index < 6; ++index) {
     requests.push_back(seeded_request(index, 4, 12));
   }
