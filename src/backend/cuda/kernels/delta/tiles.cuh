@@ -1,0 +1,92 @@
+// A chunk as tiles, of which the first and the last may hang over its ends, and the summaries of its segments.
+#pragma once
+
+#include "backend/cuda/kernels/delta/head.cuh"
+#include "backend/cuda/kernels/mma.cuh"
+
+namespace moebius::cuda::delta {
+
+static_assert(kPageTokens == 16, "a tile's tokens are one side of a square");
+
+struct TiledChunk {
+  __device__ TiledChunk(const Batch& batch, int index)
+      : first_row(batch.chunks[index].first_row),
+        rows(batch.chunks[index].rows),
+        lead(batch.positions[first_row] % kPageTokens) {}
+
+  __device__ int tiles() const { return delta_tiles(lead, rows); }
+  __device__ int row_at(int tile, int token) const { return first_row - lead + (tile * kPageTokens) + token; }
+  __device__ int last_row() const { return first_row + rows - 1; }
+  __device__ bool has(int row) const { return static_cast<unsigned>(row - first_row) < static_cast<unsigned>(rows); }
+
+  int first_row;
+  int rows;
+  int lead;  // the first tile's tokens before it
+};
+
+// One vector of a convolution's inputs, which before the chunk come from the state that it reads.
+class ConvolutionInputs {
+ public:
+  __device__ ConvolutionInputs(const DeltaRule& rule, const TiledChunk& chunk, int part, int head, int vector)
+      : chunk_(chunk), stride_(rule.stride), column_(projected(rule, part, head) + (vector * 8)) {
+    const State* read = read_state(rule, chunk.first_row, head);
+    past_ = read != nullptr ? &read->inputs[part][0][vector] : nullptr;
+  }
+
+  // Null for zeros.
+  __device__ const uint4* at(int row) const {
+    if (chunk_.has(row)) {
+      return reinterpret_cast<const uint4*>(row_of(column_, row, stride_));
+    }
+    const int past = row - chunk_.first_row + kPastInputs;
+    return past_ != nullptr && past >= 0 && past < kPastInputs ? past_ + (past * kVectors) : nullptr;
+  }
+
+ private:
+  TiledChunk chunk_;
+  int stride_;
+  const Bf16* column_;
+  const uint4* past_;
+};
+
+// In the first row. The key follows it.
+__device__ inline Bf16* queries_of(const DeltaRule& rule, int head) {
+  return rule.buffers.queries_keys + (key_head_of(rule, head) * 2 * kDeltaHeadSize);
+}
+
+// sums += left * right, for squares. `right` is as load_matrices_transposed gives it when a lane names row lane % 16
+// and vector lane / 16.
+__device__ inline void multiply(Floats& sums, uint4 left, uint4 right) {
+  mma(sums.at, left, right.x, right.y);
+  mma(sums.at + 4, left, right.z, right.w);
+}
+
+// sums += left * right', where `right` is as load_matrices gives it for the same addresses, or is a left operand.
+__device__ inline void multiply_transposed(Floats& sums, uint4 left, uint4 right) {
+  multiply(sums, left, {right.x, right.z, right.y, right.w});
+}
+
+// A square in twice the precision of BF16, as the sum of two operands.
+struct SplitSquare {
+  uint4 high;
+  uint4 low;
+
+  __device__ static SplitSquare of(Floats square) {
+    const uint4 high = square.packed();
+    square.add(Floats::of(high), -1.0F);
+    return {high, square.packed()};
+  }
+};
+
+// A slow head's map is nearly the identity, and in BF16 alone would be wrong in the same way segment after segment.
+struct Summary {
+  Squares state;                         // the sum, and then the state that the segment starts from
+  uint4 map[kSquares][kSquares][2][32];  // SplitSquare's two, as right operands
+};
+static_assert(sizeof(Summary) == 2 * kDeltaMatrixBytes);
+
+__device__ inline Summary* summary_of(const DeltaRule& rule, int segment, int head) {
+  return reinterpret_cast<Summary*>(rule.buffers.summaries) + (segment * rule.value_heads) + head;
+}
+
+}  // namespace moebius::cuda::delta
