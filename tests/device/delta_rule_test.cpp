@@ -196,6 +196,21 @@ TEST_P(OpsDeltaRule, SomeOfTheHeads) {
 }
 // Decays multiply to far less than FP32 can hold within a page, in all heads but the first.
 TEST_P(OpsDeltaRule, FastDecay) { run({.value_heads = 3, .log_rate = 5.5F}, prompts_then_decodes({80}, 1)); }
+// Nothing is forgotten, so errors have the whole prompt to add up in.
+TEST_P(OpsDeltaRule, SlowDecay) {
+  run({.log_rate = -12.0F}, Script(on_cpu() ? 2 : 8, {.chunks = {{0, on_cpu() ? 700 : 4000}}}));
+}
+// Few heads and long chunks, which a back end may cut up. They start inside a page, and overwrite what they read.
+TEST_P(OpsDeltaRule, SnapshotsInLongChunks) {
+  run({.value_heads = 1, .log_rate = -2.0F},
+      {{.chunks = {{0, 15}, {1, 30}}},
+       {.chunks = {{2, 5}, {.request = 0, .tokens = 900, .snapshots = true}, {1, 500}, {3, 33}}},
+       {.decodes = {{0}, {1}, {2}, {3}},
+        .chunks = {{.request = 4, .tokens = 4, .fork_of = 0, .fork_at = 16},
+                   {.request = 5, .tokens = 4, .fork_of = 0, .fork_at = 464},
+                   {.request = 6, .tokens = 800, .fork_of = 0, .fork_at = 912}}},
+       {.decodes = {{6}, {.request = 7, .fork_of = 0, .fork_at = 912}}}});
+}
 
 TEST_P(OpsDeltaRule, QuantizedProjections) {
   for (const Format& format : {kFp8InputFormats[0], kFp8Formats[0], kInt4Formats[0], kFp4Formats[1]}) {

@@ -24,10 +24,6 @@ __global__ __launch_bounds__(kSquares * 32, 2) void decode_kernel(const __grid_c
   const int head = blockIdx.x % rule.value_heads;
   const int written_state = rule.batch.written_states[row];
   const State* read = read_state(rule, row, head);
-  if (rule.batch.positions[row] == kPadding) {
-    await_inputs();
-    return;
-  }
   State* written = state_of(rule, written_state, head);
 
   // Half a warp takes each convolution, and the third warp all else. Halves with nothing to do repeat their neighbour.
@@ -61,6 +57,9 @@ __global__ __launch_bounds__(kSquares * 32, 2) void decode_kernel(const __grid_c
   }
   const Bf16* input = row_of(projected(rule, part, head), row, rule.stride);
   await_inputs();
+  if (written_state < 0) {  // padding
+    return;
+  }
 
   if (warp <= 2) {
     inputs[kPastInputs] = load_vector(input, vector);

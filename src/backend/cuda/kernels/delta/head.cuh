@@ -4,7 +4,6 @@
 #include <numbers>
 
 #include "backend/cuda/kernels/delta/delta.h"
-#include "backend/cuda/kernels/gemm/gemm.cuh"
 #include "backend/cuda/kernels/reduce.cuh"
 
 namespace moebius::cuda::delta {
@@ -49,12 +48,11 @@ __device__ inline State* state_of(const DeltaRule& rule, int state, int head) {
 // That a decode row or a chunk starts from, or null.
 __device__ inline const State* read_state(const DeltaRule& rule, int first_row, int head) {
   const int state = rule.batch.read_states[first_row];
-  return rule.batch.positions[first_row] > 0 ? state_of(rule, state, head) : nullptr;
+  // In this form neither load waits for the other.
+  return min(rule.batch.positions[first_row] - 1, state) >= 0 ? state_of(rule, state, head) : nullptr;
 }
 
-__device__ inline int key_head_of(const DeltaRule& rule, int head) {
-  return head / (rule.value_heads / rule.key_heads);
-}
+__device__ inline int key_head_of(const DeltaRule& rule, int head) { return head * rule.key_heads / rule.value_heads; }
 
 // A value head's first, within the part.
 __device__ inline int first_channel(const DeltaRule& rule, int part, int head) {
@@ -63,8 +61,12 @@ __device__ inline int first_channel(const DeltaRule& rule, int part, int head) {
 
 // In the first row.
 __device__ inline const Bf16* projected(const DeltaRule& rule, int part, int head) {
-  const int heads_before = (min(part, kValue) * rule.key_heads) + (part == kGate ? rule.value_heads : 0);
+  const int heads_before = part == kGate ? (2 * rule.key_heads) + rule.value_heads : part * rule.key_heads;
   return rule.buffers.projected + (heads_before * kDeltaHeadSize) + first_channel(rule, part, head);
+}
+
+__device__ inline float sigmoid(float x) {
+  return __fdividef(1.0F, 1.0F + fast_exp2(-std::numbers::log2e_v<float> * x));
 }
 
 // The convolution and SiLU of one vector of a head.
@@ -89,7 +91,7 @@ class Convolution {
       for (int tap = 0; tap < kDeltaTaps; ++tap) {
         sum += taps.at[(i % 2 * kDeltaTaps) + tap] * inputs[tap].at[i];
       }
-      outputs.at[i] = swiglu(sum, 1.0F);
+      outputs.at[i] = sum * sigmoid(sum);
     }
     return outputs;
   }
@@ -117,7 +119,7 @@ class Strengths {
  public:
   Strengths() = default;
   __device__ Strengths(const DeltaRule& rule, int head)
-      : rate_(-std::numbers::log2e_v<float> * expf(rule.decay_rates[head])), bias_(rule.decay_biases[head]) {}
+      : log_rate_(rule.decay_rates[head]), bias_(rule.decay_biases[head]) {}
 
   struct OfToken {
     float beta = 0.0F;
@@ -130,12 +132,12 @@ class Strengths {
     const Bf16* logits = row_of(rule.buffers.projected, row, rule.stride) + head;
     const float beta = low_of(logits[rule.beta_column].bits);
     const float x = low_of(logits[rule.decay_column].bits) + bias_;
-    return {__fdividef(1.0F, 1.0F + __expf(-beta)),
-            fmaxf(rate_ * (fmaxf(x, 0.0F) + log1pf(__expf(-fabsf(x)))), kLeast)};
+    const float softplus = fmaxf(x, 0.0F) + log1pf(__expf(-fabsf(x)));
+    return {sigmoid(beta), fmaxf(-std::numbers::log2e_v<float> * __expf(log_rate_) * softplus, kLeast)};
   }
 
  private:
-  float rate_;
+  float log_rate_;
   float bias_;
 };
 
@@ -144,7 +146,8 @@ __device__ inline uint4 gated_norm(const Norm& norm, Floats output, float square
   const float inverse = rsqrtf((squares / kDeltaHeadSize) + norm.epsilon);
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
-    output.at[i] = swiglu(Floats::of(gates).at[i], output.at[i] * inverse * (Floats::of(weights).at[i] + norm.offset));
+    const float gate = Floats::of(gates).at[i];
+    output.at[i] *= inverse * (Floats::of(weights).at[i] + norm.offset) * gate * sigmoid(gate);
   }
   return output.packed();
 }

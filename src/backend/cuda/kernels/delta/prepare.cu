@@ -37,17 +37,28 @@ __device__ void convolve_tile(const DeltaRule& rule, const TiledChunk& chunk, in
   const int vector = lane_index() % kVectors;
   const SharedAddress mine = lines + (lane_index() * 16);
   const auto line = [&](int index) { return shared_pointer<uint4>(mine + (index * kLineBytes)); };
-  const ConvolutionInputs sources(rule, chunk, part, head, vector);
+  const Bf16* column = projected(rule, part, head) + (vector * 8);
 #pragma unroll
   for (int i = 0; i < kPastInputs + kPageTokens; ++i) {
-    const uint4* source = sources.at(first_row + i - kPastInputs);
-    copy_async(mine + (i * kLineBytes), source, source != nullptr);
+    const int row = first_row + i - kPastInputs;
+    copy_async(mine + (i * kLineBytes), row_of(column, row, rule.stride), chunk.has(row));
   }
   commit_copies();
   const Convolution convolution(rule, part, head, vector);
   Bf16* target = part == kValue ? outputs_of(rule, head) : queries_of(rule, head) + (part * kDeltaHeadSize);
   const int stride = (part == kValue ? rule.value_heads : 2 * rule.key_heads) * kDeltaHeadSize;
+  // Lines before the chunk are zeros so far. The second tile has some if the first is short.
+  const int oldest_line = chunk.first_row - first_row;
+  const State* read = oldest_line > -kPastInputs ? read_state(rule, chunk.first_row, head) : nullptr;
   await_copies<0>();
+  if (read != nullptr) {
+#pragma unroll
+    for (int i = 0; i < kPastInputs; ++i) {
+      if (const uint4 past = read->inputs[part][i][vector]; oldest_line + i >= 0) {
+        *line(oldest_line + i) = past;
+      }
+    }
+  }
 
   Floats inputs[kDeltaTaps] = {{}, Floats::of(*line(0)), Floats::of(*line(1)), Floats::of(*line(2))};
 #pragma unroll 4
@@ -80,8 +91,8 @@ __device__ const Products& multiply_keys(SharedAddress lines) {
 #pragma unroll
   for (int square = 0; square < kSquares; ++square) {
     const uint4 key = load_matrices(mine + ((kSquares + square) * 32));
-    multiply_transposed(keys, key, key);
-    multiply_transposed(queries, load_matrices(mine + (square * 32)), key);
+    multiply(keys, key, other_side(key));
+    multiply(queries, load_matrices(mine + (square * 32)), other_side(key));
   }
   __syncwarp();
   Products& products = *shared_pointer<Products>(lines);

@@ -19,13 +19,14 @@ __device__ void finish_tile(const DeltaRule& rule, const TiledChunk& chunk, int 
   const Floats halves[2] = {Floats::load(line, copied_vector(0)), Floats::load(line, copied_vector(1))};
   const float squares = reduce_lanes<8>(halves[0].sum_of_squares() + halves[1].sum_of_squares(), Sum{});
   const int row = chunk.row_at(tile, copied_token());
+  if (chunk.has(row)) {
+    Bf16* target = row_of(outputs_of(rule, head), row, rule.value_heads * kDeltaHeadSize);
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const uint4 gates = *shared_pointer<uint4>(stage + (kGate * kPartBytes) +
-                                               tile_offset<kPageTokens>(copied_token(), copied_vector(half)));
-    const uint4 result = gated_norm(rule.norm, halves[half], squares, norm_weights[half], gates);
-    if (chunk.has(row)) {
-      store_vector(row_of(outputs_of(rule, head), row, rule.value_heads * kDeltaHeadSize), copied_vector(half), result);
+    for (int half = 0; half < 2; ++half) {
+      const uint4 gates = *shared_pointer<uint4>(stage + (kGate * kPartBytes) +
+                                                 tile_offset<kPageTokens>(copied_token(), copied_vector(half)));
+      store_vector(target, copied_vector(half),
+                   gated_norm(rule.norm, halves[half], squares, norm_weights[half], gates));
     }
   }
 }
@@ -37,12 +38,15 @@ __device__ void keep_inputs(const DeltaRule& rule, const TiledChunk& chunk, int 
   if (part >= kGate) {
     return;
   }
-  const ConvolutionInputs sources(rule, chunk, part, head, vector);
-  uint4 inputs[kPastInputs];
+  const State* read = read_state(rule, chunk.first_row, head);
+  uint4 inputs[kPastInputs] = {};
 #pragma unroll
   for (int i = 0; i < kPastInputs; ++i) {
-    const uint4* source = sources.at(row + 1 - kPastInputs + i);
-    inputs[i] = source != nullptr ? *source : uint4{};
+    if (const int source = row + 1 - kPastInputs + i; source >= chunk.first_row) {
+      inputs[i] = load_vector(row_of(projected(rule, part, head), source, rule.stride), vector);
+    } else if (read != nullptr) {
+      inputs[i] = read->inputs[part][source - chunk.first_row + kPastInputs][vector];
+    }
   }
   State* written = state_of(rule, rule.batch.written_states[row], head);
 #pragma unroll

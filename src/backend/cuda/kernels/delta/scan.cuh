@@ -12,6 +12,8 @@ inline constexpr int kWarpSquares = 2;
 inline constexpr int kScanThreads = kSquares / kWarpSquares * 32;
 inline constexpr int kScanStages = 4;
 
+inline constexpr int kTokenVectors = sizeof(DeltaToken) / 16;
+
 // A stage is a tile of each Part, and then the tile's DeltaTokens.
 inline constexpr int kPartBytes = kPageTokens * kDeltaHeadSize * 2;
 inline constexpr int kTokensOffset = (kGate + 1) * kPartBytes;
@@ -30,7 +32,15 @@ class Scanner {
  public:
   // Without `values`, they count as zeros.
   __device__ Scanner(const DeltaRule& rule, const TiledChunk& chunk, int head, Range tiles, bool values = true)
-      : rule_(rule), chunk_(chunk), head_(head), tiles_(tiles), values_(values), queries_(queries_of(rule, head)) {
+      : rule_(rule),
+        chunk_(chunk),
+        tiles_(tiles),
+        has_values_(values),
+        queries_(queries_of(rule, head) + (copied_vector(0) * 8)),
+        values_(outputs_of(rule, head) + (copied_vector(0) * 8)),
+        gates_(projected(rule, kGate, head) + (copied_vector(0) * 8)),
+        tokens_(reinterpret_cast<const uint4*>(row_of(rule.buffers.tokens, head, rule.batch.rows)) + copied_vector(0)) {
+#pragma unroll 1
     for (int i = 0; i < kScanStages - 1; ++i) {
       fetch(tiles.first + i);
     }
@@ -63,27 +73,33 @@ class Scanner {
   __device__ int advance(int tile, WarpSquares& outputs) {
     fetch(tile + kScanStages - 1);
     const SharedAddress stage = stage_of(tile);
-    const SharedAddress mine = stage + tile_offset<kPageTokens>(lane_index() % 16, lane_index() / 16);
-    const auto square_at = [&](int part, int column) {
-      return tile_step<kPageTokens>(mine, 0, 2 * column) + (part * kPartBytes);
+    const int lane = lane_index();
+    // Read plainly, a square of tokens is then its transpose as a right operand; read transposed, as a left one.
+    const SharedAddress across = stage + tile_offset<kPageTokens>((lane % 8) + (lane / 16 * 8), lane / 8 % 2);
+    const SharedAddress down = stage + tile_offset<kPageTokens>(lane % 16, lane / 16);
+    const auto square_at = [&](SharedAddress first, int part, int column) {
+      return tile_step<kPageTokens>(first, 0, 2 * column) + (part * kPartBytes);
     };
+    const auto* tokens = shared_pointer<const DeltaToken>(stage + kTokensOffset);
+    const DeltaToken& last = tokens[min(chunk_.last_row() - chunk_.row_at(tile, 0), kPageTokens - 1)];
+    const float decay = last.decay_before;
+
     WarpSquares recalled;
 #pragma unroll
     for (int column = 0; column < kSquares; ++column) {
-      const uint4 keys = load_matrices(square_at(kKey, column));
-      const uint4 queries = kOutputs ? load_matrices(square_at(kQuery, column)) : uint4{};
+      const uint4 keys = load_matrices(square_at(across, kKey, column));
+      const uint4 queries = kOutputs ? load_matrices(square_at(across, kQuery, column)) : uint4{};
 #pragma unroll
       for (int i = 0; i < kWarpSquares; ++i) {
         const uint4 rounded = matrix_[column][i].packed();
-        multiply_transposed(recalled[i], rounded, keys);
+        matrix_[column][i] = scaled(matrix_[column][i], decay);
+        multiply(recalled[i], rounded, keys);
         if constexpr (kOutputs) {
-          multiply_transposed(outputs[i], rounded, queries);
+          multiply(outputs[i], rounded, queries);
         }
       }
     }
 
-    const auto* tokens = shared_pointer<const DeltaToken>(stage + kTokensOffset);
-    const DeltaToken& last = tokens[min(chunk_.last_row() - chunk_.row_at(tile, 0), kPageTokens - 1)];
     Floats before;
     Floats after;
 #pragma unroll
@@ -91,15 +107,14 @@ class Scanner {
       before.at[i] = tokens[square_column(i)].decay_before;
       after.at[i] = tokens[square_column(i)].decay_after;
     }
-    const SharedAddress columns =
-        stage + kTokensOffset + (lane_index() % 16 * sizeof(DeltaToken)) + (lane_index() / 16 * 16);
+    const SharedAddress columns = stage + kTokensOffset + (lane % 16 * sizeof(DeltaToken)) + (lane / 16 * 16);
     const uint4 solution = load_matrices_transposed(columns + offsetof(DeltaToken, solution));
     const uint4 attention = kOutputs ? load_matrices_transposed(columns + offsetof(DeltaToken, attention)) : uint4{};
     uint4 written[kWarpSquares];
 #pragma unroll
     for (int i = 0; i < kWarpSquares; ++i) {
-      const uint4 values = load_matrices_transposed(square_at(kValue, (warp_index() * kWarpSquares) + i));
-      Floats errors = Floats::of({values.x, values.z, values.y, values.w});
+      Floats errors =
+          Floats::of(load_matrices_transposed(square_at(across, kValue, (warp_index() * kWarpSquares) + i)));
       errors.add(recalled[i].times(before, 1.0F), -1.0F);
       Floats corrections;
       multiply(corrections, errors.packed(), solution);
@@ -110,13 +125,11 @@ class Scanner {
       }
     }
 
-    const float decay = last.decay_before;
 #pragma unroll
     for (int column = 0; column < kSquares; ++column) {
-      const uint4 keys = load_matrices_transposed(square_at(kKey, column));
+      const uint4 keys = load_matrices_transposed(square_at(down, kKey, column));
 #pragma unroll
       for (int i = 0; i < kWarpSquares; ++i) {
-        matrix_[column][i] = scaled(matrix_[column][i], decay);
         multiply(matrix_[column][i], written[i], keys);
       }
     }
@@ -130,24 +143,21 @@ class Scanner {
       const int row = chunk_.row_at(tile, copied_token());
       const bool inside = chunk_.has(row);
       const SharedAddress stage = stage_of(tile);
+      const SharedAddress target = stage + tile_offset<kPageTokens>(copied_token(), copied_vector(0));
       const auto copy = [&](int part, const Bf16* source, bool read) {
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          copy_async(stage + (part * kPartBytes) + tile_offset<kPageTokens>(copied_token(), copied_vector(half)),
-                     source + (copied_vector(half) * 8), read);
-        }
+        copy_async(target + (part * kPartBytes), source, read);
+        copy_async(tile_step<kPageTokens>(target, 0, 8) + (part * kPartBytes), source + (kDeltaHeadSize / 2), read);
       };
       const Bf16* query = row_of(queries_, row, rule_.key_heads * 2 * kDeltaHeadSize);
       copy(kKey, query + kDeltaHeadSize, inside);
-      copy(kValue, row_of(outputs_of(rule_, head_), row, rule_.value_heads * kDeltaHeadSize), inside && values_);
+      copy(kValue, row_of(values_, row, rule_.value_heads * kDeltaHeadSize), inside && has_values_);
       if constexpr (kOutputs) {
         copy(kQuery, query, inside);
-        copy(kGate, row_of(projected(rule_, kGate, head_), row, rule_.stride), inside);
+        copy(kGate, row_of(gates_, row, rule_.stride), inside);
       }
-      if (const int offset = copied_vector(0) * 16; offset < sizeof(DeltaToken)) {
-        const DeltaToken* token = row_of(rule_.buffers.tokens, head_, rule_.batch.rows) + row;
-        copy_async(stage + kTokensOffset + (copied_token() * sizeof(DeltaToken)) + offset,
-                   reinterpret_cast<const std::byte*>(token) + offset, inside);
+      if (copied_vector(0) < kTokenVectors) {
+        copy_async(stage + kTokensOffset + (((copied_token() * kTokenVectors) + copied_vector(0)) * 16),
+                   row_of(tokens_, row, kTokenVectors), inside);
       }
     }
     commit_copies();
@@ -155,10 +165,13 @@ class Scanner {
 
   const DeltaRule& rule_;
   TiledChunk chunk_;
-  int head_;
   Range tiles_;
-  bool values_;
+  bool has_values_;
+  // The thread's first vector in the first row.
   const Bf16* queries_;
+  const Bf16* values_;
+  const Bf16* gates_;
+  const uint4* tokens_;
   WarpSquares matrix_[kSquares];
 };
 

@@ -24,31 +24,6 @@ struct TiledChunk {
   int lead;  // the first tile's tokens before it
 };
 
-// One vector of a convolution's inputs, which before the chunk come from the state that it reads.
-class ConvolutionInputs {
- public:
-  __device__ ConvolutionInputs(const DeltaRule& rule, const TiledChunk& chunk, int part, int head, int vector)
-      : chunk_(chunk), stride_(rule.stride), column_(projected(rule, part, head) + (vector * 8)) {
-    const State* read = read_state(rule, chunk.first_row, head);
-    past_ = read != nullptr ? &read->inputs[part][0][vector] : nullptr;
-  }
-
-  // Null for zeros.
-  __device__ const uint4* at(int row) const {
-    if (chunk_.has(row)) {
-      return reinterpret_cast<const uint4*>(row_of(column_, row, stride_));
-    }
-    const int past = row - chunk_.first_row + kPastInputs;
-    return past_ != nullptr && past >= 0 && past < kPastInputs ? past_ + (past * kVectors) : nullptr;
-  }
-
- private:
-  TiledChunk chunk_;
-  int stride_;
-  const Bf16* column_;
-  const uint4* past_;
-};
-
 // In the first row. The key follows it.
 __device__ inline Bf16* queries_of(const DeltaRule& rule, int head) {
   return rule.buffers.queries_keys + (key_head_of(rule, head) * 2 * kDeltaHeadSize);
@@ -61,10 +36,9 @@ __device__ inline void multiply(Floats& sums, uint4 left, uint4 right) {
   mma(sums.at + 4, left, right.z, right.w);
 }
 
-// sums += left * right', where `right` is as load_matrices gives it for the same addresses, or is a left operand.
-__device__ inline void multiply_transposed(Floats& sums, uint4 left, uint4 right) {
-  multiply(sums, left, {right.x, right.z, right.y, right.w});
-}
+// For a square as a left operand, and its transpose as a right one. It costs moves, so loops should load what they
+// need.
+__device__ inline uint4 other_side(uint4 square) { return {square.x, square.z, square.y, square.w}; }
 
 // A square in twice the precision of BF16, as the sum of two operands.
 struct SplitSquare {
