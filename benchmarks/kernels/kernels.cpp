@@ -12,6 +12,7 @@
 
 #include "attention.h"
 #include "backend/cuda/gemm_rules.h"
+#include "delta.h"
 #include "rank.h"
 #include "routing.h"
 #include "sum.h"
@@ -224,6 +225,7 @@ int main(int argc, char** argv) {
       {"biased-experts", [&] { time_biased_experts(format); }},
       {"attention", time_plain_attention},
       {"heads", time_varied_attention},
+      {"delta", time_all_delta},
       {"routing", time_all_routing},
       {"sampling", time_sampling},
       {"linear", [&] { time_all_linears(format); }}};

@@ -65,6 +65,7 @@ __device__ inline const Bf16* projected(const DeltaRule& rule, int part, int hea
   return rule.buffers.projected + (heads_before * kDeltaHeadSize) + first_channel(rule, part, head);
 }
 
+// fast_sigmoid without its care for tiny powers, which would be a tenth of the work here.
 __device__ inline float sigmoid(float x) {
   return __fdividef(1.0F, 1.0F + fast_exp2(-std::numbers::log2e_v<float> * x));
 }
