@@ -30,6 +30,7 @@ RequestRecord::~RequestRecord() {
 void RequestRecord::enter_queue(const GenerationRequest& parsed, int running) {
   const std::vector<Request>& requests = parsed.requests;
   grammar_bytes_ = parsed.constraint ? static_cast<std::int64_t>(parsed.constraint->estimate.held_bytes) : 0;
+  kept_bytes_ = static_cast<std::int64_t>(parsed.kept_bytes / requests.size());
   std::vector<Choice> choices(requests.size());
   std::int64_t prompt_tokens = 0;
   for (std::size_t i = 0; i < requests.size(); ++i) {
@@ -37,7 +38,8 @@ void RequestRecord::enter_queue(const GenerationRequest& parsed, int running) {
     const ChoiceName name = parsed.names.empty() ? ChoiceName() : parsed.names[i];
     names_.push_back({name.given.empty() ? id_ : name.given, name.suffix});
   }
-  queue_.enter(running, static_cast<int>(requests.size()), prompt_tokens, grammar_bytes_ * std::ssize(requests));
+  queue_.enter(running, static_cast<int>(requests.size()), prompt_tokens, grammar_bytes_ * std::ssize(requests),
+               kept_bytes_ * std::ssize(requests));
   choices_ = std::move(choices);
   entered_ = true;
 }
@@ -101,7 +103,7 @@ std::string RequestRecord::log_line(const HttpOutcome& outcome) const {
 
 void RequestRecord::leave_queue(Choice& choice) {
   if (choice.counted.exchange(false)) {
-    queue_.leave(1, choice.prompt_tokens, grammar_bytes_);
+    queue_.leave(1, choice.prompt_tokens, grammar_bytes_, kept_bytes_);
   }
 }
 

@@ -53,6 +53,7 @@ class RequestRecord final : public GenerationObserver {
   std::vector<AbortRegistry::Name> names_;  // of the choices, until the ticket takes them
   std::vector<Choice> choices_;
   std::int64_t grammar_bytes_ = 0;     // of each choice
+  std::int64_t kept_bytes_ = 0;        // likewise
   std::atomic<bool> entered_ = false;  // once it is set, `choices_` keeps its size
   std::atomic<double> first_token_seconds_ = 0.0;
   std::atomic<Finish> worst_finish_ = Finish::kStop;

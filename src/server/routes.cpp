@@ -1,5 +1,6 @@
 #include "server/routes.h"
 
+#include <algorithm>
 #include <array>
 #include <charconv>
 #include <string>
@@ -14,6 +15,7 @@
 #include "frontend/openai/tokenize.h"
 #include "frontend/responses/input.h"
 #include "frontend/responses/request.h"
+#include "frontend/responses/retrieval.h"
 #include "frontend/sglang/request.h"
 #include "server/admin/layout_control.h"
 #include "server/admin/trainer_control.h"
@@ -119,9 +121,20 @@ void post_response_tokens(const Call& call) {
                                          call.access.key_in(call.head)));
 }
 
-template <auto word>
-void with_stored_response(const Call& call) {
-  reply(call, word(call.service.responses, path_after("/v1/responses/", call), call.access.key_in(call.head)));
+void get_response(const Call& call) {
+  const std::string id = path_after("/v1/responses/", call);
+  reply(call, stored_response_json(call.service.responses, id, call.access.key_in(call.head), call.input));
+}
+
+void get_input_items(const Call& call) {
+  const std::string rest = path_after("/v1/responses/", call);
+  const std::string id = rest.substr(0, rest.rfind('/'));
+  reply(call, input_items_json(call.service.responses, id, call.access.key_in(call.head), call.input));
+}
+
+void delete_response(const Call& call) {
+  const std::string id = path_after("/v1/responses/", call);
+  reply(call, delete_response_json(call.service.responses, id, call.access.key_in(call.head)));
 }
 
 // Spares the tokenizer a request whose client gave up while it waited for a thread.
@@ -137,8 +150,9 @@ bool matches(std::string_view pattern, std::string_view path) {
   if (open == std::string_view::npos) {
     return pattern == path;
   }
-  return path.size() > open && path.starts_with(pattern.substr(0, open)) &&
-         (pattern.ends_with("{name}") || path.find('/', open) == std::string_view::npos);
+  const std::string_view ending = pattern.substr(pattern.find('}') + 1);
+  return path.size() > open + ending.size() && path.starts_with(pattern.substr(0, open)) &&
+         (pattern.ends_with("{name}") || path.substr(std::min(path.find('/', open), path.size())) == ending);
 }
 
 using enum Audience;
@@ -159,8 +173,9 @@ constexpr std::array kRoutes = {
     Route{"POST", "/v1/responses", Need::kRoom, if_still_wanted<post_response>, kClients, continued_bytes},
     Route{"POST", "/v1/responses/input_tokens", Need::kService, if_still_wanted<post_response_tokens>, kClients,
           continued_bytes},
-    Route{"GET", "/v1/responses/{id}", Need::kModel, with_stored_response<stored_response_json>, kClients},
-    Route{"DELETE", "/v1/responses/{id}", Need::kModel, with_stored_response<delete_response_json>, kClients},
+    Route{"GET", "/v1/responses/{id}", Need::kModel, get_response, kClients},
+    Route{"GET", "/v1/responses/{id}/input_items", Need::kModel, get_input_items, kClients},
+    Route{"DELETE", "/v1/responses/{id}", Need::kModel, delete_response, kClients},
     Route{"POST", "/v1/messages", Need::kRoom, if_still_wanted<post_generation<read_messages_request>>, kClients},
     Route{"POST", "/v1/messages/count_tokens", Need::kService, if_still_wanted<post_message_tokens>, kClients},
     Route{"POST", "/tokenize", Need::kService, if_still_wanted<post_tokenize>, kClients},

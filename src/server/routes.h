@@ -34,7 +34,7 @@ enum class Need : std::uint8_t {
 
 struct Route {
   std::string_view method;
-  std::string_view path;  // it may end with {id}, which stands for one segment, or {name}, for any number
+  std::string_view path;  // it may have {id}, which stands for one segment, or end with {name}, for any number
   Need need;
   // A GET's runs on a connection's thread, and must be quick. If it throws, it has sent nothing.
   void (*answer)(const Call&);

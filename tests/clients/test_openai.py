@@ -98,6 +98,15 @@ def test_stored_response_is_fetched_counted_and_deleted(client):
     assert caught.value.code == "previous_response_not_found"
 
 
+def test_input_items_are_paged_and_valid(client):
+    first = client.responses.create(model=MODEL, input="3")
+    second = client.responses.create(model=MODEL, input="a3", previous_response_id=first.id)
+    items = list(client.responses.input_items.list(second.id, limit=3))
+    assert [item.content[0].text for item in items] == ["a3", first.output_text, "Done!", "3"]
+    for item in items:
+        pydantic.TypeAdapter(openai.types.responses.ResponseItem).validate_python(item.to_dict())
+
+
 def test_failure_in_a_stream_is_raised(client):
     impossible = {"allowed_token_ids": [ord("a")], "bad_words": ["aa"]}
     with pytest.raises(openai.APIError, match="rules out every token"):

@@ -14,7 +14,7 @@ constexpr std::size_t kStoreBytes = 1U << 20U;
 
 StoredResponse continuing(const StoredResponse* earlier, const std::string& id, std::size_t bytes) {
   StoredResponse response{.id = id, .key = "key", .items = earlier == nullptr ? ConversationItems() : earlier->items};
-  response.items.push_back(std::make_shared<const ConversationItem>(std::string(bytes, 'a')));
+  response.items.push_back(std::make_shared<const ConversationItem>(id, std::string(bytes, 'a')));
   return response;
 }
 
@@ -59,7 +59,7 @@ TEST(ResponseStore, StaysWithinItsBytesAndKeepsTheNewest) {
 
 TEST(ResponseIds, AnItemsLeadsToItsResponse) {
   const std::string id = fresh_response_id();
-  const std::optional<OutputPlace> place = place_of_item(output_item_id("msg_", id, 12));
+  const std::optional<ItemPlace> place = place_of_item(item_id("msg_", id, 12));
   EXPECT_EQ(place->response_id, id);
   EXPECT_EQ(place->index, 12);
   for (const std::string& other : {std::string(), id, id + "x", id + std::string(30, '9')}) {

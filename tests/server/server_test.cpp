@@ -156,5 +156,14 @@ TEST(QueueLimit, GrammarsKeepOutOnlyOtherGrammars) {
   EXPECT_NO_THROW(queue.enter(0, 1, 1, 1));
 }
 
+TEST(QueueLimit, KeptTextKeepsOutOnlyRequestsThatKeepMore) {
+  QueueLimit queue(100);
+  queue.enter(0, 1, 1, 0, QueueLimit::kMaxKeptBytes);
+  EXPECT_THAT([&] { queue.enter(0, 1, 1, 0, 1); }, ThrowsMessage<ApiError>(HasSubstr("responses keep")));
+  EXPECT_NO_THROW(queue.enter(0, 1, 1, 0));
+  queue.leave(1, 1, 0, QueueLimit::kMaxKeptBytes);
+  EXPECT_NO_THROW(queue.enter(0, 1, 1, 0, 1));
+}
+
 }  // namespace
 }  // namespace moebius

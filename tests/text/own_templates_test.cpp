@@ -43,6 +43,7 @@ TEST_F(OwnTemplateTest, DeepSeekV32HasOneUnlessItsFilesDo) {
               testing::AllOf(HasSubstr("S\n\n## Tools\n\n"),
                              HasSubstr("<functions>\n{\"name\": \"f\"}\n</functions>\n<｜User｜>Q1"),
                              HasSubstr("Q2<｜Assistant｜></think>A2"), EndsWith("</function_results>\n\n</think>")));
+  EXPECT_ANY_THROW(std::ignore = own.render(R"({"messages": [{"role": "user"}, {"role": "system"}]})"));
   write("tokenizer_config.json", R"({"chat_template": "theirs"})");
   EXPECT_EQ(load().render("{}"), "theirs");
 }

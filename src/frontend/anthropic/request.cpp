@@ -34,8 +34,26 @@ std::string read_document(const RequestFields& block) {
   if (type != "text" && type != "content") {
     source.reject("type", "is `" + excerpt(type) + "`, and this model reads only text");
   }
-  const std::optional<std::string> title = block.string("title");
-  return (title ? *title + "\n" : "") + read_text_parts(source, type == "text" ? "data" : "content");
+  std::string text;
+  for (const std::string_view name : {"title", "context"}) {
+    const std::optional<std::string> line = block.string(name);
+    text += line ? *line + "\n" : "";
+  }
+  return text + read_text_parts(source, type == "text" ? "data" : "content");
+}
+
+// Templates have no other way to show that a tool failed.
+std::string read_tool_result(const RequestFields& block) {
+  std::string text = block.flag("is_error") ? "Error: " : "";
+  if (const Json* content = block.find("content"); content == nullptr || kind_of(*content) != JsonKind::kList) {
+    return text + read_text_parts(block, "content");
+  }
+  std::string_view separator;
+  for (const RequestFields& part : block.objects("content", kMaxMessages)) {
+    text.append(std::exchange(separator, "\n"));
+    text.append(part.required_string("type") == "document" ? read_document(part) : std::string(read_text_part(part)));
+  }
+  return text;
 }
 
 void read_block(const RequestFields& block, std::string_view role, Conversation& conversation) {
@@ -60,9 +78,8 @@ void read_block(const RequestFields& block, std::string_view role, Conversation&
     conversation.add_call(id, name, text_of(block.object("input").json()));
   } else if (type == "tool_result") {
     require_role("user");
-    // Templates have no other way to show that a tool failed.
-    const std::string lead = block.flag("is_error") ? "Error: " : "";
-    conversation.add_result(block.required_string("tool_use_id"), lead + read_text_parts(block, "content"));
+    const std::string_view id = block.required_string("tool_use_id");
+    conversation.add_result(id, read_tool_result(block));
   } else if (type != "redacted_thinking") {
     block.reject("type", "is `" + excerpt(type) + "`, and this model reads only text, thinking and the client's tools");
   }

@@ -20,6 +20,7 @@ constexpr std::string_view kRefusalProbe = R"({"role":"assistant","content":"","
 constexpr std::string_view kFunctionCallProbe =
     R"({"role":"assistant","content":"","function_call":{"name":"PROBED","arguments":"{}"}})";
 constexpr std::string_view kFunctionRoleProbe = R"({"role":"function","name":"f","content":"PROBED"})";
+constexpr std::string_view kLateSystemProbe = R"({"role":"system","content":"PROBED"})";
 constexpr std::string_view kCallProbe =
     R"({"role":"assistant","content":"","tool_calls":[{"type":"function","function":{"name":"PROBED","arguments":"{}"}}]})";
 constexpr std::string_view kNullContentCallProbe =
@@ -148,10 +149,14 @@ void MessageWriter::write_message(JsonWriter& json, const RequestFields& message
   json.end_object();
 }
 
-// Both are OpenAI's: a newer name for "system", and an older one for "tool".
+// "developer" is OpenAI's newer name for "system", and "function" its older one for "tool". Agents add instructions in
+// mid-conversation. Those stay in their place even if the template has none for them, so the prefix cache still hits.
 std::string_view MessageWriter::role_for(std::string_view given) {
-  if (given == "developer" && !template_.mentions("'developer'") && !template_.mentions("\"developer\"")) {
-    return "system";
+  const bool is_late = past_instructions_;
+  past_instructions_ = is_late || (given != "system" && given != "developer");
+  if (given == "system" ||
+      (given == "developer" && !template_.mentions("'developer'") && !template_.mentions("\"developer\""))) {
+    return is_late && !shows(kLateSystemProbe) ? "user" : "system";
   }
   return given == "function" && !shows(kFunctionRoleProbe) ? "tool" : given;
 }

@@ -46,6 +46,7 @@ class MessageWriter {
   const ChatTemplate& template_;
   std::string_view id_prefix_;
   ArgumentsForm form_;
+  bool past_instructions_ = false;
   bool met_calls_ = false;
   bool met_broken_arguments_ = false;
   std::string last_text_;

@@ -60,6 +60,7 @@ struct GenerationRequest {
   std::shared_ptr<const TokenRules> rules;  // may be null
   bool stream = false;                      // whether the sink gets each token as it comes
   std::unique_ptr<ReplyFormat> format;      // the dialect's, for make_formatted_reply
+  std::size_t kept_bytes = 0;               // of the request's text, by the format, if that can be more than a little
 };
 
 // Returns at once, and answers through `sink` in time. If it throws, nothing was started, sent or observed.

@@ -6,18 +6,21 @@
 
 namespace moebius {
 
-void QueueLimit::enter(int running, int choices, std::int64_t prompt_tokens, std::int64_t grammar_bytes) {
+void QueueLimit::enter(int running, int choices, std::int64_t prompt_tokens, std::int64_t grammar_bytes,
+                       std::int64_t kept_bytes) {
   const std::int64_t earlier_grammar_bytes = grammar_bytes_.fetch_add(grammar_bytes);
+  const std::int64_t earlier_kept_bytes = kept_bytes_.fetch_add(kept_bytes);
   try {
     check(choices_.fetch_add(choices) - running, prompt_tokens_.fetch_add(prompt_tokens),
-          grammar_bytes > 0 ? earlier_grammar_bytes : 0);
+          grammar_bytes > 0 ? earlier_grammar_bytes : 0, kept_bytes > 0 ? earlier_kept_bytes : 0);
   } catch (const ApiError&) {
-    leave(choices, prompt_tokens, grammar_bytes);
+    leave(choices, prompt_tokens, grammar_bytes, kept_bytes);
     throw;
   }
 }
 
-void QueueLimit::check(int waiting, std::int64_t prompt_tokens, std::int64_t grammar_bytes) const {
+void QueueLimit::check(int waiting, std::int64_t prompt_tokens, std::int64_t grammar_bytes,
+                       std::int64_t kept_bytes) const {
   const auto full = [](const std::string& cause) {
     return ApiError(HttpStatus::kTooManyRequests, "the queue is full: " + cause + "; try again later", {},
                     "queue_full");
@@ -30,6 +33,9 @@ void QueueLimit::check(int waiting, std::int64_t prompt_tokens, std::int64_t gra
   }
   if (grammar_bytes >= kMaxGrammarMemoryBytes) {
     throw full("the open requests' schemas and grammars take about " + std::to_string(grammar_bytes) + " bytes");
+  }
+  if (kept_bytes >= kMaxKeptBytes) {
+    throw full("the open responses keep " + std::to_string(kept_bytes) + " bytes of their requests");
   }
 }
 

@@ -85,8 +85,10 @@ std::string ReplyDecoder::take_text(Piece& piece) {
 std::string ReplyDecoder::take_answer(std::string_view text, bool by_the_model, Piece& piece) {
   const bool was_reasoning = reasoning_.is_reasoning();
   const bool was_undecided = reasoning_.phase() == ReasoningPhase::kUndecided;
+  const bool was_in_header = reasoning_.in_header();
   std::string answer;
   reasoning_.push(text, piece.reasoning, answer);
+  piece.is_markup = !text.empty() && answer.empty() && (was_in_header || reasoning_.phase() == ReasoningPhase::kClosed);
   const bool opened = was_undecided && (reasoning_.is_reasoning() || reasoning_.phase() == ReasoningPhase::kClosed ||
                                         !piece.reasoning.empty());
   if (piece.output.finish) {

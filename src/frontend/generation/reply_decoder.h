@@ -42,6 +42,7 @@ struct Piece {
   std::vector<ToolCallPart> calls;
   std::string_view bytes;    // what this token adds to the reply, sooner or later: nothing if it is a hidden one
   int reasoning_tokens = 0;  // that have proved to be reasoning or its markers, which may include earlier ones
+  bool is_markup = false;    // the token is part of a header, or of the gap after the reasoning
   bool in_call = false;      // the last call is not complete
   std::string stop;          // the string that ended the reply, if one did
 };

@@ -82,7 +82,7 @@ const Request& RequestBuilder::add(const TokenizedPrompt& prompt, const Sampling
   if (built_.requests.empty()) {
     built_.text = with_stops(std::move(built_.text), params);
     built_.text.reasoning = prompt.reasoning;
-    built_.rules = token_rules_for(params, model_, prompt.reasoning);
+    built_.rules = token_rules_for(params, model_, prompt.reasoning, built_.text.calls);
     if (prompt.forbids_reasoning) {
       ban(model_.syntax.reasoning->open);
     }

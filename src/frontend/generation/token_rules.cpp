@@ -46,19 +46,30 @@ void forbid_word(std::string_view word, const Tokenizer& tokenizer, TokenRules& 
   }
 }
 
+std::string way_to_answer(const ReasoningFormat& format) {
+  std::string text(format.close);
+  if (const auto& header = format.header) {
+    text.append(header->start).append(format.open).append(header->answer_channel).append(header->end);
+  }
+  return text;
+}
+
 }  // namespace
 
 std::shared_ptr<const TokenRules> token_rules_for(const SamplingParams& params, const ServedModel& model,
-                                                  ReasoningPhase start) {
+                                                  ReasoningPhase start, const ToolFormat* calls) {
   TokenRules rules{.vocabulary = model.spec.vocabulary};
   if (params.thinking_token_budget && start != ReasoningPhase::kAnswer) {
     rules.field = "thinking_token_budget";
     rules.reasoning_budget = params.thinking_token_budget;
     rules.tokenizer = &*model.tokenizer;
     rules.format = model.syntax.reasoning;
+    rules.calls = calls != nullptr && calls->in_header ? calls : nullptr;
     rules.start = start;
     rules.closing = model.tokenizer->encode(rules.format->close, SpecialTokens::kWithout);
+    rules.last_closing = model.tokenizer->encode(way_to_answer(*rules.format), SpecialTokens::kWithout);
     validate_token_ids(rules.closing, rules.field, rules.vocabulary);
+    validate_token_ids(rules.last_closing, rules.field, rules.vocabulary);
   }
   if (params.allowed_token_ids) {
     rules.field = "allowed_token_ids";
@@ -76,7 +87,7 @@ std::shared_ptr<const TokenRules> token_rules_for(const SamplingParams& params, 
 RuledGuide::RuledGuide(std::shared_ptr<const TokenRules> rules, const ReplyGuide* inner)
     : rules_(std::move(rules)),
       inner_(inner == nullptr ? nullptr : inner->copy()),
-      reasoning_(rules_->format, rules_->start) {}
+      reasoning_(rules_->format, rules_->start, rules_->calls) {}
 
 std::unique_ptr<ReplyGuide> RuledGuide::copy() const { return std::make_unique<RuledGuide>(rules_, inner_.get()); }
 
@@ -97,7 +108,7 @@ bool RuledGuide::stays_free(TokenId token) const {
 
 TokenBits RuledGuide::allowed() {
   if (tokens_left() == 0) {
-    return only_tokens(std::span(rules_->closing).subspan(closed_tokens_, 1), rules_->vocabulary);
+    return only_tokens(std::span(closing()).subspan(closed_tokens_, 1), rules_->vocabulary);
   }
   TokenBits allowed = rules_->allowed.empty() ? every_token(rules_->vocabulary) : rules_->allowed;
   if (inner_ && inner_->free_tokens() == 0) {
@@ -122,7 +133,10 @@ void RuledGuide::accept(TokenId token) {
     reply_.push_back(token);
   }
   if (rules_->reasoning_budget) {
-    closed_tokens_ = tokens_left() == 0 ? (closed_tokens_ + 1) % rules_->closing.size() : 0;
+    if (tokens_left() == 0 && ++closed_tokens_ == closing().size()) {
+      closed_tokens_ = 0;
+      was_closed_ = true;
+    }
     reasoning_tokens_ += reasoning_.is_reasoning() ? 1 : 0;
     std::string reasoning;
     std::string answer;
@@ -132,7 +146,7 @@ void RuledGuide::accept(TokenId token) {
 
 int RuledGuide::tokens_left() const {
   const int left = std::max(rules_->reasoning_budget.value_or(0) - reasoning_tokens_, 0);
-  if (reasoning_.is_reasoning()) {
+  if (reasoning_.is_reasoning() || (closed_tokens_ > 0 && reasoning_.in_header())) {
     return left;
   }
   // The opening marker is one more, and no more than that matter.

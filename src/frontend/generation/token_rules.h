@@ -22,14 +22,17 @@ struct TokenRules {
   std::optional<int> reasoning_budget;  // the rest are for this
   const Tokenizer* tokenizer = nullptr;
   const ReasoningFormat* format = nullptr;
+  const ToolFormat* calls = nullptr;  // if a header may name one, which is then no reasoning
   ReasoningPhase start = ReasoningPhase::kAnswer;
-  std::vector<TokenId> closing;  // the marker that ends the reasoning
+  std::vector<TokenId> closing;       // the marker that ends the reasoning
+  std::vector<TokenId> last_closing;  // if the model then reasons again: that marker, and the answer's header
   int vocabulary = 0;
 };
 
-// Null if the params, which must be valid, ask for none. `model` must outlive the rules.
+// Null if the params, which must be valid, ask for none. `model` must outlive the rules. `calls` is the
+// format that the reply may have them in, or null.
 std::shared_ptr<const TokenRules> token_rules_for(const SamplingParams& params, const ServedModel& model,
-                                                  ReasoningPhase start);
+                                                  ReasoningPhase start, const ToolFormat* calls);
 
 // Narrows what another guide allows. Until a budget runs low, it alone costs no masks.
 class RuledGuide final : public ReplyGuide {
@@ -48,13 +51,17 @@ class RuledGuide final : public ReplyGuide {
  private:
   // That may come before the reasoning has to be closed.
   [[nodiscard]] int tokens_left() const;
+  [[nodiscard]] const std::vector<TokenId>& closing() const {
+    return was_closed_ ? rules_->last_closing : rules_->closing;
+  }
 
   std::shared_ptr<const TokenRules> rules_;
   std::unique_ptr<ReplyGuide> inner_;
   std::vector<TokenId> reply_;  // kept only if there are phrases
   ReasoningParser reasoning_;
   int reasoning_tokens_ = 0;
-  std::size_t closed_tokens_ = 0;  // of the closing marker
+  std::size_t closed_tokens_ = 0;  // of closing()
+  bool was_closed_ = false;        // by the budget
 };
 
 }  // namespace moebius

@@ -1,6 +1,7 @@
 #include "frontend/grammar/lark.h"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "frontend/grammar/parameter_rules.h"
@@ -78,6 +79,26 @@ std::string lark_literal(std::string_view text) {
   std::string out;
   JsonWriter(out).string(text);
   return out;
+}
+
+// In a schema, \d and \w have only ASCII.
+std::string lark_pattern(std::string_view pattern) {
+  constexpr auto kRespelled = std::to_array<std::pair<std::string_view, std::string_view>>({
+      {"/", "\\/"},
+      {"\n", "\\n"},
+      {"\\d", "[0-9]"},
+      {"\\D", "[^0-9]"},
+      {"\\w", "[0-9A-Z_a-z]"},
+      {"\\W", "[^0-9A-Z_a-z]"},
+  });
+  std::string out = "/";
+  while (!pattern.empty()) {
+    const std::string_view unit = pattern.substr(0, pattern.starts_with('\\') ? 2 : 1);
+    const auto found = std::ranges::find_if(kRespelled, [unit](const auto& row) { return row.first == unit; });
+    out += found == kRespelled.end() ? unit : found->second;
+    pattern.remove_prefix(unit.size());
+  }
+  return out + "/";
 }
 
 // Each schema is a grammar of its own, so that its "$ref"s start from its own root.

@@ -32,6 +32,8 @@ struct ToolUse {
 };
 
 std::string lark_literal(std::string_view text);
+// A schema's `pattern`, between slashes.
+std::string lark_pattern(std::string_view pattern);
 std::string json_rule(const Schema& schema);
 // Throws an ApiError if the parser would not read `word` back as the element's name or key.
 void require_spellable(const CallElement& element, std::string_view word);

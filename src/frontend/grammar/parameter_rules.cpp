@@ -105,6 +105,10 @@ std::string ParameterRules::parameter(std::optional<std::string_view> name, cons
   const ValueTypes rivals = marks_json ? 0 : schema_->types_of(schema) & ~kStringType;
   std::vector<std::string> strings;
   for (const Json* string : values.strings) {
+    if (std::string matched = rivals == 0 ? matched_string(*string) : ""; !matched.empty()) {
+      strings.push_back(std::move(matched));
+      continue;
+    }
     require_enforced(*string, kNotOnStrings);
     if (std::string listed = listed_string(*string, rivals); !listed.empty()) {
       strings.push_back(std::move(listed));
@@ -184,6 +188,23 @@ std::string ParameterRules::listed_string(const Json& schema, ValueTypes types) 
   }
   const std::string ending = lark_literal(std::string(format_->padding).append(trim(format_->parameter.close)));
   return choices.empty() ? "" : define("CHOICE", "", either(choices) + " " + ending);
+}
+
+// The string may not have its closing tag, at which the parser could end it early.
+std::string ParameterRules::matched_string(const Json& schema) {
+  const Json* given = member_of(schema, "pattern");
+  const std::string_view pattern = given != nullptr && given->is_string() ? string_of(*given) : "";
+  const auto is_other = [&schema](std::string_view name) {
+    return name != "type" && name != "pattern" && member_of(schema, name) != nullptr;
+  };
+  if (tool_->parameters.lenient || !pattern.starts_with('^') || !pattern.ends_with('$') ||
+      std::ranges::any_of(kNotOnStrings, is_other) || std::ranges::any_of(kOwnConstraints, is_other)) {
+    return {};
+  }
+  const std::string_view close = trim(format_->parameter.close);
+  return define("MATCH", "",
+                std::format("({} & ~(/(?s:.*)/ {} /(?s:.*)/)) {}", lark_pattern(pattern), lark_literal(close),
+                            lark_literal(std::string(format_->padding).append(close))));
 }
 
 std::size_t ParameterRules::length_before_close(std::size_t least) const {

@@ -35,8 +35,10 @@ class ParameterRules {
   // With no name, it may have any.
   [[nodiscard]] std::string parameter(std::optional<std::string_view> name, const Json& schema);
   void add_alternatives(const Json& schema, int depth, Alternatives& alternatives);
-  // These rules have the tag that closes the string. The first is empty if the schema lists no strings.
+  // These rules have the tag that closes the string. The first is empty if the schema lists no strings, and the
+  // second unless a strict tool's has nothing but a pattern for the whole string.
   [[nodiscard]] std::string listed_string(const Json& schema, ValueTypes types);
+  [[nodiscard]] std::string matched_string(const Json& schema);
   [[nodiscard]] std::string free_string(std::size_t least, std::optional<std::size_t> most);
   [[nodiscard]] std::size_t length_before_close(std::size_t least) const;
   [[nodiscard]] std::string json_value(const Json& schema, ValueTypes types);

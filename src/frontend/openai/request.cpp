@@ -82,8 +82,11 @@ void read_truncation(const RequestFields& fields, std::optional<int> max_tokens,
   if (kept == 0) {
     fields.reject("truncate_prompt_tokens", "must keep at least one token, or be -1 for as many as fit");
   }
+  if (kept == -1 && max_tokens >= max_model_len) {
+    fields.reject("truncate_prompt_tokens", "would keep no token, because `max_tokens` fills the context");
+  }
   if (kept) {
-    builder.truncate_prompts(kept == -1 ? std::max(max_model_len - max_tokens.value_or(1), 1) : *kept);
+    builder.truncate_prompts(kept == -1 ? max_model_len - max_tokens.value_or(1) : *kept);
   }
 }
 

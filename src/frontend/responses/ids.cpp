@@ -17,16 +17,16 @@ std::string fresh_response_id() {
   return std::format("{}{:08x}{:08x}{:08x}{:08x}", kResponsePrefix, entropy(), entropy(), entropy(), entropy());
 }
 
-std::string output_item_id(std::string_view prefix, std::string_view response_id, std::size_t index) {
+std::string item_id(std::string_view prefix, std::string_view response_id, std::size_t index) {
   return std::format("{}{}{}", prefix, response_id.substr(kResponsePrefix.size()), index);
 }
 
-std::optional<OutputPlace> place_of_item(std::string_view id) {
+std::optional<ItemPlace> place_of_item(std::string_view id) {
   const std::string_view digits = id.substr(id.find('_') + 1);
   if (digits.size() <= kResponseDigits) {
     return std::nullopt;
   }
-  OutputPlace place{.response_id = std::string(kResponsePrefix).append(digits.substr(0, kResponseDigits))};
+  ItemPlace place{.response_id = std::string(kResponsePrefix).append(digits.substr(0, kResponseDigits))};
   const char* const last = digits.data() + digits.size();
   const auto [end, error] = std::from_chars(digits.data() + kResponseDigits, last, place.index);
   return error == std::errc() && end == last ? std::optional(place) : std::nullopt;

@@ -11,14 +11,14 @@ namespace moebius {
 // It cannot be guessed, because on a server without keys it is all that guards a stored response.
 std::string fresh_response_id();
 
-// `prefix` is such as "msg_".
-std::string output_item_id(std::string_view prefix, std::string_view response_id, std::size_t index);
+// `prefix` is such as "msg_". `index` counts the whole conversation's items, with the output last.
+std::string item_id(std::string_view prefix, std::string_view response_id, std::size_t index);
 
-struct OutputPlace {
+struct ItemPlace {
   std::string response_id;
   std::size_t index = 0;
 };
 
-std::optional<OutputPlace> place_of_item(std::string_view id);
+std::optional<ItemPlace> place_of_item(std::string_view id);
 
 }  // namespace moebius

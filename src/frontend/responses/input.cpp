@@ -60,18 +60,41 @@ void read_item(const RequestFields& item, Conversation& conversation) {
 std::shared_ptr<const ConversationItem> referred_to(const RequestFields& reference, ResponseStore& store,
                                                     std::string_view key) {
   const std::string_view id = reference.required_string("id");
-  const std::optional<OutputPlace> place = place_of_item(id);
+  const std::optional<ItemPlace> place = place_of_item(id);
   const auto response = place ? store.find(place->response_id, key) : nullptr;
-  if (!response || place->index >= response->items.size() - response->first_output) {
+  if (!response || place->index >= response->items.size()) {
     throw ApiError(HttpStatus::kBadRequest, "the item " + store.explain_absence(id), reference.path_of("id"));
   }
-  return response->items[response->first_output + place->index];
+  return response->items[place->index];
+}
+
+// An item as it is listed: with our id, which is unique, and with what a request may leave out.
+std::string listed_item(const RequestFields& item, std::string_view id) {
+  const std::string type = type_of_item(item);
+  std::string out;
+  JsonWriter json(out);
+  json.begin_object().key("id").string(id).key("type").string(type);
+  if (item.find("status") == nullptr) {
+    json.key("status").string("completed");
+  }
+  for (const auto& [name, value] : members_of(item.json())) {
+    if (type == "message" && name == "content" && kind_of(*value) == JsonKind::kString) {
+      json.key(name).begin_array().begin_object().key("text").string(string_of(*value));
+      json.raw(item.required_string("role") == "assistant" ? R"("type":"output_text","annotations":[])"
+                                                           : R"("type":"input_text")");
+      json.end_object().end_array();
+    } else if (name != "id" && name != "type" && kind_of(*value) != JsonKind::kNull) {
+      json.key(name).raw(text_of(*value));
+    }
+  }
+  json.end_object();
+  return out;
 }
 
 class InputReader {
  public:
-  InputReader(ResponseStore& store, std::string_view key, Conversation& conversation)
-      : store_(store), key_(key), conversation_(conversation) {}
+  InputReader(ResponseStore& store, std::string_view key, std::string_view response_id, Conversation& conversation)
+      : store_(store), key_(key), response_id_(response_id), conversation_(conversation) {}
 
   void continue_from(const std::string& id) {
     const auto previous = store_.find(id, key_);
@@ -90,7 +113,8 @@ class InputReader {
       return;
     }
     read_item(item, conversation_);
-    keep(std::make_shared<const ConversationItem>(text_of(item.json())));
+    const std::string id = item_id(type_of_item(item) == "message" ? "msg_" : "item_", response_id_, items_.size());
+    keep(std::make_shared<const ConversationItem>(id, listed_item(item, id)));
   }
 
   [[nodiscard]] ConversationItems items() && { return std::move(items_); }
@@ -113,6 +137,7 @@ class InputReader {
 
   ResponseStore& store_;
   std::string_view key_;
+  std::string_view response_id_;
   Conversation& conversation_;
   ConversationItems items_;
   std::size_t bytes_ = 0;
@@ -121,8 +146,8 @@ class InputReader {
 }  // namespace
 
 ConversationItems read_response_input(const RequestFields& fields, ResponseStore& store, std::string_view key,
-                                      Conversation& conversation) {
-  InputReader reader(store, key, conversation);
+                                      std::string_view response_id, Conversation& conversation) {
+  InputReader reader(store, key, response_id, conversation);
   const std::optional<std::string> previous = fields.string("previous_response_id");
   if (previous) {
     reader.continue_from(*previous);
@@ -143,12 +168,8 @@ ConversationItems read_response_input(const RequestFields& fields, ResponseStore
 }
 
 std::size_t stored_input_bytes(const RequestFields& fields, ResponseStore& store, std::string_view key) {
-  std::size_t bytes = 0;
-  if (const auto previous = store.find(fields.string("previous_response_id").value_or(""), key)) {
-    for (const auto& item : previous->items) {
-      bytes += item->json().size();
-    }
-  }
+  const auto previous = store.find(fields.string("previous_response_id").value_or(""), key);
+  std::size_t bytes = previous ? bytes_of_items(previous->items) : 0;
   if (const Json* input = fields.find("input"); input != nullptr && kind_of(*input) == JsonKind::kList) {
     for (const RequestFields& item : fields.objects("input", kMaxMessages)) {
       bytes += type_of_item(item) == "item_reference" ? referred_to(item, store, key)->json().size() : 0;

@@ -53,10 +53,9 @@ class ResponseFormat final : public BlockFormat {
   std::string whole_reply() override {
     std::string json = response_json(final_status());
     if (options_.store != nullptr) {
-      StoredResponse stored{id_, options_.key, json, std::move(options_.items)};
-      stored.first_output = stored.items.size();
+      StoredResponse stored{options_.id, options_.key, json, std::move(options_.items), first_output_};
       for (const Block& block : blocks()) {
-        stored.items.push_back(std::make_shared<const ConversationItem>(item_json(block, false)));
+        stored.items.push_back(std::make_shared<const ConversationItem>(id_of(block), item_json(block, false)));
       }
       options_.store->add(std::move(stored));
     }
@@ -168,7 +167,13 @@ class ResponseFormat final : public BlockFormat {
   [[nodiscard]] std::string response_json(std::string_view status, const ApiError* error = nullptr) const {
     std::string out;
     JsonWriter json(out);
-    json.begin_object().key("id").string(id_).key("object").string("response").key("created_at").number(created_at_);
+    json.begin_object()
+        .key("id")
+        .string(options_.id)
+        .key("object")
+        .string("response")
+        .key("created_at")
+        .number(created_at_);
     json.key("status").string(status).key("model").string(model_name_).key("output").begin_array();
     for (const Block& block : blocks()) {
       json.raw(item_json(block, error != nullptr && &block == &blocks().back()));
@@ -228,13 +233,13 @@ class ResponseFormat final : public BlockFormat {
   }
 
   [[nodiscard]] std::string id_of(const Block& block) const {
-    return output_item_id(spelling_of(block).id_prefix, id_, block.index);
+    return item_id(spelling_of(block).id_prefix, options_.id, first_output_ + block.index);
   }
 
-  const std::string id_ = fresh_response_id();
   const std::time_t created_at_ = std::time(nullptr);
   const std::string model_name_;
   ResponseOptions options_;
+  const std::size_t first_output_ = options_.items.size();
   int events_ = 0;
 };
 

@@ -12,6 +12,7 @@
 namespace moebius {
 
 struct ResponseOptions {
+  std::string id;
   std::string repeated_members;  // of the request, as JSON
   ClientTools tools;
   bool wraps_reasoning = false;  // in `encrypted_content` too

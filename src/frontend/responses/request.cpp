@@ -5,8 +5,10 @@
 #include <tuple>
 #include <utility>
 
+#include "frontend/generation/prompt_reader.h"
 #include "frontend/generation/sampling_fields.h"
 #include "frontend/json/request_limits.h"
+#include "frontend/responses/ids.h"
 #include "frontend/responses/input.h"
 #include "frontend/responses/reply.h"
 #include "frontend/responses/tools.h"
@@ -50,35 +52,43 @@ void read_text_settings(const RequestFields& text, Translation& chat) {
 
 // The chat's reader knows `reasoning.effort` itself.
 struct ResponseTranslation {
-  ResponseTranslation(const RequestFields& fields, const ServedModel& model, ResponseStore& store, std::string_view key)
+  ResponseTranslation(const RequestFields& fields, ResponseStore& store, std::string_view key)
       : chat(fields, {"input", "instructions", "tools", "tool_choice", "text", "metadata"}, "input") {
     refuse(fields, kNotInResponses);
     if (const auto instructions = fields.string("instructions"); instructions && !instructions->empty()) {
       chat.conversation().add_text("system", *instructions);
     }
-    items = read_response_input(fields, store, key, chat.conversation());
-    tools = read_response_tools(fields, model, chat);
+    items = read_response_input(fields, store, key, id, chat.conversation());
+    tools = read_response_tools(fields, chat);
     read_text_settings(fields.object("text"), chat);
     chat.copy("max_completion_tokens", fields, "max_output_tokens");
+    chat.rename("max_tokens", "max_output_tokens");
     const bool logprobs = asks_to_include(fields, "message.output_text.logprobs");
     chat.set("logprobs", "include").boolean(logprobs || fields.integer("top_logprobs", 0, kMaxTopLogprobs) > 0);
   }
 
+  std::string id = fresh_response_id();
   Translation chat;
   ConversationItems items;
   ClientTools tools;
 };
 
-// With `truncation: "auto"`, it gives up the oldest turns until the prompt leaves room for a token.
+// With `truncation: "auto"`, it gives up the oldest turns until the prompt leaves room for a reply, as far as it can.
 ParsedChat read_fitting_chat(const RequestFields& fields, Translation& translation, const ServedModel& model,
                              int max_model_len) {
   const std::string truncation = fields.string("truncation").value_or("disabled");
   if (truncation != "auto" && truncation != "disabled") {
     fields.reject("truncation", R"(must be "auto" or "disabled")");
   }
+  const std::optional<int> limit = read_reply_limit(fields, "max_output_tokens", 1, max_model_len);
+  const int room = std::min(limit.value_or(max_model_len), max_model_len / 8);
   while (true) {
     try {
-      return translation.read(model, max_model_len);
+      ParsedChat chat = translation.read(model, max_model_len);
+      if (truncation != "auto" || std::ssize(chat.prompt) + room <= max_model_len ||
+          !translation.conversation().drop_oldest_turns()) {
+        return chat;
+      }
     } catch (const ApiError& error) {
       if (truncation != "auto" || !error.is_beyond_context() || !translation.conversation().drop_oldest_turns()) {
         throw;
@@ -101,56 +111,35 @@ std::string repeated_members(const RequestFields& fields, const Sampling& sampli
   return members;
 }
 
-ApiError missing_response(const ResponseStore& store, std::string_view id) {
-  return {HttpStatus::kNotFound, "the response " + store.explain_absence(id), "response_id", "response_not_found"};
-}
-
 }  // namespace
 
 GenerationRequest read_response_request(std::string_view body, const ServedModel& model, int max_model_len,
                                         ResponseStore& store, std::string_view key) {
   const auto json = parse_object(body);
   const RequestFields fields(*json);
-  ResponseTranslation translation(fields, model, store, key);
+  ResponseTranslation translation(fields, store, key);
   ParsedChat chat = read_fitting_chat(fields, translation.chat, model, max_model_len);
   const bool stores = fields.flag("store", true) && store.is_enabled();
-  chat.request.format =
-      make_response_format(model, chat,
-                           {.repeated_members = repeated_members(fields, chat.request.requests.front().sampling),
-                            .tools = std::move(translation.tools),
-                            .wraps_reasoning = asks_to_include(fields, "reasoning.encrypted_content"),
-                            .store = stores ? &store : nullptr,
-                            .key = std::string(key),
-                            .items = stores ? std::move(translation.items) : ConversationItems()});
+  ResponseOptions options{.id = translation.id,
+                          .repeated_members = repeated_members(fields, chat.request.requests.front().sampling),
+                          .tools = std::move(translation.tools),
+                          .wraps_reasoning = asks_to_include(fields, "reasoning.encrypted_content"),
+                          .store = stores ? &store : nullptr,
+                          .key = std::string(key),
+                          .items = stores ? std::move(translation.items) : ConversationItems()};
+  chat.request.kept_bytes = options.repeated_members.size() + bytes_of_items(options.items);
+  chat.request.format = make_response_format(model, chat, std::move(options));
   return std::move(chat.request);
 }
 
 std::string count_response_tokens_json(std::string_view body, const ServedModel& model, ResponseStore& store,
                                        std::string_view key) {
   const auto json = parse_object(body);
-  const ResponseTranslation translation(RequestFields(*json), model, store, key);
+  const ResponseTranslation translation(RequestFields(*json), store, key);
   std::string out;
   JsonWriter reply(out);
   reply.begin_object().key("object").string("response.input_tokens");
   reply.key("input_tokens").number(translation.chat.count_tokens(model)).end_object();
-  return out;
-}
-
-std::string stored_response_json(ResponseStore& store, std::string_view id, std::string_view key) {
-  const auto response = store.find(id, key);
-  if (!response) {
-    throw missing_response(store, id);
-  }
-  return response->json;
-}
-
-std::string delete_response_json(ResponseStore& store, std::string_view id, std::string_view key) {
-  if (!store.erase(id, key)) {
-    throw missing_response(store, id);
-  }
-  std::string out;
-  JsonWriter json(out);
-  json.begin_object().key("id").string(id).key("object").string("response").key("deleted").boolean(true).end_object();
   return out;
 }
 

@@ -1,4 +1,4 @@
-// Reads the requests of OpenAI's Responses API.
+// Reads a request for a response, in OpenAI's Responses API.
 #pragma once
 
 #include <string>
@@ -10,16 +10,11 @@
 
 namespace moebius {
 
-// All throw an Error that says what is wrong with the request. `key` is its API key, which may be empty.
-
-// These two tokenize, so they can take a while. `model` and `store` must outlive the result.
+// Both tokenize, so they can take a while, and throw an Error that says what is wrong with the request. `key` is its
+// API key, which may be empty. `model` and `store` must outlive the result.
 GenerationRequest read_response_request(std::string_view body, const ServedModel& model, int max_model_len,
                                         ResponseStore& store, std::string_view key);
 std::string count_response_tokens_json(std::string_view body, const ServedModel& model, ResponseStore& store,
                                        std::string_view key);
-
-// The answers to GET and DELETE of /v1/responses/{id}.
-std::string stored_response_json(ResponseStore& store, std::string_view id, std::string_view key);
-std::string delete_response_json(ResponseStore& store, std::string_view id, std::string_view key);
 
 }  // namespace moebius

@@ -9,7 +9,7 @@ namespace {
 
 // With what the allocator and the containers add.
 constexpr std::size_t kEntryOverheadBytes = 384;
-constexpr std::size_t kItemOverheadBytes = 96;
+constexpr std::size_t kItemOverheadBytes = 192;
 
 std::size_t own_bytes(const StoredResponse& response) {
   return kEntryOverheadBytes + response.key.capacity() + response.json.capacity() +
@@ -19,6 +19,14 @@ std::size_t own_bytes(const StoredResponse& response) {
 std::size_t own_bytes(const ConversationItem& item) { return kItemOverheadBytes + item.json().capacity(); }
 
 }  // namespace
+
+std::size_t bytes_of_items(const ConversationItems& items) {
+  std::size_t bytes = 0;
+  for (const auto& item : items) {
+    bytes += item->json().size();
+  }
+  return bytes;
+}
 
 ResponseStore::ResponseStore(const ResponseStoreOptions& options)
     : options_(options), capacity_bytes_(static_cast<std::size_t>(options.mib) << 20U) {}

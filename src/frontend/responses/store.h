@@ -23,16 +23,21 @@ struct ResponseStoreOptions {
 // One item of a conversation. All the responses that have it share it, and its bytes count once.
 class ConversationItem {
  public:
-  explicit ConversationItem(std::string json) : json_(std::move(json)) {}
+  ConversationItem(std::string id, std::string json) : id_(std::move(id)), json_(std::move(json)) {}
+  [[nodiscard]] const std::string& id() const { return id_; }
   [[nodiscard]] const std::string& json() const { return json_; }
 
  private:
   friend class ResponseStore;
+  std::string id_;
   std::string json_;
   mutable int holders_ = 0;  // under the store's mutex
 };
 
 using ConversationItems = std::vector<std::shared_ptr<const ConversationItem>>;
+
+// Of their JSON.
+std::size_t bytes_of_items(const ConversationItems& items);
 
 struct StoredResponse {
   std::string id;

@@ -1,18 +1,47 @@
 #include "frontend/responses/tools.h"
 
+#include <algorithm>
+#include <optional>
 #include <utility>
 
+#include "frontend/grammar/lark_regex.h"
 #include "frontend/json/request_limits.h"
 
 namespace moebius {
 namespace {
 
+constexpr std::size_t kLongestEscapeBytes = 12;  // in JSON: a pair of surrogates
+
+std::optional<std::string> input_in_json(std::string_view arguments) {
+  try {
+    return RequestFields(*parse_object(arguments)).string("input");
+  } catch (const ApiError&) {
+    return std::nullopt;
+  }
+}
+
 std::string qualified(const std::string& space, const std::string& name) {
   return space.empty() ? name : space + "." + name;
 }
 
-// The model is shown any grammar. It can be held to a regular expression, if it writes its arguments as JSON.
-void write_custom_tool(JsonWriter& json, std::string_view name, const RequestFields& tool, const ServedModel& model) {
+// The model is shown the grammar, and is held to it as the `pattern` of a strict tool.
+void write_input_grammar(JsonWriter& json, const RequestFields& format) {
+  const std::string_view syntax = format.required_string("syntax");
+  std::string definition(format.required_string("definition"));
+  if (syntax == "lark") {
+    json.key("description").string("Text that follows this Lark grammar:\n" + definition);
+    try {
+      definition = lark_as_regex(definition);
+    } catch (const Error& error) {
+      format.reject("definition", std::string("cannot be enforced: ") + error.what());
+    }
+  } else if (syntax != "regex") {
+    format.reject("syntax", R"(must be "lark" or "regex")");
+  }
+  json.key("pattern").string("^(?:" + definition + ")$");
+}
+
+void write_custom_tool(JsonWriter& json, std::string_view name, const RequestFields& tool) {
   const RequestFields format = tool.object("format");
   const std::string type = format.string("type").value_or("text");
   if (type != "text" && type != "grammar") {
@@ -22,28 +51,17 @@ void write_custom_tool(JsonWriter& json, std::string_view name, const RequestFie
   json.key("description").string(tool.string("description").value_or(""));
   json.key("parameters").begin_object().key("type").string("object").key("properties").begin_object();
   json.key("input").begin_object().key("type").string("string");
-  bool is_strict = false;
   if (type == "grammar") {
-    const std::string_view syntax = format.required_string("syntax");
-    const std::string definition(format.required_string("definition"));
-    if (syntax == "regex") {
-      json.key("pattern").string("^(?:" + definition + ")$");
-      is_strict = model.syntax.tools != nullptr && model.syntax.tools->body != CallBody::kParameters;
-    } else if (syntax == "lark") {
-      json.key("description").string("Text that follows this Lark grammar:\n" + definition);
-    } else {
-      format.reject("syntax", R"(must be "lark" or "regex")");
-    }
+    write_input_grammar(json, format);
   }
   json.end_object().end_object().raw(R"("required":["input"],"additionalProperties":false)").end_object();
-  if (is_strict) {
+  if (type == "grammar") {
     json.key("strict").boolean(true);
   }
   json.end_object().end_object();
 }
 
-void add_client_tool(JsonWriter& json, const RequestFields& tool, const std::string& space, const ServedModel& model,
-                     ClientTools& tools) {
+void add_client_tool(JsonWriter& json, const RequestFields& tool, const std::string& space, ClientTools& tools) {
   const std::string_view type = tool.required_string("type");
   if (type != "function" && type != "custom") {
     tool.reject("type", "is `" + excerpt(type) + "`, and only function and custom tools can be used");
@@ -57,7 +75,7 @@ void add_client_tool(JsonWriter& json, const RequestFields& tool, const std::str
     throw ApiError::in_field("tools", "may have at most " + std::to_string(kMaxTools) + " in all its namespaces");
   }
   if (known.is_custom) {
-    write_custom_tool(json, name, tool, model);
+    write_custom_tool(json, name, tool);
   } else {
     write_function_tool(json, name, tool, "parameters");
   }
@@ -93,17 +111,17 @@ void read_response_tool_choice(const RequestFields& fields, Translation& chat) {
 
 }  // namespace
 
-ClientTools read_response_tools(const RequestFields& fields, const ServedModel& model, Translation& chat) {
+ClientTools read_response_tools(const RequestFields& fields, Translation& chat) {
   ClientTools tools;
   JsonWriter& json = chat.set("tools", "tools").begin_array();
   for (const RequestFields& tool : fields.objects("tools", kMaxTools)) {
     if (tool.required_string("type") != "namespace") {
-      add_client_tool(json, tool, "", model, tools);
+      add_client_tool(json, tool, "", tools);
       continue;
     }
     const std::string space = read_tool_name(tool);
     for (const RequestFields& member : tool.objects("tools", kMaxTools)) {
-      add_client_tool(json, member, space, model, tools);
+      add_client_tool(json, member, space, tools);
     }
   }
   json.end_array();
@@ -122,11 +140,11 @@ std::string arguments_for_input(std::string_view input) {
 }
 
 std::string input_in_arguments(std::string_view arguments) {
-  try {
-    return std::string(RequestFields(*parse_object(arguments)).required_string("input"));
-  } catch (const ApiError&) {
-    return std::string(arguments);
+  std::optional<std::string> input = input_in_json(arguments);
+  for (std::size_t cut = 0; !input && cut < std::min(kLongestEscapeBytes, arguments.size()); ++cut) {
+    input = input_in_json(std::string(arguments.substr(0, arguments.size() - cut)) + R"("})");
   }
+  return input.value_or(std::string(arguments));
 }
 
 }  // namespace moebius

@@ -23,11 +23,12 @@ struct ClientTool {
 using ClientTools = std::map<std::string, ClientTool, std::less<>>;
 
 // Gives the chat its `tools` and `tool_choice`. These two throw an ApiError that says what is wrong.
-ClientTools read_response_tools(const RequestFields& fields, const ServedModel& model, Translation& chat);
+ClientTools read_response_tools(const RequestFields& fields, Translation& chat);
 // Of a call, or of a reference to a tool.
 std::string name_for_model(const RequestFields& named);
 
-// Between a custom tool's input and its function's arguments. Arguments that hold no input are the input themselves.
+// Between a custom tool's input and its function's arguments. Arguments that were cut short give as much as they have,
+// and those that hold no input are the input themselves.
 std::string arguments_for_input(std::string_view input);
 std::string input_in_arguments(std::string_view arguments);
 

@@ -79,7 +79,7 @@ void BlockFormat::take(const Piece& piece, std::string* events) {
 // A token's text may be held back, so its entry waits for the answer's next text, unless it proves to be something
 // else.
 void BlockFormat::keep_logprobs(const Piece& piece) {
-  const bool is_other = piece.reasoning_tokens > 0 || !piece.calls.empty() || piece.in_call;
+  const bool is_other = piece.reasoning_tokens > 0 || piece.is_markup || !piece.calls.empty() || piece.in_call;
   if (is_other && held_answer_.text.empty()) {
     held_answer_.logprobs.clear();
   } else if (logprobs_ && !piece.bytes.empty() && (!is_other || !piece.text.empty())) {

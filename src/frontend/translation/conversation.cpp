@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
 #include <utility>
 
 #include "frontend/json/request_limits.h"
@@ -79,7 +80,8 @@ std::size_t Conversation::Message::bytes() const {
 
 void Conversation::write(JsonWriter& json) const {
   json.begin_array();
-  for (const Message& message : messages_) {
+  for (const Message* each : with_results_in_order()) {
+    const Message& message = *each;
     json.begin_object().key("role").string(message.role).key("content").string(message.text);
     if (!message.reasoning.empty()) {
       json.key("reasoning_content").string(message.reasoning);
@@ -95,6 +97,28 @@ void Conversation::write(JsonWriter& json) const {
     json.end_array().end_object();
   }
   json.end_array();
+}
+
+std::vector<const Conversation::Message*> Conversation::with_results_in_order() const {
+  std::vector<const Message*> ordered;
+  ordered.reserve(messages_.size());
+  for (const Message& message : messages_) {
+    ordered.push_back(&message);
+  }
+  const auto is_other = [](const Message* message) { return message->role != "tool"; };
+  for (auto caller = ordered.begin(); caller != ordered.end();) {
+    std::map<std::string_view, std::size_t> places;
+    for (const Call& call : (*caller)->calls) {
+      places.emplace(call.id, places.size());
+    }
+    const auto end = std::find_if(caller + 1, ordered.end(), is_other);
+    std::ranges::stable_sort(caller + 1, end, {}, [&places](const Message* result) {
+      const auto found = places.find(result->answered_call);
+      return found == places.end() ? places.size() : found->second;
+    });
+    caller = end;
+  }
+  return ordered;
 }
 
 Conversation::Message& Conversation::last_or_new(std::string_view role) {
@@ -114,13 +138,17 @@ std::string read_text_parts(const RequestFields& holder, std::string_view name) 
   }
   std::string text;
   for (const RequestFields& part : holder.objects(name, kMaxMessages)) {
-    const std::string_view type = part.required_string("type");
-    if (type != "refusal" && std::ranges::find(kTextParts, type) == kTextParts.end()) {
-      part.reject("type", "is `" + excerpt(type) + "`, and this model reads only text");
-    }
-    join_text(text, "\n", part.required_string(type == "refusal" ? "refusal" : "text"));
+    join_text(text, "\n", read_text_part(part));
   }
   return text;
+}
+
+std::string_view read_text_part(const RequestFields& part) {
+  const std::string_view type = part.required_string("type");
+  if (type != "refusal" && std::ranges::find(kTextParts, type) == kTextParts.end()) {
+    part.reject("type", "is `" + excerpt(type) + "`, and this model reads only text");
+  }
+  return part.required_string(type == "refusal" ? "refusal" : "text");
 }
 
 std::string wrap_reasoning(std::string_view reasoning) { return std::string(kWrapping).append(reasoning); }

@@ -27,7 +27,7 @@ class Conversation {
   // Returns whether it could drop any.
   bool drop_oldest_turns();
 
-  // Writes a list.
+  // Writes a list. Results come in the order of their calls, because most templates show no ids.
   void write(JsonWriter& json) const;
 
  private:
@@ -47,6 +47,7 @@ class Conversation {
     [[nodiscard]] std::size_t bytes() const;
   };
 
+  [[nodiscard]] std::vector<const Message*> with_results_in_order() const;
   Message& last_or_new(std::string_view role);
 
   std::vector<Message> messages_;
@@ -54,6 +55,7 @@ class Conversation {
 
 // A field that is a string, or a list of parts that hold text. Empty if it is absent.
 std::string read_text_parts(const RequestFields& holder, std::string_view name);
+std::string_view read_text_part(const RequestFields& part);
 
 // Both APIs have a field that clients send back with reasoning and do not read. Where they might not send the reasoning
 // itself, it goes there, so that the next prompt has it. It is not encrypted.

@@ -13,7 +13,8 @@ namespace moebius {
 namespace {
 
 // Only a chat's reply has a place for what these ask.
-constexpr auto kNotInTranslations = std::to_array<Unsupported>({{"n", "1"}, {"prompt_logprobs"}});
+constexpr auto kNotInTranslations = std::to_array<Unsupported>(
+    {{"n", "1"}, {"prompt_logprobs"}, {"return_token_ids", "false"}, {"return_layout", "false"}});
 
 }  // namespace
 
@@ -87,11 +88,11 @@ std::string Translation::source_of(std::string_view path) const {
 // A message has the names of fields between backticks.
 ApiError Translation::renamed(const ApiError& error) const {
   std::string message;
-  bool quoted = false;
+  std::size_t piece_index = 0;
   for (const auto piece : std::views::split(std::string_view(error.what()), '`')) {
     const std::string_view text(piece.begin(), piece.end());
-    message += quoted ? "`" + source_of(text) + "`" : std::string(text);
-    quoted = !quoted;
+    message.append(piece_index == 0 ? "" : "`").append(piece_index % 2 == 1 ? source_of(text) : std::string(text));
+    ++piece_index;
   }
   return {error.status(), message, source_of(error.field()), error.code()};
 }

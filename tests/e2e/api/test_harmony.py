@@ -90,18 +90,27 @@ def test_no_header_shows_in_a_reply_that_is_cut_short(chats, limit):
     assert "Sunny".startswith(message.content or "")
 
 
-def test_the_other_apis_read_the_same_channels(server):
-    request = {"model": "m", "temperature": 0}
-    reasoning, message = server.post("/v1/responses", request | {"input": "?", "max_output_tokens": 60})["output"]
+def test_a_response_has_logprobs_only_for_its_text(server):
+    reasoning, message = server.post("/v1/responses", {"input": "?", "temperature": 0, "top_logprobs": 1})["output"]
     assert (reasoning["content"][0]["text"], message["content"][0]["text"]) == ("Let me see.", "Sunny")
-    request = ask("!", tools=[{"name": "weather", "input_schema": CITY}], thinking={"type": "adaptive"})
-    thinking, text, call = server.post("/v1/messages", request)["content"]
-    assert (thinking["thinking"], text["text"], call["input"]) == ("Ask.", "Wait.", json.loads(ARGUMENTS))
+    assert [entry["token"] for entry in message["content"][0]["logprobs"]] == ["Sun", "ny"]
 
 
 def test_a_budget_ends_the_reasoning(chats):
     message = chats.create(**ask("?"), extra_body={"thinking_token_budget": 1}).choices[0].message
     assert (message.reasoning_content, message.content) == ("Let me ", "Sunny")
+
+
+def test_a_budget_ends_reasoning_that_begins_again(server, chats):
+    again = {server.ids["<|channel|>final<|message|>"]: -100, server.ids["<|channel|>analysis<|message|>"]: 5}
+    message = chats.create(**ask("?", logit_bias=again), extra_body={"thinking_token_budget": 1}).choices[0].message
+    # The script goes on from the header's last token, whatever the channel is.
+    assert (message.reasoning_content.strip(), message.content.split("\n")[0]) == ("Let me", "Let me see.")
+
+
+def test_a_call_takes_nothing_from_the_budget(chats):
+    (choice,) = chats.create(**ask("!", tools=tools()), extra_body={"thinking_token_budget": 3}).choices
+    assert (choice.finish_reason, calls_in(choice)) == ("tool_calls", [("weather", json.loads(ARGUMENTS))])
 
 
 def test_a_call_follows_reasoning_and_words_for_the_user(chats):

@@ -114,14 +114,19 @@ def test_last_message_of_the_assistant_is_continued(agent):
 
 def test_blocks_become_a_chats_messages(agent):
     system = [{"type": "text", "text": "x-anthropic-billing-header: cch=1;"}, {"type": "text", "text": "a"}]
-    document = {"type": "document", "title": "c", "source": {"type": "text", "data": "d"}}
+    document = {"type": "document", "title": "c", "context": "C", "source": {"type": "text", "data": "d"}}
     said = [
         {"type": "redacted_thinking", "data": "?"},
         {"type": "thinking", "thinking": "e", "signature": "?"},
         {"type": "text", "text": "f", "cache_control": {"type": "ephemeral"}},
         {"type": "tool_use", "id": "1", "name": "weather", "input": {"city": "Oslo"}},
     ]
-    result = {"type": "tool_result", "tool_use_id": "1", "content": [{"type": "text", "text": "g"}], "is_error": True}
+    result = {
+        "type": "tool_result",
+        "tool_use_id": "1",
+        "content": [{"type": "text", "text": "g"}, document],
+        "is_error": True,
+    }
     turns = [
         user("b"),
         user([document]),
@@ -132,9 +137,9 @@ def test_blocks_become_a_chats_messages(agent):
     call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}
     assert messages == [
         {"role": "system", "content": "a"},
-        {"role": "user", "content": "b\nc\nd"},
+        {"role": "user", "content": "b\nc\nC\nd"},
         {"role": "assistant", "content": "f", "reasoning_content": "e", "tool_calls": [call]},
-        {"role": "tool", "content": "Error: g", "tool_call_id": "1"},
+        {"role": "tool", "content": "Error: g\nc\nC\nd", "tool_call_id": "1"},
         {"role": "user", "content": "h"},
     ]
     assert tools == [{"type": "function", "function": {"name": "weather", "description": "Sky", "parameters": CITY}}]
@@ -184,6 +189,7 @@ def error_of(server, body, path=MESSAGES, method="POST"):
         ({"system": 5}, "system"),
         ({"stop_sequences": [5]}, "stop_sequences"),
         ({"top_k": "a"}, "top_k"),
+        ({"max_tokens": CONTEXT, "truncate_prompt_tokens": -1}, "truncate_prompt_tokens"),
         ({"thinking": {"type": "a"}}, "thinking.type"),
         ({"thinking": {"type": "enabled", "budget_tokens": -5}}, "thinking.budget_tokens"),
         ({"tools": [{"type": "web_search_20250305", "name": "a"}]}, "tools[0].type"),

@@ -78,19 +78,12 @@ def test_custom_tools_and_namespaces(agent):
     assert [item.get("namespace") for item in response["output"]] == ["time", None, None, None]
 
 
-def test_custom_tool_is_held_to_its_regular_expression(agent):
-    shell = SHELL | {"format": {"type": "grammar", "syntax": "regex", "definition": "cd|pwd"}}
-    choice = {"type": "custom", "name": "shell"}
-    response = respond(
-        agent, "a", tools=[WEATHER, shell], tool_choice=choice, temperature=1, seed=1, max_output_tokens=400
-    )
-    assert summary(response)[-1][2] in ("cd", "pwd")
-
-
 def test_cut_reply_is_incomplete(agent):
     response = respond(agent, "1", tools=TOOLS, max_output_tokens=7)
     assert (response["status"], response["incomplete_details"]) == ("incomplete", {"reason": "max_output_tokens"})
     assert summary(response)[-1] == ("function_call", "weather", '{"ci', "incomplete")
+    for cut, text in ({"max_output_tokens": 1}, "ls"), ({"stop": '"a\\'}, "ls "):
+        assert summary(respond(agent, "4", tools=TOOLS, **cut)) == [("custom_tool_call", "shell", text, "incomplete")]
 
 
 def test_any_reply_is_a_chats_and_can_be_continued(agent):
@@ -140,6 +133,44 @@ def test_items_become_a_chats_messages(agent):
     assert ([tool["function"]["name"] for tool in tools], verbosity) == (["weather", "shell", "time.clock"], "low")
 
 
+def test_results_follow_the_order_of_their_calls(agent):
+    def turn(results):
+        calls = [{"type": "function_call", "call_id": name, "name": "f", "arguments": "{}"} for name in "bca"]
+        return [*calls, *({"type": "function_call_output", "call_id": name, "output": name} for name in results)]
+
+    messages, _, _ = shown_to_template(agent, RESPONSES, {"input": [*turn("?abc"), *turn("cb")]})
+    assert [message["content"] for message in messages] == ["", *"bca?", "", *"bc"]
+
+
+def test_wrapped_reasoning_has_only_what_the_reply_shows(agent):
+    fields = {"include": ["reasoning.encrypted_content"], "instructions": "Secret."}
+    assert respond(agent, "3", **fields)["output"][0]["encrypted_content"] == "moebius:Done!"
+    hidden = respond(agent, "3", include_reasoning=False, top_logprobs=1, **fields)
+    assert "Done" not in json.dumps([hidden, agent.get(f"{RESPONSES}/{hidden['id']}")])
+
+
+def test_input_items_are_listed_in_pages(agent):
+    first = respond(agent, "3", instructions="No item.")
+    given = [{"id": "same", "role": "user", "content": text} for text in "ab"] + [{"id": first["output"][1]["id"]}]
+    path = f"{RESPONSES}/{respond(agent, given, previous_response_id=first['id'])['id']}"
+    items = agent.get(f"{path}/input_items?order=asc")["data"]
+    assert [text_of(item) for item in items] == ["3", "Done!", ANSWER, "a", "b", ANSWER]
+    assert (items[1:3], items[3]["type"], items[3]["content"][0]["type"]) == (first["output"], "message", "input_text")
+
+    page = agent.get(f"{path}/input_items?limit=2")
+    assert (page["data"], page["has_more"]) == (items[:3:-1], True)
+    page = agent.get(f"{path}/input_items?limit=4&after={page['last_id']}")
+    assert (page["data"], page["has_more"], page["first_id"]) == (items[3::-1], False, items[3]["id"])
+    assert agent.get(f"{path}/input_items?order=asc&after={items[2]['id']}")["data"] == []
+    assert shown_to_template(agent, RESPONSES, {"input": [{"id": items[3]["id"]}]})[0][0]["content"] == "a"
+
+    for query in "limit=0", "limit=101", "limit=1x", "order=up", "after=same":
+        status, reply = agent.request("GET", f"{path}/input_items?{query}")
+        assert (status, reply["error"]["param"]) == (400, query.split("=")[0])
+    assert agent.request("GET", f"{path}?stream=true")[0] == 400
+    assert agent.request("GET", f"{path}/other")[0] == 404
+
+
 def test_every_way_to_continue_gives_one_prompt(agent):
     first = respond(agent, "1", tools=TOOLS, instructions="Gone.", include=["reasoning.encrypted_content"])
     question, output = {"role": "user", "content": "1"}, first["output"]
@@ -174,6 +205,18 @@ def test_truncation_drops_the_oldest_turns(agent):
     assert CONTEXT / 2 < response["usage"]["input_tokens"] < CONTEXT
 
 
+def test_truncation_leaves_room_for_the_reply(agent):
+    turns = [("user", "y" * 100), ("assistant", "y"), ("user", "y" * (CONTEXT - 126) + "3")]
+    given = [{"role": role, "content": text} for role, text in turns]
+    assert respond(agent, given)["usage"]["output_tokens"] == 1
+    assert summary(respond(agent, given, truncation="auto"))[1][2] == ANSWER
+
+
+def test_an_error_quotes_the_request_as_it_is(agent):
+    expected = agent.request("POST", "/v1/completions", {"model": "a`b"})
+    assert agent.request("POST", RESPONSES, {"model": "a`b", "input": "3"}) == expected
+
+
 def test_failure_ends_the_stream_and_is_not_stored(agent):
     *_, error, last = named_events(agent, RESPONSES, {"input": "3", "allowed_token_ids": [97], "bad_words": ["aa"]})
     assert (error["type"], error["param"], last["type"]) == ("error", "allowed_token_ids", "response.failed")
@@ -195,6 +238,7 @@ def test_store_keeps_keys_apart_and_is_bounded(tmp_path):
         first = store()
         path = f"/{first['id']}"
         assert call("b", "GET", path)[0] == call("b", "DELETE", path)[0] == 404
+        assert call("b", "GET", f"{path}/input_items")[0] == 404
         assert call("b", "POST", body={"previous_response_id": first["id"]})[0] == 400
         assert call("b", "POST", body={"input": [{"id": first["output"][0]["id"]}]})[0] == 400
         assert call("a", "GET", path) == (200, first)
@@ -240,6 +284,7 @@ def test_limits_count_what_a_request_continues(agent):
         ({"temperature": -1}, "temperature"),
         ({"top_logprobs": 21}, "top_logprobs"),
         ({"n": 2}, "n"),
+        ({"return_token_ids": True}, "return_token_ids"),
         ({"background": True}, "background"),
         ({"conversation": "a"}, "conversation"),
         ({"truncation": "a"}, "truncation"),

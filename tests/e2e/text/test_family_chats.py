@@ -58,6 +58,23 @@ def test_kimi_sees_only_ids_of_its_own_form(tmp_path):
     assert ids == ["functions.f:7", "functions.f:1", "functions.f:1", "functions.f:7", "other"]
 
 
+def test_late_instructions_are_the_users_if_the_template_takes_none(tmp_path):
+    """As Qwen3.5's takes none."""
+    refusal = "{{ raise_exception('too late') if message.role == 'system' and not loop.first }}"
+    write_tokenizer(
+        tmp_path, "{% for message in messages %}" + refusal + "{{ message.role ~ message.content }}{% endfor %}"
+    )
+    system, developer = ({"role": role, "content": "!"} for role in ("system", "developer"))
+    with Server(write_successors(tmp_path, []), *FLAGS) as server:
+        assert prompt_of(server, messages=[developer, USER, system, developer]) == "system!user?user!user!"
+        counted = server.post("/v1/messages/count_tokens", {"messages": [USER, system]})
+        assert counted["input_tokens"] == len("user?user!")
+
+
+def test_late_instructions_keep_their_role_if_the_template_takes_them(agent):
+    assert prompt_of(agent, messages=[USER, {"role": "system", "content": "!"}]) == "|user:?|system:!"
+
+
 @pytest.fixture(scope="module")
 def deepseek(tmp_path_factory):
     """Like V3's, its template shows calls only in a message with no content. Like V3.1's, it has `thinking`."""
