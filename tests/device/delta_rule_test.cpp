@@ -16,6 +16,7 @@ struct DeltaCase {
   float log_rate = 0.0F;  // added to each head's decay rate
   int hidden = 64;
   Format format;
+  bool stacked = false;  // projections of one format are rows of one matrix, as a rank that holds all heads has them
 
   [[nodiscard]] int all_heads() const { return value_heads + (2 * first_head); }
   // At its scale, outputs and their norm's epsilon both count.
@@ -29,18 +30,58 @@ struct DeltaCase {
   }
 };
 
+// Hands out matrices that have `all_rows` between them.
+class ProjectionSource {
+ public:
+  ProjectionSource(Rig& rig, const DeltaCase& shape, const Format& format, int all_rows)
+      : rig_(rig), format_(format), columns_(shape.hidden) {
+    if (shape.stacked) {
+      stack_.emplace(rig, format, all_rows, columns_, all_rows);
+    }
+  }
+
+  TestProjection next(int rows, std::uint64_t seed) {
+    if (!stack_) {
+      return {rig_, format_, rows, columns_, seed};
+    }
+    Floats values;
+    for (int row = 0; row < rows; ++row) {
+      append(stack_->values.row(taken_ + row), values);
+    }
+    TestProjection part(rig_, Tensor(std::move(values), columns_));
+    part.matrix = stack_->matrix;
+    part.matrix.rows = rows;
+    if (format_.is_quantized()) {
+      part.matrix.packed = packed_from(part.matrix.packed, taken_, 0);
+    } else {
+      part.matrix.data += std::ptrdiff_t{1} * taken_ * part.matrix.stride;
+    }
+    taken_ += rows;
+    return part;
+  }
+
+ private:
+  Rig& rig_;
+  Format format_;
+  int columns_;
+  std::optional<TestProjection> stack_;
+  int taken_ = 0;
+};
+
 class TestDeltaRule final : public TestMixer {
  public:
   TestDeltaRule(Rig& rig, const Story& story, const DeltaCase& shape)
       : TestMixer(rig, story, shape.mixer(shape.value_heads), KvFormat::kBf16,
                   Tensor(1, static_cast<int>(story.tokens().size()), shape.hidden)),
         first_head_(shape.first_head),
-        query_(rig, shape, mixer_.key_width(), 2),
-        key_(rig, shape, mixer_.key_width(), 4),
-        value_(rig, shape, mixer_.output_width(), 6),
-        gate_(rig, shape.format, mixer_.output_width(), shape.hidden, 8),
-        beta_(rig, {}, shape.all_heads(), shape.hidden, 9),
-        decay_(rig, {}, shape.all_heads(), shape.hidden, 10),
+        wide_(rig, shape, shape.format, 2 * (mixer_.key_width() + mixer_.output_width())),
+        narrow_(rig, shape, {}, 2 * shape.all_heads()),
+        query_(wide_, mixer_.key_width(), 2),
+        key_(wide_, mixer_.key_width(), 4),
+        value_(wide_, mixer_.output_width(), 6),
+        gate_(wide_.next(mixer_.output_width(), 8)),
+        beta_(narrow_.next(shape.all_heads(), 9)),
+        decay_(narrow_.next(shape.all_heads(), 10)),
         output_(rig, shape.format, shape.hidden, mixer_.output_width(), 11, true),
         decay_biases_(widen(Tensor(12, 1, shape.all_heads(), 0.7F).bits())),
         norm_(rig, kSize, 13, 0.5F),
@@ -71,8 +112,8 @@ class TestDeltaRule final : public TestMixer {
   static constexpr int kSize = 128;
 
   struct Convolved {
-    Convolved(Rig& rig, const DeltaCase& shape, int width, std::uint64_t seed)
-        : projection(rig, shape.format, width, shape.hidden, seed), taps(seed + 1, width, 4, 0.7F) {}
+    Convolved(ProjectionSource& source, int width, std::uint64_t seed)
+        : projection(source.next(width, seed)), taps(seed + 1, width, 4, 0.7F) {}
 
     TestProjection projection;
     Tensor taps;
@@ -153,6 +194,8 @@ class TestDeltaRule final : public TestMixer {
   }
 
   int first_head_;
+  ProjectionSource wide_;
+  ProjectionSource narrow_;
   Convolved query_;
   Convolved key_;
   Convolved value_;
@@ -216,6 +259,14 @@ TEST_P(OpsDeltaRule, QuantizedProjections) {
   for (const Format& format : {kFp8InputFormats[0], kFp8Formats[0], kInt4Formats[0], kFp4Formats[1]}) {
     SCOPED_TRACE(name_of(format));
     run({.hidden = 128, .format = format}, prompts_then_decodes({40, 3}, 1));
+  }
+}
+
+TEST_P(OpsDeltaRule, StackedProjections) {
+  for (const Format& format : {Format{}, kFp8InputFormats[0], kInt4Formats[0], kFp4Formats[1]}) {
+    SCOPED_TRACE(name_of(format));
+    run({.value_heads = 3, .first_head = 1, .hidden = 128, .format = format, .stacked = true},
+        prompts_then_decodes({40}, 1));
   }
 }
 
