@@ -21,6 +21,16 @@ struct Fp8Vector {
   }
 };
 
+__device__ inline uint2 narrow_codes(const Floats& x, Bf16 scale) {
+  const float inverse = __frcp_rn(to_float(scale));
+  std::uint32_t words[2] = {};
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    words[i / 4] |= std::uint32_t{to_e4m3(x.at[i] * inverse)} << (i % 4 * 8);
+  }
+  return {words[0], words[1]};
+}
+
 // For a head whose lanes are as in Rope. It too needs no input of the layer.
 template <typename H>
 class Quantizer {
@@ -51,13 +61,7 @@ class Quantizer {
   __device__ Fp8Vector operator()(Floats x) const {
     x.add(offsets_, -1.0F);
     const Bf16 scale = kv_scale(largest_magnitude<kLanes>(x), to_float(given_scale_));
-    const float inverse = __frcp_rn(to_float(scale));
-    std::uint32_t words[2] = {};
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      words[i / 4] |= std::uint32_t{to_e4m3(x.at[i] * inverse)} << (i % 4 * 8);
-    }
-    return {{words[0], words[1]}, scale};
+    return {narrow_codes(x, scale), scale};
   }
 
  private:

@@ -6,6 +6,13 @@
 
 namespace moebius::cuda {
 
+// The fast sine is accurate only within a turn of zero, so take whole turns off, with 2 pi in two parts.
+__device__ inline void sine_and_cosine(int position, float frequency, float& sine, float& cosine) {
+  const float angle = __fmul_rn(static_cast<float>(position), frequency);
+  const float turns = rintf(angle * 0.15915494F);
+  __sincosf(fmaf(turns, 1.7484555e-7F, fmaf(turns, -6.2831855F, angle)), &sine, &cosine);
+}
+
 // Consecutive lanes hold a head, one vector each, and any past its end hold zeros. Needs no input of the layer, so it
 // can be built ahead of them.
 template <typename H>
@@ -24,10 +31,7 @@ class Rope {
     const float gain = gain_of_lane(attention);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      // The fast sine is accurate only within a turn of zero, so take whole turns off, with 2 pi in two parts.
-      const float angle = __fmul_rn(static_cast<float>(position), frequencies.at[i]);
-      const float turns = rintf(angle * 0.15915494F);
-      __sincosf(fmaf(turns, 1.7484555e-7F, fmaf(turns, -6.2831855F, angle)), &sines_.at[i], &cosines_.at[i]);
+      sine_and_cosine(position, frequencies.at[i], sines_.at[i], cosines_.at[i]);
       sines_.at[i] *= vector() < half(attention) ? -gain : gain;
       cosines_.at[i] *= gain;
     }

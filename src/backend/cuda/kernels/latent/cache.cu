@@ -8,12 +8,7 @@ namespace {
 constexpr int kThreads = 128;
 
 __device__ Floats norm_weights(const Norm& norm, int vector) {
-  Floats weights = Floats::of(load_vector(norm.weight, vector));
-#pragma unroll
-  for (float& weight : weights.at) {
-    weight += norm.offset;
-  }
-  return weights;
+  return Floats::of(load_vector(norm.weight, vector)).plus(norm.offset);
 }
 
 __device__ void cache_latent(const Bf16* raw, const Norm& norm, KvFormat format, const CachedToken& token) {
@@ -33,10 +28,9 @@ __device__ void cache_latent(const Bf16* raw, const Norm& norm, KvFormat format,
   const std::uint32_t largest =
       max(__float_as_uint(largest_magnitude<32>(x[0])), __float_as_uint(largest_magnitude<32>(x[1])));
   const Bf16 scale = kv_scale(__uint_as_float(largest), 0.0F);
-  const float inverse = __frcp_rn(to_float(scale));
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    reinterpret_cast<uint2*>(token.codes())[lane + (32 * half)] = narrow_codes(x[half], inverse);
+    reinterpret_cast<uint2*>(token.codes())[lane + (32 * half)] = narrow_codes(x[half], scale);
   }
   if (lane == 0) {
     *token.scale() = scale;

@@ -41,32 +41,15 @@ class CachedToken {
   int line_;
 };
 
-// E4M3's bits, put in the same places of a BF16, stand for 2^-120 times as much.
 __device__ inline uint4 widen_latent(uint2 codes, Bf16 scale) {
   const std::uint32_t scales = scale.bits * 0x10001U;
   const auto widen = [&](std::uint32_t spread) {
-    const std::uint32_t bits = (spread << 4U) & 0x87F087F0U;
-    const __nv_bfloat162 exact = __hmul2(reinterpret_cast<const __nv_bfloat162&>(bits), __float2bfloat162_rn(0x1p120F));
+    const __nv_bfloat162 exact = widen_to_bf16(spread, __float2bfloat162_rn(0x1p120F));
     const __nv_bfloat162 product = __hmul2(exact, reinterpret_cast<const __nv_bfloat162&>(scales));
     return reinterpret_cast<const std::uint32_t&>(product);
   };
   return {widen(spread_bytes<0, 1>(codes.x)), widen(spread_bytes<2, 3>(codes.x)), widen(spread_bytes<0, 1>(codes.y)),
           widen(spread_bytes<2, 3>(codes.y))};
-}
-
-__device__ inline uint2 narrow_codes(const Floats& x, float inverse_scale) {
-  std::uint32_t words[2] = {};
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    words[i / 4] |= std::uint32_t{to_e4m3(x.at[i] * inverse_scale)} << (i % 4 * 8);
-  }
-  return {words[0], words[1]};
-}
-
-__device__ inline void sine_and_cosine(int position, float frequency, float& sine, float& cosine) {
-  const float angle = __fmul_rn(static_cast<float>(position), frequency);
-  const float turns = rintf(angle * 0.15915494F);
-  __sincosf(fmaf(turns, 1.7484555e-7F, fmaf(turns, -6.2831855F, angle)), &sine, &cosine);
 }
 
 // Each four lanes turn kLatentRopeSize values, of which lane q has vectors q and q + 4. So with either pairing a value
