@@ -1,5 +1,5 @@
 find_package(CUDAToolkit REQUIRED)
-add_executable(bench_kernels attention.cpp delta.cpp kernels.cpp routing.cpp sum.cu)
+add_executable(bench_kernels attention.cpp delta.cpp kernels.cpp latent.cpp routing.cpp sum.cu)
 target_link_libraries(bench_kernels PRIVATE moebius::cuda CUDA::cudart_static)
 set_target_properties(bench_kernels PROPERTIES UNITY_BUILD OFF RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/benchmarks")
 moebius_kernels(bench_kernels)

@@ -13,6 +13,7 @@
 #include "attention.h"
 #include "backend/cuda/gemm_rules.h"
 #include "delta.h"
+#include "latent.h"
 #include "rank.h"
 #include "routing.h"
 #include "sum.h"
@@ -226,6 +227,8 @@ int main(int argc, char** argv) {
       {"attention", time_plain_attention},
       {"heads", time_varied_attention},
       {"delta", time_all_delta},
+      {"latent", [&] { time_dense_latents(format); }},
+      {"sparse", [&] { time_sparse_latents(format); }},
       {"routing", time_all_routing},
       {"sampling", time_sampling},
       {"linear", [&] { time_all_linears(format); }}};
