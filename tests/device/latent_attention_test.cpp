@@ -65,7 +65,10 @@ TEST_P(OpsLatentAttention, MoreHeadsThanFitAtOnce) {
   run({.heads = 70}, {{.chunks = {{0, 65}}}, {.chunks = {{1, 9}, {0, 12}}}, {.decodes = {{0}, {}, {1}}}},
       std::array{KvFormat::kBf16});
 }
-TEST_P(OpsLatentAttention, SmallHeads) { run({.plain_size = 48, .value_size = 40, .query_rank = 40}, brief()); }
+TEST_P(OpsLatentAttention, UnpublishedSizes) {
+  run({.plain_size = 64, .value_size = 192}, brief());
+  run({.heads = 1, .plain_size = 256, .value_size = 64, .query_rank = 2112}, brief());
+}
 
 TEST_P(OpsLatentAttention, QuantizedProjections) {
   for (const Format& format : {kFp8InputFormats[0], kFp8Formats[0], kInt4Formats[0], kFp4Formats[1]}) {

@@ -132,6 +132,7 @@ Branch run_latent_attention(const Linears& linears, const Bf16* inputs, const La
                               batch.chunks});
   linears.check_rows(batch.rows);
   check(std::max(batch.rows, 1) * mixer.query_heads <= buffers.lines, "the step's heads fit the workspace");
+  check(mixer.head_size % 32 == 0 && mixer.value_size % 32 == 0, "heads are whole tiles of the products");
   check(mixer.indexer.heads == 0 || mixer.query_rank > 0, "an indexer's queries take two steps");
 
   latent::Layer layer{.mixer = mixer,

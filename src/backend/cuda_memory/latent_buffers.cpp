@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <format>
-#include <string_view>
+#include <functional>
 
 #include "base/error.h"
 #include "base/limits.h"
@@ -15,22 +15,13 @@ constexpr int kPassHeads = 16;
 constexpr int kMostIndexRows = 2048;
 constexpr std::size_t kMostScores = std::size_t{1} << 26U;
 
-void require_latent_size(std::string_view what, int size, int multiple, int most) {
-  if (size > most) {
-    throw Error(std::format("{} is {}, and the CUDA kernels take at most {}", what, size, most));
-  }
-  if (size % multiple != 0) {
-    throw Error(std::format("{} is {}, and the CUDA kernels take only multiples of {}", what, size, multiple));
-  }
-}
-
-void require_latent_kernels(const Mixer& mixer, int max_context) {
-  require_latent_size("qk_nope_head_dim", mixer.head_size - kLatentRopeSize, 8, kMaxHeadSize - kLatentRopeSize);
-  require_latent_size("v_head_dim", mixer.value_size, 8, kMaxHeadSize);
-  require_latent_size("q_lora_rank", mixer.query_rank, 8, kMaxQueryRank);
-  require_latent_size("index_n_heads", mixer.indexer.heads, 1, kMaxIndexHeads);
-  if (mixer.indexer.heads > 0) {
-    require_latent_size("with sparse attention, --max-model-len", max_context, 1, 1U << unsigned{kPositionBits});
+void require_indexer_kernels(int heads, int max_context) {
+  check(heads <= kMaxIndexHeads, "a warp holds all of an indexer's heads");
+  if (constexpr int kMostTokens = 1U << unsigned{kPositionBits}; heads > 0 && max_context > kMostTokens) {
+    throw Error(
+        std::format("a request could have {} tokens, and the CUDA kernels of sparse attention take at most {}; "
+                    "lower --max-model-len",
+                    max_context, kMostTokens));
   }
 }
 
@@ -45,16 +36,12 @@ LatentBuffers allocate_latent(BumpAllocator& allocator, const Dimensions& dimens
   if (heads == 0) {
     return {};
   }
-  for (const Mixer& mixer : d.mixers) {
-    if (mixer.kind == Mixer::Kind::kLatent) {
-      require_latent_kernels(mixer, d.max_context);
-    }
-  }
   const int rows = std::max(d.max_tp_rows, d.max_ep_rows);
   const int head_size = most(&Mixer::head_size);
   const int value_size = most(&Mixer::value_size);
   const int query_rank = most(&Mixer::query_rank);
   const int index_heads = most([](const Mixer& m) { return m.indexer.heads; });
+  require_indexer_kernels(index_heads, d.max_context);
 
   LatentBuffers b;
   b.lines = std::max(d.max_tp_rows * ceil_div(heads, d.ranks), d.max_ep_rows * heads);

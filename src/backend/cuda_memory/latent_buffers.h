@@ -13,7 +13,6 @@ namespace moebius::cuda {
 inline constexpr int kAbsorbedSize = kLatentSize + kLatentRopeSize;
 inline constexpr int kMostBlockLines = 64;  // that a multiprocessor attends with at once
 inline constexpr int kSoftmaxFloats = 8;    // the highest score and the sum, padded to a sector
-inline constexpr int kMaxQueryRank = 2048;
 inline constexpr int kMaxIndexHeads = 64;
 inline constexpr int kMostWeightTerms = 4;
 inline constexpr int kPositionBits = 23;  // of a token that an indexer can choose

@@ -118,3 +118,11 @@ def test_weights_cache_and_switch(tmp_path, name):
     assert switching["ep_tokens"] == large.copies_in_tp * switching["tp_tokens"]
     ep = report["ep"]
     assert 8 * ep["kv_bytes"] == ep["ep_tokens"] * large.token_bytes + ep.get("ep_states", 0) * large.state_bytes
+
+
+def test_a_context_too_long_for_the_indexer_is_refused(tmp_path):
+    config = transformers.AutoConfig.for_model("deepseek_v32", num_hidden_layers=1, max_position_embeddings=2**23 + 16)
+    (tmp_path / "config.json").write_text(config.to_json_string())
+    result = run("plan", tmp_path, "--ranks", 1, "--gpu-memory", "141GB", "--max-num-seqs", 4)
+    assert result.returncode != 0
+    assert "sparse attention take at most 8388608; lower --max-model-len" in result.stderr

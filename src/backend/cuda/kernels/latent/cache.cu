@@ -96,29 +96,37 @@ __device__ void cache_index_key(const Bf16* raw, const NewTokens& tokens, const 
   }
 }
 
-__device__ void norm_query_inputs(const Bf16* raw, const Norm& norm, int rank, Bf16* normed) {
-  constexpr int kOwn = kMaxQueryRank / 8 / 32;
-  const auto vector = [](int i) { return lane_index() + (32 * i); };
-  uint4 x[kOwn];
-  await_inputs();
+// Calls visit(vector, values, weights) for the lane's vectors of a row, with enough loads in flight for a published
+// rank.
+template <typename Visit>
+__device__ void for_own_vectors(const Bf16* row, const Norm& norm, int vectors, Visit visit) {
+  constexpr int kAtOnce = 8;
+#pragma unroll 1
+  for (int first = lane_index(); first < vectors; first += 32 * kAtOnce) {
+    uint4 values[kAtOnce];
+    uint4 weights[kAtOnce];
 #pragma unroll
-  for (int i = 0; i < kOwn; ++i) {
-    x[i] = vector(i) < rank / 8 ? load_vector(raw, vector(i)) : uint4{};
-  }
-  Floats weights[kOwn];
-  float squares = 0.0F;
+    for (int i = 0; i < kAtOnce; ++i) {
+      values[i] = load_vector(row, min(first + (32 * i), vectors - 1));
+      weights[i] = load_vector(norm.weight, min(first + (32 * i), vectors - 1));
+    }
 #pragma unroll
-  for (int i = 0; i < kOwn; ++i) {
-    weights[i] = norm_weights(norm, min(vector(i), (rank / 8) - 1));
-    squares += Floats::of(x[i]).sum_of_squares();
-  }
-  const float factor = rsqrtf((reduce_lanes(squares, Sum{}) / rank) + norm.epsilon);
-#pragma unroll
-  for (int i = 0; i < kOwn; ++i) {
-    if (vector(i) < rank / 8) {
-      store_vector(normed, vector(i), Floats::of(x[i]).times(weights[i], factor).packed());
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (first + (32 * i) < vectors) {
+        visit(first + (32 * i), Floats::of(values[i]), Floats::of(weights[i]).plus(norm.offset));
+      }
     }
   }
+}
+
+__device__ void norm_query_inputs(const Bf16* raw, const Norm& norm, int rank, Bf16* normed) {
+  await_inputs();
+  float squares = 0.0F;
+  for_own_vectors(raw, norm, rank / 8, [&](int, const Floats& x, const Floats&) { squares += x.sum_of_squares(); });
+  const float factor = rsqrtf((reduce_lanes(squares, Sum{}) / rank) + norm.epsilon);
+  for_own_vectors(raw, norm, rank / 8, [&](int vector, const Floats& x, const Floats& weights) {
+    store_vector(normed, vector, x.times(weights, factor).packed());
+  });
 }
 
 // A block takes a row, and each of its warps one part of it.

@@ -14,7 +14,7 @@ constexpr int kBlocksPerMultiprocessor = 3;
 constexpr int kBlockRows = kThreads / 32 * 16;
 constexpr int kKeyColumns = 128;  // of a slab of key weights
 constexpr int kKeySlabs = kLatentSize / kKeyColumns;
-constexpr int kMaxPlainGroups = (kMaxHeadSize - kLatentRopeSize) / 32;
+constexpr int kMaxPlainGroups = kMaxHeadSize / 32;
 constexpr int kValueRows = 32;  // of a slab of value weights
 
 // The weight row that a slab's line holds. Among 32 lines, lane q of four then meets rows 8q to 8q + 7: a vector.
@@ -70,10 +70,9 @@ __global__ __launch_bounds__(kThreads, kBlocksPerMultiprocessor) void absorb_ker
     });
   }
 
-  for (int line = threadIdx.x / kVectors; line < round_up(plain, 32); line += kThreads / kVectors) {
+  for (int line = threadIdx.x / kVectors; line < plain; line += kThreads / kVectors) {
     copy_async(slab + (line / 32 * kGroupBytes) + tile_offset<32>(line % 32, threadIdx.x % kVectors),
-               own_weights(layer, weight_row(line)) + (blockIdx.x * kKeyColumns) + (threadIdx.x % kVectors * 8),
-               weight_row(line) < plain);
+               own_weights(layer, weight_row(line)) + (blockIdx.x * kKeyColumns) + (threadIdx.x % kVectors * 8));
   }
   commit_copies();
   await_inputs();
@@ -117,13 +116,11 @@ __global__ __launch_bounds__(kThreads, kBlocksPerMultiprocessor) void values_ker
   release_next_kernel();
   const int lane = lane_index();
   const int first_value = blockIdx.x * kValueRows;
-  const int values = layer.mixer.value_size - first_value;
   const SharedAddress slab = shared_base();
   for (int line = threadIdx.x / kLatentVectors; line < kValueRows; line += kThreads / kLatentVectors) {
     const int vector = threadIdx.x % kLatentVectors;
     copy_async(slab + tile_offset<kValueRows>(line, vector),
-               own_weights(layer, layer.plain_size() + first_value + weight_row(line)) + (vector * 8),
-               weight_row(line) < values);
+               own_weights(layer, layer.plain_size() + first_value + weight_row(line)) + (vector * 8));
   }
   commit_copies();
   await_inputs();
@@ -150,13 +147,11 @@ __global__ __launch_bounds__(kThreads, kBlocksPerMultiprocessor) void values_ker
         mma(sums + (n * 4), second_operand(latents[group][0], latents[group][1]), columns.z, columns.w);
       }
     }
-    if (lane % 4 * 8 < values) {
-      const auto target = [&](int row) {
-        return row_of(layer.outputs, own_line(layer, rows.first + row), layer.mixer.value_size) + first_value;
-      };
-      store_vector(target(upper), lane % 4, pack_sums(sums, 0));
-      store_vector(target(lower), lane % 4, pack_sums(sums, 1));
-    }
+    const auto target = [&](int row) {
+      return row_of(layer.outputs, own_line(layer, rows.first + row), layer.mixer.value_size) + first_value;
+    };
+    store_vector(target(upper), lane % 4, pack_sums(sums, 0));
+    store_vector(target(lower), lane % 4, pack_sums(sums, 1));
   });
 }
 
@@ -170,13 +165,13 @@ dim3 grid_for(const Queue& queue, const Layer& layer, int slabs, Range rows) {
 }  // namespace
 
 void absorb_queries(Queue& queue, const Layer& layer, Range rows, Bf16* absorbed) {
-  const std::size_t slab_bytes = round_up(layer.plain_size(), 32) * kKeyColumns * sizeof(Bf16);
+  const std::size_t slab_bytes = layer.plain_size() * kKeyColumns * sizeof(Bf16);
   launch<absorb_kernel>(queue, {grid_for(queue, layer, kKeySlabs + 1, rows), kThreads, slab_bytes + kSharedSlack},
                         layer, rows, absorbed);
 }
 
 void project_values(Queue& queue, const Layer& layer, Range rows, const Bf16* attended) {
-  const dim3 grid = grid_for(queue, layer, ceil_div(layer.mixer.value_size, kValueRows), rows);
+  const dim3 grid = grid_for(queue, layer, layer.mixer.value_size / kValueRows, rows);
   launch<values_kernel>(queue, {grid, kThreads, (kValueRows * kLatentSize * sizeof(Bf16)) + kSharedSlack}, layer, rows,
                         attended);
 }

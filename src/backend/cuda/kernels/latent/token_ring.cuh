@@ -77,7 +77,7 @@ class TokenRing {
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) {
       const int token = min(first_token + index(i), end_token_ - 1);
-      places[i] = place_of(table_, chosen_ != nullptr ? chosen_[token] : token);
+      places[i] = place_of(table_, chosen_ != nullptr ? __ldcg(chosen_ + token) : token);
     }
     __syncthreads();
 #pragma unroll
