@@ -26,9 +26,9 @@ std::optional<std::string_view> query_value(std::string_view query, std::string_
 int read_page_items(std::string_view query) {
   int items = kUsualPageItems;
   if (const auto given = query_value(query, "limit")) {
-    const char* const end = given->data() + given->size();
-    if (std::from_chars(given->data(), end, items) != std::from_chars_result{end} || items < 1 ||
-        items > kMaxPageItems) {
+    const char* const begin = given->data();
+    const char* const end = begin + given->size();
+    if (std::from_chars(begin, end, items) != std::from_chars_result{end} || items < 1 || items > kMaxPageItems) {
       throw ApiError::in_field("limit", "must be an integer from 1 to " + std::to_string(kMaxPageItems));
     }
   }
