@@ -15,4 +15,5 @@ dependencies:
   - spdlog=1.17
   - indicators=2.3
   - prometheus-cpp=1.3
+  - openssl=3.6
   - mpich=5.0

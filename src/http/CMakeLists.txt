@@ -1,1 +1,3 @@
-moebius_layer(USES moebius::base PRIVATE boost_headers)
+find_package(OpenSSL REQUIRED)
+
+moebius_layer(USES moebius::base PRIVATE boost_headers OpenSSL::SSL)

@@ -34,6 +34,9 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
     while (Connection* idler = loop_.registry.surplus_idler()) {
       idler->close();
     }
+    if (commons_.tls) {
+      tls_.emplace(*commons_.tls);
+    }
 
     std::optional<UnreadableRequest> fault;
     try {
@@ -61,7 +64,9 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
     const HttpLimits& limits = commons_.limits;
     const double waited = now - waiting_since_;
     const std::size_t received = parser_ ? parser_->received_bytes() : 0;
-    if (blocked_ && now - last_sent_at_ > limits.stall_seconds) {
+    if (tls_ && !tls_->is_established() && waited > limits.handshake_seconds) {
+      close();
+    } else if (blocked_ && now - last_sent_at_ > limits.stall_seconds) {
       drop("it has stopped reading");
     } else if (replying_) {
       if (deaf_ && has_hung_up()) {
@@ -201,9 +206,23 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
     error_code error;
     co_await socket_.async_wait(tcp::socket::wait_read, into(error));
     if (!error) {
-      inbox_.append(loop_.read_buffer.data(), socket_.read_some(asio::buffer(loop_.read_buffer), error));
+      take_bytes({loop_.read_buffer.data(), socket_.read_some(asio::buffer(loop_.read_buffer), error)});
     }
     if (error && error != asio::error::would_block) {
+      close();
+    }
+  }
+
+  void take_bytes(std::string_view bytes) {
+    if (!tls_) {
+      inbox_ += bytes;
+      return;
+    }
+    const bool goes_on = tls_->decrypt(bytes, inbox_);
+    if (!tls_->unsent().empty()) {  // a step of the handshake, or why it failed
+      flush();
+    }
+    if (!goes_on) {
       close();
     }
   }
@@ -226,7 +245,7 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
 
   void take_head() {
     const HttpHead head = parser_->head();
-    outbox_.begin_reply(parser_->framing(), head.request_id);
+    begin_reply(parser_->framing(), head);
     handling_ = commons_.handlers.on_head(head, shared_from_this());
     if (!handling_.on_body) {
       owe_reply();
@@ -256,12 +275,17 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
       return;
     }
     if (!handling_.on_body) {  // the fault is in the head
-      outbox_.begin_reply({}, head.request_id);
+      begin_reply({}, head);
       handling_.on_end = commons_.handlers.on_bad_head_end;
     }
     outbox_.close_after_reply();
     owe_reply();
     commons_.handlers.on_unreadable(head, fault.status(), fault.what(), *this);
+  }
+
+  void begin_reply(ReplyFraming framing, const HttpHead& head) {
+    const auto& fields_for = commons_.handlers.fields_for;
+    outbox_.begin_reply(framing, head.request_id, fields_for ? fields_for(head) : "");
   }
 
   void owe_reply() {
@@ -278,10 +302,7 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
       count_backlog();
       return;
     }
-    error_code error;
-    while (!error && !outbox_.unsent().empty()) {
-      outbox_.mark_sent(socket_.write_some(asio::buffer(outbox_.unsent()), error));
-    }
+    const error_code error = tls_ ? send_encrypted(*tls_) : send(outbox_);
     if (error == asio::error::would_block) {
       wait_for_room();
     } else if (error) {
@@ -289,6 +310,29 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
     } else if (reply_ended_) {
       end_reply();
     }
+  }
+
+  template <typename Bytes>
+  error_code send(Bytes& bytes) {
+    error_code error;
+    while (!error && !bytes.unsent().empty()) {
+      bytes.mark_sent(socket_.write_some(asio::buffer(bytes.unsent()), error));
+    }
+    return error;
+  }
+
+  error_code send_encrypted(TlsSession& tls) {
+    error_code error = send(tls);
+    while (!error && !outbox_.unsent().empty()) {
+      const std::size_t taken = tls.encrypt(outbox_.unsent());
+      outbox_.mark_sent(taken);
+      error = taken == 0 ? error_code(asio::error::connection_aborted) : send(tls);
+    }
+    if (error || !reply_ended_ || outbox_.keeps_alive()) {
+      return error;
+    }
+    tls.finish();
+    return send(tls);
   }
 
   void wait_for_room() {
@@ -306,7 +350,7 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
   }
 
   void count_backlog() {
-    loop_.registry.set_backlog(this, outbox_.unsent().size());
+    loop_.registry.set_backlog(this, outbox_.unsent().size() + (tls_ ? tls_->unsent().size() : 0));
     while (Connection* laggard = loop_.registry.surplus_laggard()) {
       laggard->drop("slow readers hold too much memory, and it has been behind for longest");
     }
@@ -351,6 +395,7 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
   std::atomic<bool> closed_ = false;
   std::atomic<bool> blocked_ = false;
 
+  std::optional<TlsSession> tls_;
   std::string inbox_;
   std::optional<RequestParser> parser_;
   double waiting_since_ = now_seconds();  // for a request's first byte, or for its rest

@@ -6,6 +6,7 @@
 #include <boost/asio/ip/tcp.hpp>
 #include <boost/asio/redirect_error.hpp>
 #include <boost/asio/use_awaitable.hpp>
+#include <optional>
 #include <vector>
 
 #include "http/budget.h"
@@ -25,6 +26,7 @@ inline auto into(error_code& error) { return asio::redirect_error(asio::use_awai
 struct Commons {
   HttpLimits limits;
   ByteBudget budget{limits.all_requests_bytes};
+  std::optional<TlsContext> tls;
   HttpHandlers handlers;
   std::atomic<bool> keep_alive = true;
 };

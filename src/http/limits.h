@@ -16,6 +16,7 @@ struct HttpLimits {
   std::size_t stream_backlog_bytes = std::size_t{64} << 20U;
   std::size_t all_backlogs_bytes = std::size_t{1} << 30U;
 
+  double handshake_seconds = 10.0;  // of TLS, from when the connection is accepted
   // Longer than a proxy keeps its end open, or the proxy could send a request just as this end closes.
   double idle_seconds = 620.0;
   // A request has this long from its first byte, and more in step with what it has sent.

@@ -44,9 +44,10 @@ std::string_view status_lines(HttpStatus status) {
 
 }  // namespace
 
-void Outbox::begin_reply(ReplyFraming framing, std::string request_id) {
+void Outbox::begin_reply(ReplyFraming framing, std::string request_id, std::string fields) {
   framing_ = framing;
   request_id_ = std::move(request_id);
+  fields_ = std::move(fields);
   status_.reset();
 }
 
@@ -90,6 +91,7 @@ void Outbox::release() {
 void Outbox::write_head(HttpStatus status, std::string_view fields) {
   status_ = status;
   bytes_.append("HTTP/1.1 ").append(status_lines(status)).append(fields).append("X-Content-Type-Options: nosniff\r\n");
+  bytes_ += fields_;
   if (!request_id_.empty()) {
     bytes_.append("X-Request-Id: ").append(request_id_).append("\r\n");
   }

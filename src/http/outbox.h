@@ -19,7 +19,8 @@ struct ReplyFraming {
 
 class Outbox {
  public:
-  void begin_reply(ReplyFraming framing, std::string request_id);
+  // `fields` are whole lines for its head, whatever the reply turns out to be.
+  void begin_reply(ReplyFraming framing, std::string request_id, std::string fields);
   void close_after_reply() { framing_.keep_alive = false; }
 
   void write_continue() { bytes_ += "HTTP/1.1 100 Continue\r\n\r\n"; }
@@ -42,6 +43,7 @@ class Outbox {
 
   ReplyFraming framing_;
   std::string request_id_;
+  std::string fields_;
   std::optional<HttpStatus> status_;
   std::string bytes_;
   std::size_t sent_bytes_ = 0;

@@ -80,8 +80,8 @@ asio::awaitable<void> enforce_deadlines(EventLoop& loop) {
 
 class HttpServer::State {
  public:
-  State(const std::string& host, int port, const HttpLimits& limits)
-      : commons_{.limits = limits},
+  State(const std::string& host, int port, const HttpLimits& limits, const TlsFiles& tls)
+      : commons_{.limits = limits, .tls = tls.certificate.empty() ? std::nullopt : std::optional(TlsContext(tls))},
         max_connections_(raise_open_file_limit(limits.connections)),
         loops_(make_loops(max_connections_, limits)),
         acceptor_(listen_on(loops_.front().context, host, port)),
@@ -177,8 +177,8 @@ class HttpServer::State {
   std::vector<std::jthread> threads_;
 };
 
-HttpServer::HttpServer(const std::string& host, int port, const HttpLimits& limits)
-    : state_(std::make_unique<State>(host, port, limits)) {}
+HttpServer::HttpServer(const std::string& host, int port, const HttpLimits& limits, const TlsFiles& tls)
+    : state_(std::make_unique<State>(host, port, limits, tls)) {}
 
 HttpServer::~HttpServer() { stop(); }
 

@@ -9,6 +9,7 @@
 
 #include "base/responder.h"
 #include "http/limits.h"
+#include "http/tls.h"
 
 namespace moebius {
 
@@ -64,12 +65,14 @@ struct HttpHandlers {
   std::function<void(const HttpOutcome&)> on_bad_head_end;
   // Hears why the server hung up on a client that was owed a reply.
   std::function<void(const std::string& request_id, std::string_view cause)> on_dropped;
+  // Whole lines for the head of whatever reply the request gets, and never a client's text. May be empty.
+  std::function<std::string(const HttpHead&)> fields_for;
 };
 
 class HttpServer {
  public:
-  // Port 0 picks a free one. Throws an Error if it cannot listen there.
-  HttpServer(const std::string& host, int port, const HttpLimits& limits);
+  // Port 0 picks a free one. Throws an Error if it cannot listen there, or use the files.
+  HttpServer(const std::string& host, int port, const HttpLimits& limits, const TlsFiles& tls = {});
   // Must outlive every Responder.
   ~HttpServer();
 

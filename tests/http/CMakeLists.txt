@@ -1,1 +1,2 @@
-moebius_test(moebius::http)
+find_package(OpenSSL REQUIRED)
+moebius_test(moebius::http OpenSSL::SSL)

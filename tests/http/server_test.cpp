@@ -13,6 +13,7 @@
 
 #include "http/parser.h"
 #include "support/raw_client.h"
+#include "tls_client.h"
 
 namespace moebius {
 namespace {
@@ -25,9 +26,15 @@ constexpr std::size_t kMebibyte = 1U << 20U;
 constexpr int kFloodMebibytes = 24;  // more than the sockets hold
 
 // GET /flood streams without end, GET /throw runs work that throws, and POST /hold begins a stream and keeps its body.
-// Anything else gets "done".
-class HttpTest : public testing::Test {
+// Anything else gets "done". The parameter says whether there is TLS.
+class HttpTest : public testing::TestWithParam<bool> {
  protected:
+  struct Client : TlsClient {
+    explicit Client(int port, std::string_view bytes = {}) : TlsClient(port, GetParam()) { send(bytes); }
+  };
+
+  static std::string reply_to(int port, std::string_view request) { return Client(port, request).read_to_end(); }
+
   void TearDown() override {
     if (server_) {
       server_->stop();
@@ -36,7 +43,8 @@ class HttpTest : public testing::Test {
   }
 
   int start(const HttpLimits& limits) {
-    server_.emplace("127.0.0.1", 0, limits);
+    const SelfSigned identity;
+    server_.emplace("127.0.0.1", 0, limits, GetParam() ? TlsFiles{identity.file()} : TlsFiles());
     server_->start({.on_head = [this](const auto& head, const auto& responder) { return handle(head, responder); },
                     .on_unreadable = [](const HttpHead&, HttpStatus status, const std::string& cause,
                                         Responder& responder) { responder.respond(status, cause); },
@@ -97,23 +105,54 @@ class HttpTest : public testing::Test {
   std::optional<HttpServer> server_;
 };
 
-TEST_F(HttpTest, ClosesAnIdleConnection) { EXPECT_EQ(RawClient(start({.idle_seconds = 0.0})).read_to_end(), ""); }
+class HttpsTest : public HttpTest {};
 
-TEST_F(HttpTest, RefusesSlowSendersButWaitsForSlowReplies) {
+INSTANTIATE_TEST_SUITE_P(, HttpTest, testing::Bool(), [](const auto& info) { return info.param ? "Tls" : "Plain"; });
+INSTANTIATE_TEST_SUITE_P(, HttpsTest, testing::Values(true));
+
+TEST_P(HttpsTest, ClosesAConnectionWhoseHandshakeIsLate) {
+  const int port = start({.handshake_seconds = 0.0});
+  RawClient silent(port);
+  RawClient halfway(port, "\x16\x03\x01\x02");
+  EXPECT_EQ(silent.read_to_end() + halfway.read_to_end(), "");
+}
+
+TEST_P(HttpsTest, AnswersNoRequestInTheClear) {
+  EXPECT_THAT(RawClient(start({}), raw_get("/")).read_to_end(), testing::Not(HasSubstr("HTTP")));
+  expect_service();
+}
+
+TEST_P(HttpsTest, SaysThatAReplyWhichEndsTheConnectionIsWhole) {
+  Client client(start({}), raw_get("/"));
+  EXPECT_THAT(client.read_to_end(), EndsWith("done"));
+  EXPECT_TRUE(client.was_told_the_end());
+}
+
+TEST_P(HttpTest, AReaderThatFellBehindGetsEveryByte) {
+  Client slow(start({}), raw_get("/flood"));
+  expect_service();
+  const std::string& reply = slow.read_at_least(kFloodMebibytes * kMebibyte);
+  EXPECT_EQ(reply.find_first_not_of('x', reply.find("\r\n\r\n") + 4), std::string::npos);
+  EXPECT_GE(reply.size(), kFloodMebibytes * kMebibyte);
+}
+
+TEST_P(HttpTest, ClosesAnIdleConnection) { EXPECT_EQ(RawClient(start({.idle_seconds = 0.0})).read_to_end(), ""); }
+
+TEST_P(HttpTest, RefusesSlowSendersButWaitsForSlowReplies) {
   const int port = start({.arrival_seconds = 0.0});
-  RawClient waiting(port, raw_post("/hold", ""));
+  Client waiting(port, raw_post("/hold", ""));
   EXPECT_THAT(waiting.read_until("\r\n\r\n"), StartsWith("HTTP/1.1 200"));
-  RawClient in_head(port, "POST / HT");
-  RawClient in_body(port, "POST / HTTP/1.1\r\nX-Request-Id: slow\r\nContent-Length: 9\r\n\r\n{");
+  Client in_head(port, "POST / HT");
+  Client in_body(port, "POST / HTTP/1.1\r\nX-Request-Id: slow\r\nContent-Length: 9\r\n\r\n{");
   EXPECT_THAT(in_head.read_to_end(), StartsWith("HTTP/1.1 408"));
   EXPECT_THAT(in_body.read_to_end(), testing::AllOf(StartsWith("HTTP/1.1 408"), HasSubstr("X-Request-Id: slow")));
   expect_service();
 }
 
-TEST_F(HttpTest, LargeBodiesLeaveRoomForSmallOnes) {
+TEST_P(HttpTest, LargeBodiesLeaveRoomForSmallOnes) {
   const int port = start({.all_requests_bytes = 8 * kMebibyte});
-  const RawClient announced(port, "POST / HTTP/1.1\r\nContent-Length: 8000000\r\n\r\n");
-  RawClient held(port, raw_post("/hold", std::string((6 * kMebibyte) - 1000, ' ')));
+  const Client announced(port, "POST / HTTP/1.1\r\nContent-Length: 8000000\r\n\r\n");
+  Client held(port, raw_post("/hold", std::string((6 * kMebibyte) - 1000, ' ')));
   ASSERT_THAT(held.read_until("\r\n\r\n"), StartsWith("HTTP/1.1 200"));
   const std::string large = raw_post("/", std::string(kMebibyte, ' '));
   EXPECT_THAT(reply_to(port, large), StartsWith("HTTP/1.1 429"));
@@ -122,7 +161,7 @@ TEST_F(HttpTest, LargeBodiesLeaveRoomForSmallOnes) {
   EXPECT_THAT(reply_to(port, large), EndsWith("done"));
 }
 
-TEST_F(HttpTest, BoundsEveryPartOfARequest) {
+TEST_P(HttpTest, BoundsEveryPartOfARequest) {
   const int port = start({.head_bytes = 1000, .body_bytes = 2000});
   const std::string chunked = "POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n";
   const std::string filler(1500, 'a');
@@ -133,21 +172,21 @@ TEST_F(HttpTest, BoundsEveryPartOfARequest) {
   EXPECT_THAT(reply_to(port, raw_post("/", std::string(2000, ' '))), EndsWith("done"));
 }
 
-TEST_F(HttpTest, DropsAReaderThatIsFarBehind) {
-  const RawClient slow(start({.stream_backlog_bytes = kMebibyte}), raw_get("/flood"));
+TEST_P(HttpTest, DropsAReaderThatIsFarBehind) {
+  const Client slow(start({.stream_backlog_bytes = kMebibyte}), raw_get("/flood"));
   await_note("too far behind its streamabandoned");
   expect_service();
 }
 
-TEST_F(HttpTest, DropsAReaderThatHasStopped) {
-  const RawClient stopped(start({.stall_seconds = 0.0}), raw_get("/flood"));
+TEST_P(HttpTest, DropsAReaderThatHasStopped) {
+  const Client stopped(start({.stall_seconds = 0.0}), raw_get("/flood"));
   await_note("stopped readingabandoned");
   expect_service();
 }
 
-TEST_F(HttpTest, BoundsAllBacklogsTogether) {
+TEST_P(HttpTest, BoundsAllBacklogsTogether) {
   const int port = start({.all_backlogs_bytes = kMebibyte});
-  std::list<RawClient> slow;
+  std::list<Client> slow;
   for (int i = 0; i < 5; ++i) {  // so that two share a thread on any machine
     slow.emplace_back(port, raw_get("/flood"));
   }
@@ -155,9 +194,9 @@ TEST_F(HttpTest, BoundsAllBacklogsTogether) {
   expect_service();
 }
 
-TEST_F(HttpTest, IdleConnectionsMakeWayForNewOnes) {
+TEST_P(HttpTest, IdleConnectionsMakeWayForNewOnes) {
   const int port = start({.connections = 4});
-  std::list<RawClient> idle;
+  std::list<Client> idle;
   for (int i = 0; i < 100; ++i) {
     idle.emplace_back(port);
   }
@@ -166,9 +205,9 @@ TEST_F(HttpTest, IdleConnectionsMakeWayForNewOnes) {
   EXPECT_THAT(idle.back().read_to_end(), EndsWith("done"));
 }
 
-TEST_F(HttpTest, AFullServerRefusesWorkButHearsProbes) {
+TEST_P(HttpTest, AFullServerRefusesWorkButHearsProbes) {
   const int port = start({.connections = 12});
-  std::list<RawClient> busy;
+  std::list<Client> busy;
   for (int i = 0; i < 12; ++i) {
     ASSERT_THAT(busy.emplace_back(port, raw_post("/hold", "")).read_until("\r\n"), StartsWith("HTTP/1.1 200"));
   }
@@ -176,7 +215,7 @@ TEST_F(HttpTest, AFullServerRefusesWorkButHearsProbes) {
   expect_service();
 }
 
-TEST_F(HttpTest, WorkThatThrowsCostsOnlyItsOwnClient) {
+TEST_P(HttpTest, WorkThatThrowsCostsOnlyItsOwnClient) {
   EXPECT_EQ(reply_to(start({}), raw_get("/throw")), "");
   await_note("a bug");
   expect_service();

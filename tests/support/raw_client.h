@@ -28,6 +28,8 @@ class RawClient {
 
   void send(std::string_view bytes) const { ::send(socket_, bytes.data(), bytes.size(), MSG_NOSIGNAL); }
 
+  [[nodiscard]] int descriptor() const { return socket_; }
+
   // Both return all that has come since the beginning.
   const std::string& read_until(std::string_view text) {
     while (received_.find(text) == std::string::npos && read_some()) {
