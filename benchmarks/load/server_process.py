@@ -162,7 +162,7 @@ class ServerProcess:
 
     def _logged_port(self) -> re.Match[str] | None:
         self._check_alive()
-        return re.search(r"listening on http://\S+:(\d+)\s", self.log)
+        return re.search(r"listening on https?://\S+:(\d+)\s", self.log)
 
     def _ready(self) -> bool:
         self._check_alive()

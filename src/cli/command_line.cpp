@@ -1,5 +1,7 @@
 #include "cli/command_line.h"
 
+#include <spdlog/spdlog.h>
+
 #include <iostream>
 #include <regex>
 
@@ -14,12 +16,34 @@
 #include "cli/serve/serve.h"
 #include "launch/foreign_options.h"
 #include "launch/logging.h"
+#include "launch/option_text.h"
 
 namespace moebius {
 namespace {
 
 constexpr int kUsageStatus = 2;
 constexpr double kDaySeconds = 86'400;
+constexpr std::string_view kListType = "TEXT ...";
+
+// The translated line has the flag once for each value.
+void add_list_flag(CLI::App& command, const std::string& flag, std::vector<std::string>& list,
+                   const std::string& help) {
+  command.add_option(flag, help)
+      ->type_name(std::string(kListType))
+      ->take_all()
+      ->each([&list](const std::string& value) { list.push_back(value); });
+}
+
+// An empty name, as a shell gives for a variable that is not set, must not turn TLS off.
+void add_tls_flags(CLI::App& command, TlsFiles& files) {
+  CLI::Option* certificate =
+      command.add_option("--ssl-certfile", files.certificate, "Serve HTTPS, with this certificate chain in PEM")
+          ->check(CLI::Validator(CLI::ExistingFile).description(""))
+          ->type_name("FILE");
+  command.add_option("--ssl-keyfile", files.key, "Its private key, if that file lacks it")
+      ->type_name("FILE")
+      ->needs(certificate);
+}
 
 void add_http_flags(CLI::App& command, ServeOptions& options) {
   command.option_defaults()->group("HTTP");
@@ -27,9 +51,11 @@ void add_http_flags(CLI::App& command, ServeOptions& options) {
   command.add_option("--port", options.port, "0 picks a free port and logs it")
       ->check(within(0, 65535, "a port from 0 to 65535"))
       ->capture_default_str();
-  command.add_option("--served-model-name", options.served_model_name, "The model's name in the API (default: MODEL)");
-  command.add_option("--api-key", options.server.access.api_key,
-                     "Required of clients (default: $MOEBIUS_API_KEY or $VLLM_API_KEY)");
+  add_tls_flags(command, options.server.tls);
+  add_list_flag(command, "--served-model-name", options.served_model_names,
+                "The model's names in the API (default: MODEL)");
+  add_list_flag(command, "--api-key", options.server.access.api_keys,
+                "Clients need one of these (default: $MOEBIUS_API_KEY or $VLLM_API_KEY)");
   command.add_option("--admin-api-key", options.server.access.admin_api_key,
                      "Required to update, pause or otherwise control the server (default: $MOEBIUS_ADMIN_API_KEY)");
   command.add_flag("--allow-unauthenticated-control", options.server.access.allow_unauthenticated_control,
@@ -40,6 +66,8 @@ void add_http_flags(CLI::App& command, ServeOptions& options) {
       ->delimiter(',')
       ->allow_extra_args(false)
       ->take_all();
+  add_list_flag(command, "--allowed-origins", options.server.access.allowed_origins,
+                "Other sites whose pages may use the API, or *");
   command.add_option("--max-queued-requests", options.server.max_queued_requests, "More get a 429")
       ->check(at_least(1))
       ->capture_default_str();
@@ -158,6 +186,44 @@ void add_plan_flags(CLI::App& command, PlanOptions& options) {
   add_json_flag(command, options.json);
 }
 
+OwnFlags flags_of(const CLI::App& command) {
+  OwnFlags flags{{"-h", Arity::kNone}};
+  for (const CLI::Option* option : command.get_options()) {
+    const Arity arity = option->get_items_expected_max() == 0            ? Arity::kNone
+                        : option->get_type_name().starts_with(kListType) ? Arity::kMany
+                                                                         : Arity::kOne;
+    for (const std::string& name : option->get_lnames()) {
+      flags.emplace("--" + name, arity);
+    }
+  }
+  return flags;
+}
+
+// Returns all that is wrong with the line.
+std::vector<std::string> parse_line(const TranslatedLine& line, CLI::App& app) {
+  std::vector<std::string> refusals = line.refusals();
+  try {
+    app.parse(std::vector(line.words().rbegin(), line.words().rend()));  // CLI11 reads from the back
+  } catch (const CLI::Success&) {
+    throw;
+  } catch (const CLI::ParseError& error) {
+    // A refused flag may have left its values behind, or taken the model with it.
+    const bool may_follow = error.get_name() == "ExtrasError" || error.get_name() == "RequiredError";
+    if (refusals.empty() || !may_follow) {
+      refusals.push_back(line.explain(error.what()));
+    }
+  }
+  return refusals;
+}
+
+void start_log(const TranslatedLine& line, const CLI::App& serving) {
+  const std::vector<std::string>& levels = serving.get_option("--log-level")->results();
+  log_to_standard_error(levels.empty() ? "info" : to_lower_case(levels.back()));
+  for (const std::string& warning : line.warnings()) {
+    spdlog::warn("{}", warning);
+  }
+}
+
 }  // namespace
 
 int run_command_line(int argc, const char* const* argv) {
@@ -176,29 +242,25 @@ int run_command_line(int argc, const char* const* argv) {
   add_command(app, "check", "Test this machine's ranks and the links between them", action, add_check_flags, run_check);
   add_bench_commands(app, action);
 
-  std::optional<TranslatedLine> line;
-  const auto fail = [&line](const std::exception& error, int status) {
-    std::cerr << "error: " << (line ? line->explain(error.what()) : error.what())
-              << (status == kUsageStatus ? " (see --help)\n" : "\n");
-    return status;
-  };
+  const CLI::App& serving = *app.get_subcommand("serve");
+  const TranslatedLine line(std::vector<std::string>(argv + 1, argv + argc), flags_of(serving));
   try {
-    line.emplace(std::span(argv + 1, argv + argc));
-    app.parse(std::vector(line->words().rbegin(), line->words().rend()));  // CLI11 reads from the back
-    if (!action) {
-      throw CLI::RequiredError("a command, `serve`, `generate`, `demo`, `plan`, `check` or `bench`,");
+    std::vector<std::string> refusals = parse_line(line, app);
+    if (refusals.empty() && !action) {
+      refusals.emplace_back("a command, `serve`, `generate`, `demo`, `plan`, `check` or `bench`, is required");
     }
-    log_to_standard_error();
+    if (!refusals.empty()) {
+      std::cerr << "error: " << list_refusals(refusals) << (refusals.size() == 1 ? " (see --help)\n" : "\n");
+      return kUsageStatus;
+    }
+    start_log(line, serving);
     action();
     return EXIT_SUCCESS;
   } catch (const CLI::Success& help_or_version) {
     return app.exit(help_or_version);
-  } catch (const CLI::ParseError& error) {
-    return fail(error, kUsageStatus);
-  } catch (const UnsupportedFlag& error) {
-    return fail(error, kUsageStatus);
   } catch (const std::exception& error) {
-    return fail(Error(fit_advice(error.what(), app)), EXIT_FAILURE);
+    std::cerr << "error: " << line.explain(fit_advice(error.what(), app)) << "\n";
+    return EXIT_FAILURE;
   }
 }
 

@@ -1,104 +1,190 @@
 #include "cli/foreign_flags.h"
 
 #include <algorithm>
-#include <optional>
-#include <string_view>
+#include <format>
+#include <nlohmann/json.hpp>
+#include <ranges>
+#include <utility>
 
-#include "launch/foreign_options.h"
+#include "base/error.h"
+#include "frontend/json/request_body.h"
+#include "launch/option.h"
+#include "launch/option_text.h"
 
 namespace moebius {
 namespace {
 
-constexpr std::string_view kModelNames = "--model --model-path";
-
 constexpr std::string_view kKeyNames = "--api-key --admin-api-key";
 
-// One word that may be a flag, and the words after it.
-class Flag {
- public:
-  explicit Flag(std::span<const char* const>& rest) : rest_(rest), word_(rest.front()) {
-    rest_ = rest_.subspan(1);
-    name_ = word_.substr(0, word_.find('='));
-    if (name_.starts_with("--")) {
-      std::ranges::replace(name_, '_', '-');
-    }
-  }
+const std::string& take_word(std::span<const std::string>& rest) {
+  return std::exchange(rest, rest.subspan(1)).front();
+}
 
-  [[nodiscard]] const std::string& name() const { return name_; }
-  [[nodiscard]] bool has_attached_value() const { return word_.size() > name_.size(); }
-  [[nodiscard]] std::string respelt(std::string_view name) const {
-    return std::string(name) + word_.substr(name_.size());
+// A first value may begin with one dash, as a key may. If a script's variable is empty, the next flag is no value.
+std::vector<std::string> take_values(const FlagWord& word, Arity arity, std::span<const std::string>& rest) {
+  if (word.value || arity == Arity::kNone) {
+    return {word.value.value_or("true")};
   }
-
-  [[nodiscard]] std::optional<std::string> peek_value() const {
-    if (has_attached_value()) {
-      return word_.substr(name_.size() + 1);
-    }
-    return rest_.empty() ? std::nullopt : std::optional<std::string>(rest_.front());
+  if (rest.empty() || (rest.front().starts_with("--") && looks_like_flag(rest.front()))) {
+    throw Error(word.name + " needs a value");
   }
-
-  std::string take_value() {
-    const std::optional<std::string> value = peek_value();
-    if (!value || value->starts_with("--")) {
-      throw UnsupportedFlag(name_ + " needs a value");
-    }
-    rest_ = rest_.subspan(has_attached_value() ? 0 : 1);
-    return *value;
+  std::vector<std::string> values{take_word(rest)};
+  while (arity == Arity::kMany && !rest.empty() && !rest.front().starts_with('-')) {
+    values.push_back(take_word(rest));
   }
+  return values;
+}
 
-  // If a script's variable is empty, the flag after it must not become the key.
-  std::string take_key() {
-    std::string key = has_attached_value() ? peek_value().value_or("") : take_value();
-    if (key.empty()) {
-      throw UnsupportedFlag(name_ + " needs a value");
-    }
-    return key;
+// --hf-overrides.a.b 1 sets one member. A value that is no JSON is a string.
+std::string with_member(const std::string& object, std::string_view path, const std::string& value) {
+  Json whole = *parse_object(object.empty() ? "{}" : object, "its value");
+  Json* member = &whole;
+  for (const auto name : std::views::split(path.substr(1), '.')) {
+    member = &(member->is_object() ? * member : * member = Json::object())[std::string(name.begin(), name.end())];
   }
+  const std::string text = is_among(value, "True False") ? to_lower_case(value) : value;
+  *member = Json::accept(text) ? parse_object(R"({"v":)" + text + "}", "its value")->front() : Json(text);
+  return whole.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
 
- private:
-  std::span<const char* const>& rest_;
-  std::string word_;
-  std::string name_;
-};
+// vLLM takes origins as a list in JSON.
+std::vector<std::string> origins_in(const std::vector<std::string>& values) {
+  if (values.size() != 1 || !values.front().starts_with('[')) {
+    return values;
+  }
+  const Json list = Json::parse(values.front(), nullptr, false);
+  if (!list.is_array() || !std::ranges::all_of(list, &Json::is_string)) {
+    throw Error(R"(--allowed-origins takes origins, or a list of them in JSON such as ["https://app.example.com"])");
+  }
+  return list.get<std::vector<std::string>>();
+}
 
 }  // namespace
 
-TranslatedLine::TranslatedLine(std::span<const char* const> given) {
-  // Only this command stands in for the other engines; the rest may have a --seed of their own.
-  const bool serves = !given.empty() && std::string_view(given.front()) == "serve";
-  std::optional<std::string> ranks;
-  std::string expert_size = "1";
-  while (!given.empty() && std::string_view(given.front()) != "--") {
-    Flag flag(given);
-    const std::string ours(own_flag_for(flag.name()));
-    if (is_among(ours, kModelNames)) {
-      words_.push_back(flag.take_value());
-    } else if (!serves) {
-      words_.push_back(flag.respelt(ours));
-    } else if (is_expert_size(ours)) {
-      expert_size = flag.take_value();
-    } else if (is_among(ours, kKeyNames)) {
-      words_.push_back(ours + "=" + flag.take_key());
-    } else if (!accept_if_fixed(ours, ours, [&flag] { return flag.take_value(); }) &&
-               (!is_needless(ours) || flag.has_attached_value())) {
-      ranks = ours == "--ranks" ? flag.peek_value() : ranks;
-      words_.push_back(flag.respelt(ours));
+TranslatedLine::TranslatedLine(Words given, OwnFlags own) : own_(std::move(own)) {
+  const Words flags(given.begin(), std::ranges::find(given, "--"));
+  const Words rest = given.subspan(flags.size());
+  if (flags.empty() || flags.front() != "serve") {
+    rename(flags);
+  } else {
+    words_.push_back(flags.front());
+    translate(flags.subspan(1));
+    for (Setting& setting : foreign_.finish()) {
+      words_.insert(words_.end(), {std::move(setting.flag), std::move(setting.value)});
     }
-    if (ours != flag.name()) {
-      renamings_.push_back({flag.name(), ours});
+    if (rest.size() <= 1) {
+      place_model();
+    }
+    write_lists();
+    words_.insert(words_.end(), models_.begin(), models_.end());
+  }
+  words_.insert(words_.end(), rest.begin(), rest.end());
+}
+
+void TranslatedLine::rename(Words given) {
+  for (const std::string& word : given) {
+    const FlagWord flag = split_flag(word);
+    if (!looks_like_flag(word) || !flag.path.empty()) {
+      words_.push_back(word);
+    } else if (!is_model_flag(flag.name)) {
+      const std::string ours(own_flag_for(flag.name));
+      renamings_[ours] = flag.name;
+      words_.push_back(ours + word.substr(flag.name.size()));
+    } else if (flag.value) {
+      words_.push_back(*flag.value);
     }
   }
-  words_.insert(words_.end(), given.begin(), given.end());
-  check_expert_size(expert_size, ranks);
+}
+
+void TranslatedLine::translate(Words given) {
+  while (!given.empty()) {
+    if (!looks_like_flag(given.front())) {
+      models_.push_back(take_word(given));
+      continue;
+    }
+    try {
+      translate_flag(given);
+    } catch (const Error& error) {
+      foreign_.refuse(explain(error.what()));
+    }
+  }
+}
+
+void TranslatedLine::translate_flag(Words& rest) {
+  const FlagWord word = split_flag(take_word(rest));
+  const KnownFlag flag = find_flag(word.name, own_);
+  std::vector<std::string> values = take_values(word, flag.arity, rest);
+  if (is_model_flag(flag.name)) {
+    model_by_flag_ = values.front();
+  } else if (is_among(flag.name, kKeyNames) && std::ranges::count(values, "") > 0) {
+    throw Error(flag.name + " needs a value");
+  } else if (flag.arity == Arity::kMany && own_.contains(flag.name)) {
+    lists_[flag.name] = flag.name == "--allowed-origins" ? origins_in(values) : std::move(values);
+  } else {
+    const std::string value = flag.negated ? std::format("{}", !read_boolean(values.front())) : values.front();
+    if (const std::optional<Setting> ours = foreign_.take({flag.name, value}, word.name)) {
+      take_setting(*ours, word.name, word.path);
+    }
+  }
+}
+
+// A launch option's value is tried here, so that the faults of all come at once.
+void TranslatedLine::take_setting(Setting setting, const std::string& given_as, const std::string& path) {
+  auto& [flag, value] = setting;
+  renamings_[flag] = given_as;
+  const Option* option = find_option(flag);
+  const bool takes_json = option != nullptr && option->value.type == OptionType::kJson;
+  try {
+    if (!path.empty() && (!takes_json || path.size() > kMaxJsonDepth * 4)) {
+      throw Error("it has no member " + path.substr(1));
+    }
+    if (takes_json) {
+      value = objects_[flag] = path.empty() ? value : with_member(objects_[flag], path, value);
+    }
+    if (option != nullptr) {
+      LaunchOptions trial{.hub = {}};
+      option->value.set(trial, value);
+      validate(trial.chat);
+    }
+  } catch (const Error& error) {
+    throw Error(flag + ": " + error.what());
+  }
+  if (own_.at(flag) != Arity::kNone) {
+    words_.insert(words_.end(), {flag, value});
+  } else {
+    words_.push_back(value == "true" ? flag : flag + "=" + value);
+  }
+}
+
+// In `--api-key KEY MODEL` the list has swallowed it.
+void TranslatedLine::place_model() {
+  if (models_.empty() && model_by_flag_) {
+    models_.push_back(*model_by_flag_);
+  }
+  const auto is_long = [](const auto& list) { return list.second.size() > 1; };
+  if (models_.empty() && std::ranges::count_if(lists_, is_long) == 1) {
+    std::vector<std::string>& values = std::ranges::find_if(lists_, is_long)->second;
+    models_.push_back(std::move(values.back()));
+    values.pop_back();
+  }
+}
+
+void TranslatedLine::write_lists() {
+  for (const auto& [flag, values] : lists_) {
+    for (const std::string& value : values) {
+      words_.insert(words_.end(), {flag, value});
+    }
+  }
 }
 
 std::string TranslatedLine::explain(std::string error) const {
-  for (const Renaming& renaming : renamings_) {
-    if (error.find(renaming.ours) != std::string::npos) {
-      error += " (" + renaming.ours + " was given as " + renaming.given + ")";
+  std::string names;
+  for (const auto& [ours, given] : renamings_) {
+    if (given != ours && error.find(ours) != std::string::npos) {
+      names += std::format(" ({} was given as {})", ours, given);
     }
   }
-  return error;
+  return error.append(names);
 }
 
 }  // namespace moebius

@@ -1,30 +1,50 @@
-// Lets a launch line written for vLLM or SGLang work: their flags become ours, or nothing, or an error that says why.
+// Lets a launch line written for vLLM or SGLang work: their flags become ours, or a warning, or a refusal that says
+// why.
 #pragma once
 
+#include <map>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
+
+#include "cli/flag_names.h"
+#include "launch/foreign_options.h"
 
 namespace moebius {
 
 class TranslatedLine {
  public:
-  // `given` is without the program's name. Throws an UnsupportedFlag.
-  explicit TranslatedLine(std::span<const char* const> given);
+  // `given` is without the program's name. Only `serve` stands in for the other engines, and the other commands get
+  // just their names for our flags.
+  TranslatedLine(std::span<const std::string> given, OwnFlags own);
 
+  // Without what was refused.
   [[nodiscard]] const std::vector<std::string>& words() const { return words_; }
+  [[nodiscard]] const std::vector<std::string>& refusals() const { return foreign_.refusals(); }
+  [[nodiscard]] std::vector<std::string> warnings() const { return foreign_.warnings(); }
 
   // Adds, to an error that names one of our flags, the name that the user gave it by.
   [[nodiscard]] std::string explain(std::string error) const;
 
  private:
-  struct Renaming {
-    std::string given;
-    std::string ours;
-  };
+  using Words = std::span<const std::string>;
 
+  void rename(Words given);
+  void translate(Words given);
+  void translate_flag(Words& rest);
+  void take_setting(Setting setting, const std::string& given_as, const std::string& path);
+  void place_model();
+  void write_lists();
+
+  OwnFlags own_;
+  ForeignOptions foreign_;
   std::vector<std::string> words_;
-  std::vector<Renaming> renamings_;
+  std::map<std::string, std::string> renamings_;           // the name given, by ours
+  std::map<std::string, std::vector<std::string>> lists_;  // of the flags with many values, as last given
+  std::map<std::string, std::string> objects_;             // of the flags that take JSON, so far
+  std::vector<std::string> models_;                        // the words that belong to no flag
+  std::optional<std::string> model_by_flag_;
 };
 
 }  // namespace moebius

@@ -1,114 +1,162 @@
-// docs/flags.md lists these tables.
 #include "launch/foreign_options.h"
 
 #include <algorithm>
-#include <array>
 #include <format>
+#include <numeric>
+#include <ranges>
+
+#include "base/error.h"
+#include "launch/option_text.h"
 
 namespace moebius {
 namespace {
 
-// In the tables, a string of names or values has a space between each and the next.
-struct Synonym {
-  std::string_view names;
-  std::string_view ours;
-};
-
-constexpr auto kSynonyms = std::to_array<Synonym>({
-    {"--tensor-parallel-size -tp --tp-size --tp", "--ranks"},
-    {"-q", "--quantization"},
-    {"--context-length", "--max-model-len"},
-    {"--mem-fraction-static", "--gpu-memory-utilization"},
-    {"--max-running-requests", "--max-num-seqs"},
-    {"--chunked-prefill-size", "--max-num-batched-tokens"},
-    {"--max-total-tokens", "--kv-cache-tokens"},
-    {"--max-mamba-cache-size", "--state-cache-size"},
-    {"--json-model-override-args", "--hf-overrides"},
-    {"--disable-radix-cache", "--no-enable-prefix-caching"},
-    {"--disable-cuda-graph", "--enforce-eager"},
-    {"--no-enable-log-requests --disable-uvicorn-access-log", "--disable-log-requests"},
-});
-
-constexpr std::string_view kNeedlessNames =
-    "--trust-remote-code --no-trust-remote-code --enable-auto-tool-choice --enable-chunked-prefill "
-    "--enable-expert-parallel -ep --enable-ep-moe --enable-dp-attention "
-    "--enable-sleep-mode --async-scheduling --enable-metrics --enable-request-id-headers --enable-log-requests "
-    "--log-requests --enable-p2p-check --skip-server-warmup --enable-reasoning --disable-custom-all-reduce";
-
-// A flag that is needless with one of `values`, and otherwise an error. With no values it is always an error.
-struct Fixed {
-  std::string_view names;
-  std::string_view values;
-  std::string_view reason;
-};
-
-constexpr std::string_view kAnyValue = "*";
-
-constexpr auto kFixed = std::to_array<Fixed>({
-    {"--dtype", "auto bfloat16", "activations, and weights that are not quantized, are BF16"},
-    {"--pipeline-parallel-size -pp --pp-size", "1", "there is no pipeline parallelism; give all the GPUs to --ranks"},
-    {"--data-parallel-size -dp --dp-size --dp", "1",
-     "give all the GPUs to --ranks, whose EP layout has data-parallel attention, or run several servers"},
-    {"--nnodes", "1", "start a process for each rank with mpiexec or srun; see docs/nodes.md"},
-    {"--node-rank", "0", "start a process for each rank with mpiexec or srun; see docs/nodes.md"},
-    {"--distributed-executor-backend", "mp uni", "ranks are threads of one process, or processes of mpiexec or srun"},
-    {"--block-size --page-size", "16", "a KV page has 16 tokens"},
-    {"--swap-space", kAnyValue, ""},
-    {"--cpu-offload-gb", "0", "weights stay on the GPUs"},
-    {"--tokenizer-mode", "auto hf", "the tokenizer is the model's tokenizer.json"},
-    {"--generation-config", "auto", "defaults come from the model's generation_config.json"},
-    {"--guided-decoding-backend --grammar-backend", "auto guidance llguidance", "grammars are llguidance's"},
-    {"--scheduling-policy --schedule-policy", "fcfs", "requests are served in order of arrival"},
-    {"--task --runner", "auto generate", "only generation is served"},
-    {"--max-logprobs", "0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20",
-     "a request may ask for up to 20 logprobs"},
-    {"--uvicorn-log-level", kAnyValue, ""},
-    {"--enable-lora --lora-modules --lora-paths", "", "merge the adapter into the checkpoint"},
-    {"--speculative-config --speculative-algorithm", "", "there is no speculative decoding"},
-    {"--tokenizer --tokenizer-path", "", "the tokenizer is the model's tokenizer.json"},
-    {"--seed --random-seed", "", "send `seed` in each request"},
-    {"--ssl-keyfile --ssl-certfile", "", "put a proxy in front for TLS"},
-    {"--allowed-origins", "", "pages of other origins are not served; put a proxy in front for CORS"},
-});
-
-constexpr std::string_view kExpertSizeNames = "--expert-parallel-size --ep-size --ep";
-
-template <typename Table>
-const Table::value_type* row_for(std::string_view name, const Table& table) {
-  const auto row = std::ranges::find_if(table, [name](const auto& entry) { return is_among(name, entry.names); });
+template <typename Row>
+const Row* row_for(std::string_view name, std::span<const Row> table) {
+  const auto row = std::ranges::find_if(table, [name](const Row& entry) { return is_among(name, entry.names); });
   return row == table.end() ? nullptr : &*row;
+}
+
+template <typename Row>
+void add_names(std::span<const Row> table, std::vector<std::string>& names) {
+  for (const Row& row : table) {
+    for (const auto name : std::views::split(row.names, ' ')) {
+      names.emplace_back(name.begin(), name.end());
+    }
+  }
+}
+
+std::size_t edits_between(std::string_view from, std::string_view to) {
+  std::vector<std::size_t> row(to.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char letter : from) {
+    std::size_t diagonal = row[0]++;
+    for (std::size_t i = 1; i < row.size(); ++i) {
+      const std::size_t replaced = diagonal + (letter == to[i - 1] ? 0 : 1);
+      diagonal = std::exchange(row[i], std::min({replaced, row[i] + 1, row[i - 1] + 1}));
+    }
+  }
+  return row.back();
 }
 
 }  // namespace
 
+std::optional<Setting> ForeignOptions::take(const Setting& given, const std::string& given_as) {
+  const auto& [flag, value] = given;
+  if (const ForeignFlag* foreign = find_foreign_flag(flag)) {
+    try {
+      judge(*foreign, given, given_as);
+    } catch (const Error& error) {
+      refuse(given_as + ": " + error.what());
+    }
+    return std::nullopt;
+  }
+  if (flag == "--chunked-prefill-size" && value == "-1") {
+    ignore(given_as + " -1", "a prompt longer than a step is always prefilled in chunks");
+    return std::nullopt;
+  }
+  if (flag == "--load-format" && is_among(value, "fastsafetensors runai_streamer instanttensor")) {
+    ignore(given_as + " " + value, "Moebius has its own reader of safetensors");
+    return Setting{flag, "auto"};
+  }
+  Setting ours{std::string(own_flag_for(flag)), value};
+  if (flag == "--sampling-defaults" && is_among(value, "model openai")) {
+    ours.value = value == "model" ? "auto" : "vllm";
+  } else if (ours.flag == "--ranks") {
+    sizes_.ranks = value;
+    sizes_.ranks_are_all = flag == ours.flag;
+  } else if (ours.flag == "--max-num-seqs") {
+    sizes_.max_num_seqs = value;
+  }
+  return ours;
+}
+
+void ForeignOptions::judge(const ForeignFlag& flag, const Setting& given, const std::string& given_as) {
+  const std::string value = flag.arity == Arity::kNone ? std::format("{}", read_boolean(given.value)) : given.value;
+  if (flag.needless == kAnyValue || is_among(value, flag.needless)) {
+    return;
+  }
+  if (flag.otherwise == Verdict::kSizes) {
+    sizes_.set(given.flag, value);
+  } else if (flag.otherwise == Verdict::kIgnored) {
+    ignore(given_as, flag.reason);
+  } else {
+    // Only a value that could have been right is shown, and so never a token.
+    const bool shows_value = flag.arity == Arity::kOne && !flag.needless.empty();
+    refuse(std::format("{}{} is not supported: {}", given_as, shows_value ? " " + value : "", flag.reason));
+  }
+}
+
+void ForeignOptions::ignore(const std::string& given_as, std::string_view reason) {
+  auto group = std::ranges::find(ignored_, reason, &decltype(ignored_)::value_type::first);
+  std::vector<std::string>& flags =
+      (group == ignored_.end() ? ignored_.emplace_back(reason, std::vector<std::string>()) : *group).second;
+  if (std::ranges::count(flags, given_as) == 0) {
+    flags.push_back(given_as);
+  }
+}
+
+std::vector<Setting> ForeignOptions::finish() {
+  std::vector<Setting> settings;
+  try {
+    const RankChoice choice = choose_ranks(sizes_);
+    sizes_warning_ = choice.warning;
+    if (choice.ranks) {
+      settings.push_back({"--ranks", std::to_string(*choice.ranks)});
+    }
+    if (choice.max_num_seqs) {
+      settings.push_back({"--max-num-seqs", std::to_string(*choice.max_num_seqs)});
+    }
+  } catch (const Error& error) {
+    refuse(error.what());
+  }
+  return settings;
+}
+
+std::vector<std::string> ForeignOptions::warnings() const {
+  std::vector<std::string> lines;
+  for (const auto& [reason, flags] : ignored_) {
+    std::string& line = lines.emplace_back();
+    for (const std::string& flag : flags) {
+      line.append(line.empty() ? "ignoring " : ", ").append(flag);
+    }
+    line.append(": ").append(reason);
+  }
+  if (sizes_warning_) {
+    lines.push_back(*sizes_warning_);
+  }
+  return lines;
+}
+
 std::string_view own_flag_for(std::string_view flag) {
-  const Synonym* synonym = row_for(flag, kSynonyms);
+  const Synonym* synonym = row_for(flag, synonyms());
   return synonym == nullptr ? flag : synonym->ours;
 }
 
-bool is_needless(std::string_view flag) { return is_among(flag, kNeedlessNames); }
+const ForeignFlag* find_foreign_flag(std::string_view flag) { return row_for(flag, foreign_flags()); }
 
-bool accept_if_fixed(std::string_view flag, std::string_view given_as, const std::function<std::string()>& take_value) {
-  const Fixed* fixed = row_for(flag, kFixed);
-  if (fixed == nullptr) {
-    return false;
-  }
-  if (fixed->values.empty()) {
-    throw UnsupportedFlag(std::format("{} is not supported: {}", given_as, fixed->reason));
-  }
-  if (const std::string value = take_value(); fixed->values != kAnyValue && !is_among(value, fixed->values)) {
-    throw UnsupportedFlag(std::format("{} {} is not supported: {}", given_as, value, fixed->reason));
-  }
-  return true;
+std::vector<std::string> foreign_flag_names() {
+  std::vector<std::string> names;
+  add_names(synonyms(), names);
+  add_names(foreign_flags(), names);
+  return names;
 }
 
-bool is_expert_size(std::string_view flag) { return is_among(flag, kExpertSizeNames); }
+std::string nearest_name(std::string_view name, std::span<const std::string> names) {
+  constexpr std::size_t kLongestName = 64;
+  return std::ranges::min(
+      names, {}, [name](const std::string& known) { return edits_between(name.substr(0, kLongestName), known); });
+}
 
-void check_expert_size(const std::string& size, const std::optional<std::string>& ranks) {
-  if (size != "1" && size != ranks) {
-    throw UnsupportedFlag("--ep-size " + size +
-                          " is not supported: experts are spread over all ranks, so it must equal --tp-size");
+std::string list_refusals(std::span<const std::string> refusals) {
+  if (refusals.size() == 1) {
+    return refusals.front();
   }
+  std::string text = std::format("{} options cannot be used:", refusals.size());
+  for (const std::string& refusal : refusals) {
+    text.append("\n  ").append(refusal);
+  }
+  return text;
 }
 
 bool is_among(std::string_view word, std::string_view list) {

@@ -1,11 +1,14 @@
 #include "launch/keywords.h"
 
+#include <spdlog/spdlog.h>
+
 #include <algorithm>
 #include <optional>
 #include <string_view>
 
 #include "base/error.h"
 #include "launch/foreign_options.h"
+#include "launch/logging.h"
 #include "launch/option.h"
 #include "launch/option_text.h"
 
@@ -28,8 +31,11 @@ std::string keyword_for(std::string_view flag) {
   return keyword;
 }
 
-const std::string& value_text(const Keyword& keyword) {
+std::string value_text(const Keyword& keyword, bool is_toggle) {
   const std::string* text = std::get_if<std::string>(&keyword.second);
+  if (text == nullptr && is_toggle) {
+    return std::get<bool>(keyword.second) ? "true" : "false";
+  }
   if (text == nullptr) {
     throw Error(keyword.first + " needs a value, and not True or False");
   }
@@ -49,23 +55,52 @@ const Option* option_or_opposite(std::string_view flag) {
 }
 
 // A toggle at its default asks for nothing, so it does not undo another keyword for the same option.
-void set_toggle(const Option& option, bool is_opposite, const Keyword& keyword, LaunchOptions& options) {
-  const bool* boolean = std::get_if<bool>(&keyword.second);
-  const bool given = boolean != nullptr ? *boolean : read_boolean(std::get<std::string>(keyword.second));
-  if (const bool on = given != is_opposite; on != option.is_on_by_default()) {
+void set_toggle(const Option& option, const Setting& setting, LaunchOptions& options) {
+  const bool is_opposite = setting.flag != option.flag;
+  if (const bool on = read_boolean(setting.value) != is_opposite; on != option.is_on_by_default()) {
     option.value.set(options, on ? "true" : "false");
   }
 }
 
-void set_option(const Option& option, std::string_view flag, const Keyword& keyword, LaunchOptions& options) {
-  const bool is_toggle = option.value.type == OptionType::kToggle;
-  const std::string text = is_toggle ? "" : value_text(keyword);
+void set_option(const Option& option, const Setting& setting, const std::string& given_as, LaunchOptions& options) {
   try {
-    is_toggle ? set_toggle(option, flag != option.flag, keyword, options) : option.value.set(options, text);
+    if (option.value.type != OptionType::kToggle) {
+      option.value.set(options, setting.value);
+    } else {
+      set_toggle(option, setting, options);
+    }
+    validate(options.chat);
   } catch (const Error& error) {
-    const std::string ours = keyword_for(flag);
-    const std::string alias = ours == keyword.first ? "" : " (" + ours + " was given as " + keyword.first + ")";
+    options.chat = {};  // or each later keyword would be blamed too
+    const std::string ours = keyword_for(setting.flag);
+    const std::string alias = ours == given_as ? "" : " (" + ours + " was given as " + given_as + ")";
     throw Error(ours + ": " + error.what() + alias);
+  }
+}
+
+std::string nearest_keyword(const std::string& flag) {
+  std::vector<std::string> flags = foreign_flag_names();
+  std::erase_if(flags, [](const std::string& name) { return !name.starts_with("--"); });
+  for (const Option& option : launch_options()) {
+    flags.emplace_back(option.flag);
+  }
+  return keyword_for(nearest_name(flag, flags));
+}
+
+void take_keyword(const Keyword& keyword, ForeignOptions& foreign, LaunchOptions& options) {
+  const std::string flag = flag_for(keyword.first);
+  if (is_among(own_flag_for(flag), kServerOnlyFlags)) {
+    return;
+  }
+  const Option* option = option_or_opposite(own_flag_for(flag));
+  const ForeignFlag* theirs = find_foreign_flag(flag);
+  if (option == nullptr && theirs == nullptr) {
+    throw Error("this keyword was not expected: " + keyword.first + "; the nearest is " + nearest_keyword(flag));
+  }
+  const bool is_toggle = option != nullptr ? option->value.type == OptionType::kToggle : theirs->arity == Arity::kNone;
+  const std::optional<Setting> ours = foreign.take({flag, value_text(keyword, is_toggle)}, keyword.first);
+  if (ours && option != nullptr) {
+    set_option(*option, *ours, keyword.first, options);
   }
 }
 
@@ -73,23 +108,25 @@ void set_option(const Option& option, std::string_view flag, const Keyword& keyw
 
 LaunchOptions read_keywords(std::string model, std::span<const Keyword> keywords) {
   LaunchOptions options{.model = std::move(model)};
-  std::string expert_size = "1";
+  ForeignOptions foreign;
   for (const Keyword& keyword : keywords) {
-    const std::string given = flag_for(keyword.first);
-    const std::string_view flag = own_flag_for(given);
-    if (const Option* option = option_or_opposite(flag)) {
-      set_option(*option, flag, keyword, options);
-    } else if (is_expert_size(flag)) {
-      expert_size = value_text(keyword);
-    } else if (!is_needless(flag) && !is_among(flag, kServerOnlyFlags) &&
-               !accept_if_fixed(flag, keyword.first, [&] { return value_text(keyword); })) {
-      throw Error("this keyword was not expected: " + keyword.first);
+    try {
+      take_keyword(keyword, foreign, options);
+    } catch (const Error& error) {
+      foreign.refuse(error.what());
     }
   }
-  const int ranks = options.backend.ranks;
-  check_expert_size(expert_size, ranks == 0 ? std::nullopt : std::optional(std::to_string(ranks)));
+  for (const Setting& setting : foreign.finish()) {
+    find_option(setting.flag)->value.set(options, setting.value);
+  }
+  if (!foreign.refusals().empty()) {
+    throw Error(list_refusals(foreign.refusals()));
+  }
   validate(options.engine.policy);
-  validate(options.chat);
+  for (const std::string& warning : foreign.warnings()) {
+    log_to_standard_error(options.log_level);
+    spdlog::warn("{}", warning);
+  }
   return options;
 }
 
@@ -101,7 +138,8 @@ std::string with_keywords(const std::string& message) {
     const std::size_t end = std::min(message.find_first_not_of(kFlagLetters, at), message.size());
     const std::string flag = message.substr(at, end - at);
     const bool begins_word = at == 0 || message[at - 1] == ' ' || message[at - 1] == '(';
-    const bool is_option = begins_word && (find_option(own_flag_for(flag)) != nullptr || is_expert_size(flag));
+    const bool is_option =
+        begins_word && (find_option(own_flag_for(flag)) != nullptr || find_foreign_flag(flag) != nullptr);
     text.append(message, copied, at - copied).append(is_option ? keyword_for(flag) : flag);
     copied = end;
   }

@@ -5,6 +5,8 @@
 #include <format>
 
 #include "base/error.h"
+#include "frontend/json/json_writer.h"
+#include "frontend/json/request_body.h"
 #include "launch/progress_display.h"
 #include "layout/sharding.h"
 #include "model/weight_files.h"
@@ -15,9 +17,25 @@ namespace {
 
 using LimitsFor = std::function<const MemoryLimits&(const ModelSpec&)>;
 
+void fetch_tokenizer(LaunchOptions& options, const Progress& progress) {
+  HubSettings hub = options.hub;
+  hub.revision = options.tokenizer_revision;
+  const bool has_own_revision = hub.revision != HubSettings().revision;
+  const std::string name = options.chat.tokenizer.value_or(options.model);
+  options.chat.tokenizer.reset();
+  if (name != options.model || has_own_revision) {
+    try {
+      options.chat.tokenizer = resolve_model(name, ModelFiles::kWithoutWeights, progress, hub);
+    } catch (const Error& error) {
+      throw Error(std::string("for --tokenizer, ") + error.what());
+    }
+  }
+}
+
 std::filesystem::path fetch_if_it_fits(LaunchOptions& options, const LimitsFor& limits_for) {
   RuntimeOptions& runtime = options.engine.runtime;
   runtime.progress = make_progress_display();
+  fetch_tokenizer(options, runtime.progress);
   const auto check_model = [&](const std::filesystem::path& folder) {
     const ModelSpec model = read_model_config(folder, options);
     refuse_adapter(folder);
@@ -50,6 +68,24 @@ int ranks_that_suit(const ModelSpec& model, const DeploymentOptions& deployment,
 }
 
 }  // namespace
+
+ModelOptions LaunchOptions::model_options() const {
+  if (rope_scaling.empty()) {
+    return {hf_overrides, quantization, !dummy_weights};
+  }
+  std::string merged;
+  JsonWriter json(merged);
+  json.begin_object().key("rope_scaling").raw(text_of(*parse_object(rope_scaling, "--rope-scaling")));
+  const auto overrides = parse_object(hf_overrides.empty() ? "{}" : hf_overrides, "--hf-overrides");
+  for (const auto& [name, value] : members_of(*overrides)) {
+    if (name == "rope_scaling" || name == "rope_parameters") {
+      throw Error(std::format("--hf-overrides sets {}, and so does --rope-scaling; give only one of them", name));
+    }
+    json.key(name).raw(text_of(*value));
+  }
+  json.end_object();
+  return {merged, quantization, !dummy_weights};
+}
 
 ModelSpec read_model_config(const std::filesystem::path& folder, const LaunchOptions& options) {
   ModelOptions without_weights = options.model_options();

@@ -17,16 +17,19 @@ struct LaunchOptions {
   std::string model;
   HubSettings hub = HubSettings::from_environment();
   std::string hf_overrides;
+  std::string rope_scaling;  // in JSON, as one more of those
   std::string quantization;
   bool dummy_weights = false;
-  ServedModelOptions chat;
+  ServedModelOptions chat;  // its tokenizer may be an id on the hub, until the model is fetched
+  std::string tokenizer_revision = HubSettings().revision;
   DeviceChoice device = DeviceChoice::kAuto;
   BackendOptions backend;
   EngineOptions engine;
   std::string log_level = "info";
   std::function<std::unique_ptr<Backend>(DeviceChoice, const BackendOptions&)> backend_maker = make_backend;
 
-  [[nodiscard]] ModelOptions model_options() const { return {hf_overrides, quantization, !dummy_weights}; }
+  // Throws an Error if both `hf_overrides` and `rope_scaling` scale RoPE.
+  [[nodiscard]] ModelOptions model_options() const;
 };
 
 struct PreparedLaunch {

@@ -121,6 +121,12 @@ OptionValue quantization_word() {
   });
 }
 
+OptionValue server_seed() {
+  return field_value(OptionType::kInteger, MOEBIUS_FIELD(chat.seed), [](const std::string& text) {
+    return static_cast<std::uint64_t>(read_integer(text, {-0x1p63, 0x1p63, "an integer of 64 bits"}));
+  });
+}
+
 OptionValue log_level_choice() {
   const std::vector<std::string> levels{"info", "debug", "warning", "error"};
   OptionValue value = field_value(OptionType::kChoice, MOEBIUS_FIELD(log_level), [=](const std::string& text) {
@@ -137,17 +143,31 @@ std::vector<Option> make_option_table() {
       {"--load-format", kModel, "dummy makes random weights from config.json alone",
        choice<bool>({{"auto", false}, {"safetensors", false}, {"dummy", true}}, MOEBIUS_FIELD(dummy_weights))},
       {"--hf-overrides", kModel, "Merged over config.json", any_text(kJson, MOEBIUS_FIELD(hf_overrides))},
+      {"--rope-scaling", kModel, "Merged over the settings of RoPE in config.json",
+       any_text(kJson, MOEBIUS_FIELD(rope_scaling))},
       {"--quantization", kModel, "fp8 quantizes as the model loads; a quantized checkpoint needs no flag",
        quantization_word()},
       {"--revision", kModel, "A branch, tag or commit on the hub", any_text(kText, MOEBIUS_FIELD(hub.revision))},
       {"--download-dir", kModel, "The hub's cache (default: by HF_HOME)", any_text(kPath, MOEBIUS_FIELD(hub.cache))},
 
+      {"--tokenizer", kChats, "Another model, whose tokenizer and template to use",
+       text_or_unset(MOEBIUS_FIELD(chat.tokenizer))},
+      {"--tokenizer-revision", kChats, "Its branch, tag or commit", any_text(kText, MOEBIUS_FIELD(tokenizer_revision))},
+      {"--tokenizer-mode", kChats, "deepseek_v32 takes the built-in template of that family",
+       choice<std::string>({{"auto", ""}, {"hf", ""}, {"slow", ""}, {"deepseek_v32", "deepseek_v32"}},
+                           MOEBIUS_FIELD(chat.own_template))},
       {"--chat-template", kChats, "A Jinja file, or the template itself",
        text_or_unset(MOEBIUS_FIELD(chat.chat_template))},
+      {"--default-chat-template-kwargs", kChats, "The template's variables, unless a request sets them",
+       any_text(kJson, MOEBIUS_FIELD(chat.template_settings))},
       {"--reasoning-parser", kChats, "Default: recognised from the template",
        text_or_unset(MOEBIUS_FIELD(chat.reasoning_parser))},
       {"--tool-call-parser", kChats, "Default: recognised from the template",
        text_or_unset(MOEBIUS_FIELD(chat.tool_call_parser))},
+      {"--generation-config", kChats, "Whose sampling defaults: the model's, none (vllm) or a folder's",
+       any_text(kText, MOEBIUS_FIELD(chat.generation_config))},
+      {"--override-generation-config", kChats, "Merged over those defaults",
+       any_text(kJson, MOEBIUS_FIELD(chat.generation_overrides))},
 
       {"--device", kHardware, "auto takes CUDA if a GPU is visible",
        choice<DeviceChoice>({{"auto", DeviceChoice::kAuto}, {"cuda", DeviceChoice::kCuda}, {"cpu", DeviceChoice::kCpu}},
@@ -213,6 +233,7 @@ std::vector<Option> make_option_table() {
 
       {"--watchdog-timeout", kOperation, "Seconds that a step may take (default: 20; 300 on the CPU)",
        number({0.001, 86'400, "from 0.001 to 86400 seconds"}, MOEBIUS_FIELD(engine.stall_seconds))},
+      {"--seed", kOperation, "Makes the replies to a series of requests repeatable", server_seed()},
       {"--log-level", kOperation, "The least that is logged", log_level_choice()},
   };
 }

@@ -63,12 +63,15 @@ void validate_key(const std::optional<std::string>& key, const std::string& what
 }  // namespace
 
 AccessPolicy::AccessPolicy(AccessOptions options, const std::string& host, bool on_loopback)
-    : key_(std::move(options.api_key)),
+    : keys_(std::move(options.api_keys)),
       admin_key_(std::move(options.admin_api_key)),
       own_names_{"localhost", lower_case(host), machine_name()},
+      origins_(std::move(options.allowed_origins)),
       on_loopback_(on_loopback),
-      control_is_open_(options.allow_unauthenticated_control || (on_loopback && !key_ && !admin_key_)) {
-  validate_key(key_, "the API key (--api-key)");
+      control_is_open_(options.allow_unauthenticated_control || (on_loopback && keys_.empty() && !admin_key_)) {
+  for (const std::string& key : keys_) {
+    validate_key(key, "the API key (--api-key)");
+  }
   validate_key(admin_key_, "the admin key (--admin-api-key)");
   if (admin_key_ && options.allow_unauthenticated_control) {
     throw Error(
@@ -85,16 +88,19 @@ AccessPolicy::AccessPolicy(AccessOptions options, const std::string& host, bool 
 
 std::vector<std::string> AccessPolicy::warnings() const {
   std::vector<std::string> all;
-  if (!on_loopback_ && !key_) {
+  if (!on_loopback_ && keys_.empty()) {
     all.emplace_back(
         "there is no --api-key, and --host is beyond loopback: whoever reaches the port can use the model");
   }
-  if (control_is_open_ && (key_ || !on_loopback_)) {
+  if (origins_.allows_all() && keys_.empty()) {
+    all.emplace_back("there is no --api-key, and --allowed-origins has *: any web page can use the model");
+  }
+  if (control_is_open_ && (!keys_.empty() || !on_loopback_)) {
     all.emplace_back(
         "with --allow-unauthenticated-control, whoever reaches the port can pause the server and replace its weights, "
         "without any key");
   }
-  if (key_ && key_ == admin_key_) {
+  if (admin_key_ && std::ranges::count(keys_, *admin_key_) > 0) {
     all.emplace_back("the admin key is also the API key: every client can pause the server and replace its weights");
   }
   return all;
@@ -105,11 +111,12 @@ Credential AccessPolicy::admit(const HttpHead& head, Audience audience) const {
   if (audience == Audience::kControllers) {
     require_control(credential);
   }
-  // A browser sends another origin no key without leave, which is never given: a key keeps pages out too.
+  // A browser sends another origin no key without leave, which only the allowed ones get, and only for
+  // clients' routes: a key keeps pages out too.
   if (audience == Audience::kEveryone || credential != Credential::kNone) {
     return credential;
   }
-  if (key_ && (audience == Audience::kClients || !control_is_open_)) {
+  if (!keys_.empty() && (audience == Audience::kClients || !control_is_open_)) {
     throw ApiError(HttpStatus::kUnauthorized,
                    "the API key is missing or wrong: send the header `Authorization: Bearer KEY` or `x-api-key: KEY`",
                    {}, "invalid_api_key");
@@ -152,7 +159,8 @@ Credential AccessPolicy::credential_of(std::string_view given) const {
   if (admin_key_ && equals_in_constant_time(given, *admin_key_)) {
     return Credential::kAdminKey;
   }
-  return key_ && equals_in_constant_time(given, *key_) ? Credential::kApiKey : Credential::kNone;
+  const auto is_given = [given](const std::string& key) { return equals_in_constant_time(given, key); };
+  return std::ranges::count_if(keys_, is_given) > 0 ? Credential::kApiKey : Credential::kNone;
 }
 
 void AccessPolicy::check_origin(const HttpHead& head, Audience audience) const {
@@ -163,6 +171,9 @@ void AccessPolicy::check_origin(const HttpHead& head, Audience audience) const {
                    "this server does not go by the name in the Host header: start it with --allowed-hosts and "
                    "that name, or with --api-key and send the key",
                    {}, "host_not_allowed");
+  }
+  if (audience == Audience::kClients && origins_.allows(head.origin)) {
+    return;
   }
   const std::string_view origin = authority_in(head.origin);
   // Behind a proxy that rewrites Host, only the browser's word tells. It gives none to a rebound name, which has no
@@ -179,8 +190,9 @@ void AccessPolicy::check_origin(const HttpHead& head, Audience audience) const {
       head.origin.empty() && head.fetch_site.empty() && head.user_agent.find("Gecko") != std::string::npos;
   if (is_foreign || (may_be_foreign && audience == Audience::kControllers)) {
     throw ApiError(HttpStatus::kForbidden,
-                   "a web page from another origin may not use this server; a program that sends an Origin header "
-                   "can, if the server is started with --api-key and it sends the key",
+                   "a web page from another origin may use only the clients' routes, and only if --allowed-origins "
+                   "lists it; a program that sends an Origin header can, if the server is started with --api-key and "
+                   "it sends the key",
                    {}, "origin_not_allowed");
   }
 }

@@ -1,5 +1,5 @@
 // Who may use the server, and who may control it. Where no key is needed, any program may, but no web page other than
-// the server's own.
+// the server's own and those of the allowed origins.
 #pragma once
 
 #include <cstdint>
@@ -9,14 +9,16 @@
 #include <vector>
 
 #include "http/server.h"
+#include "server/origins.h"
 
 namespace moebius {
 
 struct AccessOptions {
-  std::optional<std::string> api_key;
+  std::vector<std::string> api_keys;
   std::optional<std::string> admin_api_key;
   bool allow_unauthenticated_control = false;
-  std::vector<std::string> allowed_hosts;  // names that the server goes by, besides localhost and the machine's own
+  std::vector<std::string> allowed_hosts;    // names that the server goes by, besides localhost and the machine's own
+  std::vector<std::string> allowed_origins;  // whose pages are clients, and never more
 };
 
 // Whom a route is for.
@@ -38,6 +40,8 @@ class AccessPolicy {
   // What is more open than whoever runs the server might think.
   [[nodiscard]] std::vector<std::string> warnings() const;
 
+  [[nodiscard]] const AllowedOrigins& origins() const { return origins_; }
+
   // Each throws an ApiError, 401 or 403, unless the request may go on.
   [[nodiscard]] Credential admit(const HttpHead& head, Audience audience) const;
   // For a request that was admitted, and whose body turns out to ask for control.
@@ -51,10 +55,11 @@ class AccessPolicy {
   [[nodiscard]] bool is_own_name(const std::string& name) const;
   [[nodiscard]] bool is_allowed(const std::string& name) const;
 
-  std::optional<std::string> key_;
+  std::vector<std::string> keys_;
   std::optional<std::string> admin_key_;
   std::vector<std::string> allowed_names_;
   std::vector<std::string> own_names_;
+  AllowedOrigins origins_;
   bool on_loopback_;
   bool control_is_open_;
 };

@@ -2,6 +2,8 @@
 
 #include <spdlog/spdlog.h>
 
+#include <algorithm>
+#include <array>
 #include <atomic>
 #include <utility>
 
@@ -13,6 +15,8 @@ namespace {
 
 // Fewer than this cannot hold a full batch and a queue.
 constexpr int kAmpleConnections = 4096;
+
+constexpr auto kMethods = std::to_array<std::string_view>({"GET", "POST", "DELETE"});
 
 // Sends whatever `work` throws to the client.
 void reporting_errors(const HttpHead& head, Responder& responder, const auto& work) {
@@ -31,7 +35,7 @@ void reporting_errors(const HttpHead& head, Responder& responder, const auto& wo
 
 void refuse_method(const Route& route, std::string_view method, HttpResponder& responder) {
   std::string allowed;
-  for (const std::string_view known : {"GET", "POST", "DELETE"}) {
+  for (const std::string_view known : kMethods) {
     if (find_route(known, route.path)->method == known) {
       allowed.append(allowed.empty() ? "" : ", ").append(known);
     }
@@ -41,6 +45,14 @@ void refuse_method(const Route& route, std::string_view method, HttpResponder& r
                        error.json(error_form_at(route.path)));
 }
 
+// By path and not by route, since a browser that has leave to send a key with a GET sends it with a POST unasked.
+bool is_for_other_origins(std::string_view path) {
+  return std::ranges::all_of(kMethods, [path](std::string_view method) {
+    const Route* route = find_route(method, path);
+    return route == nullptr || route->audience <= Audience::kClients;
+  });
+}
+
 }  // namespace
 
 class Server::State {
@@ -48,7 +60,7 @@ class Server::State {
   State(const std::string& host, int port, const ServerOptions& server_options)
       : options(server_options),
         service(options.max_queued_requests, options.sleep, options.response_store),
-        http(host, port, options.http),
+        http(host, port, options.http, options.tls),
         access_(options.access, host, http.is_on_loopback()) {
     for (const std::string& warning : access_.warnings()) {
       spdlog::warn("{}", warning);
@@ -67,7 +79,11 @@ class Server::State {
              },
          .on_bad_head_end = [this](const HttpOutcome& outcome) { service.metrics.count_reply("other", outcome); },
          .on_dropped = [](const std::string& request_id,
-                          std::string_view cause) { spdlog::warn("hung up on request {}: {:?}", request_id, cause); }});
+                          std::string_view cause) { spdlog::warn("hung up on request {}: {:?}", request_id, cause); },
+         .fields_for =
+             [this](const HttpHead& head) {
+               return is_for_other_origins(head.path) ? access_.origins().fields_for(head) : "";
+             }});
   }
 
   const ServerOptions options;
@@ -78,6 +94,10 @@ class Server::State {
  private:
   HttpHandling take_head(const HttpHead& head, const std::shared_ptr<HttpResponder>& responder) {
     const std::string_view method = head.method == "HEAD" ? std::string_view("GET") : head.method;
+    if (access_.origins().is_preflight(head) && is_for_other_origins(head.path)) {
+      responder->respond_as(HttpStatus::kOk, "", "");
+      return {};
+    }
     const Route* route = find_route(method, head.path);
     const auto record = std::make_shared<RequestRecord>(head, service.metrics, service.queue);
     HttpHandling handling;

@@ -9,6 +9,7 @@
 #include "frontend/model/served_model.h"
 #include "frontend/responses/store.h"
 #include "http/limits.h"
+#include "http/tls.h"
 #include "server/access.h"
 #include "server/admin/sleep_options.h"
 
@@ -20,6 +21,7 @@ struct ServerOptions {
   bool log_requests = true;
   double log_interval_seconds = 10.0;  // between throughput lines; 0 for none
   HttpLimits http;
+  TlsFiles tls;
   SleepOptions sleep;
   ResponseStoreOptions response_store;
 };

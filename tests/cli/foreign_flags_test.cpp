@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "launch/foreign_options.h"
+#include "launch/option.h"
 
 namespace moebius {
 namespace {
@@ -15,63 +15,119 @@ namespace {
 using testing::ElementsAre;
 using testing::ElementsAreArray;
 using testing::HasSubstr;
-using testing::ThrowsMessage;
+using testing::IsEmpty;
+using testing::StartsWith;
 
-using Line = std::vector<const char*>;
+using Line = std::vector<std::string>;
 
-std::vector<std::string> translate(const Line& line) { return TranslatedLine(line).words(); }
+TranslatedLine serve(Line line) {
+  OwnFlags own{{"--served-model-name", Arity::kMany},    {"--api-key", Arity::kMany},
+               {"--allowed-origins", Arity::kMany},      {"--port", Arity::kOne},
+               {"--disable-log-requests", Arity::kNone}, {"--no-enable-prefix-caching", Arity::kNone}};
+  for (const Option& option : launch_options()) {
+    own.emplace(option.flag, option.value.type == OptionType::kToggle ? Arity::kNone : Arity::kOne);
+  }
+  line.insert(line.begin(), "serve");
+  return {line, own};
+}
+
+Line translate(const Line& given) {
+  const TranslatedLine line = serve(given);
+  EXPECT_THAT(line.refusals(), IsEmpty());
+  return {line.words().begin() + 1, line.words().end()};
+}
 
 TEST(ForeignFlags, AnyMixOfFlagsIsTranslatedFlagByFlag) {
-  const std::vector<std::pair<Line, Line>> flags = {
-      {{"--model-path", "a_model"}, {"a_model"}},
-      {{"-tp", "4"}, {"--ranks", "4"}},
-      {{"--context_length=4096"}, {"--max-model-len=4096"}},
-      {{"--served-model-name", "my_name"}, {"--served-model-name", "my_name"}},
-      {{"--disable-cuda-graph"}, {"--enforce-eager"}},
-      {{"--log_level", "INFO"}, {"--log-level", "INFO"}},
-      {{"--api-key", "-tp"}, {"--api-key=-tp"}},
-      {{"--context-length", "auto"}, {"--max-model-len", "auto"}},
-      {{"--trust-remote-code"}, {}},
-      {{"--dtype", "bfloat16"}, {}},
-      {{"--swap-space=16"}, {}},
+  struct Case {
+    Line theirs;
+    Line ours;
+    bool refused = false;
   };
-  for (unsigned seed = 0; seed < 500; ++seed) {
+  const std::vector<Case> flags = {
+      {{"-tp", "4"}, {"--ranks", "4"}},
+      {{"--context_length=4096"}, {"--max-model-len", "4096"}},
+      {{"--mem-frac", "0.5"}, {"--gpu-memory-utilization", "0.5"}},
+      {{"--disable-cuda-graph"}, {"--enforce-eager"}},
+      {{"--no-enforce-eager"}, {"--enforce-eager=false"}},
+      {{"--log_level", "INFO"}, {"--log-level", "INFO"}},
+      {{"--context-length", "-1"}, {"--max-model-len", "-1"}},
+      {{"--sampling-defaults", "openai"}, {"--generation-config", "vllm"}},
+      {{"--chunked-prefill-size", "-1"}, {}},
+      {{"--trust-remote"}, {}},
+      {{"--dtype", "bfloat16"}, {}},
+      {{"--no-enable-lora"}, {}},
+      {{"--swap-space=16"}, {}},
+      {{"--cuda-graph-bs", "1", "2", "4"}, {}},
+      {{"-O3"}, {}},
+      {{"-cc.pass_config.fuse", "true"}, {}},
+      {{"--dtype", "half"}, {}, true},
+      {{"--layout", "dp"}, {}, true},
+      {{"--enforce-eagre"}, {}, true},
+  };
+  for (unsigned seed = 0; seed < 300; ++seed) {
     std::mt19937 random(seed);
-    Line given = {"serve"};
-    std::vector<std::string> expected = {"serve"};
+    Line given = {"a_model"};
+    Line expected = {"serve"};
+    std::size_t refusals = 0;
     for (unsigned count = 0; count < seed % 8; ++count) {
-      const auto& [theirs, ours] = flags[random() % flags.size()];
+      const auto& [theirs, ours, refused] = flags[random() % flags.size()];
       given.insert(given.end(), theirs.begin(), theirs.end());
       expected.insert(expected.end(), ours.begin(), ours.end());
+      refusals += refused ? 1 : 0;
     }
-    EXPECT_THAT(translate(given), ElementsAreArray(expected)) << "seed " << seed;
+    expected.emplace_back("a_model");
+    const TranslatedLine line = serve(given);
+    EXPECT_THAT(line.words(), ElementsAreArray(expected)) << "seed " << seed;
+    EXPECT_EQ(line.refusals().size(), refusals) << "seed " << seed;
   }
 }
 
 TEST(ForeignFlags, WhatCannotBeHonouredIsRefusedWithTheReason) {
   const std::vector<std::pair<Line, std::string>> cases = {
-      {{"serve", "--dtype", "float16"},
-       "--dtype float16 is not supported: activations, and weights that are not quantized, are BF16"},
-      {{"serve", "--dtype", "auto bfloat16"}, "is not supported"},
-      {{"serve", "--dtype"}, "--dtype needs a value"},
-      {{"serve", "--seed", "1"}, "send `seed` in each request"},
-      {{"serve", "--tp", "4", "--ep-size", "2"}, "must equal --tp-size"},
-      {{"serve", "--api-key", "--port", "80"}, "--api-key needs a value"},
-      {{"serve", "--api-key="}, "--api-key needs a value"},
+      {{"--dtype", "float16"}, "--dtype float16 is not supported: activations"},
+      {{"--dtype", "auto bfloat16"}, "is not supported"},
+      {{"--dtype"}, "--dtype needs a value"},
+      {{"--hf-token", "secret"}, "--hf-token is not supported: set HF_TOKEN"},
+      {{"--tp", "4", "--ep-size", "8"}, "must divide the number of ranks"},
+      {{"--tp-size", "3"}, "(--ranks was given as --tp-size)"},
+      {{"--api-key", "--port", "80"}, "--api-key needs a value"},
+      {{"--api-key="}, "--api-key needs a value"},
+      {{"--port.number", "80"}, "has no member number"},
+      {{"--allowed-origins", "[1]"}, "a list of them in JSON"},
+      {{"--tool-call-parser", "pythonic"}, "there is no tool call parser 'pythonic'"},
+      {{"--speculative-algoritm=EAGLE"}, "no flag --speculative-algoritm; the nearest is --speculative-algorithm"},
+      {{"--max-num"}, "no flag --max-num; the nearest is --max-num-seqs"},
   };
   for (const auto& [line, reason] : cases) {
-    EXPECT_THAT([&] { translate(line); }, ThrowsMessage<UnsupportedFlag>(HasSubstr(reason)));
+    EXPECT_THAT(serve(line).refusals(), ElementsAre(HasSubstr(reason)));
   }
 }
 
-TEST(ForeignFlags, OtherCommandsAndWordsAfterTwoDashesAreLeftAlone) {
-  EXPECT_THAT(translate({"generate", "--seed", "1"}), ElementsAre("generate", "--seed", "1"));
-  EXPECT_THAT(translate({"serve", "--", "--dtype"}), ElementsAre("serve", "--", "--dtype"));
+TEST(ForeignFlags, EachReasonToIgnoreGetsOneLine) {
+  EXPECT_THAT(serve({"--speculative-config.method", "mtp", "--block-size", "16", "--attention-backend", "fa3",
+                     "--speculative-config.num_speculative_tokens", "1", "--speculative-num-steps", "3"})
+                  .warnings(),
+              ElementsAre(StartsWith("ignoring --speculative-config, --speculative-num-steps: there is no speculative"),
+                          StartsWith("ignoring --attention-backend: ")));
 }
 
-TEST(ForeignFlags, AnErrorNamesTheFlagAsItWasGiven) {
-  const TranslatedLine line(Line{"serve", "--tp-size", "3", "--context-length", "8"});
-  EXPECT_EQ(line.explain("--ranks is odd"), "--ranks is odd (--ranks was given as --tp-size)");
+TEST(ForeignFlags, AListEndsAtTheNextFlagOrBeforeTheOnlyModelAndReplacesAnEarlierOne) {
+  EXPECT_THAT(translate({"m", "--api-key", "old", "--api-key", "-a", "b"}),
+              ElementsAre("--api-key", "-a", "--api-key", "b", "m"));
+  EXPECT_THAT(translate({"--api-key", "a", "m"}), ElementsAre("--api-key", "a", "m"));
+  EXPECT_THAT(translate({"--api-key", "a", "b", "--model", "m"}), ElementsAre("--api-key", "a", "--api-key", "b", "m"));
+  EXPECT_THAT(translate({"m", "--allowed-origins", R"(["*"])"}), ElementsAre("--allowed-origins", "*", "m"));
+}
+
+TEST(ForeignFlags, MembersOfJsonMayBeSetOneByOne) {
+  EXPECT_EQ(translate({"--hf-overrides", R"({"a": 1})", "--hf_overrides.b_b.c", "False", "--hf-overrides.d=e"}).back(),
+            R"({"a":1,"b_b":{"c":false},"d":"e"})");
+}
+
+TEST(ForeignFlags, OtherCommandsGetOnlyOurNamesAndWordsAfterTwoDashesAreLeftAlone) {
+  EXPECT_THAT(TranslatedLine(Line{"generate", "--model", "m", "-tp=2", "--dtype"}, {}).words(),
+              ElementsAre("generate", "m", "--ranks=2", "--dtype"));
+  EXPECT_THAT(translate({"--", "--dtype"}), ElementsAre("--", "--dtype"));
 }
 
 }  // namespace

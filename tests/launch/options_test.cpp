@@ -121,7 +121,23 @@ TEST(Keywords, ThoseOfOtherEnginesWork) {
   EXPECT_EQ(options.engine.runtime.deployment.max_model_len, std::nullopt);
 }
 
+TEST(Keywords, DataParallelismMakesRanksAndTuningIsIgnored) {
+  const LaunchOptions options = given({{"data_parallel_size", "4"s},
+                                       {"tensor_parallel_size", "2"s},
+                                       {"enable_expert_parallel", true},
+                                       {"enable_lora", false},
+                                       {"compilation_config", "{}"s},
+                                       {"seed", "7"s}});
+  EXPECT_EQ(options.backend.ranks, 8);
+  EXPECT_FALSE(options.engine.pinned);
+  EXPECT_EQ(options.chat.seed, 7);
+}
+
 TEST(Keywords, ErrorsNameThem) {
+  EXPECT_EQ(refusal({{"max_modle_len", "8"s}, {"ranks", "2"s}, {"enable_lora", true}}),
+            "2 options cannot be used:\n"
+            "  this keyword was not expected: max_modle_len; the nearest is max_model_len\n"
+            "  enable_lora is not supported: merge the adapter into the checkpoint");
   EXPECT_EQ(refusal({{"tp_size", "3"s}}), "ranks: 3 not in {1,2,4,8,16,32} (ranks was given as tp_size)");
   EXPECT_THAT(refusal({{"dtype", "float16"s}}), StartsWith("dtype float16 is not supported"));
   EXPECT_THAT(refusal({{"kv_cache_dtype", "fp8_e5m2"s}}), StartsWith("kv_cache_dtype: fp8_e5m2 not in"));

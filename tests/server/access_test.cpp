@@ -59,7 +59,7 @@ TEST(AccessPolicy, WhereNoKeyIsNeededAdmitsProgramsAndItsOwnPageOnly) {
       options.allowed_hosts = names;
       return AccessPolicy(std::move(options), "127.0.0.1", on_loopback);
     };
-    const AccessPolicy opened = policy({.api_key = "user", .allow_unauthenticated_control = true});
+    const AccessPolicy opened = policy({.api_keys = {"user"}, .allow_unauthenticated_control = true});
     for (const Case& one : cases) {
       SCOPED_TRACE(one.head.host + " from " + one.head.origin);
       const auto expected = MatchesRegex((on_loopback ? one.on_loopback : one.beyond) ? "ok" : "403 .*_not_allowed");
@@ -72,7 +72,7 @@ TEST(AccessPolicy, WhereNoKeyIsNeededAdmitsProgramsAndItsOwnPageOnly) {
 }
 
 TEST(AccessPolicy, WithAKeyAdmitsThatKeyOnly) {
-  const AccessPolicy for_clients({.api_key = "abc"}, "127.0.0.1", true);
+  const AccessPolicy for_clients({.api_keys = {"first", "abc", "last"}}, "127.0.0.1", true);
   const AccessPolicy for_control({.admin_api_key = "abc"}, "127.0.0.1", true);
   for (const char* right : {"Bearer abc", "bearer  abc"}) {
     const HttpHead head{.host = "any.example", .origin = "app://any", .authorization = right};
@@ -82,6 +82,33 @@ TEST(AccessPolicy, WithAKeyAdmitsThatKeyOnly) {
   for (const char* wrong : {"", "abc", "Bearer", "Bearer ", "Bearer ab", "Bearer abcabc", "Bearer ABC", "Digest abc"}) {
     EXPECT_EQ(verdict(for_clients, {.authorization = wrong}, Audience::kClients), "401 invalid_api_key") << wrong;
     EXPECT_EQ(verdict(for_control, {.authorization = wrong}, Audience::kControllers), "401 invalid_admin_key") << wrong;
+  }
+}
+
+TEST(AccessPolicy, AnAllowedOriginIsAClientAndNothingMore) {
+  const HttpHead page{.host = "127.0.0.1:8000", .origin = "https://app.example", .fetch_site = "cross-site"};
+  for (const char* allowed : {"https://app.example", "*"}) {
+    const AccessPolicy open({.allowed_origins = {allowed}}, "127.0.0.1", true);
+    EXPECT_EQ(verdict(open, page, Audience::kClients), "ok");
+    EXPECT_EQ(verdict(open, page, Audience::kClientsAndTrainers), "403 origin_not_allowed");
+    EXPECT_EQ(verdict(open, page, Audience::kControllers), "403 origin_not_allowed");
+    EXPECT_EQ(verdict(open, {.host = "app.example", .origin = page.origin}, Audience::kClients),
+              "403 host_not_allowed");
+    EXPECT_EQ(verdict(open, {.fetch_site = "cross-site"}, Audience::kClients), "403 origin_not_allowed");
+    const AccessPolicy keyed({.api_keys = {"user"}, .allowed_origins = {allowed}}, "127.0.0.1", true);
+    EXPECT_EQ(verdict(keyed, page, Audience::kClients), "401 invalid_api_key");
+  }
+}
+
+TEST(AllowedOrigins, MatchWholeAndMustBeAsBrowsersSendThem) {
+  const AllowedOrigins origins({"https://app.example", "http://[::1]:3000"});
+  for (const char* other : {"", "null", "http://app.example", "https://app.example:8443", "https://app.example.org"}) {
+    EXPECT_EQ(origins.fields_for({.origin = other}), "Vary: Origin\r\n") << other;
+  }
+  EXPECT_EQ(AllowedOrigins({}).fields_for({.origin = "https://app.example"}), "");
+  for (const char* wrong : {"", "null", "app.example", "https://app.example/", "https://*.example",
+                            "https://App.example", "https://app.example:443", "https://a\r\nb"}) {
+    EXPECT_THROW(AllowedOrigins({wrong}), Error) << wrong;
   }
 }
 
@@ -96,13 +123,13 @@ TEST(AccessPolicy, ControlNeedsTheAdminKeyUnlessItIsOpened) {
   const std::vector<Case> cases = {
       {{}, true, {"ok", "ok", "ok"}},
       {{}, false, {kClosed, kClosed, kClosed}},
-      {{.api_key = "user"}, true, {kClosed, kClosed, kClosed}},
-      {{.api_key = "user"}, false, {kClosed, kClosed, kClosed}},
+      {{.api_keys = {"user"}}, true, {kClosed, kClosed, kClosed}},
+      {{.api_keys = {"user"}}, false, {kClosed, kClosed, kClosed}},
       {{.admin_api_key = "admin"}, true, {kNoKey, kNoKey, "ok"}},
-      {{.api_key = "user", .admin_api_key = "admin"}, false, {kNoKey, "403 invalid_admin_key", "ok"}},
-      {{.api_key = "user", .admin_api_key = "user"}, false, {kNoKey, "ok", kNoKey}},
+      {{.api_keys = {"user"}, .admin_api_key = "admin"}, false, {kNoKey, "403 invalid_admin_key", "ok"}},
+      {{.api_keys = {"user"}, .admin_api_key = "user"}, false, {kNoKey, "ok", kNoKey}},
       {{.allow_unauthenticated_control = true}, false, {"ok", "ok", "ok"}},
-      {{.api_key = "user", .allow_unauthenticated_control = true}, false, {"ok", "ok", "ok"}},
+      {{.api_keys = {"user"}, .allow_unauthenticated_control = true}, false, {"ok", "ok", "ok"}},
   };
   for (const auto& [options, on_loopback, verdicts] : cases) {
     const AccessPolicy policy(options, "127.0.0.1", on_loopback);

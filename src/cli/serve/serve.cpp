@@ -44,22 +44,37 @@ void drain(Server& server, const Engine& engine, double seconds) {
   std::_Exit(EXIT_FAILURE);
 }
 
-void default_to_variable(std::optional<std::string>& key, const char* variable) {
-  if (const char* value = std::getenv(variable); !key && value != nullptr && *value != '\0') {
-    key = value;
-  }
+std::optional<std::string> key_in_variable(const char* variable) {
+  const char* value = std::getenv(variable);
+  return value != nullptr && *value != '\0' ? std::optional<std::string>(value) : std::nullopt;
 }
 
 ServerOptions with_keys_from_environment(ServerOptions options) {
-  default_to_variable(options.access.api_key, "MOEBIUS_API_KEY");
-  default_to_variable(options.access.api_key, "VLLM_API_KEY");
-  default_to_variable(options.access.admin_api_key, "MOEBIUS_ADMIN_API_KEY");
+  AccessOptions& access = options.access;
+  for (const char* variable : {"MOEBIUS_API_KEY", "VLLM_API_KEY"}) {
+    if (const auto key = key_in_variable(variable); key && access.api_keys.empty()) {
+      access.api_keys.push_back(*key);
+    }
+  }
+  if (!access.admin_api_key) {
+    access.admin_api_key = key_in_variable("MOEBIUS_ADMIN_API_KEY");
+  }
   return options;
 }
 
-std::string url_of(const std::string& host, int port) {
-  return host.find(':') == std::string::npos ? fmt::format("http://{}:{}", host, port)
-                                             : fmt::format("http://[{}]:{}", host, port);
+std::string url_of(const ServeOptions& options, int port) {
+  const std::string host = options.host.find(':') == std::string::npos ? options.host : "[" + options.host + "]";
+  return fmt::format("{}://{}:{}", options.server.tls.certificate.empty() ? "http" : "https", host, port);
+}
+
+void name_model(ServedModel& model, const std::vector<std::string>& names) {
+  for (const std::string& name : names) {
+    model.other_names.push_back(to_valid_utf8(name));
+  }
+  if (!names.empty()) {
+    model.name = to_valid_utf8(names.front());
+    std::erase(model.other_names, model.name);
+  }
 }
 
 // The first failure is logged here, since the thread that would report it may be waiting for anything.
@@ -82,7 +97,7 @@ void lead(const ServeOptions& options, LaunchOptions launch) {
   validate(launch.chat);
   Network* network = launch.backend.network;
   Server server(options.host, options.port, with_keys_from_environment(options.server));
-  const std::string url = url_of(options.host, server.port());
+  const std::string url = url_of(options, server.port());
   spdlog::info("listening on {} while the model loads", url);
 
   launch.engine.on_switch = server.switch_listener();
@@ -94,8 +109,8 @@ void lead(const ServeOptions& options, LaunchOptions launch) {
     request_stop(0);
   };
   auto [backend, folder] = network == nullptr ? prepare_launch(launch) : prepare_together(*network, launch);
-  ServedModel model = read_served_model(to_valid_utf8(options.served_model_name.value_or(launch.model)), folder,
-                                        launch.model_options(), launch.chat);
+  ServedModel model = read_served_model(to_valid_utf8(launch.model), folder, launch.model_options(), launch.chat);
+  name_model(model, options.served_model_names);
   if (!model.tokenizer) {
     spdlog::warn("the model has no tokenizer.json: prompts must be token ids, and replies have no text");
   }
@@ -130,6 +145,8 @@ void lead(const ServeOptions& options, LaunchOptions launch) {
 // It stops when the leader does, to which it passes its signals on.
 void follow(Network& network, LaunchOptions launch) {
   spdlog::set_level(std::max(spdlog::get_level(), spdlog::level::warn));
+  launch.chat = {};  // so that it fetches no tokenizer
+  launch.tokenizer_revision = HubSettings().revision;
   auto [backend, folder] = prepare_together(network, launch);
   const ModelSpec model = read_model_spec(folder, launch.model_options());
   RankGroup ranks(std::move(backend), model, launch.engine.runtime);

@@ -1,8 +1,8 @@
 // `moebius serve`: from a model's name to a running server, and back down on a signal or a failure.
 #pragma once
 
-#include <optional>
 #include <string>
+#include <vector>
 
 #include "cli/serve/nodes.h"
 #include "launch/launch.h"
@@ -12,7 +12,7 @@ namespace moebius {
 
 struct ServeOptions {
   LaunchOptions launch;
-  std::optional<std::string> served_model_name;
+  std::vector<std::string> served_model_names;  // replies have the first
   std::string host = "127.0.0.1";
   int port = 8000;
   ServerOptions server;            // the environment gives the keys that it lacks

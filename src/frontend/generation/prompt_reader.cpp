@@ -59,9 +59,12 @@ void write_list(JsonWriter& json, const RequestFields& fields, std::string_view 
 
 // All that the template sees but the messages: an object's members. Of two with one name, it sees the later.
 std::string read_settings_for(const ChatTemplate& chat_template, const RequestFields& fields, bool opens_turn,
-                              const ReasoningWish& wish) {
+                              const ReasoningWish& wish, std::string_view defaults) {
   std::string members;
   JsonWriter json(members);
+  if (!defaults.empty()) {
+    json.raw(defaults);
+  }
   json.key("add_generation_prompt").boolean(opens_turn);
   wish.write_settings(json);
   if (const auto verbosity = fields.string("verbosity")) {
@@ -136,7 +139,7 @@ void check_model_name(const RequestFields& fields, const ServedModel& model) {
 }
 
 void check_model_name(std::string_view name, const ServedModel& model) {
-  if (!name.empty() && name != model.name) {
+  if (!name.empty() && name != model.name && std::ranges::count(model.other_names, name) == 0) {
     throw ApiError(HttpStatus::kNotFound,
                    "the model `" + excerpt(name) + "` does not exist: this server has `" + model.name + "`", "model",
                    "model_not_found");
@@ -183,8 +186,9 @@ TokenizedPrompt read_chat_prompt(const RequestFields& fields, const ServedModel&
   }
 
   const ReasoningWish wish(fields, model);
-  auto [prompt, last_text] = render_chat(model, read_settings_for(chat_template, fields, opens_turn, wish), messages,
-                                         continues ? kContinuation : "");
+  auto [prompt, last_text] =
+      render_chat(model, read_settings_for(chat_template, fields, opens_turn, wish, model.template_settings), messages,
+                  continues ? kContinuation : "");
   if (continues) {
     cut_after_final_message(prompt, fields);
   }

@@ -32,6 +32,9 @@ ReplyDecoder::ReplyDecoder(const ServedModel& model, const TextOptions& options,
     marker_stops_ = stop_strings_of(options, *parsed.reasoning, true);
     stops_ = stop_strings_of(options, *parsed.reasoning, false);
   }
+  if (model.reasons_in_content && !separate_reasoning_ && reasoning_.is_reasoning()) {
+    opening_ = model.syntax.reasoning->open;
+  }
   if (options.exact_answer) {
     reasoning_.keep_answer_exact();
   }
@@ -63,7 +66,7 @@ Piece ReplyDecoder::decode(Output output) {
     }
   }
   if (!separate_reasoning_) {
-    piece.text.insert(0, std::exchange(piece.reasoning, {}));
+    piece.text.insert(0, std::exchange(piece.reasoning, {})).insert(0, std::exchange(opening_, {}));
   }
   return piece;
 }

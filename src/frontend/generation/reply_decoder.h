@@ -65,6 +65,7 @@ class ReplyDecoder {
   StopStrings stops_;
   ReasoningParser reasoning_;
   std::optional<ToolCallParser> calls_;
+  std::string_view opening_;  // the prompt's marker of reasoning, until the text has repeated it
   bool show_stop_;
   bool separate_reasoning_;
   int min_tokens_;

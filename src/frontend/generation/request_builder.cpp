@@ -95,7 +95,8 @@ const Request& RequestBuilder::add(const TokenizedPrompt& prompt, const Sampling
   request.logit_bias.insert(request.logit_bias.end(), bans_.begin(), bans_.end());
   count_against_limits(request, params.n);
 
-  const std::uint64_t first_seed = params.seed.value_or(fresh_bits());
+  const auto draw_seed = [this] { return model_.next_seed ? mix_seed((*model_.next_seed)++, 0) : fresh_bits(); };
+  const std::uint64_t first_seed = params.seed ? *params.seed : draw_seed();
   for (int sample = 0; sample < params.n; ++sample) {
     built_.requests.emplace_back(request).sampling.seed = sample == 0 ? first_seed : mix_seed(first_seed, sample);
   }

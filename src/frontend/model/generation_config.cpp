@@ -1,5 +1,6 @@
 #include "frontend/model/generation_config.h"
 
+#include <algorithm>
 #include <array>
 #include <filesystem>
 #include <format>
@@ -106,29 +107,84 @@ std::shared_ptr<const Json> with_text_settings(const Json& config) {
   return parse_object(text);
 }
 
-}  // namespace
+void read_defaults(const RequestFields& fields, ServedModel& model) {
+  model.defaults = read_settings(fields, model.defaults);
+  if (!fields.flag("do_sample", true)) {
+    model.defaults.temperature = 0.0F;
+  }
+  if (const std::optional<int> most = fields.integer("max_new_tokens", 1)) {
+    model.default_max_tokens = most;
+  }
+}
 
-void read_generation_config(ServedModel& model) {
-  // Older checkpoints keep these settings in config.json, where transformers still looks for them.
-  const std::filesystem::path own_file = model.folder / "generation_config.json";
-  const std::filesystem::path file = is_present(own_file) ? own_file : model.folder / "config.json";
+// `read` is given the file's settings.
+void with_generation_file(const std::filesystem::path& file, const auto& read) {
   const auto json = parse_object(read_text_file(file), file.string());
-  const auto overrides = parse_object(model.hf_overrides.empty() ? "{}" : model.hf_overrides, "--hf-overrides");
   try {
-    const auto settings = file == own_file ? json : with_text_settings(*json);
-    const RequestFields fields(*settings);
-    refuse_lacked_settings(fields, *overrides);
-    model.defaults = read_settings(fields, {});
-    if (!fields.flag("do_sample", true)) {
-      model.defaults.temperature = 0.0F;
-    }
-    model.default_max_tokens = fields.integer("max_new_tokens", 1);
-    if (file == own_file) {  // the spec has those of config.json, after the overrides
-      read_end_tokens(fields, model.spec.end_tokens);
-    }
+    const auto settings = file.filename() == "config.json" ? with_text_settings(*json) : json;
+    read(RequestFields(*settings));
   } catch (const Error& error) {
     throw Error("in " + file.string() + ", " + error.what());
   }
+}
+
+std::optional<std::filesystem::path> other_generation_file(const ServedModelOptions& options) {
+  if (options.generation_config == "auto" || options.generation_config == "vllm") {
+    return std::nullopt;
+  }
+  std::filesystem::path file = std::filesystem::path(options.generation_config) / "generation_config.json";
+  if (std::error_code unreadable; !std::filesystem::is_regular_file(file, unreadable)) {
+    throw Error("--generation-config takes auto, vllm or a folder with a generation_config.json, not '" +
+                options.generation_config + "'");
+  }
+  return file;
+}
+
+void override_defaults(const std::string& given, ServedModel& model) {
+  constexpr auto kKnown = std::to_array<std::string_view>(
+      {"temperature", "top_p", "top_k", "min_p", "repetition_penalty", "do_sample", "max_new_tokens"});
+  const auto json = parse_object(given.empty() ? "{}" : given, "--override-generation-config");
+  try {
+    const RequestFields fields(*json);
+    for (const JsonMember& member : members_of(*json)) {
+      if (std::ranges::count(kKnown, member.name) == 0) {
+        fields.reject(excerpt(member.name), "cannot have a default: send it in each request");
+      }
+    }
+    read_defaults(fields, model);
+  } catch (const Error& error) {
+    throw Error(std::string("in --override-generation-config, ") + error.what());
+  }
+}
+
+}  // namespace
+
+void read_generation_config(ServedModel& model, const ServedModelOptions& options) {
+  const auto overrides = parse_object(model.hf_overrides.empty() ? "{}" : model.hf_overrides, "--hf-overrides");
+  const auto take_defaults = [&](const RequestFields& fields) {
+    refuse_lacked_settings(fields, *overrides);
+    read_defaults(fields, model);
+  };
+  // Older checkpoints keep these settings in config.json, where transformers still looks for them. The spec has its
+  // end tokens already, after the overrides.
+  const std::filesystem::path own_file = model.folder / "generation_config.json";
+  const bool has_own_file = is_present(own_file);
+  if (options.generation_config == "auto") {
+    with_generation_file(has_own_file ? own_file : model.folder / "config.json", take_defaults);
+  } else if (const auto file = other_generation_file(options)) {
+    with_generation_file(*file, take_defaults);
+  }
+  if (has_own_file) {
+    with_generation_file(own_file,
+                         [&](const RequestFields& fields) { read_end_tokens(fields, model.spec.end_tokens); });
+  }
+  override_defaults(options.generation_overrides, model);
+}
+
+void validate_generation_options(const ServedModelOptions& options) {
+  other_generation_file(options);
+  ServedModel model;
+  override_defaults(options.generation_overrides, model);
 }
 
 }  // namespace moebius

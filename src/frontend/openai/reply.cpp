@@ -325,7 +325,11 @@ std::string model_list_json(const ServedModel& model, int max_model_len) {
   std::string out;
   JsonWriter json(out);
   json.begin_object().key("object").string("list").key("data").begin_array();
-  json.raw(model_json(model.name, max_model_len)).end_array().end_object();
+  json.raw(model_json(model.name, max_model_len));
+  for (const std::string& name : model.other_names) {
+    json.raw(model_json(name, max_model_len));
+  }
+  json.end_array().end_object();
   return out;
 }
 

@@ -197,7 +197,7 @@ ParsedChat read_chat(const RequestFields& fields, const ServedModel& model, int 
   TokenizedPrompt prompt = builder.tokenize(ChatPrompt{fields});
   builder.add(prompt, params);
   GenerationRequest request = std::move(builder).build();
-  request.text.separate_reasoning = fields.flag("separate_reasoning", true);
+  request.text.separate_reasoning = fields.flag("separate_reasoning", !model.reasons_in_content);
   return {std::move(request), std::move(prompt.tokens), reply};
 }
 

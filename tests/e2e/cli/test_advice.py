@@ -7,7 +7,7 @@ from serving import run
 from small_models import QWEN3_235B, write_config
 
 MODELS = {
-    "nine heads": {"num_attention_heads": 9, "num_key_value_heads": 3},
+    "one head": {"num_attention_heads": 1, "num_key_value_heads": 1},
     "too large": QWEN3_235B | {"num_hidden_layers": 1024},
     "window": {"model_type": "mixtral", "sliding_window": 8, "intermediate_size": 64},
 }
@@ -36,9 +36,9 @@ def test_advice_names_only_the_commands_flags(tmp_path, command, model):
 
 
 def test_the_other_remedies_stay(tmp_path):
-    folder = write_config(tmp_path, **MODELS["nine heads"])
-    assert run("bench", "step", folder, *CPU).stderr.endswith("make --ranks, or a launcher's processes, 1\n")
-    assert run("serve", folder, *COMMANDS["serve"]).stderr.endswith(", 1, or use --layout ep --no-switching\n")
+    folder = write_config(tmp_path, **MODELS["one head"])
+    assert run("bench", "step", folder, *CPU).stderr.endswith("make --ranks, or a launcher's processes, at most 1\n")
+    assert run("serve", folder, *COMMANDS["serve"]).stderr.endswith(", at most 1, or use --layout ep --no-switching\n")
 
 
 @pytest.mark.parametrize("command", ["plan", "serve"])

@@ -59,7 +59,16 @@ def failure(*arguments, env=None):
         "--kv-cache-dtype fp8_e5m2",
         "--quantization awq",
         "--pipeline-parallel-size 2",
-        "--dp-size 2",
+        "--dp-size 3",
+        "--seed soon",
+        "--rope-scaling {",
+        "--tokenizer no/such/folder",
+        "--generation-config nowhere",
+        '--override-generation-config {"num_beams":2}',
+        "--default-chat-template-kwargs []",
+        "--allowed-origins example.test",
+        "--ssl-certfile nowhere",
+        "--ssl-keyfile nowhere",
         "--ep-size 4 --tp 2",
         "--enable-lora",
     ],
@@ -93,6 +102,15 @@ def test_launch_line_of_another_engine(dummy_model, line):
     with Server(*flags, "--kv-cache-tokens", 8192, *(word.format(folder) for word in line.split())) as server:
         stats = server.get("/stats")
         assert (stats["model"], stats["max_model_len"], len(stats["kv_share_by_rank"])) == (str(folder), 2048, 1)
+
+
+def test_all_refusals_come_at_once_and_nothing_starts(dummy_model):
+    flags = "--max-modle-len 8 --dtype half --layout dp --tool-call-parser nonesuch --port 70000 --enable-lora"
+    result = run("serve", *dummy_model, *flags.split())
+    first, *lines = result.stderr.splitlines()
+    assert (result.returncode, first) == (2, "error: 6 options cannot be used:")
+    words = ["the nearest is --max-model-len", "--dtype half", "--layout", "nonesuch", "--enable-lora", "--port"]
+    assert all(word in line for word, line in zip(words, lines, strict=True)), lines
 
 
 def test_chat_template_flag_replaces_the_models(scripted_model):

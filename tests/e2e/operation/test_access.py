@@ -211,3 +211,16 @@ def test_only_the_admin_key_aborts_what_was_sent_with_it(keyed):
 @pytest.mark.parametrize("body", [{}, {"rid": ""}, {"rid": None, "abort_all": False}])
 def test_an_abort_that_names_nothing_is_refused(keyed, body):
     assert ask(keyed, USER, "POST", "/abort_request", body)[0] == 400
+
+
+def test_each_of_several_keys_works_and_reads_only_its_own_responses(scripted_model):
+    keys = ["--api-key", "replaced", "--api-key", "one", "two"]
+    with Server(scripted_model, "--device", "cpu", *SMALL, *keys) as server:
+        statuses = [ask(server, key, "GET", "/v1/models")[0] for key in ["one", "two", "replaced", "one two", None]]
+        assert statuses == [200, 200, 401, 401, 401]
+        assert control_refusals(server, "two") == {(403, "control_disabled")}
+        name = ask(server, "one", "POST", "/v1/responses", {"input": "1", "max_output_tokens": 16})[1]["id"]
+        for method in ["GET", "DELETE"]:
+            assert ask(server, "two", method, f"/v1/responses/{name}")[0] == 404
+        assert ask(server, "two", "POST", "/v1/responses", {"input": "1", "previous_response_id": name})[0] != 200
+        assert ask(server, "one", "GET", f"/v1/responses/{name}")[0] == 200
