@@ -59,7 +59,9 @@ def replies_in_both_layouts(server):
     return [reply | {"meta_info": reply["meta_info"] | {"e2e_latency": 0}} for reply in replies]
 
 
-def test_processes_compute_what_threads_do_with_the_same_transport(folder):
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_next"])  # the second has states, and snapshots that move
+def test_processes_compute_what_threads_do_with_the_same_transport(family, tmp_path):
+    folder = write_checkpoint(tmp_path, family)
     # Steps of one request each, which are the same whenever the samples arrive.
     flags = [folder, "--device", "cpu", "--max-num-seqs", 1, "--enable-return-routed-experts", "--layout", "tp"]
     with Server(*flags, "--ranks", 2, "--transport", "collective") as server:
