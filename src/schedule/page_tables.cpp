@@ -26,7 +26,8 @@ int PageTables::pages_matched(PrefixPath path, int owner) const {
 }
 
 int PageTables::pages_found(PrefixPath path, int owner) const {
-  return states_ ? states_->pages_found(path, owner) : pages_matched(path, owner);
+  const int matched = pages_matched(path, owner);
+  return states_ ? states_->pages_found(path.first(matched), owner) : matched;
 }
 
 int PageTables::pages_in_use(PrefixPath found, Layout layout, int owner) const {
