@@ -227,13 +227,14 @@ bool Scheduler::make_room_for(std::size_t running_index) {
     if (index == running_index) {
       return false;
     }
-    preempt(index);
+    preempt(index, running_[running_index]->precedence < running_[index]->precedence);
   }
   return true;
 }
 
-void Scheduler::preempt(std::size_t running_index) {
+void Scheduler::preempt(std::size_t running_index, bool for_stronger) {
   Sequence& victim = *running_[running_index];
+  victim.lost_rows = for_stronger ? victim.cached : 0;
   running_.erase(running_.begin() + static_cast<std::ptrdiff_t>(running_index));
   release_slot(victim);
   waiting_.insert(place_in(waiting_, victim), &victim);

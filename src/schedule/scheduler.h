@@ -40,6 +40,8 @@ inline constexpr int kEveryLayer = std::numeric_limits<int>::max();
 
 // How many requests may start ahead of the oldest because of their priority, before it goes ahead of all.
 inline constexpr int kMostPasses = 64;
+// So does a request that stronger ones have made compute again so many rows more than it has.
+inline constexpr int kSpareRedoneRows = 1024;
 
 struct Admitted {
   RequestId id = 0;
@@ -125,7 +127,7 @@ class Scheduler {
   void share_full_pages(const Sequence& sequence);
   void plan_decodes(StepBuilder& step);
   bool make_room_for(std::size_t running_index);
-  void preempt(std::size_t running_index);
+  void preempt(std::size_t running_index, bool for_stronger);
   void release_slot(Sequence& sequence);
   void retire(Sequence& sequence);
 

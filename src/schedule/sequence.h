@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <limits>
 #include <memory>
 #include <optional>
 #include <span>
@@ -22,6 +23,7 @@ constexpr int pages_for(int tokens) { return ceil_div(tokens, kPageTokens); }
 
 struct Sequence {
   static constexpr int kNoSlot = -1;
+  static constexpr std::int64_t kPromoted = std::numeric_limits<std::int64_t>::min();
 
   // A reply of unset length runs until prompt and reply hold `max_request_tokens`.
   Sequence(RequestId request_id, Request request, const Capacity& capacity, bool prefix_cache);
@@ -66,7 +68,7 @@ struct Sequence {
   Output complete(Output output);
 
   RequestId id = 0;
-  std::int64_t precedence = 0;  // its priority; or below all, once it has been passed too often
+  std::int64_t precedence = 0;  // its priority, or kPromoted
   int priority = 0;
   int slot = kNoSlot;
   int owner = 0;
@@ -77,6 +79,9 @@ struct Sequence {
   int scored = 0;     // the next row whose logits are wanted; never goes back, so nothing is scored twice
   int collected = 0;  // the next row whose result is due
   bool ended = false;
+
+  int lost_rows = 0;    // that it had when a stronger request preempted it, until it starts again
+  int redone_rows = 0;  // of all those, the ones that it did not find again
 
   int lendable_rows = 0;  // what is left of its prefill's loans; see Prefills
   int lent_rows = 0;

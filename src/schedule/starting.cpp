@@ -81,6 +81,10 @@ void Scheduler::start(Sequence& sequence, int owner, int found_pages) {
   if (const Sequence* oldest = eldest(); !sequence.found_tokens && sequence.precedence < oldest->precedence) {
     ++passes_;
   }
+  sequence.redone_rows += std::max(std::exchange(sequence.lost_rows, 0) - (found_pages * kPageTokens), 0);
+  if (sequence.redone_rows > sequence.ready_rows() + kSpareRedoneRows) {
+    sequence.precedence = Sequence::kPromoted;
+  }
   running_.insert(place_in(running_, sequence), &sequence);
   sequence.owner = owner;
   sequence.slot = slots_.take(owner);
@@ -127,7 +131,7 @@ void Scheduler::promote_eldest() {
     std::rotate(queue.begin(), place, place + 1);
   };
   sequence->slot == Sequence::kNoSlot ? to_front(waiting_) : to_front(running_);
-  sequence->precedence = std::numeric_limits<std::int64_t>::min();
+  sequence->precedence = Sequence::kPromoted;
   passes_ = 0;
 }
 
@@ -138,7 +142,7 @@ void Scheduler::make_way(StepBuilder& step) {
     if (!victim) {
       return;
     }
-    preempt(*victim);
+    preempt(*victim, true);
   }
 }
 
@@ -150,10 +154,14 @@ std::optional<std::size_t> Scheduler::next_victim(StepBuilder& step) {
   if (waiting_.empty() || running_.empty() || !outranks_some(waiting_.front())) {
     return std::nullopt;
   }
+  for (const Sequence* sequence : running_) {  // or the last step's snapshots would not be found
+    share_full_pages(*sequence);
+  }
   Admission admission(capacity_, tables_, running_, open_requests_);
   const Prefills prefills(step, tables_);
   std::int64_t tokens = tables_.is_live(Layout::kTp) ? capacity_.tp_step_tokens
                                                      : std::int64_t{capacity_.ep_step_tokens} * capacity_.ranks;
+  const Sequence* starting = nullptr;
   for (const Sequence* sequence : waiting_) {
     if (tokens <= 0 || !outranks_some(sequence) || sequence->awaits_token()) {
       break;
@@ -161,10 +169,14 @@ std::optional<std::size_t> Scheduler::next_victim(StepBuilder& step) {
     if (stands_aside(*sequence)) {
       continue;
     }
+    if (starting != nullptr && sequence->prompt_hash == starting->prompt_hash) {
+      break;  // it will wait for that one's pages, and what more it needs shows in the next step
+    }
     const std::optional<Place> place = admission.choose(*sequence, prefills);
     if (!place) {
       return victim_for(*sequence);
     }
+    starting = place->shared_pages < sequence->prompt_pages ? sequence : nullptr;
     admission.reserve(*sequence, *place);
     tokens -= sequence->ready_rows() - (place->shared_pages * kPageTokens);
   }

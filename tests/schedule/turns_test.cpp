@@ -135,6 +135,70 @@ TEST_P(Turns, AnEndlessStreamOfStrongerRequestsStarvesNobody) {
   rig.drain();
 }
 
+// The oldest request runs all along, so being passed does not help the other.
+TEST_P(Turns, StrongerRequestsThatWantItsSlotCannotMakeOneStartAgainAndAgain) {
+  Rig rig(with_slots(1, 2), first_layout(), false);
+  enter_phase(rig);
+  add_with_priority(rig, 0, 1, 200);
+  const RequestId weak = add_with_priority(rig, 1, 500, 100);
+  for (int step = 1; step < 200; ++step) {
+    if (step % 6 == 0) {
+      add_with_priority(rig, 0, 1, 1);
+    }
+    rig.step();
+  }
+  EXPECT_TRUE(rig.trace(weak).finish);
+  EXPECT_GT(rig.trace(weak).starts, 2);
+  EXPECT_LE(rig.trace(weak).rows_computed, (3 * 600) + kSpareRedoneRows);
+  rig.drain();
+}
+
+TEST_P(Turns, NorCanThoseThatGrowIntoItsPages) {
+  Rig rig(with_slots(1, 2, 60), first_layout(), false);
+  enter_phase(rig);
+  const RequestId weak = add_with_priority(rig, 1, 650, 300);
+  while (!rig.trace(weak).finish) {
+    rig.step();
+    // Each fills the pool but for the headroom, and so preempts only by growing.
+    const auto free_pages = static_cast<int>(60 - rig.scheduler().used_pages());
+    if (rig.scheduler().load() == 1 && rig.scheduler().running() == 1 && free_pages > 2) {
+      add_with_priority(rig, 0, (free_pages - 2) * kPageTokens, 20);
+    }
+  }
+  EXPECT_GT(rig.trace(weak).starts, 2);
+  EXPECT_LE(rig.trace(weak).rows_computed, (3 * 950) + kSpareRedoneRows);
+  rig.drain();
+}
+
+TEST_P(Turns, OneThatFindsItsPagesAgainGoesOnMakingWay) {
+  Rig rig(with_slots(1, 1), first_layout());
+  enter_phase(rig);
+  add_with_priority(rig, 1, 100, 100);
+  for (int round = 0; round < 40; ++round) {
+    rig.step();
+    const RequestId strong = add_with_priority(rig, 0, 4, 1);
+    EXPECT_THAT(admitted_by_step(rig), testing::ElementsAre(strong));
+  }
+  rig.drain();
+}
+
+TEST_P(Turns, StrongerSamplesPreemptNobodyForPagesThatTheyWillShare) {
+  for (const int states : {0, 16}) {
+    Capacity capacity = with_slots(1, 8, 24);
+    capacity.tp_states = capacity.ep_states = states;
+    capacity.tp_step_tokens = capacity.ep_step_tokens = 512;
+    Rig rig(capacity, first_layout());
+    enter_phase(rig);
+    add_with_priority(rig, 1, 150, 9);
+    rig.step();
+    rig.step();
+    add_samples(rig, 1, 3, 108, 3);
+    rig.drain();
+    EXPECT_EQ(rig.trace(4).cached_tokens, 96);
+    EXPECT_EQ(rig.scheduler().preemptions(), 0) << states << " states";
+  }
+}
+
 TEST_P(Turns, AShortRequestIsPrefilledInTheNextStepThoughLongOnesRunAndWait) {
   Rig rig(with_slots(2, 8), first_layout());
   enter_phase(rig);
