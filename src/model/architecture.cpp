@@ -103,6 +103,19 @@ std::vector<std::pair<std::string, std::string>> architecture_of(const ModelSpec
   return std::move(facts.all);
 }
 
+// GPTQ's two formats differ only in what a zero point means. Symmetric ones are checked as they load, and others cannot
+// be.
+void require_evident_dialect(const ModelSpec& served) {
+  const Dialect::Method method = served.dialect.method;
+  if ((method == Dialect::Method::kGptq || method == Dialect::Method::kGptqV2) &&
+      std::ranges::count(served.formats, Encoding::kInt4Wide, &Format::encoding) > 0) {
+    throw Error(
+        std::format("it does not say how it is quantized, and tensors do not tell gptq from gptq_v2; save it with its "
+                    "config.json, which must give the running model's format, {}",
+                    name_of(method)));
+  }
+}
+
 void require_same_architecture(const ModelSpec& given, const ModelSpec& served) {
   const auto theirs = architecture_of(given);
   const auto ours = architecture_of(served);
@@ -110,7 +123,9 @@ void require_same_architecture(const ModelSpec& given, const ModelSpec& served) 
     throw Error(std::format("its config.json makes {} {}, and the running model's is {}; restart to change that",
                             their->first, their->second, our->second));
   }
-  if (given.dialect.method != Dialect::Method::kNone && given.dialect.method != served.dialect.method) {
+  if (given.dialect.method == Dialect::Method::kNone) {
+    require_evident_dialect(served);
+  } else if (given.dialect.method != served.dialect.method) {
     throw Error(std::format("its quant_method is {}, and the running model's is {}; restart to change that",
                             name_of(given.dialect.method), name_of(served.dialect.method)));
   }

@@ -259,6 +259,16 @@ TEST_F(QuantizedFolder, TheFlagQuantizesOrMustAgree) {
   EXPECT_THAT([&] { formats({.quantization = "fp8"}); }, fails_with("with NVFP4"));
 }
 
+TEST(Quantization, AnUpdateWithGptqsZeroPointsMustNameItsFormat) {
+  const ModelSpec silent = parse_model_spec(config_with(""));
+  for (const char* settings :
+       {R"("quant_method": "gptq", "sym": false)", R"("quant_method": "gptq", "sym": false, "format": "gptq_v2")"}) {
+    EXPECT_THAT([&] { require_same_architecture(silent, quantized_as(settings)); }, fails_with("does not say"));
+    EXPECT_NO_THROW(require_same_architecture(quantized_as(settings), quantized_as(settings)));
+  }
+  EXPECT_NO_THROW(require_same_architecture(silent, quantized_as(R"("quant_method": "awq")")));
+}
+
 TEST(Quantization, AnUpdateIsUnquantizedOrInTheSameDialect) {
   const ModelSpec served = quantized_as(R"("quant_method": "gptq")");
   EXPECT_NO_THROW(require_same_architecture(parse_model_spec(config_with("")), served));

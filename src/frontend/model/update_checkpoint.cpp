@@ -14,6 +14,8 @@ std::shared_ptr<const Checkpoint> open_update(const std::filesystem::path& folde
   if (is_present(folder / "config.json")) {
     require_same_architecture(read_model_spec(folder, {.hf_overrides = model.hf_overrides, .uses_weights = true}),
                               model.spec);
+  } else {
+    require_evident_dialect(model.spec);
   }
   auto checkpoint = std::make_shared<const Checkpoint>(folder, model.spec);
   checkpoint->screen_values();

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import shutil
 
 import pytest
 import torch
@@ -127,6 +128,13 @@ def test_an_update_from_disk_is_held_to_the_same_rules(source, quantized, tmp_pa
         status, reply = update(source)
         assert status == 200 if writer == "fp8" else "only FP8 is quantized" in json.dumps(reply)
         assert scores(server) == expected
+
+
+def test_zero_points_of_an_unknown_format_are_not_taken(quantized, tmp_path):
+    bare = shutil.copytree(quantized("gptq_v2"), tmp_path / "bare", ignore=shutil.ignore_patterns("config.json"))
+    with Server(quantized("gptq_v2"), *SMALL) as server:
+        status, reply = server.request("POST", "/update_weights_from_disk", {"model_path": str(bare)})
+        assert status == 400 and "do not tell gptq from gptq_v2" in reply["message"], reply
 
 
 def test_several_schemes_are_told_apart_by_their_tensors(source, tmp_path):
