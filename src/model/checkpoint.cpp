@@ -6,6 +6,7 @@
 #include <future>
 #include <string>
 #include <unordered_map>
+#include <unordered_set>
 #include <utility>
 
 #include "base/error.h"
@@ -54,7 +55,12 @@ void read_side_by_side(std::size_t count, const std::function<void(std::size_t)>
 }
 
 void verify_the_rest(const Directory& directory, const Locator& locator, const ModelSpec& model) {
-  require_only_extras(directory.unused(), model);
+  std::vector<std::string_view> unused = directory.unused();
+  std::erase_if(unused, [&](std::string_view name) {  // transformers saves these even if n_shared_experts is 0
+    const FoundEntry* found = name.find(".mlp.shared_") == std::string_view::npos ? nullptr : directory.find(name);
+    return model.shared_width == 0 && found != nullptr && found->entry->bytes == 0;
+  });
+  require_only_extras(std::move(unused), model);
   read_side_by_side(locator.checks().size(), [&](std::size_t i) { locator.checks()[i](); });
 }
 
@@ -116,7 +122,15 @@ Checkpoint::Checkpoint(std::unique_ptr<TensorSource> some, const ModelSpec& mode
   }
   Locator locator(directory, model, waiting);
   TiedHead own;
+  // A large model comes in thousands of parts, so each looks only for the tensors of the layers that it names.
+  std::unordered_set<int> layers;
+  for (const std::string_view name : directory.unused()) {
+    layers.insert(layer_of(name).value_or(0));
+  }
   for (const Tensor& tensor : list_tensors(model)) {
+    if (!layers.contains(tensor.layer)) {
+      continue;
+    }
     const bool is_tied = model.tied_embeddings && tensor.role == Role::kEmbedding;
     for (const StoredTensor& stored : locator.locate(tensor)) {
       if (is_tied && (across_parts != nullptr || directory.find(kHeadName) != nullptr)) {

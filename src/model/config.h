@@ -35,6 +35,8 @@ class Config {
   [[nodiscard]] const nlohmann::json& overrides() const { return *overrides_; }
 
   [[nodiscard]] bool has(std::string_view key) const;
+  // Some keys are refused unless a family asks for them; see refusals.h. This counts as asking.
+  void ignore(std::string_view key) const { asked_.emplace(key); }
   [[nodiscard]] bool was_asked(std::string_view key) const { return asked_.contains(key); }
   [[nodiscard]] const nlohmann::json& at(std::string_view key) const;
 

@@ -4,7 +4,6 @@
 #include <array>
 #include <charconv>
 #include <format>
-#include <optional>
 #include <set>
 #include <string>
 
@@ -41,16 +40,6 @@ constexpr auto kQuantizedExtraEndings =
     std::to_array<std::string_view>({".input_scale", ".input_global_scale", "activation_scale", "k_proj.output_scale",
                                      "v_proj.output_scale", ".weight_shape"});
 
-std::optional<int> layer_of(std::string_view name) {
-  constexpr std::string_view kLayers = "model.layers.";
-  if (!name.starts_with(kLayers)) {
-    return std::nullopt;
-  }
-  int layer = 0;
-  const auto parsed = std::from_chars(name.data() + kLayers.size(), name.data() + name.size(), layer);
-  return parsed.ec == std::errc() ? std::optional(layer) : std::nullopt;
-}
-
 bool is_extra_by_name(std::string_view name, const ModelSpec& model) {
   const auto is_ending = [&](std::string_view end) { return name.ends_with(end); };
   constexpr std::string_view kModel = "model.";
@@ -58,6 +47,12 @@ bool is_extra_by_name(std::string_view name, const ModelSpec& model) {
   return std::ranges::any_of(kExtraModules, [&](std::string_view start) { return inner.starts_with(start); }) ||
          std::ranges::any_of(kExtraEndings, is_ending) ||
          (model.dialect.method != Dialect::Method::kNone && std::ranges::any_of(kQuantizedExtraEndings, is_ending));
+}
+
+// A checkpoint has one in every layer if the sharing was set up after its training.
+bool is_idle_indexer(std::string_view name, int layer, const ModelSpec& model) {
+  return layer >= 0 && layer < model.layers && model.mixer(layer).indexer.tokens > 0 &&
+         model.mixer(layer).indexer.heads == 0 && name.find(".self_attn.indexer.") != std::string_view::npos;
 }
 
 std::string advice_on(std::string_view name, const ModelSpec& model) {
@@ -79,6 +74,16 @@ std::string printable(std::string_view name) {
   return text;
 }
 
+std::optional<int> layer_of(std::string_view name) {
+  constexpr std::string_view kLayers = "model.layers.";
+  if (!name.starts_with(kLayers)) {
+    return std::nullopt;
+  }
+  int layer = 0;
+  const auto parsed = std::from_chars(name.data() + kLayers.size(), name.data() + name.size(), layer);
+  return parsed.ec == std::errc() ? std::optional(layer) : std::nullopt;
+}
+
 void require_only_extras(std::vector<std::string_view> unused, const ModelSpec& model) {
   // A drafter may be stored as a further layer, which this projection gives away.
   std::set<int> drafters;
@@ -89,7 +94,7 @@ void require_only_extras(std::vector<std::string_view> unused, const ModelSpec& 
   }
   std::erase_if(unused, [&](std::string_view name) {
     const int layer = layer_of(name).value_or(-1);
-    return is_extra_by_name(name, model) ||
+    return is_extra_by_name(name, model) || is_idle_indexer(name, layer, model) ||
            (layer >= model.layers && (layer < model.stored_layers || drafters.contains(layer)));
   });
   if (!unused.empty()) {

@@ -21,13 +21,16 @@ struct KvScaleName {
   Range sides;
 };
 
-// compressed-tensors' come first, then ModelOpt's, then that of old files.
+// compressed-tensors' come first, then ModelOpt's and AngelSlim's, then that of old files.
 constexpr auto kKvScaleNames = std::to_array<KvScaleName>({{"k_scale", {0, 1}},
                                                            {"v_scale", {1, 1}},
                                                            {"k_proj.k_scale", {0, 1}},
                                                            {"v_proj.v_scale", {1, 1}},
+                                                           {"k_cache.scale", {0, 1}},
+                                                           {"v_cache.scale", {1, 1}},
                                                            {"kv_scale", {0, 2}},
                                                            {"q_scale", {}},
+                                                           {"q.scale", {}},
                                                            {"prob_scale", {}},
                                                            {"q_zero_point", {}},
                                                            {"k_zero_point", {}},

@@ -29,8 +29,8 @@ constexpr std::string_view kCommonDefaults =
     R"({"rms_norm_eps": 1e-6, "rope_theta": 10000, "tie_word_embeddings": false, "attention_bias": false})";
 
 // The language model's settings take the place of the whole model's, except for these.
-constexpr std::array kOuterKeys{"model_type", "architectures", "auto_map", "quantization_config",
-                                "tie_word_embeddings"};
+constexpr std::array kOuterKeys{"model_type",          "architectures",       "auto_map",
+                                "quantization_config", "tie_word_embeddings", "eos_token_id"};
 
 json without_text_config(json config, const Family& family) {
   if (family.text_types.empty() || !config.contains("text_config")) {

@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 #include "model/architecture.h"
+#include "model/extras.h"
 #include "model/quantized/names.h"
 #include "model/weight_names.h"
 
@@ -51,6 +52,10 @@ const std::map<std::string, std::string>& published_configs() {
       {"glm-4.5", R"({"model_type": "glm4_moe", "hidden_size": 4096, "num_hidden_layers": 46, "vocab_size": 151552,
           "num_attention_heads": 96, "head_dim": 128, "attention_bias": true, "n_routed_experts": 128,
           "num_experts_per_tok": 8, "moe_intermediate_size": 1408, "intermediate_size": 10944})"},
+      {"dots", R"({"model_type": "dots1", "hidden_size": 4096, "num_hidden_layers": 62, "vocab_size": 152064,
+          "num_attention_heads": 32, "n_routed_experts": 128, "n_shared_experts": 2, "num_experts_per_tok": 6,
+          "moe_intermediate_size": 1408, "intermediate_size": 10944, "first_k_dense_replace": 1,
+          "max_position_embeddings": 32768, "scoring_func": "noaux_tc", "sliding_window": null})"},
       {"minimax", R"({"model_type": "minimax_m2", "hidden_size": 3072, "num_hidden_layers": 62, "vocab_size": 200064,
           "num_attention_heads": 48, "rotary_dim": 64, "num_local_experts": 256, "num_experts_per_tok": 8,
           "intermediate_size": 1536})"},
@@ -89,6 +94,7 @@ TEST(Families, HaveAsManyWeightsAsTheirNamesSay) {
   EXPECT_NEAR(billions_of_weights("v3.2"), 672, 1);
   EXPECT_NEAR(billions_of_weights("v2"), 15.7, 0.1);
   EXPECT_NEAR(billions_of_weights("glm-4.5"), 106.5, 0.5);
+  EXPECT_NEAR(billions_of_weights("dots"), 142, 1);
   EXPECT_NEAR(billions_of_weights("minimax"), 229, 0.5);
   EXPECT_NEAR(billions_of_weights("qwen3.5"), 397, 1);
   EXPECT_NEAR(billions_of_weights("gpt-oss"), 117, 0.5);
@@ -107,6 +113,7 @@ TEST(Families, YarnsGainGoesWhereTransformersPutsIt) {
 
 TEST(Families, ReadTheirMakersSpellings) {
   EXPECT_EQ(published("minimax").mixer(0).rope.size, 64);
+  EXPECT_NO_THROW(published("qwen3.5", R"({"output_gate_type": "swish"})"));
   EXPECT_THAT(published("k2.5").end_tokens, ElementsAre(163585));
   const ModelSpec mimo = published("mimo");
   EXPECT_THAT(mimo.layer_mixers, ElementsAre(0, 1, 1, 0));
@@ -131,6 +138,37 @@ TEST(Families, OverridesReachTheTextConfigEitherWay) {
   EXPECT_EQ(published("k2.5", R"({"text_config": {"num_experts": 16}})").experts, 16);
   EXPECT_EQ(published("k2.5", R"({"text_config": {"num_hidden_layers": 2}})").stored_layers, 61);
   EXPECT_TRUE(published("k2.5", R"({"quantization_config": null})").formats.empty());
+}
+
+TEST(Families, TheWholeModelsEndTokenComesBeforeTheTextConfigs) {
+  const auto ends = [](const std::string& outer, const std::string& inner) {
+    std::string config = published_configs().at("k2.5");
+    config.replace(config.find("163585"), 6, inner);
+    return parse_model_spec(config.insert(1, R"("eos_token_id": )" + outer + ", ")).end_tokens;
+  };
+  EXPECT_THAT(ends("7", "9"), ElementsAre(7));
+  EXPECT_THAT(ends("7", "null"), ElementsAre(7));
+  EXPECT_THAT(ends("null", "9"), ElementsAre(9));
+}
+
+TEST(Families, OnlyALayerThatSharesAChoiceMayHaveASpareIndexer) {
+  const ModelSpec model = published("glm-5.2");
+  EXPECT_NO_THROW(require_only_extras({"model.layers.3.self_attn.indexer.wk.weight"}, model));
+  for (const char* name : {"model.layers.2.self_attn.indexer.wk.bias", "model.layers.3.self_attn.o_proj.bias",
+                           "model.layers.99.self_attn.indexer.wk.weight", "model.self_attn.indexer.wk.weight"}) {
+    EXPECT_THROW(require_only_extras({name}, model), Error) << name;
+  }
+  EXPECT_THROW(require_only_extras({"model.layers.3.self_attn.indexer.wk.weight"}, published("k2.5")), Error);
+}
+
+TEST(Families, RopeForEachTypeOfLayerIsOverriddenForEach) {
+  std::string config = published_configs().at("mimo");
+  config.insert(1,
+                R"("rope_parameters": {"full_attention": {"rope_theta": 9}, "sliding_attention": {"rope_theta": 8}},)");
+  EXPECT_EQ(
+      parse_model_spec(config, R"({"rope_parameters": {"full_attention": {"rope_theta": 7}}})").mixer(0).rope.base, 7);
+  EXPECT_THAT([&] { parse_model_spec(config, R"({"rope_scaling": {"rope_type": "yarn", "factor": 4}})"); },
+              ThrowsMessage<Error>(HasSubstr("each type of layer")));
 }
 
 TEST(Families, AConfigAloneGivesTheFormats) {
@@ -176,6 +214,7 @@ TEST(Families, RefuseByName) {
       {"glm-5.2", R"({"num_hidden_layers": 2, "index_topk_pattern": "SF"})", "layer 0 has an indexer"},
       {"glm-5.2", R"({"index_skip_topk_offset": 0})", "index_skip_topk_offset"},
       {"glm-4.5", R"({"partial_rotary_factor": 0.3})", "partial_rotary_factor"},
+      {"dots", R"({"scoring_func": "softmax"})", "scoring_func"},
       {"glm-4.5", R"({"head_dim": 192})", "head_dim"},
       {"minimax", R"({"partial_rotary_factor": 0.25})", "rotary_dim"},
       {"minimax", R"({"attn_type_list": [1, 0]})", "attn_type_list has 0"},
@@ -185,6 +224,7 @@ TEST(Families, RefuseByName) {
       {"qwen3.5", R"({"linear_value_head_dim": 64})", "linear_value_head_dim"},
       {"qwen3.5", R"({"linear_num_key_heads": 24})", "linear_num_key_heads"},
       {"qwen3.5", R"({"attn_output_gate": false})", "attn_output_gate"},
+      {"qwen3.5", R"({"output_gate_type": "sigmoid"})", "output_gate_type is \"sigmoid\""},
       {"qwen3.5", R"({"norm_topk_prob": false})", "norm_topk_prob"},
       {"gpt-oss", R"({"sliding_window": 8192})", "sliding_window"},
       {"gpt-oss", R"({"swiglu_limit": 10})", "swiglu_limit"},

@@ -74,6 +74,7 @@ def test_every_dialect_means_the_same(llm, folder_with):
             "v_proj.v_scale": torch.tensor(SUITABLE),
             "prob_scale": torch.tensor(0.0),
         },
+        {"k_cache.scale": torch.tensor([SUITABLE]), "v_cache.scale": torch.tensor([SUITABLE])},
         {"kv_scale": torch.tensor(SUITABLE)},
     ]
     results = []

@@ -143,6 +143,16 @@ TINY: dict[str, dict[str, Any]] = {
         "use_qk_norm": True,
         "rope_parameters": YARN,
     },
+    "dots1": {
+        **SMALL,
+        **SIGMOID_EXPERTS,
+        **heads(3, 3),
+        "hidden_size": 192,
+        "n_shared_experts": 2,
+        "first_k_dense_replace": 1,
+        "sliding_window": WINDOW,
+        "max_window_layers": 2,
+    },
     "minimax_m2": {
         **SMALL,
         **heads(6, 3),

@@ -87,15 +87,16 @@ def mimo(config: Config) -> Config:
 
 
 DRAFTER = ["model.layers.3.eh_proj.weight", "model.layers.3.shared_head.norm.weight"]
+CACHE_SCALES = [f"model.layers.0.self_attn.{name}.scale" for name in ["q", "k_cache", "v_cache"]]
 # The family that transformers saves it as, what becomes of its config, and the tensors that it gains.
 MAKERS: dict[str, tuple[str, Callable[[Config], Config], list[str]]] = {
     "minimax_m2": ("minimax_m2", minimax, []),
-    "hy_v3": ("hy_v3", hunyuan, DRAFTER),
+    "hy_v3": ("hy_v3", hunyuan, DRAFTER + CACHE_SCALES),
     "qwen3_5_moe": ("qwen3_5_moe_text", qwen3_5, ["model.visual.merger.norm.bias", "mtp.fc.weight"]),
     "kimi_k2": ("deepseek_v3", lambda config: deepseek(config) | {"model_type": "kimi_k2"}, []),
     "kimi_k25": ("deepseek_v3", kimi_k25, ["vision_tower.patch_embed.proj.bias", "mm_projector.pre_norm.bias"]),
     "deepseek_v32": ("deepseek_v32", deepseek, DRAFTER),
-    "glm_moe_dsa": ("glm_moe_dsa", glm_5, DRAFTER),
+    "glm_moe_dsa": ("glm_moe_dsa", glm_5, [*DRAFTER, "model.layers.1.self_attn.indexer.wk.weight"]),
     "gpt_oss": ("gpt_oss", lambda config: config | {"swiglu_limit": 7.0, "experts_per_token": 3}, []),
     "mimo_v2_flash": ("mimo_v2_flash", mimo, ["model.mtp.layers.0.eh_proj.weight"]),
 }

@@ -13,14 +13,8 @@ Family gpt_oss() {
     config.require(R"({"swiglu_limit": 7, "swiglu_alpha": 1.702})");
     config.refuse_null("rope_scaling");  // transformers would take it for the default
     const bool bias = config.flag("attention_bias");
-    const auto attention = [&](bool windowed) {
-      return read_attention(config, model,
-                            {.qkv_bias = bias, .output_bias = bias, .sinks = true, .windowed = windowed});
-    };
-    const auto is_full = [](int layer) { return layer % 2 == 1; };
-    assign_mixers(model,
-                  read_layer_list(config, model, "layer_types", {"sliding_attention", "full_attention"}, is_full),
-                  {attention(true), attention(false)});
+    read_windowed_layers(config, model, {.qkv_bias = bias, .output_bias = bias, .sinks = true},
+                         [](int layer) { return layer % 2 == 0; });
     read_experts(config, model, "num_local_experts", "intermediate_size");
     model.router_bias = model.expert_biases = true;
     model.swiglu_limit = 7.0F;

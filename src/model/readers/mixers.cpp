@@ -94,6 +94,9 @@ Mixer read_sparse_latent(const Config& config, ModelSpec& model, bool interleave
 Mixer read_delta(const Config& config) {
   static_assert(kDeltaHeadSize == 128 && kDeltaTaps == 4);
   config.require(R"({"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4})");
+  if (config.has("output_gate_type") && config.at("output_gate_type") != "silu") {
+    config.require(R"({"output_gate_type": "swish"})");
+  }
   const Mixer mixer{.kind = Mixer::Kind::kDelta,
                     .query_heads = config.size("linear_num_value_heads", kMaxHeads),
                     .kv_heads = config.size("linear_num_key_heads", kMaxHeads),

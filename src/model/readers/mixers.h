@@ -53,6 +53,16 @@ std::vector<int> read_layer_list(const Config& config, const ModelSpec& model, s
   return chosen;
 }
 
+// Gives each layer `form`, with a window or without, as layer_types says or else as `is_windowed` does of its number.
+void read_windowed_layers(const Config& config, ModelSpec& model, AttentionForm form, const auto& is_windowed) {
+  config.ignore("sliding_window");  // if no layer has one
+  for (const int kind :
+       read_layer_list(config, model, "layer_types", {"full_attention", "sliding_attention"}, is_windowed)) {
+    form.windowed = kind == 1;
+    model.add_layer_mixer(read_attention(config, model, form));
+  }
+}
+
 // For a family whose config lists its layers though they are all alike.
 void require_each_layer(const Config& config, const ModelSpec& model, std::string_view key, Config::Words words);
 

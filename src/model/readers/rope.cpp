@@ -200,6 +200,12 @@ void respell_rope(nlohmann::json& config) {
 
 void read_rope(const Config& config, const RopeForm& form, Mixer& mixer, int& max_positions) {
   if (!form.layer_type.empty() && config.has("rope_scaling") && config.at("rope_scaling").contains(form.layer_type)) {
+    if (!std::ranges::all_of(config.overrides().value("rope_scaling", nlohmann::json()), &nlohmann::json::is_object)) {
+      throw Error(
+          std::format("--hf-overrides sets RoPE for all layers, but config.json has settings for each type of "
+                      "layer; put them under a key such as {}",
+                      form.layer_type));
+    }
     read_own_rope(config_for_layers(config, form), {form.partial, form.size}, mixer, max_positions);
   } else {
     read_own_rope(config, form, mixer, max_positions);

@@ -40,6 +40,7 @@ AWKWARD_RANKS = {
     "qwen3": 4,
     "qwen2": 4,
     "glm4_moe": 4,
+    "dots1": 2,
     "minimax_m2": 2,
     "hy_v3": 2,
     "qwen3_5_moe_text": 2,

@@ -44,6 +44,22 @@ def test_the_makers_form_loads_and_updates_as_the_same_model(saved, tmp_path, mo
         assert complete(server, PROMPT, max_tokens=4, seed=1) == expected
 
 
+def test_choice_biases_keep_the_bits_that_bf16_lacks(saved, tmp_path):
+    """Raising them all alike changes no choice, unless they are then rounded."""
+    source, expected = saved("hy_v3")
+    raised = {name: tensor.float() + 256 for name, tensor in load(source).items() if name.endswith("expert_bias")}
+    assert raised and reply_of(save(tmp_path / "raised", source, load(source) | raised)) == expected
+
+
+def test_a_model_without_shared_experts_has_empty_ones(saved, tmp_path):
+    source, _ = saved("deepseek_v3")
+    tensors = load(source)
+    empty = {name: tensors.pop(name)[:0] for name in list(tensors) if "shared_experts" in name}
+    folders = [save(tmp_path / "empty", source, tensors | empty), save(tmp_path / "absent", source, tensors)]
+    first, second = (reply_of(folder, "--hf-overrides", '{"n_shared_experts": 0}') for folder in folders)
+    assert empty and first == second
+
+
 TOWERS = {
     "qwen3_5_moe": {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 128},
     "kimi_k25": {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2},
@@ -97,6 +113,17 @@ def fp8_with_ue8m0(root, source):
     return Written(save(root / "quantized", source, tensors, settings), save_plain(root, source, values))
 
 
+def fp8_by_tensor(root, source):
+    tensors, values = load(source), {}
+    for name in list(filter(is_matrix, tensors)):
+        scale = (tensors[name].abs().max() / 448).bfloat16()
+        codes = (tensors[name].float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn)
+        values[name] = codes.float() * scale.float()
+        tensors |= {name: codes, f"{name}_scale": scale, name.replace(".weight", ".input_scale"): torch.ones(1)}
+    settings = {"quant_method": "fp8", "activation_scheme": "static", "kv_cache_scheme": "static"}
+    return Written(save(root / "quantized", source, tensors, settings), save_plain(root, source, values))
+
+
 def fp8_with_keys_by_head(root, source):
     written = write_quantized(root / "usual", source, "fp8", is_matrix)
     tensors, values = load(written.folder), load(written.plain)
@@ -126,6 +153,7 @@ FORMATS = {
     "deepseek_fp8": ("deepseek_v32", fp8_with_ue8m0),
     "minimax_fp8": ("minimax_m2", own("fp8")),
     "qwen3_5_fp8": ("qwen3_5_moe", own("fp8")),
+    "hy3_fp8": ("hy_v3", fp8_by_tensor),
     "mimo_fp8": ("mimo_v2_flash", fp8_with_keys_by_head),
     "glm_fp8_channels": ("glm4_moe", compressed({"FP8_DYNAMIC": ["Linear"]})),
     "kimi_int4": ("kimi_k25", compressed({"W4A16": ["Linear"]}, "re:.*self_attn.*", "re:.*shared_experts.*")),
