@@ -82,7 +82,7 @@ struct Batch {
   const std::int32_t* read_states = nullptr;
   const std::int32_t* written_states = nullptr;
 
-  // The host's copies, if there are chunks. Latent attention reads them while it is called, to plan its work on those.
+  // The host's copies, if there are chunks. A mixer may read them while it is called, to plan its work on those.
   const std::int32_t* host_positions = nullptr;
   const Chunk* host_chunks = nullptr;
 };
