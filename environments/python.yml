@@ -4,7 +4,7 @@ dependencies:
   - python=3.12
   - pytorch-cpu=2.13
   - transformers=5.17
-  - tiktoken=0.14
+  - tiktoken=0.12
   - pytest=9.1
   - pytest-xdist=3.8
   - openai=2.29
