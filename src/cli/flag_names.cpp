@@ -51,7 +51,9 @@ FlagWord split_flag(std::string_view word) {
   }
   flag.name = word.substr(0, word.find('.'));
   flag.path = word.substr(flag.name.size());
-  std::ranges::replace(flag.name, '_', '-');
+  if (flag.name.starts_with("--")) {
+    std::ranges::replace(flag.name, '_', '-');
+  }
   return flag;
 }
 

@@ -66,7 +66,9 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
     const std::size_t received = parser_ ? parser_->received_bytes() : 0;
     if (tls_ && !tls_->is_established() && waited > limits.handshake_seconds) {
       close();
-    } else if (blocked_ && now - last_sent_at_ > limits.stall_seconds) {
+      return;
+    }
+    if (blocked_ && now - last_sent_at_ > limits.stall_seconds) {
       drop("it has stopped reading");
     } else if (replying_) {
       if (deaf_ && has_hung_up()) {

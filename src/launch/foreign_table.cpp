@@ -124,7 +124,7 @@ constexpr auto kForeignFlags = std::to_array<ForeignFlag>({
      "--speculative-attention-mode --speculative-draft-attention-backend --speculative-moe-runner-backend "
      "--speculative-moe-a2a-backend --speculative-model --num-speculative-tokens",
      kOne, "", kIgnored, kNoSpeculation},
-    {"--enable-multi-layer-eagle", kNone, "false", kIgnored, kNoSpeculation},
+    {"--enable-multi-layer-eagle --enable-mtp", kNone, "false", kIgnored, kNoSpeculation},
     {"--limit-mm-per-prompt --mm-encoder-tp-mode --mm-encoder-attn-backend --mm-attention-backend "
      "--mm-processor-cache-type --mm-processor-cache-gb --mm-processor-kwargs --mm-process-config "
      "--media-io-kwargs --allowed-local-media-path",

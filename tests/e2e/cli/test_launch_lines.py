@@ -1,7 +1,8 @@
 """Published launch lines of vLLM and SGLang start a server, or are refused for a feature that Moebius lacks.
 
 Only a line's program is replaced. It runs with no GPU in sight, in a folder where its model's id is the path of a tiny
-checkpoint of that family. After it come a loopback address and a free port, which win since they are last.
+checkpoint of that family. After it come a loopback address and a free port, which win since they are last. As in
+other tests, a threshold for switching spares the calibration.
 """
 
 import functools
@@ -64,7 +65,7 @@ def test_published_line(entry, tiny_checkpoint, tmp_path, monkeypatch):
         reasons = [line for line in result.stderr.splitlines() if "options cannot be used" not in line]
         assert result.returncode == 2 and all(entry["lacks"] in reason for reason in reasons), result.stderr
         return
-    with Server(*arguments, env=NO_GPU, calibrated=True) as server:
+    with Server(*arguments, env=NO_GPU) as server:
         request = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4, "ignore_eos": True}
         assert server.post("/v1/chat/completions", request)["usage"]["completion_tokens"] == 4
         assert len(server.get("/stats")["kv_share_by_rank"]) == entry.get("ranks", 2)
