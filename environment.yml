@@ -16,4 +16,5 @@ dependencies:
   - indicators=2.3
   - prometheus-cpp=1.3
   - openssl=3.6
+  - yaml-cpp=0.8
   - mpich=5.0

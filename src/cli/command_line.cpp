@@ -122,6 +122,7 @@ void add_node_flags(CLI::App& command, NodeOptions& options) {
 
 void add_serve_flags(CLI::App& command, ServeOptions& options) {
   using enum OptionGroup;
+  command.add_option("--config", "YAML with more flags, which the command line overrules")->type_name("FILE");
   add_launch_flags(command, {kModel}, options.launch);
   add_http_flags(command, options);
   add_launch_flags(command, {kChats, kHardware, kCapacity, kLayout, kSwitching, kTraining, kOperation}, options.launch);

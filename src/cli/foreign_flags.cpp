@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "cli/config_file.h"
 #include "frontend/json/request_body.h"
 #include "launch/option.h"
 #include "launch/option_text.h"
@@ -68,6 +69,7 @@ TranslatedLine::TranslatedLine(Words given, OwnFlags own) : own_(std::move(own))
     rename(flags);
   } else {
     words_.push_back(flags.front());
+    translate_configs(flags.subspan(1));
     translate(flags.subspan(1));
     for (Setting& setting : foreign_.finish()) {
       words_.insert(words_.end(), {std::move(setting.flag), std::move(setting.value)});
@@ -96,6 +98,40 @@ void TranslatedLine::rename(Words given) {
   }
 }
 
+// They come first wherever they are named, so that the command line overrules them.
+void TranslatedLine::translate_configs(Words given) {
+  while (!given.empty()) {
+    const FlagWord word = split_flag(take_word(given));
+    if (word.name != "--config" || (!word.value && given.empty())) {
+      continue;
+    }
+    const std::string file = word.value ? *word.value : given.front();
+    const auto naming_the_file = [&](const auto& work) {
+      try {
+        work();
+      } catch (const Error& error) {
+        foreign_.refuse(std::format("in --config {}, {}", file, explain(error.what())));
+      }
+    };
+    naming_the_file([&] {
+      for (const std::vector<std::string>& entry : read_config_file(file)) {
+        naming_the_file([&] { translate_entry(entry); });
+      }
+    });
+  }
+}
+
+void TranslatedLine::translate_entry(Words entry) {
+  const std::string name = split_flag(entry.front()).name;
+  if (name == "--config") {
+    throw Error("one file cannot name another");
+  }
+  translate_flag(entry);
+  if (!entry.empty()) {
+    throw Error(name + " takes fewer values");
+  }
+}
+
 void TranslatedLine::translate(Words given) {
   while (!given.empty()) {
     if (!looks_like_flag(given.front())) {
@@ -114,6 +150,9 @@ void TranslatedLine::translate_flag(Words& rest) {
   const FlagWord word = split_flag(take_word(rest));
   const KnownFlag flag = find_flag(word.name, own_);
   std::vector<std::string> values = take_values(word, flag.arity, rest);
+  if (flag.name == "--config") {
+    return;
+  }
   if (is_model_flag(flag.name)) {
     model_by_flag_ = values.front();
   } else if (is_among(flag.name, kKeyNames) && std::ranges::count(values, "") > 0) {

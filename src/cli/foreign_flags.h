@@ -31,6 +31,8 @@ class TranslatedLine {
   using Words = std::span<const std::string>;
 
   void rename(Words given);
+  void translate_configs(Words given);
+  void translate_entry(Words entry);
   void translate(Words given);
   void translate_flag(Words& rest);
   void take_setting(Setting setting, const std::string& given_as, const std::string& path);
