@@ -15,6 +15,7 @@ namespace {
 
 constexpr int kTpStepTokens = 8192;
 constexpr int kEpStepTokens = 4096;
+constexpr int kMaxJoinedTokens = 1 << 18;  // of all ranks in an EP step
 constexpr int kLeastKvOverBuffers = 4;
 constexpr int kHostStepTokens = 512;
 constexpr int kMinLogitsRowsPerRank = 64;     // so that a prompt's logprobs come at a fair pace even with few slots
@@ -65,11 +66,23 @@ class Fitter {
  public:
   Fitter(const ModelSpec& model, const DeploymentOptions& options, const Hardware& hardware)
       : model_(model), options_(options), hardware_(hardware), sharding_(shard_model(model, hardware.ranks)) {
-    choose_states();
+    const int usual_ep = hardware.ranks == 1 ? kTpStepTokens : kEpStepTokens;
+    const std::optional<int> given = options.max_num_batched_tokens;
+    tp_step_tokens_ = given.value_or(hardware.uses_host_memory ? kHostStepTokens : kTpStepTokens);
+    ep_step_tokens_ = given.value_or(hardware.uses_host_memory ? kHostStepTokens : usual_ep);
+    if (ep_step_tokens_ > usual_ep) {
+      ep_step_tokens_ = std::min(ep_step_tokens_, kMaxJoinedTokens / hardware.ranks);
+    }
+
     // EP's buffers have room for every rank's tokens. Where memory is tight, a shorter step is the lesser loss.
-    while (ep_step_tokens_ * hardware.ranks > kTpStepTokens && buffers_crowd_out_kv()) {
-      ep_step_tokens_ /= 2;
-      choose_states();
+    const int least_ep = given ? usual_ep : kTpStepTokens / hardware.ranks;
+    for (choose_states(); (ep_step_tokens_ > least_ep || tp_step_tokens_ > kTpStepTokens) && buffers_crowd_out_kv();
+         choose_states()) {
+      if (ep_step_tokens_ > least_ep && ep_step_tokens_ * hardware.ranks >= tp_step_tokens_) {
+        ep_step_tokens_ = std::max(ep_step_tokens_ / 2, least_ep);
+      } else {
+        tp_step_tokens_ = std::max(tp_step_tokens_ / 2, kTpStepTokens);
+      }
     }
   }
 
@@ -127,10 +140,6 @@ class Fitter {
     return memory.weights * kLeastKvOverBuffers > memory.total_bytes - memory.kv;
   }
 
-  [[nodiscard]] int step_tokens(int on_accelerator) const {
-    return options_.max_num_batched_tokens.value_or(hardware_.uses_host_memory ? kHostStepTokens : on_accelerator);
-  }
-
   [[nodiscard]] Capacity capacity_with(int pages) const {
     Capacity capacity{.ranks = hardware_.ranks, .layers = model_.layers, .kv_format = options_.kv_format};
     capacity.tp_pages = runs(Layout::kTp) ? under_tp(pages, model_.paged_mixer(), capacity.ranks) : 0;
@@ -159,8 +168,8 @@ class Fitter {
     capacity.max_request_tokens = static_cast<int>(
         std::min<std::int64_t>(options_.max_model_len.value_or(model_.max_positions), request_pages * kPageTokens));
 
-    capacity.tp_step_tokens = step_tokens(kTpStepTokens);
-    capacity.ep_step_tokens = step_tokens(capacity.ranks == 1 ? kTpStepTokens : ep_step_tokens_);
+    capacity.tp_step_tokens = tp_step_tokens_;
+    capacity.ep_step_tokens = ep_step_tokens_;
     capacity.routed_experts_per_row = options_.record_routed_experts ? model_.layers * model_.experts_per_token : 0;
     return capacity;
   }
@@ -169,7 +178,8 @@ class Fitter {
   const DeploymentOptions& options_;
   const Hardware& hardware_;
   Sharding sharding_;
-  int ep_step_tokens_ = kEpStepTokens;
+  int tp_step_tokens_ = 0;
+  int ep_step_tokens_ = 0;
   int states_ = 0;  // whole ones, on each rank
 };
 
@@ -207,8 +217,9 @@ Deployment fit_deployment(const ModelSpec& model, const DeploymentOptions& optio
     const std::int64_t tokens_per_page = std::int64_t{kPageTokens} * hardware.ranks;
     pages = static_cast<int>(ceil_div(*options.kv_cache_tokens, tokens_per_page));
     if (pages > most_pages) {
-      throw Error(std::format("--kv-cache-tokens is {}, but there is memory for only {}; lower it or leave it out",
-                              *options.kv_cache_tokens, most_pages * tokens_per_page));
+      throw Error(std::format("--kv-cache-tokens is {}, but there is memory for only {}; lower it or leave it out{}",
+                              *options.kv_cache_tokens, most_pages * tokens_per_page,
+                              model.has_states() ? ", or lower --state-cache-size" : ""));
     }
   }
 

@@ -136,6 +136,22 @@ TEST(Sharding, TooFewHeadsRuleOutOnlyTp) {
   EXPECT_GT(fit({.first_layout = Layout::kEp, .switching = false}, 4, 72, false, model).capacity.ep_pages, 0);
 }
 
+TEST(Deployment, AVeryLongStepShrinksToLeaveRoomForKv) {
+  const auto steps = [](int given, std::size_t arena_gib) {
+    const auto reserved = [](const Sharding&, const Capacity& capacity) {
+      return Reserved{std::size_t{100'000} * std::max(capacity.tp_step_tokens, 8 * capacity.ep_step_tokens), 4096};
+    };
+    const Capacity capacity =
+        fit_deployment(qwen3_30b(), {.max_num_batched_tokens = given}, {8, arena_gib * kGib, false, reserved}).capacity;
+    return std::pair(capacity.tp_step_tokens, capacity.ep_step_tokens);
+  };
+  EXPECT_EQ(steps(16384, 140), std::pair(16384, 16384));
+  EXPECT_EQ(steps(131072, 1000), std::pair(131072, 32768));
+  EXPECT_EQ(steps(131072, 60), std::pair(65536, 8192));
+  EXPECT_EQ(steps(131072, 16), std::pair(8192, 4096));
+  EXPECT_EQ(steps(3000, 16), std::pair(3000, 3000));
+}
+
 // Qwen3.5-35B's mixers.
 ModelSpec hybrid_model() {
   ModelSpec model = qwen3_30b();
