@@ -242,6 +242,13 @@ TEST_P(OpsAttentionKinds, LargeGroups) {
         script);
   }
 }
+// A GPU's block then takes one row after another.
+TEST_P(OpsAttentionKinds, MoreDecodesThanBlocks) {
+  const Script script = prompts_then_decodes(Indices(on_cpu() ? 8 : 450, 18), 1);
+  run({.query_heads = 2, .head_size = 256, .rope_size = 64, .gated = true}, script);
+  run({.query_heads = 2, .head_size = 192, .rope_size = 64}, script);
+  run({.sinks = true, .window = 8}, script);
+}
 TEST_P(OpsAttentionKinds, SharedPages) { run({.head_size = 128, .rope_size = 64}, forking_script()); }
 
 TEST_P(OpsAttentionKinds, QuantizedProjections) {

@@ -270,6 +270,22 @@ TEST_P(OpsDeltaRule, StackedProjections) {
   }
 }
 
+// Hopper's own GEMMs take only large products.
+TEST_P(OpsDeltaRule, LargeQuantizedProjections) {
+  for (const Format& format : {kFp8InputFormats[0], kInt4Formats[0]}) {
+    for (const bool stacked : {false, true}) {
+      SCOPED_TRACE(name_of(format) + (stacked ? ", stacked" : ""));
+      run({.value_heads = on_cpu() ? 2 : 8,
+           .key_heads = on_cpu() ? 1 : 4,
+           .first_head = 12,
+           .hidden = on_cpu() ? 128 : 1024,
+           .format = format,
+           .stacked = stacked},
+          prompts_then_decodes({on_cpu() ? 20 : 700}, 1));
+    }
+  }
+}
+
 TEST_P(OpsDeltaRule, RealShapes) {
   run({.value_heads = 32, .key_heads = 16, .hidden = on_cpu() ? 64 : 2048},
       prompts_then_decodes({on_cpu() ? 70 : 1100, 17}, 2));

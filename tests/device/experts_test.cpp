@@ -63,6 +63,7 @@ TEST_P(OpsExperts, Width768) {
   run({.hidden = on_cpu() ? 192 : 2048, .experts = on_cpu() ? 8 : 64, .per_token = 8, .width = 768});
 }
 
+TEST_P(OpsExperts, TenOf512) { run({.hidden = on_cpu() ? 64 : 512, .experts = 512, .per_token = 10, .width = 64}); }
 TEST_P(OpsExperts, Width14336) { run({.hidden = on_cpu() ? 64 : 1024, .experts = 2, .per_token = 2, .width = 14336}); }
 
 // Tiles are sized by the tokens that experts can expect. On Hopper, two blocks share each of these.

@@ -70,10 +70,15 @@ TEST_P(OpsLatentAttention, UnpublishedSizes) {
   run({.heads = 1, .plain_size = 256, .value_size = 64, .query_rank = 2112}, brief());
 }
 
+// Hopper's own GEMMs take only large products.
 TEST_P(OpsLatentAttention, QuantizedProjections) {
   for (const Format& format : {kFp8InputFormats[0], kFp8Formats[0], kInt4Formats[0], kFp4Formats[1]}) {
     SCOPED_TRACE(name_of(format));
     run({.query_rank = 128, .hidden = 128, .format = format}, brief(), std::array{KvFormat::kBf16});
+    if (!on_cpu()) {
+      run({.heads = 16, .query_rank = 1024, .hidden = 1024, .format = format}, prompts_then_decodes({660, 40}, 1),
+          std::array{KvFormat::kBf16});
+    }
   }
 }
 
@@ -149,12 +154,26 @@ TEST_P(OpsSparseAttention, DeepProjections) {
 }
 TEST_P(OpsSparseAttention, TiesGoToTheEarliest) {
   run({.indexer = {.tokens = 16, .heads = 8}}, brief(), IndexScores::kAllZero);
+  if (!on_cpu()) {  // more than a GPU's block loads at once, or can keep as candidates
+    run({.heads = 1, .indexer = {.tokens = 16, .heads = 2}}, prompts_then_decodes({17000}, 12), IndexScores::kAllZero);
+  }
 }
 TEST_P(OpsSparseAttention, QuantizedProjections) {
   for (const Format& format : {kFp8Formats[0], kInt4Formats[0]}) {
     SCOPED_TRACE(name_of(format));
     run({.query_rank = 128, .indexer = {.tokens = 16, .heads = 8}, .hidden = 128, .format = format}, brief());
+    if (!on_cpu()) {
+      run({.heads = 2, .query_rank = 1024, .indexer = {.tokens = 16, .heads = 8}, .hidden = 1024, .format = format},
+          prompts_then_decodes(Indices(20, 35), 1));
+    }
   }
+}
+// With the indexer's key in BF16 between them, each projection has a GEMM of its own.
+TEST_P(OpsSparseAttention, MixedFormats) {
+  const int size = on_cpu() ? 128 : 1024;
+  run_with_two_classes(
+      {.heads = 2, .query_rank = size, .indexer = {.tokens = 32, .heads = 4}, .hidden = size, .format = kFp8Formats[0]},
+      on_cpu() ? 60 : 1400);
 }
 
 // As in mid-switch, the later layer has its rows in another order, and other slots and pages.
@@ -181,6 +200,10 @@ TEST_P(OpsSparseAttention, ALayerTakesAnEarlierOnesChoice) {
     expect_enough_compared(taker, story, second.indexer, 10);
   }
   rig.expect_guards_intact();
+}
+
+TEST_P(OpsSparseAttention, MoreDecodesThanBlocks) {
+  run({.heads = 2, .indexer = {.tokens = 4, .heads = 4}}, prompts_then_decodes(Indices(on_cpu() ? 20 : 600, 1), 6));
 }
 
 TEST_P(OpsSparseAttention, LongerContext) {

@@ -108,7 +108,7 @@ TEST_P(OpsBasic, AddNorm) {
   for (const int hidden : {64, 320, 1024, 4096, kMaxHidden}) {
     Rig rig = make_rig(with_hidden(hidden));
     for (const auto& [rows, terms] :
-         {std::pair{0, 1}, {1, 1}, {1, 8}, {3, 2}, {17, 8}, {200, 1}, {700, 3}, {2500, 1}}) {
+         {std::pair{0, 1}, {1, 1}, {1, 8}, {3, 2}, {17, 8}, {5, 10}, {200, 1}, {700, 3}, {2500, 1}}) {
       if (rows * hidden < 1'000'000) {
         SCOPED_TRACE(describe({{"hidden", hidden}, {"rows", rows}, {"terms", terms}}));
         TestHidden state(rig, rows + 1);
