@@ -22,9 +22,11 @@ bool expansion_pays(const Mixer& mixer, int rows, int earlier_tokens, int multip
     return false;
   }
   const double absorbed = rows * (earlier_tokens + (rows / 2.0)) * (kAbsorbedSize + kLatentSize) / kAbsorbedRate;
-  // A long context leaves a chunk alone in its passes, and it may have too few blocks for the card.
+  // A long context leaves a chunk alone in its passes, and it may have too few blocks for the card. Sparse attention
+  // expands only short ones, and must plan alike on TP ranks with uneven heads, or their choices could differ.
   const int tiles = ceil_div(rows, kExpandedTileRows);
-  const double idling = 1.0 * round_up(tiles * mixer.query_heads, multiprocessors) / (tiles * mixer.query_heads);
+  const int blocks = tiles * mixer.query_heads;
+  const double idling = mixer.indexer.tokens > 0 ? 1.0 : 1.0 * round_up(blocks, multiprocessors) / blocks;
   const double pairs = tiles * kExpandedTileRows * ((earlier_tokens * idling) + (rows / 2.0));
   const double expansion = 1.0 * earlier_tokens * kLatentSize * (mixer.head_size - kLatentRopeSize + mixer.value_size);
   return (pairs * (mixer.head_size + mixer.value_size) / kExpandedRate) + (expansion / kGemmRate) < absorbed;
