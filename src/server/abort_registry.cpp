@@ -4,8 +4,8 @@
 
 namespace moebius {
 
-AbortRegistry::Ticket::Ticket(AbortRegistry& registry, Credential credential)
-    : registry_(registry), credential_(credential) {
+AbortRegistry::Ticket::Ticket(AbortRegistry& registry, Sender sender)
+    : registry_(registry), sender_(std::move(sender)) {
   const std::scoped_lock lock(registry_.mutex_);
   registry_.unsubmitted_.insert(this);
 }
@@ -33,7 +33,11 @@ void AbortRegistry::Ticket::submitted(Engine& engine, std::vector<Name> names, s
 }
 
 bool AbortRegistry::Ticket::yields_to(const Abort& abort) const {
-  return credential_ != Credential::kAdminKey || abort.credential == Credential::kAdminKey;
+  // An abort without a credential gets this far only if there is no API key, or control is open.
+  if (abort.sender.credential == Credential::kNone) {
+    return sender_.credential != Credential::kAdminKey;
+  }
+  return abort.sender.credential == Credential::kAdminKey || abort.sender.key == sender_.key;
 }
 
 void AbortRegistry::Ticket::cancel_request(Engine& engine, Abort& abort) const {
@@ -57,8 +61,8 @@ void AbortRegistry::Ticket::cancel_part(Engine& engine, const Abort& abort) cons
   }
 }
 
-void AbortRegistry::abort(Engine& engine, std::string name, Credential credential) {
-  const auto abort = std::make_shared<Abort>(std::move(name), credential);
+void AbortRegistry::abort(Engine& engine, std::string name, Sender sender) {
+  const auto abort = std::make_shared<Abort>(std::move(name), std::move(sender));
   const std::scoped_lock lock(mutex_);
   for (Ticket* ticket : unsubmitted_) {
     ticket->missed_.push_back(abort);

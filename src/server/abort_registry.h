@@ -12,11 +12,16 @@
 
 namespace moebius {
 
+struct Sender {
+  Credential credential = Credential::kNone;
+  std::string key;  // any text, if there is no credential
+};
+
 // Any thread may call it or its tickets.
 class AbortRegistry {
   struct Abort {
     std::string name;
-    Credential credential = Credential::kNone;
+    Sender sender;
     bool names_a_request = false;  // as far as is known
   };
 
@@ -30,7 +35,7 @@ class AbortRegistry {
   // One HTTP request's entry, for as long as it lives.
   class Ticket {
    public:
-    Ticket(AbortRegistry& registry, Credential credential);
+    Ticket(AbortRegistry& registry, Sender sender);
     Ticket(const Ticket&) = delete;
     Ticket& operator=(const Ticket&) = delete;
     ~Ticket();
@@ -45,7 +50,7 @@ class AbortRegistry {
     void cancel_part(Engine& engine, const Abort& abort) const;
 
     AbortRegistry& registry_;
-    const Credential credential_;
+    const Sender sender_;
     std::vector<Name> names_;
     std::vector<RequestId> ids_;
     std::vector<std::shared_ptr<Abort>> missed_;
@@ -53,8 +58,8 @@ class AbortRegistry {
   };
 
   // Ends the requests of that name. If there is none, it may name one prompt or sample of a request, as "job_1" does.
-  // Only the admin key ends what was sent with it.
-  void abort(Engine& engine, std::string name, Credential credential);
+  // An API key ends only what was sent with it, and only the admin key ends what was sent with that.
+  void abort(Engine& engine, std::string name, Sender sender);
   // Call it just before telling the engine to end all the requests that it has.
   void abort_unsubmitted();
   // Requests that are still being received, tokenized or compiled.

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "frontend/generation/generation.h"
@@ -23,7 +24,7 @@ class RequestRecord final : public GenerationObserver {
   [[nodiscard]] const std::string& id() const { return id_; }
 
   // Call as soon as it is known to be a generation: an abort finds it from then on.
-  void enlist(AbortRegistry& registry, Credential credential) { ticket_.emplace(registry, credential); }
+  void enlist(AbortRegistry& registry, Sender sender) { ticket_.emplace(registry, std::move(sender)); }
   // Call once, before the generation starts. Throws an ApiError if the queue is full.
   void enter_queue(const GenerationRequest& parsed, int running);
   void on_submit(Engine& engine, std::vector<RequestId> ids) override;

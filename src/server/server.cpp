@@ -118,7 +118,7 @@ class Server::State {
         route->answer({service, head.query, responder, record, access_, credential, head});
       } else {
         if (route->need == Need::kRoom) {
-          record->enlist(service.registry, credential);
+          record->enlist(service.registry, {credential, std::string(access_.key_in(head))});
         }
         handling.urgent = route->need < Need::kService;
         handling.on_body = std::bind_front(&State::take_body, this, route, head, responder, record, credential);

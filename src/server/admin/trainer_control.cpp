@@ -132,7 +132,8 @@ void abort_request(const Call& call) {
     if (rid.empty()) {
       fields.reject("rid", "is required, unless `abort_all` is true");
     }
-    service.registry.abort(*service.engine, std::move(rid), call.credential);
+    service.registry.abort(*service.engine, std::move(rid),
+                           {call.credential, std::string(call.access.key_in(call.head))});
     call.responder->respond(HttpStatus::kOk, success_json("the request is aborted, if it was open"));
   });
 }

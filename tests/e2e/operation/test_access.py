@@ -163,7 +163,7 @@ def test_an_admin_key_that_could_not_work_is_refused_unshown(dummy_model, flags)
 
 @pytest.fixture(scope="module")
 def keyed(dummy_model):
-    with Server(*dummy_model, *SMALL, "--api-key", USER, "--admin-api-key", ADMIN) as server:
+    with Server(*dummy_model, *SMALL, "--api-key", USER, "other", "--admin-api-key", ADMIN) as server:
         yield server
 
 
@@ -206,6 +206,13 @@ def test_only_the_admin_key_aborts_what_was_sent_with_it(keyed):
     assert aborted_among(keyed, requests, "trainer") == []
     assert aborted_among(keyed, requests, "trainer", ADMIN) == ["trainer"]
     assert aborted_among(keyed, requests, "client", ADMIN) == ["client"]
+
+
+def test_an_api_key_aborts_only_what_was_sent_with_it(keyed):
+    requests = [named("job", prompts=2, n=2), named(["job_1"], key="other")]
+    assert aborted_among(keyed, requests, "job", "other") == []
+    assert aborted_among(keyed, requests, "job_1", "other") == ["job_1"]
+    assert aborted_among(keyed, requests, "job_1") == ["job_1_0", "job_1_1"]
 
 
 @pytest.mark.parametrize("body", [{}, {"rid": ""}, {"rid": None, "abort_all": False}])
