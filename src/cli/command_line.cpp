@@ -34,11 +34,12 @@ void add_list_flag(CLI::App& command, const std::string& flag, std::vector<std::
       ->each([&list](const std::string& value) { list.push_back(value); });
 }
 
-// An empty name, as a shell gives for a variable that is not set, must not turn TLS off.
+// An empty name, as a shell gives for a variable that is not set, must not turn TLS off. The files are not looked for
+// here, since of many nodes only the leader needs them.
 void add_tls_flags(CLI::App& command, TlsFiles& files) {
   CLI::Option* certificate =
       command.add_option("--ssl-certfile", files.certificate, "Serve HTTPS, with this certificate chain in PEM")
-          ->check(CLI::Validator(CLI::ExistingFile).description(""))
+          ->check([](const std::string& name) { return std::string(name.empty() ? "it needs a file" : ""); })
           ->type_name("FILE");
   command.add_option("--ssl-keyfile", files.key, "Its private key, if that file lacks it")
       ->type_name("FILE")

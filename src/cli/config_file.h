@@ -7,7 +7,12 @@
 
 namespace moebius {
 
-// The words of each entry's flag, as a command line would have them. A mapping becomes JSON. Throws an Error.
-std::vector<std::vector<std::string>> read_config_file(const std::filesystem::path& file);
+struct ConfigEntry {
+  std::string flag;
+  std::vector<std::string> values;  // a mapping has become JSON, and a null is no value
+};
+
+// Throws an Error, which shows no value.
+std::vector<ConfigEntry> read_config_file(const std::filesystem::path& file);
 
 }  // namespace moebius

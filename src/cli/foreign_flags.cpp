@@ -1,13 +1,13 @@
 #include "cli/foreign_flags.h"
 
 #include <algorithm>
+#include <filesystem>
 #include <format>
 #include <nlohmann/json.hpp>
 #include <ranges>
 #include <utility>
 
 #include "base/error.h"
-#include "cli/config_file.h"
 #include "frontend/json/request_body.h"
 #include "launch/option.h"
 #include "launch/option_text.h"
@@ -48,6 +48,18 @@ std::string with_member(const std::string& object, std::string_view path, const 
   return whole.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
+// A key that was taken for the model would be logged, and sent to the hub.
+bool looks_like_model(const std::string& word) {
+  std::error_code unreadable;
+  return word.find('/') != std::string::npos || std::filesystem::is_directory(word, unreadable);
+}
+
+bool is_unknown_short_flag(const std::string& word) {
+  const std::string name = split_flag(word).name;
+  return name.starts_with('-') && !name.starts_with("--") && name != "-h" && own_flag_for(name) == name &&
+         find_foreign_flag(name) == nullptr;
+}
+
 // vLLM takes origins as a list in JSON.
 std::vector<std::string> origins_in(const std::vector<std::string>& values) {
   if (values.size() != 1 || !values.front().starts_with('[')) {
@@ -76,6 +88,10 @@ TranslatedLine::TranslatedLine(Words given, OwnFlags own) : own_(std::move(own))
     }
     if (rest.size() <= 1) {
       place_model();
+    }
+    if (models_.size() > 1 && key_may_be_stray_) {
+      foreign_.refuse("a word is left over: --admin-api-key takes one key, and so does --api-key with an equals sign");
+      models_.resize(1);
     }
     write_lists();
     words_.insert(words_.end(), models_.begin(), models_.end());
@@ -114,21 +130,30 @@ void TranslatedLine::translate_configs(Words given) {
       }
     };
     naming_the_file([&] {
-      for (const std::vector<std::string>& entry : read_config_file(file)) {
+      for (const ConfigEntry& entry : read_config_file(file)) {
         naming_the_file([&] { translate_entry(entry); });
       }
     });
   }
 }
 
-void TranslatedLine::translate_entry(Words entry) {
-  const std::string name = split_flag(entry.front()).name;
-  if (name == "--config") {
+void TranslatedLine::translate_entry(const ConfigEntry& entry) {
+  const FlagWord word = split_flag(entry.flag);
+  const KnownFlag flag = find_flag(word.name, own_);
+  if (flag.name == "--config") {
     throw Error("one file cannot name another");
   }
-  translate_flag(entry);
-  if (!entry.empty()) {
-    throw Error(name + " takes fewer values");
+  if (entry.values.empty()) {  // as a template leaves a key whose variable is not set
+    throw Error(word.name + " needs a value");
+  }
+  if (flag.name == "--allowed-hosts") {  // each use adds to its list
+    for (const std::string& host : entry.values) {
+      take_flag(word, flag, {host});
+    }
+  } else if (entry.values.size() == 1 || flag.arity == Arity::kMany) {
+    take_flag(word, flag, entry.values);
+  } else {
+    throw Error(word.name + " takes fewer values");
   }
 }
 
@@ -150,15 +175,28 @@ void TranslatedLine::translate_flag(Words& rest) {
   const FlagWord word = split_flag(take_word(rest));
   const KnownFlag flag = find_flag(word.name, own_);
   std::vector<std::string> values = take_values(word, flag.arity, rest);
-  if (flag.name == "--config") {
-    return;
+  if (is_among(flag.name, kKeyNames) && !rest.empty()) {
+    if (is_unknown_short_flag(rest.front())) {
+      take_word(rest);
+      throw Error("the word after " + flag.name + "'s value is no flag; put a key that begins with a dash in --config");
+    }
+    key_may_be_stray_ = key_may_be_stray_ || !looks_like_flag(rest.front());
   }
+  if (values.size() > 1 && looks_like_model(values.back())) {
+    list_ends_.push_back({flag.name, values.back()});
+  }
+  if (flag.name != "--config") {
+    take_flag(word, flag, std::move(values));
+  }
+}
+
+void TranslatedLine::take_flag(const FlagWord& word, const KnownFlag& flag, std::vector<std::string> values) {
   if (is_model_flag(flag.name)) {
     model_by_flag_ = values.front();
   } else if (is_among(flag.name, kKeyNames) && std::ranges::count(values, "") > 0) {
     throw Error(flag.name + " needs a value");
   } else if (flag.arity == Arity::kMany && own_.contains(flag.name)) {
-    lists_[flag.name] = flag.name == "--allowed-origins" ? origins_in(values) : std::move(values);
+    lists_[flag.name] = std::move(values);
   } else {
     const std::string value = flag.negated ? std::format("{}", !read_boolean(values.front())) : values.front();
     if (const std::optional<Setting> ours = foreign_.take({flag.name, value}, word.name)) {
@@ -200,18 +238,24 @@ void TranslatedLine::place_model() {
   if (models_.empty() && model_by_flag_) {
     models_.push_back(*model_by_flag_);
   }
-  const auto is_long = [](const auto& list) { return list.second.size() > 1; };
-  if (models_.empty() && std::ranges::count_if(lists_, is_long) == 1) {
-    std::vector<std::string>& values = std::ranges::find_if(lists_, is_long)->second;
-    models_.push_back(std::move(values.back()));
-    values.pop_back();
+  if (!models_.empty() || list_ends_.size() != 1) {
+    return;
+  }
+  const auto& [flag, model] = list_ends_.front();
+  models_.push_back(model);
+  if (const auto list = lists_.find(flag); list != lists_.end() && list->second.size() > 1) {
+    list->second.pop_back();
   }
 }
 
 void TranslatedLine::write_lists() {
   for (const auto& [flag, values] : lists_) {
-    for (const std::string& value : values) {
-      words_.insert(words_.end(), {flag, value});
+    try {
+      for (const std::string& value : flag == "--allowed-origins" ? origins_in(values) : values) {
+        words_.insert(words_.end(), {flag, value});
+      }
+    } catch (const Error& error) {
+      foreign_.refuse(error.what());
     }
   }
 }

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "cli/config_file.h"
 #include "cli/flag_names.h"
 #include "launch/foreign_options.h"
 
@@ -32,9 +33,10 @@ class TranslatedLine {
 
   void rename(Words given);
   void translate_configs(Words given);
-  void translate_entry(Words entry);
+  void translate_entry(const ConfigEntry& entry);
   void translate(Words given);
   void translate_flag(Words& rest);
+  void take_flag(const FlagWord& word, const KnownFlag& flag, std::vector<std::string> values);
   void take_setting(Setting setting, const std::string& given_as, const std::string& path);
   void place_model();
   void write_lists();
@@ -47,6 +49,8 @@ class TranslatedLine {
   std::map<std::string, std::string> objects_;             // of the flags that take JSON, so far
   std::vector<std::string> models_;                        // the words that belong to no flag
   std::optional<std::string> model_by_flag_;
+  std::vector<Setting> list_ends_;  // on the command line, any of which may be the model
+  bool key_may_be_stray_ = false;   // one of `models_` came right after a key
 };
 
 }  // namespace moebius

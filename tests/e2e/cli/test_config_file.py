@@ -17,7 +17,8 @@ attention-backend: fa3
 served-model-name: [first, second]
 api-key:
   - "007"
-  - other
+  - -other
+allowed-hosts: [a.test, b.test]
 hf-overrides:
   vocab_size: 7
   norm_topk_prob: false
@@ -48,7 +49,12 @@ BAD = {
     "refused": ("dtype: half", "--dtype half is not supported"),
     "syntax": ("port: 1\nhost: [", "is not YAML"),
     "no_mapping": ("- port", "expected lines such as"),
-    "null": ("api-key:", "api-key has no value"),
+    "null": ("api-key:", "--api-key needs a value"),
+    "no_space": ("port: 1\napi-key:SECRET", "line 2 needs a colon and a space"),
+    "star": ("api-key: *SECRET", "line 1 is not YAML"),
+    "two_documents": ("port: 1\n---\napi-key: SECRET", "only one YAML document"),
+    "stray_comma": ('{"port": 1},', "only one YAML document"),
+    "many_keys": ("".join(f"key{number}: 1\n" for number in range(513)), "at most 512 keys"),
     "empty_list": ("api-key: []", "--api-key needs a value"),
     "list": ("port: [1, 2]", "--port takes fewer values"),
     "another_file": ("config: c.yaml", "cannot name another"),
@@ -67,3 +73,26 @@ def test_a_bad_file_is_named_with_the_cause(dummy_model, tmp_path, case):
         (tmp_path / "c.yaml").write_text(text)
     result = run("serve", *dummy_model, "--port", 0, f"--config={tmp_path / 'c.yaml'}")
     assert result.returncode == 2 and words in result.stderr, result.stderr
+    assert "SECRET" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("--config c.yaml", "MODEL is required"),
+        ("--api-key one SECRET", "MODEL is required"),
+        ("./absent --admin-api-key one SECRET", "a word is left over"),
+        ("./absent --api-key=one SECRET", "a word is left over"),
+        ("./absent --api-key one -SECRET", "begins with a dash"),
+        ("./absent --api-key SECRET -tp 1", "'./absent' is neither"),
+        ("--config c.yaml --served-model-name name ./absent", "'./absent' is neither"),
+        ("--api-key SECRET ./absent --api-key SECRET", "'./absent' is neither"),
+        ('--allowed-origins ["*"] ./absent', "'./absent' is neither"),
+        ("--cuda-graph-bs 1 2 ./absent", "'./absent' is neither"),
+    ],
+)
+def test_the_model_is_found_behind_a_list_and_is_never_a_key(tmp_path, monkeypatch, line, words):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "c.yaml").write_text("---\napi-key: [one, SECRET/SECRET]\n...\n")
+    errors = run("serve", "--device", "cpu", "--port", 0, *line.split(), env={"HF_HUB_OFFLINE": "1"}).stderr
+    assert words in errors and "SECRET" not in errors, errors
