@@ -9,13 +9,12 @@ from pathlib import Path
 import pytest
 import transformers
 from huggingface_hub import snapshot_download
-from parity import Judge, complete_together
-from serving import Server
+from parity import Judge
 
 pytestmark = pytest.mark.skipif(os.environ.get("MOEBIUS_REAL_WEIGHTS") != "1", reason="set MOEBIUS_REAL_WEIGHTS=1")
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"  # a Llama, with 9 heads
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"  # a Llama, whose 9 heads divide unevenly
 TEXTS = [
     "It is a truth universally acknowledged, that a single man in possession of a good fortune, must be in want of a "
     "wife. However little known the feelings or views of such a man may be on his first entering a neighbourhood,",
@@ -42,15 +41,10 @@ def prompts_of(judge):
 
 
 @pytest.mark.parametrize(
-    ("judge", "ranks"), [(GRANITE, 1), (GRANITE, 2), (GRANITE, 4), (SMOLLM, 1)], indirect=["judge"], scope="module"
+    ("judge", "ranks"),
+    [(GRANITE, 1), (GRANITE, 2), (GRANITE, 4), (SMOLLM, 1), (SMOLLM, 2), (SMOLLM, 4)],
+    indirect=["judge"],
+    scope="module",
 )
 def test_real_weights_agree_with_transformers(judge, ranks):
     judge.check_server("cpu", ranks, prompts_of(judge), REPLY_TOKENS)
-
-
-@pytest.mark.parametrize("judge", [SMOLLM], indirect=True)
-@pytest.mark.parametrize("ranks", [2, 4])
-def test_data_parallelism_agrees_with_transformers(judge, ranks):
-    with Server(judge.model, "--device", "cpu", "--ranks", ranks, "--layout", "ep", "--no-switching") as server:
-        replies = complete_together(server, prompts_of(judge), REPLY_TOKENS)
-    assert not judge.failures(f"P={ranks} ep", replies)
