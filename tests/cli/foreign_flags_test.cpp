@@ -114,7 +114,8 @@ TEST(ForeignFlags, EachReasonToIgnoreGetsOneLine) {
 TEST(ForeignFlags, AListEndsAtTheNextFlagOrBeforeTheOnlyModelAndReplacesAnEarlierOne) {
   EXPECT_THAT(translate({"m", "--api-key", "old", "--api-key", "-a", "b"}),
               ElementsAre("--api-key", "-a", "--api-key", "b", "m"));
-  EXPECT_THAT(translate({"--api-key", "a", "m"}), ElementsAre("--api-key", "a", "m"));
+  EXPECT_THAT(translate({"--api-key", "a", "org/m"}), ElementsAre("--api-key", "a", "org/m"));
+  EXPECT_THAT(translate({"--api-key", "a", "b"}), ElementsAre("--api-key", "a", "--api-key", "b"));
   EXPECT_THAT(translate({"--api-key", "a", "b", "--model", "m"}), ElementsAre("--api-key", "a", "--api-key", "b", "m"));
   EXPECT_THAT(translate({"m", "--allowed-origins", R"(["*"])"}), ElementsAre("--allowed-origins", "*", "m"));
 }
