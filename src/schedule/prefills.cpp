@@ -38,8 +38,11 @@ void Prefills::go_on(Sequence& sequence) {
     return;
   }
   const bool ends = sequence.cached + rows == sequence.ready_rows();
-  // A chunk with no logits needs nothing but its tokens, so it can be added last.
-  if (!ends && sequence.cached + rows <= sequence.scored && sequence.lendable_rows > 0) {
+  // A last chunk lends only if it leaves too few tokens for a borrower, and is not itself the result of loans.
+  const bool is_in_the_way =
+      !ends || (rows > sequence.lent_rows && 2 * (step_.tokens_left(sequence.owner) - rows) < sequence.lendable_rows);
+  // A chunk needs nothing but its tokens, up to its first row with logits, so it can be added last.
+  if (is_in_the_way && sequence.cached + rows - (ends ? 1 : 0) <= sequence.scored && sequence.lendable_rows > 0) {
     step_.set_aside(sequence.owner, rows);
     lenders_.push_back({&sequence, rows});
     return;
@@ -60,7 +63,7 @@ void Prefills::settle(Sequence& sequence, int last_rows) {
 void Prefills::finish() {
   for (const auto [sequence, rows] : lenders_) {
     step_.set_aside(sequence->owner, -rows);
-    add(*sequence, rows);
+    add(*sequence, std::min(rows, step_.rows_that_fit(*sequence)));
   }
 }
 

@@ -1,5 +1,5 @@
-// Shares among the prefills the tokens that a step's decodes leave. They are served in order, but a long one that the
-// step cannot finish anyway lends some of its tokens to short ones behind it.
+// Shares among the prefills the tokens that a step's decodes leave. They are served in order, but a long one that
+// fills a step lends some of its tokens to short ones behind it.
 #pragma once
 
 #include <array>

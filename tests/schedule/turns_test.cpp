@@ -213,6 +213,26 @@ TEST_P(Turns, AShortRequestIsPrefilledInTheNextStepThoughLongOnesRunAndWait) {
   rig.drain();
 }
 
+TEST_P(Turns, AShortRequestIsPrefilledInTheNextStepWheneverItArrives) {
+  const Capacity capacity = with_slots(1, 8);
+  const int step_tokens = std::max(capacity.tp_step_tokens, capacity.ep_step_tokens);
+  const int steps = 3200 / step_tokens;
+  for (const int short_of_whole_steps : {0, 7}) {
+    for (const int earlier_steps : {1, steps - 2, steps - 1}) {
+      Rig rig(capacity, first_layout());
+      enter_phase(rig);
+      rig.add(about(0, (steps * step_tokens) - short_of_whole_steps, 1));
+      for (int step = 0; step < earlier_steps; ++step) {
+        rig.step();
+      }
+      const RequestId id = rig.add(about(0, 40, 3));
+      rig.step();
+      EXPECT_EQ(rig.trace(id).tokens, 1) << "after " << earlier_steps << " steps";
+      rig.drain();
+    }
+  }
+}
+
 TEST_P(Turns, AStreamOfShortRequestsTakesASixteenthOfALongPrefillsRowsAtMost) {
   Rig rig(with_slots(2, 64), first_layout());
   enter_phase(rig);
