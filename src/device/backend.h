@@ -9,6 +9,7 @@
 #include <string>
 
 #include "base/error.h"
+#include "base/topology.h"
 #include "device/device.h"
 #include "device/dimensions.h"
 
@@ -28,7 +29,7 @@ struct BackendOptions {
   double memory_utilization = 0.9;  // the share of each card, or of the memory the process may use, to fill at most
   std::chrono::milliseconds peer_deadline{30'000};
   Transport transport = Transport::kAuto;
-  // With one, each of its processes is one rank, and makes its back end at the same time. It outlives the back end.
+  // With one, its processes share the ranks equally, and all make their back ends at once. It outlives the back end.
   Network* network = nullptr;
 };
 
@@ -56,6 +57,8 @@ class MemoryLimits {
   virtual ~MemoryLimits() = default;
 
   [[nodiscard]] virtual int ranks() const = 0;
+  // The same in every process.
+  [[nodiscard]] virtual Topology topology() const { return {ranks()}; }
   // Whether arenas come out of host memory, which other programs want too, so that the KV cache should be modest.
   [[nodiscard]] virtual bool uses_host_memory() const = 0;
   // Whether the transport is the collective one.

@@ -36,6 +36,8 @@ struct Swap {
 };
 
 // A rank's links to all the ranks. All make the same calls in the same order, which is that of their devices' queues.
+// Each rank of a process has its own, and calls it from its own thread. A peer is a rank of any process, and bytes for
+// the same node stay off the network. A rank with nothing to swap still makes the call. A swap is no barrier.
 class Links {
  public:
   virtual ~Links() = default;

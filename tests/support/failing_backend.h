@@ -77,6 +77,7 @@ class FailingBackend final : public Backend {
 
   [[nodiscard]] std::string description() const override { return inner_->description(); }
   [[nodiscard]] int ranks() const override { return inner_->ranks(); }
+  [[nodiscard]] Topology topology() const override { return inner_->topology(); }
   [[nodiscard]] bool has_graphs() const override { return inner_->has_graphs(); }
   [[nodiscard]] bool uses_host_memory() const override { return inner_->uses_host_memory(); }
   [[nodiscard]] bool has_links() const override { return inner_->has_links(); }
