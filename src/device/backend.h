@@ -5,13 +5,16 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "base/error.h"
 #include "base/topology.h"
 #include "device/device.h"
 #include "device/dimensions.h"
+#include "device/survey.h"
 
 namespace moebius {
 
@@ -24,10 +27,17 @@ enum class Transport : std::uint8_t {
   kCollective,  // by packing and swapping: over NCCL on GPUs, and over MPI between processes on CPUs
 };
 
+// How long a rank waits for a peer. Less than the watchdog waits for a step, so that the error can name that peer.
+inline constexpr std::chrono::seconds kGpuPeerDeadline(15);
+inline constexpr std::chrono::seconds kCpuPeerDeadline(30);
+
 struct BackendOptions {
   int ranks = 0;                    // 0: every visible GPU, or two on the CPU
   double memory_utilization = 0.9;  // the share of each card, or of the memory the process may use, to fill at most
-  std::chrono::milliseconds peer_deadline{30'000};
+  // In place of the default for the hardware.
+  std::optional<std::chrono::milliseconds> peer_deadline;
+  // For each half of NCCL's set-up, and for each wait for it afterwards.
+  std::chrono::milliseconds nccl_deadline{120'000};
   Transport transport = Transport::kAuto;
   // With one, its processes share the ranks equally, and all make their back ends at once. It outlives the back end.
   Network* network = nullptr;
@@ -73,6 +83,8 @@ class Backend : public MemoryLimits {
  public:
   // For the log, such as "8 ranks on 1 x NVIDIA H100, 16 multiprocessors each".
   [[nodiscard]] virtual std::string description() const = 0;
+  // What works, but not as well as it should.
+  [[nodiscard]] virtual std::vector<std::string> warnings() const { return {}; }
   [[nodiscard]] virtual bool has_graphs() const = 0;
   [[nodiscard]] virtual bool has_card_for_each_rank() const { return false; }
 
@@ -82,6 +94,8 @@ class Backend : public MemoryLimits {
 
   // Takes a second or so, and a few GiB for that long. Only before start().
   virtual Ceilings measure_ceilings() = 0;
+  // Likewise, but a few seconds where links are slow. It needs no other process.
+  virtual LinkSurvey survey() = 0;
 
   // Allocates the arenas, once. An arena is made of parts, which end at these offsets.
   virtual void start(const Dimensions& dimensions, std::span<const std::size_t> part_ends) = 0;
@@ -98,6 +112,8 @@ class Backend : public MemoryLimits {
 
   // Makes every wait for a peer fail at once, now and later: called when one rank has failed. Any thread.
   virtual void abort() = 0;
+  // After abort(): what the hardware says is wrong, naming the ranks. Any thread; it takes two seconds at most.
+  virtual std::vector<std::string> diagnose() { return {}; }
 };
 
 }  // namespace moebius

@@ -86,6 +86,9 @@ Deployment fit_to_memory(const MemoryLimits& limits, const ModelSpec& model, con
 
 Deployment start_backend(Backend& backend, const ModelSpec& model, const DeploymentOptions& options) {
   spdlog::info("Using {}", backend.description());
+  for (const std::string& warning : backend.warnings()) {
+    spdlog::warn("{}", warning);
+  }
   Deployment deployment = fit_to_memory(backend, model, options);
   log_deployment(deployment, options);
   const MemoryMap& memory = deployment.memory;

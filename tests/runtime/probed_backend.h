@@ -102,6 +102,7 @@ class ProbedBackend final : public Backend {
   [[nodiscard]] bool uses_host_memory() const override { return inner_->uses_host_memory(); }
   [[nodiscard]] bool has_links() const override { return inner_->has_links(); }
   Ceilings measure_ceilings() override { return inner_->measure_ceilings(); }
+  LinkSurvey survey() override { return inner_->survey(); }
   [[nodiscard]] std::size_t max_arena_bytes() const override { return inner_->max_arena_bytes(); }
   [[nodiscard]] std::size_t workspace_bytes(const Dimensions& dimensions) const override {
     return inner_->workspace_bytes(dimensions);

@@ -84,6 +84,7 @@ class FailingBackend final : public Backend {
   [[nodiscard]] Range local_ranks() const override { return inner_->local_ranks(); }
   [[nodiscard]] Network* network() const override { return inner_->network(); }
   Ceilings measure_ceilings() override { return {}; }  // which would take a second
+  LinkSurvey survey() override { return inner_->survey(); }
   [[nodiscard]] std::size_t max_arena_bytes() const override { return inner_->max_arena_bytes(); }
   [[nodiscard]] std::size_t workspace_bytes(const Dimensions& dimensions) const override {
     return inner_->workspace_bytes(dimensions);
@@ -92,6 +93,7 @@ class FailingBackend final : public Backend {
   void release_part(int part) override { inner_->release_part(part); }
   void restore_part(int part) override { inner_->restore_part(part); }
   void abort() override { inner_->abort(); }
+  std::vector<std::string> diagnose() override { return inner_->diagnose(); }
 
  private:
   std::unique_ptr<Backend> inner_;

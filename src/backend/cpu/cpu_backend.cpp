@@ -12,6 +12,7 @@
 #include "backend/cpu/cpu_packer.h"
 #include "backend/cpu/kernels.h"
 #include "backend/cpu/machine.h"
+#include "backend/cpu/survey.h"
 #include "backend/cpu/thread_links.h"
 #include "base/error.h"
 #include "collective/buffers.h"
@@ -94,7 +95,7 @@ class CpuDevice final : public Device {
 class CpuBackend final : public Backend {
  public:
   CpuBackend(const BackendOptions& options, int ranks, int cores)
-      : rank_barrier_(ranks, options.peer_deadline, /*spins=*/ranks <= cores),
+      : rank_barrier_(ranks, options.peer_deadline.value_or(kCpuPeerDeadline), /*spins=*/ranks <= cores),
         network_(options.network),
         has_links_(network_ != nullptr || (options.transport == Transport::kCollective && ranks > 1)),
         ranks_(ranks),
@@ -123,6 +124,7 @@ class CpuBackend final : public Backend {
   [[nodiscard]] bool has_graphs() const override { return false; }
   [[nodiscard]] bool uses_host_memory() const override { return true; }
   Ceilings measure_ceilings() override { return cpu::measure_ceilings(std::min(cores_, ranks_ * threads_)); }
+  LinkSurvey survey() override { return survey_ranks(local_ranks()); }
   [[nodiscard]] std::size_t max_arena_bytes() const override { return arena_bytes_; }
   [[nodiscard]] bool has_links() const override { return has_links_; }
   [[nodiscard]] Range local_ranks() const override {

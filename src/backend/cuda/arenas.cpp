@@ -87,10 +87,9 @@ void Arenas::map(Piece& piece) const {
   must(mapped);
   piece.mapped = true;
 
-  // Under NCCL too, which may store straight into the memory of a peer in the same process.
-  std::vector<CUmemAccessDesc> access;
+  std::vector<CUmemAccessDesc> access{{.location = properties.location, .flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE}};
   for (const int card : cards_) {
-    if (can_reach(card, piece.card)) {
+    if (card != piece.card && can_reach(card, piece.card)) {
       access.push_back(
           {.location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = card}, .flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE});
     }

@@ -11,8 +11,8 @@ namespace moebius::cuda {
 
 class Arenas {
  public:
-  // See Backend::start for the parts. Each of `cards` can read and write those that it has a link to. Ranks
-  // count from this process's first.
+  // See Backend::start for the parts. An arena's own card can read and write it, and so can each of `cards`
+  // that has a link to it. Ranks count from this process's first.
   Arenas(int ranks, std::span<const std::size_t> part_ends, std::span<const int> cards);
   ~Arenas();
   Arenas(const Arenas&) = delete;

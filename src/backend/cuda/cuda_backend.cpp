@@ -14,6 +14,8 @@
 #include "backend/cuda/communicator.h"
 #include "backend/cuda/cuda_device.h"
 #include "backend/cuda/device_placement.h"
+#include "backend/cuda/diagnosis.h"
+#include "backend/cuda/pair_probe.h"
 #include "backend/cuda/partition.h"
 #include "backend/cuda/stopwatch.h"
 #include "backend/cuda_memory/cards.h"
@@ -40,7 +42,7 @@ class CudaBackend final : public Backend {
       hardware_.hopper = hardware_.hopper && has_hopper_code();
     }
     if (placement_.collective) {
-      communicators_ = connect_ranks(partitions_, local_ranks(), ranks(), network());
+      communicators_ = connect_ranks(partitions_, local_ranks(), ranks(), network(), options_.nccl_deadline);
     }
     // All ranks must run the same kernels, to get the same bits from what each of them computes.
     if (Network* others = network()) {
@@ -65,6 +67,16 @@ class CudaBackend final : public Backend {
     }
     return text;
   }
+  [[nodiscard]] std::vector<std::string> warnings() const override {
+    std::vector<std::string> texts;
+    if (placement_.shuns_peers) {
+      texts.push_back("NCCL goes through host memory, which is slow, since " + placement_.why_collective);
+    }
+    if (const auto text = communicators_.empty() ? std::nullopt : nccl_warning()) {
+      texts.push_back(*text);
+    }
+    return texts;
+  }
   [[nodiscard]] int ranks() const override { return placement_.ranks; }
   [[nodiscard]] Range local_ranks() const override { return placement_.local_ranks; }
   [[nodiscard]] Network* network() const override { return options_.network; }
@@ -77,6 +89,11 @@ class CudaBackend final : public Backend {
     const Ceilings card = Stopwatch(hardware_.hopper).measure_ceilings();
     return {card.read_bytes_per_second * cards(), card.flops_per_second * cards(), card.copy_bytes_per_second * cards(),
             hardware_.hopper ? 2.0 : 1.0};
+  }
+
+  LinkSurvey survey() override {
+    constexpr std::size_t kBytes = std::size_t{512} << 20U;
+    return PairProbe(partitions_, kBytes).survey(local_ranks().first);
   }
 
   [[nodiscard]] std::size_t max_arena_bytes() const override {
@@ -93,7 +110,9 @@ class CudaBackend final : public Backend {
     check(part_ends.front() >= workspace_bytes(dimensions), "the arena's first part holds the workspace");
     alarm_memory_ = allocate_host(sizeof(Alarm));
     alarm_ = new (alarm_memory_->get()) Alarm{};
-    arenas_.emplace(local_ranks().count, part_ends, placement_.cards);
+    // NCCL touches a peer's buffers only if they are registered with it, and none are.
+    arenas_.emplace(local_ranks().count, part_ends, placement_.collective ? std::vector<int>() : placement_.cards);
+    const std::chrono::nanoseconds peer_deadline = options_.peer_deadline.value_or(kGpuPeerDeadline);
     for (int i = 0; i < local_ranks().count; ++i) {
       const Partition& partition = *partitions_[i];
       const std::span<std::byte> arena = arenas_->map_next(partition.card());
@@ -103,7 +122,7 @@ class CudaBackend final : public Backend {
                         .stride_bytes = static_cast<std::ptrdiff_t>(arenas_->stride_bytes()),
                         .signals = workspace.signals,
                         .alarm = alarm_,
-                        .deadline_ns = std::chrono::nanoseconds(options_.peer_deadline).count()};
+                        .deadline_ns = peer_deadline.count()};
       devices_.push_back(make_device(partition, hardware_, {dimensions, arena, workspace}, peers,
                                      placement_.collective ? communicators_[i].get() : nullptr, stand_in_));
     }
@@ -144,6 +163,14 @@ class CudaBackend final : public Backend {
     }
   }
 
+  std::vector<std::string> diagnose() override {
+    std::vector<std::string> findings = diagnose_streams(partitions_, local_ranks().first);
+    if (std::string lateness = alarm_ == nullptr ? "" : describe_lateness(*alarm_, ranks()); !lateness.empty()) {
+      findings.push_back(std::move(lateness));
+    }
+    return findings;
+  }
+
  private:
   [[nodiscard]] int cards() const { return static_cast<int>(placement_.cards.size()); }
 
@@ -167,7 +194,7 @@ class CudaBackend final : public Backend {
   DevicePlacement placement_;
   Hardware hardware_;
   std::vector<std::unique_ptr<Partition>> partitions_;
-  std::vector<std::unique_ptr<Communicator>> communicators_;
+  Communicators communicators_;
   std::optional<std::size_t> agreed_arena_bytes_;
   std::optional<HostMemory> alarm_memory_;
   Alarm* alarm_ = nullptr;

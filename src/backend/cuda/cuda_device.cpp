@@ -6,6 +6,7 @@
 
 #include "backend/cuda/api.h"
 #include "backend/cuda/communicator.h"
+#include "backend/cuda/diagnosis.h"
 #include "backend/cuda/graph.h"
 #include "backend/cuda/kernels/memory.h"
 #include "base/error.h"
@@ -15,15 +16,13 @@ namespace moebius::cuda {
 namespace {
 
 void throw_if_alarmed(const Peers& peers) {
-  for (int rank = 0; rank < peers.ranks; ++rank) {
-    if (const int late = std::atomic_ref(peers.alarm->late_peer[rank]).load(); late != 0) {
-      throw Error(std::format("rank {} gave up waiting for rank {} after {} ms", rank, late - 1,
-                              peers.deadline_ns / 1'000'000));
-    }
+  if (std::atomic_ref(peers.alarm->aborted).load() == 0) {
+    return;
   }
-  if (std::atomic_ref(peers.alarm->aborted).load() != 0) {
-    throw Error(std::format("rank {} stopped because another rank failed", peers.rank));
+  if (const std::string lateness = describe_lateness(*peers.alarm, peers.ranks); !lateness.empty()) {
+    throw Error(std::format("{} after {} ms", lateness, peers.deadline_ns / 1'000'000));
   }
+  throw Error(std::format("rank {} stopped because another rank failed", peers.rank));
 }
 
 class CudaEvent final : public Event {

@@ -5,9 +5,11 @@
 #include <cstdlib>
 #include <format>
 #include <numeric>
-#include <optional>
+#include <string_view>
 
 #include "backend/cuda/api.h"
+#include "backend/cuda/pair_probe.h"
+#include "backend/cuda/transport_choice.h"
 #include "base/error.h"
 #include "network/agreement.h"
 
@@ -21,15 +23,21 @@ void require_usable(int card) {
   }
 }
 
-std::optional<std::string> find_missing_link(int cards) {
-  for (int card = 0; card < cards; ++card) {
-    for (int peer = 0; peer < cards; ++peer) {
-      if (!can_reach(card, peer)) {
-        return std::format("GPU {} cannot reach the memory of GPU {}", card, peer);
-      }
-    }
+// NCCL 2.30 and later then take several ranks on a card, which tests it between threads on a machine with one.
+bool nccl_shares_cards() {
+  const char* setting = std::getenv("NCCL_MULTI_RANK_GPU_ENABLE");
+  return setting != nullptr && std::string_view(setting) == "1";
+}
+
+// Whoever asks for NCCL may have cards on which peer access is fatal, so those are spared the test of it.
+TransportChoice choose_for_cards(Transport asked, std::span<const int> cards) {
+  TransportChoice choice =
+      choose_transport(asked, static_cast<int>(cards.size()),
+                       asked == Transport::kCollective ? std::vector<PeerLink>() : probe_links(cards));
+  if (choice.shuns_peers) {
+    setenv("NCCL_P2P_DISABLE", "1", 1);  // NOLINT(concurrency-mt-unsafe)
   }
-  return std::nullopt;
+  return choice;
 }
 
 DevicePlacement place_threads(const BackendOptions& options, int visible_cards) {
@@ -38,21 +46,19 @@ DevicePlacement place_threads(const BackendOptions& options, int visible_cards) 
   require_local_ranks(ranks);
   check(std::has_single_bit(static_cast<unsigned>(ranks)), "ranks is a power of two");
   const int cards = std::min(visible_cards, ranks);
-  DevicePlacement placement{.ranks = ranks,
-                            .local_ranks = {0, ranks},
-                            .cards = std::vector<int>(cards),
-                            .collective = options.transport == Transport::kCollective && ranks > 1};
+  DevicePlacement placement{.ranks = ranks, .local_ranks = {0, ranks}, .cards = std::vector<int>(cards)};
   std::iota(placement.cards.begin(), placement.cards.end(), 0);
   std::ranges::for_each(placement.cards, require_usable);
 
-  if (const auto missing = find_missing_link(cards); missing && !placement.collective) {
-    if (options.transport == Transport::kDirect) {
-      throw Error(*missing + "; use --transport collective, or set CUDA_VISIBLE_DEVICES to cards that can");
-    }
-    placement.collective = true;
-    placement.why_collective = *missing;
-  }
-  if (placement.collective && cards < ranks) {
+  const TransportChoice choice = choose_for_cards(options.transport, placement.cards);
+  placement.collective = choice.collective && ranks > 1;
+  placement.why_collective = choice.why;
+  placement.shuns_peers = choice.shuns_peers;
+  if (placement.collective && cards < ranks && nccl_shares_cards()) {
+    placement.cards.resize(ranks);  // NCCL knows no green contexts, so each rank takes its card as a whole
+    std::ranges::generate(placement.cards, [cards, rank = 0]() mutable { return rank++ % cards; });
+    placement.processes_on_card = ceil_div(ranks, cards);
+  } else if (placement.collective && cards < ranks) {
     throw Error(std::format("{}NCCL needs a GPU for each rank, and {} ranks would share {}; lower --ranks{}",
                             placement.why_collective.empty() ? "" : placement.why_collective + ", but ", ranks, cards,
                             placement.why_collective.empty() ? ", or use --transport direct" : ""));

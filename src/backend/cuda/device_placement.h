@@ -11,10 +11,11 @@ namespace moebius::cuda {
 struct DevicePlacement {
   int ranks = 1;  // in all processes
   Range local_ranks;
-  std::vector<int> cards;  // this process's i-th rank is on cards[i % cards.size()]
-  int processes_on_card = 1;
+  std::vector<int> cards;     // this process's i-th rank is on cards[i % cards.size()]
+  int processes_on_card = 1;  // or ranks that each take the same card as a whole
   bool collective = false;
   std::string why_collective;  // for the log, if the user did not ask for it
+  bool shuns_peers = false;    // a link failed its test
 };
 
 // Every process calls this. Throws an Error with the remedy if the cards cannot do what the options ask.

@@ -6,6 +6,17 @@
 #include "base/error.h"
 
 namespace moebius::cuda {
+namespace {
+
+int version_code() {
+  int code = 0;
+  nccl_must(nccl().get_version(&code));
+  return code;
+}
+
+std::string name_version(int code) { return std::format("NCCL {}.{}.{}", code / 10000, code / 100 % 100, code % 100); }
+
+}  // namespace
 
 const NcclLibrary& nccl() {
   static const NcclLibrary library = [] {
@@ -23,10 +34,26 @@ void nccl_must(NcclStatus status) {
   }
 }
 
-std::string nccl_version() {
-  int version = 0;
-  nccl_must(nccl().get_version(&version));
-  return std::format("NCCL {}.{}.{}", version / 10000, version / 100 % 100, version % 100);
+void in_nccl_group(const std::function<void()>& calls) {
+  nccl_must(nccl().group_start());
+  try {
+    calls();
+  } catch (...) {
+    nccl().group_end();
+    throw;
+  }
+  nccl_must(nccl().group_end());
+}
+
+std::string nccl_version() { return name_version(version_code()); }
+
+std::optional<std::string> nccl_warning() {
+  constexpr int kFirstSoundVersion = 2'29'02;
+  if (version_code() >= kFirstSoundVersion) {
+    return std::nullopt;
+  }
+  return std::format("{} can hang in grouped sends, which are how the ranks exchange; install {} or later",
+                     nccl_version(), name_version(kFirstSoundVersion));
 }
 
 }  // namespace moebius::cuda

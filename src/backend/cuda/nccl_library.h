@@ -6,6 +6,9 @@
 
 #include <array>
 #include <cstddef>
+#include <functional>
+#include <optional>
+#include <string>
 
 #include "network/shared_library.h"
 
@@ -56,7 +59,13 @@ const NcclLibrary& nccl();
 // Throws an Error with NCCL's description unless the call succeeded.
 void nccl_must(NcclStatus status);
 
+// A group is ended whatever happens within it. Nothing in it starts before the outermost one ends.
+void in_nccl_group(const std::function<void()>& calls);
+
 // Such as "NCCL 2.28.3".
 std::string nccl_version();
+
+// If this version has a known fault that the exchanges could meet.
+std::optional<std::string> nccl_warning();
 
 }  // namespace moebius::cuda
