@@ -1,6 +1,7 @@
 #include "device/reference.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <numbers>
@@ -57,8 +58,18 @@ std::vector<Bf16> narrow(std::span<const float> values) {
 
 float logistic(float x) { return 1.0F / (1.0F + std::exp(-x)); }
 
+// The references spend most of their time here. Separate sums let the compiler use vectors.
 float dot(std::span<const float> a, std::span<const float> b) {
-  return std::transform_reduce(a.begin(), a.end(), b.begin(), 0.0F);
+  std::array<float, 16> sums{};
+  std::size_t done = 0;
+  for (; done + sums.size() <= a.size(); done += sums.size()) {
+    for (std::size_t i = 0; i < sums.size(); ++i) {
+      sums[i] += a[done + i] * b[done + i];
+    }
+  }
+  const auto rest = a.subspan(done);
+  return std::transform_reduce(rest.begin(), rest.end(), b.subspan(done).begin(),
+                               std::reduce(sums.begin(), sums.end()));
 }
 
 void add_scaled(float factor, std::span<const float> addend, std::span<float> sum) {
@@ -119,7 +130,7 @@ std::vector<Bf16> Tensor::bits(Range rows) const {
 Floats Tensor::apply(std::span<const float> x, Range rows) const {
   Floats y(rows.count);
   for (int r = 0; r < rows.count; ++r) {
-    y[r] = std::transform_reduce(x.begin(), x.end(), row(rows.first + r).begin(), 0.0F);
+    y[r] = dot(x, row(rows.first + r));
   }
   return y;
 }

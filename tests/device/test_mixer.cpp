@@ -1,8 +1,10 @@
 #include "device/test_mixer.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <cstring>
+#include <thread>
 
 namespace moebius {
 
@@ -94,7 +96,7 @@ void TestMixer::play_step(int index, Tolerance tolerance) {
   }
   fp8_lines_.reset();
 
-  const std::vector<bool> is_compared = rows_to_compare(step);
+  const std::vector<std::optional<Floats>> expected = expected_outputs(step);
   Comparison output("output", tolerance);
   int not_finite = 0;
   for (int row = 0; row < step.rows(); ++row) {
@@ -103,12 +105,30 @@ void TestMixer::play_step(int index, Tolerance tolerance) {
       continue;
     }
     not_finite += std::ranges::all_of(got, [](float x) { return std::isfinite(x); }) ? 0 : 1;
-    if (const auto expected = is_compared[row] ? expected_output(step.tokens[row]) : std::nullopt) {
-      output.row(row, *expected, got);
+    if (const std::optional<Floats>& wanted = expected[row]) {
+      output.row(row, *wanted, got);
       ++compared_rows_;
     }
   }
   EXPECT_EQ(not_finite, 0) << "rows of the output";
+}
+
+std::vector<std::optional<Floats>> TestMixer::expected_outputs(const StoryStep& step) const {
+  const std::vector<bool> is_compared = rows_to_compare(step);
+  std::vector<std::optional<Floats>> outputs(step.rows());
+  std::atomic<int> next_row = 0;
+  std::vector<std::jthread> threads(std::min<std::size_t>(std::thread::hardware_concurrency(), outputs.size()));
+  for (std::jthread& thread : threads) {
+    thread = std::jthread([&] {
+      for (int row = next_row++; row < step.rows(); row = next_row++) {
+        if (is_compared[row] && step.tokens[row] >= 0) {
+          outputs[row] = expected_output(step.tokens[row]);
+        }
+      }
+    });
+  }
+  threads.clear();
+  return outputs;
 }
 
 void TestMixer::expect_others_unchanged(const StoryStep& step, std::vector<std::byte> before) const {

@@ -77,6 +77,7 @@ class TestMixer {
  private:
   void expect_others_unchanged(const StoryStep& step, std::vector<std::byte> before) const;
   [[nodiscard]] std::vector<bool> rows_to_compare(const StoryStep& step) const;
+  [[nodiscard]] std::vector<std::optional<Floats>> expected_outputs(const StoryStep& step) const;
 
   std::size_t unit_bytes_;  // of a page or state
   Buffer<std::byte> pool_;
