@@ -1,6 +1,9 @@
 // `moebius check`: tests this machine, with no model to download.
 #pragma once
 
+#include <functional>
+
+#include "check/checkup.h"
 #include "launch/launch.h"
 
 namespace moebius {
@@ -10,7 +13,10 @@ struct CheckOptions {
   double seconds = 30.0;  // of repeated runs
 };
 
-// Prints what it finds to standard output, and throws an Error if anything is wrong.
+// Prints each finding to standard output and tells it. Returns whether all were good.
+bool print_checkup(const CheckOptions& options, const std::function<void(const Finding&)>& tell);
+
+// Does that, and throws an Error if anything is wrong.
 void run_check(const CheckOptions& options);
 
 }  // namespace moebius

@@ -31,9 +31,9 @@ void add_launch_flags(CLI::App& command, std::initializer_list<OptionGroup> grou
 using Action = std::function<void()>;
 
 // Adds a subcommand that owns its options, and sets `action` to run with them if it is the one given.
-template <typename Options>
+template <typename Options, typename Result>
 void add_command(CLI::App& parent, const std::string& name, const std::string& help, Action& action,
-                 void (*add_flags)(CLI::App&, Options&), void (*run)(const Options&)) {
+                 void (*add_flags)(CLI::App&, Options&), Result (*run)(const Options&)) {
   const auto options = std::make_shared<Options>();
   CLI::App& command = *parent.add_subcommand(name, help);
   add_flags(command, *options);

@@ -6,6 +6,14 @@
 
 namespace moebius {
 
+std::string Column::text_in(const ReportJson& row) const {
+  const ReportJson value = row.value(key, ReportJson());
+  if (value.is_number() && !std::isnan(value.get<double>())) {
+    return std::format("{:.{}f}", value.get<double>() * scale, decimals);
+  }
+  return value.is_string() ? value.get<std::string>() : "-";
+}
+
 void Report::say(const std::string& line) const {
   if (!json_) {
     std::cout << line << '\n' << std::flush;
@@ -23,16 +31,11 @@ void Report::add_row(ReportJson row) {
   std::string heading = "\n";
   std::string line;
   for (const Column& column : columns_) {
-    const ReportJson value = row.value(column.key, ReportJson());
+    const std::string text = column.text_in(row);
     const std::size_t width = column.heading.size();
     heading += column.heading + "  ";
-    if (value.is_string()) {
-      line += std::format("{:{}}  ", value.get<std::string>(), width);
-    } else if (value.is_number() && !std::isnan(value.get<double>())) {
-      line += std::format("{:{}.{}f}  ", value.get<double>() * column.scale, width, column.decimals);
-    } else {
-      line += std::format("{:>{}}  ", "-", width);
-    }
+    line += row.value(column.key, ReportJson()).is_string() ? std::format("{:{}}  ", text, width)
+                                                            : std::format("{:>{}}  ", text, width);
   }
   if (expected_rows_ > 0) {
     heading += "done";
@@ -47,10 +50,11 @@ void Report::add_row(ReportJson row) {
   document_[table_].push_back(std::move(row));
 }
 
-void Report::finish() const {
+ReportJson Report::finish() {
   if (json_) {
     std::cout << document_.dump(2, ' ', false, ReportJson::error_handler_t::replace) << '\n';
   }
+  return std::move(document_);
 }
 
 }  // namespace moebius

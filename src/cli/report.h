@@ -16,6 +16,9 @@ struct Column {
   std::string key;
   int decimals = 0;
   double scale = 1.0;
+
+  // A missing or NaN number is a dash.
+  [[nodiscard]] std::string text_in(const ReportJson& row) const;
 };
 
 class Report {
@@ -26,13 +29,14 @@ class Report {
   void say(const std::string& line) const;
   void set(const std::string& key, ReportJson value) { document_[key] = std::move(value); }
 
-  // A row may have more keys than there are columns, for JSON alone. A missing or NaN number is shown as a dash.
+  // A row may have more keys than there are columns, for JSON alone.
   void begin_table(std::string key, std::vector<Column> columns);
   // Each row of this table then says how many of so many are done.
   void show_progress(std::size_t rows) { expected_rows_ = rows; }
   void add_row(ReportJson row);
 
-  void finish() const;
+  // Returns the document, whether or not it prints it.
+  ReportJson finish();
 
  private:
   bool json_;

@@ -8,6 +8,7 @@
 
 #include "bench/sharing.h"
 #include "bench/workload/workload.h"
+#include "cli/report.h"
 #include "launch/launch.h"
 
 namespace moebius {
@@ -51,8 +52,8 @@ struct PrefixOptions {
 };
 
 // These print to standard output.
-void bench_sweep(const SweepOptions& options);
-void bench_rollout(const RolloutOptions& options);
+ReportJson bench_sweep(const SweepOptions& options);
+ReportJson bench_rollout(const RolloutOptions& options);
 void bench_trace(const TraceOptions& options);
 void bench_prefix(const PrefixOptions& options);
 

@@ -3,6 +3,8 @@
 #include <sstream>
 
 #include "cli/bench/comparison.h"
+#include "cli/bench/machine/machine.h"
+#include "cli/bench/machine/projection.h"
 #include "cli/bench/step.h"
 #include "cli/bench/switch.h"
 #include "cli/flags.h"
@@ -157,6 +159,28 @@ void add_bench_switch_flags(CLI::App& command, BenchSwitchOptions& options) {
   add_json_flag(command, options.json);
 }
 
+void add_papers_model_flags(CLI::App& command, LaunchOptions& launch, int& requests) {
+  add_launch_flag(command, "--hf-overrides", launch)->description("Merged over Qwen3-235B-A22B's config.json");
+  add_value(command, "--requests", requests, within(8, 8192, "a number from 8 to 8192"), "The largest batch");
+}
+
+void add_projection_flags(CLI::App& command, ProjectionOptions& options) {
+  add_papers_model_flags(command, options.launch, options.requests);
+  add_value(command, "--context", options.context_tokens, within(1, 32000, "a number from 1 to 32000"),
+            "The tokens of each request");
+  add_launch_flag(command, "--device", options.launch);
+  add_json_flag(command, options.json);
+}
+
+void add_machine_flags(CLI::App& command, MachineOptions& options) {
+  command.add_option("--output", options.output, "The report, a web page")->type_name("FILE")->capture_default_str();
+  add_value(command, "--minutes", options.minutes, within(0, 1440, "from 0 to 1440 minutes"),
+            "The time to aim for; the rollout's replies are shortened to fit");
+  add_papers_model_flags(command, options.launch, options.requests);
+  add_launch_flags(command, {OptionGroup::kHardware}, options.launch);
+  add_launch_flag(command, "--kv-cache-tokens", options.launch);
+}
+
 }  // namespace
 
 void add_bench_commands(CLI::App& app, Action& action) {
@@ -168,6 +192,10 @@ void add_bench_commands(CLI::App& app, Action& action) {
   add_command(bench, "prefix", "Compare the prefix cache on and off", action, add_prefix_flags, bench_prefix);
   add_command(bench, "switch", "Time switches by phase, and the gaps that they leave", action, add_bench_switch_flags,
               bench_switch);
+  add_command(bench, "projection", "Estimate steps on eight GPUs from one", action, add_projection_flags,
+              bench_projection);
+  add_command(bench, "machine", "Test this machine, repeat the paper's benchmarks and write a report", action,
+              add_machine_flags, bench_machine);
 }
 
 }  // namespace moebius

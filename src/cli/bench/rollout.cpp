@@ -25,7 +25,7 @@ ReportJson timeline_of(const Replay& run) {
 
 }  // namespace
 
-void bench_rollout(const RolloutOptions& options) {
+ReportJson bench_rollout(const RolloutOptions& options) {
   Report report(options.comparison.json);
   const Systems systems(options.comparison.launch, "rollout", report);
   report.set("requests", options.requests);
@@ -71,7 +71,7 @@ void bench_rollout(const RolloutOptions& options) {
       report.add_row(std::move(row));
     }
   }
-  report.finish();
+  return report.finish();
 }
 
 }  // namespace moebius

@@ -29,7 +29,7 @@ std::optional<StepTiming> time_batch(Engine& engine, const std::string& system, 
 
 }  // namespace
 
-void bench_sweep(const SweepOptions& options) {
+ReportJson bench_sweep(const SweepOptions& options) {
   Report report(options.comparison.json);
   Systems systems(options.comparison.launch, "sweep", report);
   report.set("context_tokens", options.context_tokens);
@@ -71,7 +71,7 @@ void bench_sweep(const SweepOptions& options) {
       }
     }
   }
-  report.finish();
+  return report.finish();
 }
 
 }  // namespace moebius

@@ -130,7 +130,7 @@ void report_gaps(Systems& systems, const Load& load, Report& report) {
 
 }  // namespace
 
-void bench_switch(const BenchSwitchOptions& options) {
+ReportJson bench_switch(const BenchSwitchOptions& options) {
   Report report(options.json);
   Systems systems(options.launch, "switch", report);
   const double copy_rate = systems.make_hardware()->measure_ceilings().copy_bytes_per_second;
@@ -144,7 +144,7 @@ void bench_switch(const BenchSwitchOptions& options) {
                   restart.seconds, restart.capture_seconds));
   report.set("restart_seconds", restart.seconds);
   report.set("capture_seconds", restart.capture_seconds);
-  report.finish();
+  return report.finish();
 }
 
 }  // namespace moebius

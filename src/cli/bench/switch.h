@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "bench/lockstep.h"
+#include "cli/report.h"
 #include "launch/launch.h"
 
 namespace moebius {
@@ -18,6 +19,6 @@ struct BenchSwitchOptions {
 };
 
 // Prints to standard output.
-void bench_switch(const BenchSwitchOptions& options);
+ReportJson bench_switch(const BenchSwitchOptions& options);
 
 }  // namespace moebius

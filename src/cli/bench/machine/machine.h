@@ -1,0 +1,21 @@
+// `moebius bench machine`: tests a machine, repeats the paper's benchmarks on it, and writes one report.
+#pragma once
+
+#include <filesystem>
+
+#include "launch/launch.h"
+
+namespace moebius {
+
+struct MachineOptions {
+  LaunchOptions launch;
+  std::filesystem::path output = "moebius-report.html";
+  double minutes = 10.0;
+  int requests = 2048;
+};
+
+// Prints its progress to standard output. If a part fails, the report has the parts before it and the cause, which is
+// then thrown as an Error.
+void bench_machine(const MachineOptions& options);
+
+}  // namespace moebius
