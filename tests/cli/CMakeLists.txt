@@ -1,2 +1,3 @@
 find_package(CLI11 REQUIRED)
-moebius_test(moebius::cli CLI11::CLI11)
+find_package(nlohmann_json REQUIRED)
+moebius_test(moebius::cli CLI11::CLI11 nlohmann_json::nlohmann_json)
