@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "bench/lockstep.h"
 #include "bench/statistics.h"
+#include "check/link_findings.h"
 
 namespace moebius {
 namespace {
@@ -55,11 +56,20 @@ class Checkup {
     tell_({subject_, good, std::move(detail)});
   }
 
-  // A back end of several cards refuses to be made unless each reaches all the others.
   std::unique_ptr<Backend> examine_hardware() {
-    subject_ = "ranks and peer access";
+    subject_ = "ranks";
     std::unique_ptr<Backend> backend = make_backend_(0);
     find(true, backend->description());
+    subject_ = "warning";
+    for (std::string& warning : backend->warnings()) {
+      find(true, std::move(warning));
+    }
+
+    subject_ = "timing each pair of ranks";
+    for (Finding& finding : link_findings(backend->survey())) {
+      subject_ = std::move(finding.subject);
+      find(finding.good, std::move(finding.detail));
+    }
 
     subject_ = "bandwidth";
     const Ceilings ceilings = backend->measure_ceilings();
