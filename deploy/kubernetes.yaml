@@ -58,9 +58,12 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: models, mountPath: /models}
+            - {name: shared-memory, mountPath: /dev/shm}
       volumes:
         - name: models
           persistentVolumeClaim: {claimName: moebius-models}
+        - name: shared-memory # NCCL needs more than the default 64 MB between GPUs without peer access
+          emptyDir: {medium: Memory, sizeLimit: 1Gi}
 ---
 apiVersion: v1
 kind: PersistentVolumeClaim
