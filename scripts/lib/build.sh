@@ -13,6 +13,9 @@ builds_program=true # if not, there is no long first build to announce
 min_driver=580
 min_compute_capability=8
 
+all_architectures="80;90a-real;100-real;120-real"
+architectures_without_gpu=$all_architectures # empty for CMake's default, which takes half as long
+
 # Prints ON if there is a GPU that we can use and OFF if there is none. Any other GPU is an error.
 detect_gpu() {
   local gpus driver capability name usable=OFF
@@ -44,6 +47,22 @@ choose_cuda() {
     "") detect_gpu ;;
     *) fail "MOEBIUS_CUDA is '$MOEBIUS_CUDA'; set it to 1 or 0, or leave it unset." ;;
   esac
+}
+
+# choose_architectures FOLDER
+# Prints the GPU architectures to build for, or nothing to leave them as they are. Ampere's PTX runs on any later card.
+choose_architectures() {
+  local capabilities chosen=80
+  if [[ -n ${MOEBIUS_CUDA_ARCHITECTURES:-} ]]; then
+    echo "$MOEBIUS_CUDA_ARCHITECTURES"
+  elif capabilities=$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null); then
+    ! grep --quiet '^9\.' <<<"$capabilities" || chosen+=";90a-real"
+    ! grep --quiet '^10\.' <<<"$capabilities" || chosen+=";100-real"
+    ! grep --quiet '^12\.' <<<"$capabilities" || chosen+=";120-real"
+    echo "$chosen"
+  elif ! is_configured "$1" MOEBIUS_CUDA=ON; then
+    echo "$architectures_without_gpu"
+  fi
 }
 
 use_toolchain() {
@@ -101,9 +120,11 @@ set_up() {
 
 # prepare PART...: sets up, and configures the build folder for what those parts allow.
 prepare() {
-  local cuda options=()
+  local cuda architectures options=()
   cuda=$(choose_cuda) || exit
   [[ $cuda == OFF ]] || options+=("MOEBIUS_KERNEL_REPORT=${MOEBIUS_KERNEL_REPORT:-OFF}")
+  architectures=$(choose_architectures "$build_dir")
+  [[ $cuda == OFF || -z $architectures ]] || options+=("MOEBIUS_CUDA_ARCHITECTURES=$architectures")
   [[ " $* " != *" gtest "* ]] || options+=(MOEBIUS_TESTS=ON)
   [[ " $* " != *" bindings "* ]] || options+=(MOEBIUS_PYTHON=ON "Python_EXECUTABLE=$env_dir/python/bin/python")
   set_up "$cuda" "$@"
@@ -114,7 +135,8 @@ prepare() {
 prepare_wheel() {
   MOEBIUS_CUDA=$(choose_cuda) || exit
   set_up "$MOEBIUS_CUDA" package
-  export MOEBIUS_CUDA CMAKE_EXECUTABLE=$env_dir/toolchain/bin/cmake
+  MOEBIUS_CUDA_ARCHITECTURES=$(choose_architectures "")
+  export MOEBIUS_CUDA MOEBIUS_CUDA_ARCHITECTURES CMAKE_EXECUTABLE=$env_dir/toolchain/bin/cmake
 }
 
 # install_package FOLDER: makes FOLDER/moebius as a wheel has it. It needs `prepare python bindings package`.
@@ -125,6 +147,7 @@ install_package() {
 }
 
 # Prints the folders of tests/ that make a GoogleTest binary. That of backend/cpu is BUILD/tests/test_cpu.
+# It leaves out backend/cuda, which only a CUDA build has.
 gtest_suites() {
   (cd "$root/tests" && grep --recursive --files-with-matches --include CMakeLists.txt '^moebius_test(') |
     xargs dirname | sort

@@ -1,6 +1,7 @@
 find_package(CUDAToolkit 13.0 REQUIRED)
 find_path(CUTE_HEADERS cute/arch/mma_sm90.hpp REQUIRED)
-# Hopper gets its own instructions, Ampere and Ada the portable kernels, and later cards those same kernels from PTX.
+# Hopper gets its own instructions, and all others the portable kernels. A card that is not listed compiles those from
+# Ampere's PTX at each start, and they do not overlap there. scripts/lib/build.sh lists the cards that a build is for.
 set(MOEBIUS_CUDA_ARCHITECTURES "80;90a-real" CACHE STRING "GPU architectures to build for")
 option(MOEBIUS_KERNEL_REPORT "Print each kernel's registers and memory, and all of ptxas's notes" OFF)
 
