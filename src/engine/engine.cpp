@@ -22,6 +22,14 @@ Engine::Engine(std::unique_ptr<Backend> backend, ModelSpec model, EngineOptions 
     throw Error(std::format("the watchdog's timeout must be above 0 seconds, not {}", *options.stall_seconds));
   }
   loop_ = std::make_unique<Loop>(std::move(backend), std::move(model), std::move(options));
+  try {
+    loop_->start();
+  } catch (...) {
+    if (!loop_->stop()) {
+      std::ignore = loop_.release();
+    }
+    throw;
+  }
 }
 
 // Not left to the loop's destructor: the last callbacks may still call this engine.

@@ -16,6 +16,7 @@ namespace {
 
 constexpr double kGpuStallSeconds = 20.0;
 constexpr double kCpuStallSeconds = 300.0;
+static_assert(kGpuPeerDeadline.count() < kGpuStallSeconds && kCpuPeerDeadline.count() < kCpuStallSeconds);
 constexpr std::chrono::seconds kStuckRankGrace(5);
 
 constexpr double kMaskWaitOverStep = 0.25;
@@ -32,17 +33,21 @@ Engine::Loop::Loop(std::unique_ptr<Backend> backend, ModelSpec model, EngineOpti
       scheduler_(capacity(), options_.runtime.deployment.first_layout, options_.prefix_cache),
       status_{.layout = scheduler_.layout(),
               .pinned = options_.pinned || !capacity().switches(),
-              .weight_version = std::make_shared<const std::string>(options_.weight_version)} {
-  start_policy();
-  publish();
-  watchdog_.emplace(stall_seconds_, [this](const std::string& cause) {
-    ranks_.abort(cause);
-    fail(cause);
+              .weight_version = std::make_shared<const std::string>(options_.weight_version)} {}
+
+void Engine::Loop::start() {
+  std::future<void> ready = starting_.get_future();
+  watchdog_.emplace(stall_seconds_, [this](const std::string& stall) {
+    const bool is_known = watchdog_->has_lost_patience();
+    ranks_.abort(stall);
+    const std::string cause = is_known ? stall : ranks_.diagnose(stall);
+    give_up(std::make_exception_ptr(Error(cause)), cause);
   });
   thread_ = std::thread([this] {
     run();
     ended_.set_value();
   });
+  ready.get();
 }
 
 // The thread may be waiting for ranks that will never notice.
@@ -57,7 +62,7 @@ bool Engine::Loop::stop() {
   bool ended = false;
   do {
     ended = end.wait_for(kStuckRankGrace) == std::future_status::ready;
-  } while (!ended && !watchdog_->has_taken_over());
+  } while (!ended && !watchdog_->has_taken_over() && !awaits_failed_ranks_);
   watchdog_->stop();
   ended ? thread_.join() : thread_.detach();
   return ended;
@@ -65,15 +70,29 @@ bool Engine::Loop::stop() {
 
 void Engine::Loop::run() {
   try {
+    start_policy();
+    publish();
+    started_ = true;
+    starting_.set_value();
     serve();
   } catch (const Watchdog::TakenOver&) {
     ranks_.await_end();  // the wait may have ended with the failure of a rank other than the stuck one
     return;
   } catch (const std::exception& error) {
-    fail(error.what());
+    give_up(std::current_exception(), error.what());
+    awaits_failed_ranks_ = true;
+    ranks_.await_end();  // a rank that its peers gave up on may never be idle
     return;
   }
   turn_away(Finish::kCancelled, "it is shutting down");
+}
+
+void Engine::Loop::give_up(const std::exception_ptr& failure, const std::string& cause) {
+  if (started_) {
+    fail(cause);
+  } else {
+    starting_.set_exception(failure);
+  }
 }
 
 void Engine::Loop::fail(const std::string& cause) {

@@ -1,6 +1,7 @@
 // The engine's thread: it takes commands, keeps the ranks supplied with plans, and hands out what comes back.
 #pragma once
 
+#include <atomic>
 #include <deque>
 #include <functional>
 #include <future>
@@ -30,7 +31,10 @@ class Engine::Loop {
  public:
   Loop(std::unique_ptr<Backend> backend, ModelSpec model, EngineOptions options);
 
-  // Ends what is open and joins the thread. Must be called once, before destruction. Returns false if a rank is still
+  // Starts the thread, and waits for it to calibrate. Throws if a rank fails or is stuck meanwhile.
+  void start();
+
+  // Ends what is open and joins the thread. Must be called once, after start(). Returns false if a rank is still
   // stuck, and then the loop must never be destroyed.
   [[nodiscard]] bool stop();
 
@@ -79,6 +83,7 @@ class Engine::Loop {
   };
 
   void run();
+  void give_up(const std::exception_ptr& failure, const std::string& cause);
   void serve();
   void fail(const std::string& cause);
   void obey_commands();
@@ -92,7 +97,6 @@ class Engine::Loop {
   void collect_step(const StepInFlight& step);
 
   // In switching.cpp.
-  Calibration calibrate_under_watch();
   void start_policy();
   [[nodiscard]] bool policy_decides() const { return policy_ && !status_.pinned; }
   void consult_policy();
@@ -168,6 +172,9 @@ class Engine::Loop {
   bool stopping_ = false;
 
   std::optional<Watchdog> watchdog_;
+  std::atomic<bool> awaits_failed_ranks_ = false;
+  std::promise<void> starting_;
+  bool started_ = false;
   std::promise<void> ended_;
   std::thread thread_;
 };

@@ -40,23 +40,6 @@ void log_switch(const SwitchReport& report) {
 
 }  // namespace
 
-// A stuck rank keeps the constructor from ever returning, so the owner's callback is the only way to say so.
-Calibration Engine::Loop::calibrate_under_watch() {
-  const std::string cause = std::format("a rank is stuck: a calibration step has not ended after {} s", stall_seconds_);
-  Watchdog watchdog(stall_seconds_, [&](const std::string& /*of any step*/) {
-    spdlog::error("{}", cause);
-    ranks_.abort(cause);
-    if (options_.on_failure) {
-      options_.on_failure(cause);
-    }
-  });
-  try {
-    return calibrate(ranks_, watchdog, status_.layout);
-  } catch (const Watchdog::TakenOver&) {
-    throw Error(cause);
-  }
-}
-
 // On one rank the layouts are the same computation.
 void Engine::Loop::start_policy() {
   if (!capacity().switches() || capacity().ranks == 1) {
@@ -65,7 +48,7 @@ void Engine::Loop::start_policy() {
   policy_.emplace(options_.policy, [this] {
     spdlog::info("Timing both layouts, for the switch policy");
     const double start_seconds = now_seconds();
-    Calibration calibration = calibrate_under_watch();
+    Calibration calibration = calibrate(ranks_, *watchdog_, status_.layout);
     log_calibration(calibration, now_seconds() - start_seconds);
     return calibration;
   });

@@ -19,6 +19,11 @@ void Watchdog::lose_patience(const std::string& cause) {
   known_cause_ = cause;
 }
 
+bool Watchdog::has_lost_patience() {
+  const std::scoped_lock lock(mutex_);
+  return known_cause_.has_value();
+}
+
 void Watchdog::end_wait() {
   if (std::int64_t expected = waits_; !wait_.compare_exchange_strong(expected, kNotWaiting)) {
     throw TakenOver{};

@@ -23,6 +23,8 @@ class Watchdog {
   // From now on the ranks are known to have failed, and get only a moment. Safe from any thread.
   void lose_patience(const std::string& cause);
 
+  [[nodiscard]] bool has_lost_patience();
+
   [[nodiscard]] bool has_taken_over() const { return wait_ == kTakenOver; }
   // Ends its thread, as destruction does.
   void stop() { thread_ = {}; }

@@ -1,4 +1,6 @@
 // The launch options. A new row is a new flag and a new keyword of Python's LLM. docs/flags.md lists them.
+#include <algorithm>
+#include <chrono>
 #include <format>
 #include <limits>
 #include <optional>
@@ -127,6 +129,19 @@ OptionValue server_seed() {
   });
 }
 
+// Whoever allows a step longer allows it the waits within it, too.
+OptionValue watchdog_timeout() {
+  OptionValue value = number({0.001, 86'400, "from 0.001 to 86400 seconds"}, MOEBIUS_FIELD(engine.stall_seconds));
+  value.set = [set = value.set](LaunchOptions& options, const std::string& text) {
+    set(options, text);
+    const auto stall = std::chrono::round<std::chrono::milliseconds>(
+        std::chrono::duration<double>(options.engine.stall_seconds.value_or(0.0)));
+    options.backend.nccl_deadline = std::max(BackendOptions().nccl_deadline, 2 * stall);
+    options.backend.peer_deadline = stall * 3 / 4 > kGpuPeerDeadline ? std::optional(stall * 3 / 4) : std::nullopt;
+  };
+  return value;
+}
+
 OptionValue log_level_choice() {
   const std::vector<std::string> levels{"info", "debug", "warning", "error"};
   OptionValue value = field_value(OptionType::kChoice, MOEBIUS_FIELD(log_level), [=](const std::string& text) {
@@ -232,7 +247,7 @@ std::vector<Option> make_option_table() {
        toggle(MOEBIUS_FIELD(engine.runtime.deployment.record_routed_experts))},
 
       {"--watchdog-timeout", kOperation, "Seconds that a step may take (default: 20; 300 on the CPU)",
-       number({0.001, 86'400, "from 0.001 to 86400 seconds"}, MOEBIUS_FIELD(engine.stall_seconds))},
+       watchdog_timeout()},
       {"--seed", kOperation, "Makes the replies to a series of requests repeatable", server_seed()},
       {"--log-level", kOperation, "The least that is logged", log_level_choice()},
   };

@@ -2,9 +2,11 @@
 #include "runtime/rank_group.h"
 
 #include <algorithm>
+#include <format>
 #include <utility>
 
 #include "base/clock.h"
+#include "base/deadline.h"
 #include "base/error.h"
 #include "network/agreement.h"
 #include "runtime/dummy_weights.h"
@@ -54,11 +56,31 @@ RankGroup::RankGroup(std::unique_ptr<Backend> backend, const ModelSpec& model, c
   if (options.checkpoint) {
     all_or_none(backend->network(), [&] { checkpoint.emplace(*options.checkpoint, model); });
   }
-  state_ = std::make_unique<State>(std::move(backend), model, options.deployment);
+  // No watchdog runs yet. Only the loading has no deadline, since a slow disk is no fault.
+  constexpr int kCpuSlowness = 10;
+  const auto limit = options.start_deadline * (backend->uses_host_memory() ? kCpuSlowness : 1);
+  const std::string late = std::format("a rank is stuck: the ranks have not started after {:g} s",
+                                       std::chrono::duration<double>(limit).count());
+
+  const auto made = std::make_shared<std::unique_ptr<State>>();
+  const auto make = [made, owned = std::make_shared<std::unique_ptr<Backend>>(std::move(backend)), model,
+                     options](const std::stop_token& /*stop*/) {
+    *made = std::make_unique<State>(std::move(*owned), model, options.deployment);
+  };
+  if (!ends_within(limit, make)) {
+    throw Error(late);
+  }
+  state_ = std::move(*made);
   if (checkpoint) {
     state_->load([&]() -> const Checkpoint& { return *checkpoint; }, options.progress);
   }
-  all_or_none(state_->network, [&] { state_->prepare(options); });
+  all_or_none(state_->network, [&] {
+    if (!ends_within(limit, [state = state_.get(), options](const std::stop_token&) { state->prepare(options); })) {
+      RankThreads& threads = state_.release()->threads;  // a stuck rank cannot be joined
+      threads.fail(std::make_exception_ptr(Error(late)));
+      throw Error(threads.diagnose(late));
+    }
+  });
 }
 
 RankGroup::~RankGroup() { state_->announce(RankCall::kStop); }
@@ -93,14 +115,7 @@ StepResult RankGroup::collect() {
   state.announce(RankCall::kCollect);
   const auto& [step, ticket] = state.in_flight[state.collected++ % kMaxStepsInFlight];
 
-  state.threads.wait(ticket);
-  try {
-    for (const Stepper& stepper : state.steppers) {
-      stepper.slot(step.slot).done->wait();
-    }
-  } catch (...) {
-    std::rethrow_exception(state.threads.fail(std::current_exception()));
-  }
+  state.threads.wait(ticket, [&state, slot = step.slot](int rank) { state.stepper(rank).slot(slot).done->wait(); });
   StepResult result = state.read_results(step);
   state.join_results(*step.plan, result);
   return result;
@@ -170,15 +185,9 @@ SwitchCost RankGroup::collect_move() {
   state.announce(RankCall::kCollectMove);
   State::Move& move = state.moves[state.moves_collected++ % kMaxMovesInFlight];
 
-  state.threads.wait(move.ticket);
   SwitchCost total;
-  try {
-    for (Switcher& switcher : move.switchers) {
-      total.add_beside(switcher.collect());
-    }
-  } catch (...) {
-    std::rethrow_exception(state.threads.fail(std::current_exception()));
-  }
+  state.threads.wait(move.ticket,
+                     [&](int rank) { total.add_beside(move.switchers[rank - state.local.first].collect()); });
   state.join_costs(total);
   return total;
 }
@@ -194,6 +203,8 @@ void RankGroup::abort(const std::string& cause) {
     state_->network->fail(cause);
   }
 }
+
+std::string RankGroup::diagnose(const std::string& cause) { return state_->threads.diagnose(cause); }
 
 void RankGroup::await_end() { state_->threads.join(); }
 

@@ -1,6 +1,7 @@
 // All the ranks of a deployment, each on a thread or in a process of its own, running plans in the order given.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <filesystem>
 #include <memory>
@@ -25,6 +26,8 @@ struct RuntimeOptions {
   std::uint64_t weight_seed = 0;
   bool graphs = true;
   Progress progress;
+  // For starting the devices, and again for preparing their steps. The CPU gets ten times as long.
+  std::chrono::milliseconds start_deadline = std::chrono::minutes(10);
 };
 
 // Thrown before any weight has been written over.
@@ -76,8 +79,10 @@ class RankGroup {
   // destroyed. Throws if a rank or the network fails.
   void follow();
 
-  // Fails the ranks, so that none goes on waiting for a stuck one. This alone may be called from any thread.
+  // Fails the ranks, so that none goes on waiting for a stuck one. Any thread may call this and the next.
   void abort(const std::string& cause);
+  // After abort(): `cause`, and then which ranks are stuck or have failed, and how. It may take three seconds.
+  std::string diagnose(const std::string& cause);
   // After abort(): waits until every device is idle, which for a stuck one is never. Destruction then does not wait.
   void await_end();
 

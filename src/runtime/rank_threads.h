@@ -7,7 +7,9 @@
 #include <exception>
 #include <functional>
 #include <mutex>
+#include <optional>
 #include <stop_token>
+#include <string>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -26,13 +28,16 @@ class RankThreads {
   explicit RankThreads(Backend& backend);
 
   Ticket post(Job job);
-  // Returns once every thread is past the job, though the devices may not be. Throws the first failure of any job.
-  void wait(Ticket ticket);
+  // Returns once every thread is past the job, though the devices may not be. The caller's thread then runs `finish`
+  // for each rank, which may wait for them. Throws the first failure of either, with the diagnosis if it is an Error.
+  void wait(Ticket ticket, const Job& finish = {});
   void run(Job job) { wait(post(std::move(job))); }
 
-  // Treats a failure noticed elsewhere as a job's, and returns the first one, which is the cause of the rest.
-  // Any thread.
-  std::exception_ptr fail(std::exception_ptr failure);
+  // Treats a failure noticed elsewhere as a job's. Only the first counts, since it is the cause of the rest. Any
+  // thread.
+  void fail(std::exception_ptr failure);
+  // After a failure: `cause`, and then what else is known of each rank. Any thread; it may take three seconds.
+  std::string diagnose(std::string cause);
 
   // Waits for what the destructor would. Nothing may be posted afterwards.
   void join() { threads_.clear(); }
@@ -41,10 +46,11 @@ class RankThreads {
   static constexpr std::size_t kMaxJobs = 4;
 
   void work(int rank, const std::stop_token& stop);
-  void attempt(const Job& job, int rank);
+  bool attempt(const Job& job, int rank);
   [[nodiscard]] Ticket finished_by_all() const;
 
   Backend& backend_;
+  Range local_;
   std::mutex mutex_;
   std::condition_variable_any posted_signal_;
   std::condition_variable finished_signal_;
@@ -52,6 +58,7 @@ class RankThreads {
   Ticket posted_ = 0;
   std::vector<Ticket> finished_;  // by each rank
   std::exception_ptr failure_;
+  std::optional<std::vector<std::string>> findings_;
   std::vector<std::jthread> threads_;
 };
 

@@ -6,9 +6,9 @@
 #include <cmath>
 #include <limits>
 
+#include "backend/cpu/cpu_backend.h"
 #include "base/error.h"
 #include "client.h"
-#include "engine/calibrate.h"
 #include "support/backends.h"
 #include "support/failing_backend.h"
 
@@ -227,10 +227,16 @@ void expect_all_to_end(std::unique_ptr<Backend> backend, Fault kind, const std::
 }
 
 TEST_P(Requests, AFailingRankEndsThemAllAndEveryLaterOne) {
-  expect_all_to_end(make_backend({.ranks = 2}), Fault::kBroken, "fell off the bus");
+  expect_all_to_end(make_backend({.ranks = 2}), Fault::kBroken, "rank 1: the card fell off the bus");
 }
 
-TEST_P(Requests, SoDoesAStuckOne) { expect_all_to_end(make_backend({.ranks = 2}), Fault::kStuck, "a rank is stuck"); }
+TEST_P(Requests, SoDoesAStuckOne) {
+  expect_all_to_end(make_backend({.ranks = 2}), Fault::kStuck, "rank 1's thread has not come back");
+}
+
+TEST_P(Requests, AndItsPeersNameItToo) {
+  expect_all_to_end(make_backend({.ranks = 2, .peer_deadline = std::chrono::seconds(1)}), Fault::kStuck, "for rank 1");
+}
 
 TEST_P(Requests, AFailureFromOutsideDoesNotWaitForAStuckRank) {
   std::atomic<Fault> fault = Fault::kNone;
@@ -249,16 +255,20 @@ TEST_P(Requests, AFailureFromOutsideDoesNotWaitForAStuckRank) {
   fault.notify_all();
 }
 
-TEST_P(Requests, TheWatchdogCoversTheCalibration) {
-  std::atomic<Fault> fault = Fault::kNone;
-  RankGroup ranks(std::make_unique<FailingBackend>(make_backend({.ranks = 2}), fault), tiny_model(),
-                  pinned_to(Layout::kTp).runtime);
-  fault = Fault::kStuck;
-  Watchdog watchdog(0.5, [&](const std::string& /*cause*/) {
-    fault = Fault::kNone;
-    fault.notify_all();
-  });
-  EXPECT_THROW(calibrate(ranks, watchdog, Layout::kTp), Watchdog::TakenOver);
+TEST(EngineStart, ThrowsWhereverARankIsStuck) {
+  static std::array<std::atomic<Fault>, 3> faults{Fault::kStuck, Fault::kStuckInCapture, Fault::kStuckInSteps};
+  for (const std::atomic<Fault>& fault : faults) {  // the ranks that are left behind go on reading them
+    EngineOptions options = pinned_to(Layout::kTp);
+    options.policy = {};  // which calibrates
+    options.stall_seconds = 0.5;
+    if (fault != Fault::kStuckInSteps) {
+      options.runtime.start_deadline = std::chrono::milliseconds(100);
+    }
+    const auto make = [&] {
+      Engine(std::make_unique<FailingBackend>(make_cpu_backend({.ranks = 2}), fault), tiny_model(), options);
+    };
+    EXPECT_THAT(make, ThrowsMessage<Error>(HasSubstr("a rank is stuck")));
+  }
 }
 
 TEST_P(Requests, AnEngineWithAStuckRankCanBeDestroyed) {

@@ -209,7 +209,7 @@ TEST_P(RuntimeStep, ARanksFailureIsReportedAsTheCauseAndIsFinal) {
       throw Error("rank 2 broke");
     }
   };
-  const auto names_the_cause = testing::ThrowsMessage<Error>(testing::StrEq("rank 2 broke"));
+  const auto names_the_cause = testing::ThrowsMessage<Error>(testing::StartsWith("rank 2 broke"));
   EXPECT_THAT([&] { rig.generate(kSteps); }, names_the_cause);
   EXPECT_THAT([&] { rig.switch_to(0); }, names_the_cause);
 }

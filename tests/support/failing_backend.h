@@ -16,6 +16,8 @@ enum class Fault : int {
   kBroken,
   kStuck,      // until the fault changes, and that is notified
   kNeverIdle,  // takes work, but a wait for all of it is stuck
+  kStuckInCapture,
+  kStuckInSteps,
   kFlipsABit,  // of one logprob, once
   kSkews,      // every logprob
 };
@@ -38,6 +40,7 @@ class FailingDevice final : public Device {
   Ops& ops() override { return inner_.ops(); }
   Exchange& exchange() override { return inner_.exchange(); }
   void download(void* host, const void* source, std::size_t bytes) override {
+    fault_.wait(Fault::kStuckInSteps);
     inner_.download(host, source, bytes);
     // On the CPU a step's results are there by now: a counter, and then the tokens.
     const std::span results(static_cast<TokenLogprob*>(host), bytes / sizeof(TokenLogprob));
@@ -53,7 +56,10 @@ class FailingDevice final : public Device {
     fault_.wait(Fault::kNeverIdle);
     inner_.wait();
   }
-  std::unique_ptr<Event> make_event() override { return inner_.make_event(); }
+  std::unique_ptr<Event> make_event() override {
+    fault_.wait(Fault::kStuckInCapture);
+    return inner_.make_event();
+  }
   std::unique_ptr<Graph> capture(const std::function<void()>& step) override { return inner_.capture(step); }
 
  private:
@@ -84,7 +90,7 @@ class FailingBackend final : public Backend {
   [[nodiscard]] Range local_ranks() const override { return inner_->local_ranks(); }
   [[nodiscard]] Network* network() const override { return inner_->network(); }
   Ceilings measure_ceilings() override { return {}; }  // which would take a second
-  LinkSurvey survey() override { return inner_->survey(); }
+  LinkSurvey survey() override { return {}; }
   [[nodiscard]] std::size_t max_arena_bytes() const override { return inner_->max_arena_bytes(); }
   [[nodiscard]] std::size_t workspace_bytes(const Dimensions& dimensions) const override {
     return inner_->workspace_bytes(dimensions);

@@ -21,7 +21,7 @@ struct StreamState {
 };
 
 void let_streams_settle(std::vector<StreamState>& states, const std::stop_token& stop) {
-  constexpr int kPolls = 100;
+  constexpr int kPolls = 150;
   constexpr std::chrono::milliseconds kPollNap(10);
   for (int polls = 0; polls < kPolls; ++polls) {
     for (StreamState& state : states) {
