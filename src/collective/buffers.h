@@ -3,7 +3,9 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
+#include "base/topology.h"
 #include "device/dimensions.h"
 #include "device/operands.h"
 
@@ -11,22 +13,28 @@ namespace moebius {
 
 struct CollectiveBuffers {
   // With a null `base` only the sizes mean anything.
-  CollectiveBuffers(const Dimensions& dimensions, std::byte* base);
+  CollectiveBuffers(const Dimensions& dimensions, const Topology& topology, std::byte* base);
 
   int one_swap_rows;  // up to this many, an all-reduce sends every row to every rank
-  int logit_rows;     // for each owner, in one swap
+  int logit_rows;     // for each owner, in one round
 
-  // Rows of activations, or of logits.
-  Bf16* leaving;
-  Bf16* arriving;
+  std::span<std::byte> whole;    // rows of all ranks, or logits
+  std::span<std::byte> inbox;    // what comes over links
+  std::span<std::byte> relayed;  // what this rank holds on behalf of its node
+  std::span<std::byte> spare;    // as large
 
   // Of all ranks' rows under EP.
   std::int32_t* tokens;
   std::int32_t* experts;
   float* weights;
 
-  TableWrite* chosen;       // [rank][max_samples]
-  std::int32_t* greetings;  // [rank]
+  // A dispatch leaves these for its combine: see collective/parcels.h.
+  std::int32_t* slots;
+  std::int32_t* holders;
+  std::int32_t* returns;
+  std::int32_t* slot_counts;  // [sent, received][node]
+
+  TableWrite* chosen;  // [rank][max_samples]
 
   std::size_t bytes;  // a multiple of 1,024
 };

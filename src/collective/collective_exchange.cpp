@@ -1,32 +1,39 @@
 #include "collective/collective_exchange.h"
 
 #include <algorithm>
-#include <numeric>
+#include <array>
 #include <utility>
 
 #include "base/error.h"
 #include "collective/buffers.h"
+#include "collective/patterns.h"
 
 namespace moebius {
 namespace {
 
 class CollectiveExchange final : public Exchange {
  public:
-  CollectiveExchange(int rank, const Dimensions& dimensions, std::byte* buffers, std::unique_ptr<Packer> packer,
-                     std::unique_ptr<Links> links)
-      : rank_(rank),
-        ranks_(dimensions.ranks),
-        hidden_(dimensions.hidden),
+  CollectiveExchange(Device& device, const Seat& seat, const Dimensions& dimensions, std::byte* buffers,
+                     std::unique_ptr<Packer> packer, std::unique_ptr<Links> links)
+      : device_(device),
+        rank_(seat.rank),
+        topology_(seat.topology),
         dimensions_(dimensions),
-        buffers_(dimensions, buffers),
+        buffers_(dimensions, topology_, buffers),
         packer_(std::move(packer)),
-        links_(std::move(links)) {}
+        courier_(seat, buffers_.inbox, *packer_, std::move(links)),
+        patterns_(seat, dimensions.hidden, buffers_, *packer_, courier_),
+        node_(courier_.node()),
+        rail_(courier_.rail()) {}
 
-  Links* links() override { return links_.get(); }
+  Links* links() override { return &courier_; }
 
+  // Only the greetings' arrival matters.
   void barrier() override {
-    add_gather(buffers_.greetings + rank_, each(1), 1, buffers_.greetings);
-    swap();
+    for (const Circle& circle : {rail_, node_}) {
+      courier_.pass(circle, buffers_.spare, [](int /*from*/, int /*to*/) { return Packet{.bytes = 4}; });
+    }
+    courier_.settle();
   }
 
   // All shares of a token are zero but one, so their sum is exact.
@@ -35,81 +42,94 @@ class CollectiveExchange final : public Exchange {
     const AddNorm step{.hidden = hidden, .scale = embedding.scale, .norm = norm};
     if (!rows) {
       check_tp_rows(hidden.rows);
-      packer_->look_up(embedding, hidden.rows, buffers_.leaving);
-      packer_->add_norm(step, send_to_all(hidden.rows), /*replaces=*/true);
+      packer_->look_up(embedding, hidden.rows, courier_.claim<Bf16>(buffers_.whole));
+      packer_->add_norm(step, patterns_.sum_for_all(hidden.rows), /*replaces=*/true);
       return;
     }
-    check_ep_rows(*rows, hidden.rows);
-    add_gather(embedding.tokens, *rows, 1, buffers_.tokens);
-    swap();
-    Embedding joined = embedding;
-    joined.tokens = buffers_.tokens;
-    packer_->look_up(joined, first_of(*rows, ranks_), buffers_.leaving);
-    packer_->add_norm(step, send_to_owners(*rows), /*replaces=*/true);
+    const JoinedRows joined = checked_ep_rows(*rows, hidden.rows);
+    patterns_.join(embedding.tokens, joined, sizeof(std::int32_t), joined.firsts_by_rail, buffers_.tokens);
+    Embedding of_all = embedding;
+    of_all.tokens = buffers_.tokens;
+    packer_->look_up(of_all, joined.total, courier_.claim<Bf16>(buffers_.whole));
+    packer_->add_norm(step, patterns_.sum_for_owners(joined, patterns_.every_row(joined)), /*replaces=*/true);
   }
 
   void reduce_add_norm(const AddNorm& step) override {
     check_tp_rows(step.hidden.rows);
-    packer_->sum_terms(step.branch, step.hidden.rows, buffers_.leaving);
-    packer_->add_norm(step, send_to_all(step.hidden.rows), /*replaces=*/false);
+    packer_->sum_terms(step.branch, std::array{RowRun{{0, step.hidden.rows}, courier_.claim<Bf16>(buffers_.whole)}});
+    packer_->add_norm(step, patterns_.sum_for_all(step.hidden.rows), /*replaces=*/false);
   }
 
-  // Only the device knows the routing, so every token goes to every rank.
   Routed dispatch(const Routed& routed, const RowCounts& rows) override {
-    check_ep_rows(rows, routed.rows);
-    const int choices = dimensions_.experts_per_token;
-    const int all_rows = first_of(rows, ranks_);
-    add_gather(routed.inputs, rows, routed.input_width(hidden_), buffers_.arriving);
-    add_gather(routed.experts, rows, choices, buffers_.experts);
-    add_gather(routed.weights, rows, choices, buffers_.weights);
-    swap();
-    packer_->keep_own_experts(buffers_.experts, all_rows * choices);
-    return {.inputs = buffers_.arriving,
-            .experts = buffers_.experts,
-            .weights = buffers_.weights,
-            .rows = all_rows,
-            .fp8 = routed.fp8};
+    const JoinedRows joined = checked_ep_rows(rows, routed.rows);
+    const ParcelShape shape{.width = routed.input_width(dimensions_.hidden), .choices = dimensions_.experts_per_token};
+    // A rail's parcels lie as far apart as if they were full, so the node's other ranks need not know their sizes.
+    std::array<std::size_t, kMaxRanks> offsets{};
+    std::array<std::size_t, kMaxRanks> rail_bytes{};
+    for (int rank = 0; rank < topology_.ranks; ++rank) {
+      offsets[rank] = rail_bytes[rank % node_.size];
+      rail_bytes[rank % node_.size] += shape.bytes(rows[rank], rows[rank]);
+    }
+
+    send_parcels(routed, shape, joined, offsets);
+    const Packets rails =
+        courier_.pass(node_, buffers_.relayed, [&](int from, int /*to*/) { return Packet{.bytes = rail_bytes[from]}; });
+    Arrival arrival{.topology = topology_,
+                    .shape = shape,
+                    .rank = rank_,
+                    .inputs = courier_.claim<Bf16>(buffers_.whole),
+                    .experts = buffers_.experts,
+                    .weights = buffers_.weights,
+                    .relayed_rows = joined.rail_rows[node_.own],
+                    .holders = buffers_.holders,
+                    .returns = buffers_.returns};
+    for (int rank = 0; rank < topology_.ranks; ++rank) {
+      const int rail = rank % node_.size;
+      arrival.senders[rank] = {.parcel = rails[rail] + offsets[rank],
+                               .rows = {joined.firsts[rank], rows[rank]},
+                               .first_relayed = rail == node_.own ? joined.firsts_in_rail[rank] : -1};
+    }
+    packer_->unpack_parcels(arrival);
+    return {arrival.inputs, arrival.experts, arrival.weights, joined.total, routed.fp8};
   }
 
   void combine_add_norm(const AddNorm& step, const RowCounts& rows) override {
-    check_ep_rows(rows, step.hidden.rows);
-    packer_->sum_terms(step.branch, first_of(rows, ranks_), buffers_.leaving);
-    packer_->add_norm(step, send_to_owners(rows), /*replaces=*/false);
+    const JoinedRows joined = checked_ep_rows(rows, step.hidden.rows);
+    Bf16* sums = courier_.claim<Bf16>(buffers_.whole);
+    std::array<RowRun, kMaxRanks> runs;
+    for (int rank = 0; rank < topology_.ranks; ++rank) {
+      runs[rank] = {.rows = {joined.firsts[rank], rows[rank]},
+                    .sums = sums + (std::ptrdiff_t{dimensions_.hidden} * joined.firsts_by_rail[rank])};
+    }
+    packer_->sum_terms(step.branch, std::span(runs).first(topology_.ranks));
+    packer_->add_norm(step, patterns_.sum_for_owners(joined, route_), /*replaces=*/false);
   }
 
   void gather_rows(const Bf16* inputs, const RowCounts& rows, Bf16* joined) override {
-    add_gather(inputs, rows, hidden_, joined);
-    swap();
+    const JoinedRows all(rows, topology_);
+    patterns_.join(inputs, all, dimensions_.hidden * sizeof(Bf16), all.firsts, joined);
   }
 
   void scatter_logits(const float* shard, const Owner* owners, int rows, const RowCounts& most,
                       float* logits) override {
-    auto* leaving = reinterpret_cast<float*>(buffers_.leaving);
-    auto* arriving = reinterpret_cast<float*>(buffers_.arriving);
-    const std::size_t columns = dimensions_.vocabulary_shard;
+    LogitMove move{
+        .topology = topology_, .rank = rank_, .columns = dimensions_.vocabulary_shard, .owners = owners, .rows = rows};
     const int quota = buffers_.logit_rows;
-    for (int first = 0; first < *std::max_element(most.begin(), most.begin() + ranks_); first += quota) {
-      const LogitRound round{.owners = owners, .rows = rows, .indices = {first, quota}};
-      const auto bytes_for = [&](int owner) {
-        return std::clamp(most[owner] - first, 0, quota) * columns * sizeof(float);
-      };
-      packer_->pack_logits(round, shard, leaving);
-      for (int peer = 0; peer < ranks_; ++peer) {
-        swap_.send(peer, leaving + (columns * quota * peer), bytes_for(peer));
-        swap_.receive(peer, arriving + (columns * quota * peer), bytes_for(rank_));
-      }
-      swap();
-      packer_->unpack_logits(round, arriving, logits);
+    for (int first = 0; first < *std::max_element(most.begin(), most.begin() + topology_.ranks); first += quota) {
+      move.indices = {first, quota};
+      scatter_round(move, shard, most, logits);
     }
   }
 
   void share_tokens(const SampleBatch& samples, TokenId* last_tokens) override {
-    const int most = dimensions_.max_samples;
-    TableWrite* own = buffers_.chosen + (std::ptrdiff_t{most} * rank_);
+    RowCounts each{};
+    each.fill(dimensions_.max_samples);
+    const JoinedRows all(each, topology_);
+    TableWrite* own = buffers_.chosen + all.firsts[rank_];
     packer_->pack_tokens(samples, own);
-    add_gather(own, each(most), 1, buffers_.chosen);
-    swap();
-    packer_->unpack_tokens(buffers_.chosen, most * ranks_, last_tokens);
+    patterns_.join(own, all, sizeof(TableWrite), all.firsts, buffers_.chosen);
+    packer_->unpack_tokens(buffers_.chosen, all.total, last_tokens);
+    courier_.settle();
   }
 
   void transpose_blocks(std::byte* /*blocks*/, int /*groups*/, std::size_t /*block_bytes*/) override {
@@ -122,81 +142,118 @@ class CollectiveExchange final : public Exchange {
   }
 
  private:
-  static RowCounts each(int rows) {
-    RowCounts counts{};
-    counts.fill(rows);
-    return counts;
-  }
-
-  static int first_of(const RowCounts& rows, int rank) { return std::accumulate(rows.begin(), rows.begin() + rank, 0); }
-
   void check_tp_rows(int rows) const { check(rows <= dimensions_.max_tp_rows, "the step's rows fit the buffers"); }
 
-  void check_ep_rows(const RowCounts& rows, int own) const {
-    check(own == rows[rank_] && *std::max_element(rows.begin(), rows.begin() + ranks_) <= dimensions_.max_ep_rows,
+  [[nodiscard]] JoinedRows checked_ep_rows(const RowCounts& rows, int own) const {
+    check(own == rows[rank_] &&
+              *std::max_element(rows.begin(), rows.begin() + topology_.ranks) <= dimensions_.max_ep_rows,
           "the rank's rows are as announced, and every rank's fit the buffers");
+    return {rows, topology_};
   }
 
-  void swap() {
-    links_->run(swap_);
-    swap_.clear();
-  }
-
-  // Adds an all-gather to the next swap. `own` may already lie at its place in `joined`.
-  template <typename T>
-  void add_gather(const T* own, const RowCounts& rows, std::size_t columns, T* joined) {
-    for (int peer = 0; peer < ranks_; ++peer) {
-      if (T* place = joined + (first_of(rows, peer) * columns); peer != rank_ || place != own) {
-        swap_.send(peer, own, rows[rank_] * columns * sizeof(T));
-        swap_.receive(peer, place, rows[peer] * columns * sizeof(T));
-      }
+  // Leaves this rail's parcels for this node in `relayed`, each at its sender's offset.
+  void send_parcels(const Routed& routed, const ParcelShape& shape, const JoinedRows& rows,
+                    std::span<const std::size_t> offsets) {
+    std::byte* relayed = courier_.claim(buffers_.relayed);
+    std::byte* leaving = courier_.claim(buffers_.spare);
+    const std::size_t full_bytes = shape.bytes(routed.rows, routed.rows);
+    Departure departure{.topology = topology_,
+                        .shape = shape,
+                        .routed = routed,
+                        .slots = buffers_.slots,
+                        .slot_counts = buffers_.slot_counts};
+    for (int node = 0; node < rail_.size; ++node) {
+      departure.parcels[node] = node == rail_.own ? relayed + offsets[rank_] : leaving + (node * full_bytes);
     }
+    packer_->pack_parcels(departure);
+
+    route_ = patterns_.every_row(rows);
+    route_.holders = buffers_.holders;
+    route_.returns = buffers_.returns;
+    route_.slots = buffers_.slots;
+    // Only the device knows the routing, and a graph cannot wait to be told. Its parcels travel as if full.
+    if (rail_.size > 1 && !courier_.is_captured()) {
+      count_slots();
+    }
+    courier_.pass(rail_, buffers_.spare, [&](int from, int to) {
+      const int sender = patterns_.rank_at(from, node_.own);
+      return Packet{
+          .offset = to * full_bytes,
+          .bytes = shape.bytes(rows.counts[sender], from == rail_.own ? route_.sent[to] : route_.received[from]),
+          .landing = relayed + offsets[sender]};
+    });
   }
 
-  // `leaving` has terms for all ranks' rows. Returns every rank's terms for this one's.
-  Shares send_to_owners(const RowCounts& rows) {
-    const std::size_t own = rows[rank_] * hidden_;
-    for (int peer = 0; peer < ranks_; ++peer) {
-      swap_.send(peer, buffers_.leaving + (first_of(rows, peer) * hidden_), rows[peer] * hidden_ * sizeof(Bf16));
-      swap_.receive(peer, buffers_.arriving + (peer * own), own * sizeof(Bf16));
-    }
-    swap();
-    return {.terms = buffers_.arriving, .count = ranks_, .rows = rows[rank_]};
+  void count_slots() {
+    constexpr std::size_t kBytes = sizeof(std::int32_t);
+    const std::span on_device = std::as_writable_bytes(std::span(buffers_.slot_counts, std::size_t{2} * rail_.size));
+    courier_.pass(rail_, on_device, [&](int from, int to) {
+      return Packet{.offset = to * kBytes, .bytes = kBytes, .landing = &on_device[(rail_.size + from) * kBytes]};
+    });
+    // A copy to pageable memory waits within the driver, where no failure could end the wait.
+    device_.wait();
+    std::array<std::int32_t, std::size_t{2} * kMaxRanks> counts{};
+    device_.download(counts.data(), on_device.data(), on_device.size());
+    device_.wait();
+    std::copy_n(counts.begin(), rail_.size, route_.sent.begin());
+    std::copy_n(counts.begin() + rail_.size, rail_.size, route_.received.begin());
   }
 
-  // `leaving` has terms for the rows that all ranks have. Returns shares that add up to every rank's.
-  Shares send_to_all(int rows) {
-    if (rows <= buffers_.one_swap_rows) {
-      add_gather(buffers_.leaving, each(rows), hidden_, buffers_.arriving);
-      swap();
-      return {.terms = buffers_.arriving, .count = ranks_, .rows = rows};
+  void scatter_round(LogitMove move, const float* shard, const RowCounts& most, float* logits) {
+    const std::size_t piece_bytes = move.columns * sizeof(float);
+    const int quota = move.indices.count;
+    const auto rows_of = [&](int owner) { return std::clamp(most[owner] - move.indices.first, 0, quota); };
+    const auto run = [&](LogitMove::Stage stage, void* target) {
+      move.stage = stage;
+      move.target = static_cast<float*>(target);
+      packer_->move_logits(move);
+    };
+    const auto pass = [&](const Circle& circle, const auto& packet) {
+      std::ranges::transform(courier_.pass(circle, buffers_.whole, packet), move.sources.begin(),
+                             [](const std::byte* pieces) { return reinterpret_cast<const float*>(pieces); });
+    };
+
+    std::byte* packed = courier_.claim(buffers_.whole);
+    move.sources = {shard};
+    if (rail_.size > 1) {
+      const std::size_t by_node = piece_bytes * quota * topology_.ranks;
+      run(LogitMove::Stage::kByNode, packed + by_node);
+      pass(rail_, [&](int /*from*/, int to) {
+        int rows = 0;
+        for (int member = 0; member < node_.size; ++member) {
+          rows += rows_of(patterns_.rank_at(to, member));
+        }
+        return Packet{.offset = by_node + (piece_bytes * quota * node_.size * to),
+                      .bytes = piece_bytes * std::min(rows, move.rows)};
+      });
     }
-    RowCounts slices{};
-    for (int rank = 0; rank < ranks_; ++rank) {
-      slices[rank] = (rows + rank) / ranks_;
-    }
-    Bf16* own = buffers_.leaving + (first_of(slices, rank_) * hidden_);
-    packer_->sum_shares(send_to_owners(slices), own);
-    add_gather(own, slices, hidden_, buffers_.leaving);
-    swap();
-    return {.terms = buffers_.leaving, .count = 1, .rows = rows};
+    run(LogitMove::Stage::kByOwner, packed);
+    pass(node_, [&](int /*from*/, int to) {
+      return Packet{.offset = piece_bytes * rail_.size * quota * to,
+                    .bytes = piece_bytes * rail_.size * rows_of(patterns_.rank_at(rail_.own, to))};
+    });
+    run(LogitMove::Stage::kWhole, logits);
   }
 
+  Device& device_;
   int rank_;
-  int ranks_;
-  std::size_t hidden_;
+  Topology topology_;
   Dimensions dimensions_;
   CollectiveBuffers buffers_;
   std::unique_ptr<Packer> packer_;
-  std::unique_ptr<Links> links_;
-  Swap swap_;
+  Courier courier_;
+  Patterns patterns_;
+  Circle node_;
+  Circle rail_;
+  ReturnRoute route_;  // of the last dispatch
 };
 
 }  // namespace
 
-std::unique_ptr<Exchange> make_collective_exchange(int rank, const Dimensions& dimensions, std::byte* buffers,
-                                                   std::unique_ptr<Packer> packer, std::unique_ptr<Links> links) {
-  return std::make_unique<CollectiveExchange>(rank, dimensions, buffers, std::move(packer), std::move(links));
+std::unique_ptr<Exchange> make_collective_exchange(Device& device, const Seat& seat, const Dimensions& dimensions,
+                                                   std::byte* buffers, std::unique_ptr<Packer> packer,
+                                                   std::unique_ptr<Links> links) {
+  return std::make_unique<CollectiveExchange>(device, seat, dimensions, buffers, std::move(packer), std::move(links));
 }
 
 }  // namespace moebius

@@ -1,21 +1,25 @@
-// The collective transport, for every back end: an exchange packs, swaps over links, and unpacks.
+// The collective transport, for every back end: an exchange packs, passes packets, and unpacks.
 //
-// No rank touches another's memory. The size of every buffer follows from the step's shape alone, so a graph can hold
-// it. The links only carry bytes, and sums are taken here, so all ranks get the same bits whatever is underneath.
+// It has two levels. Ranks pass packets within their node, and across the network only along their rail, which is the
+// ranks that have the same place in each node. A rank relays for its node what comes along its rail, so nothing crosses
+// to a node twice. Links only carry bytes, and sums are taken here, so all ranks get the same bits whatever is
+// underneath.
 #pragma once
 
 #include <cstddef>
 #include <memory>
 
+#include "collective/courier.h"
 #include "collective/packer.h"
+#include "device/device.h"
 #include "device/dimensions.h"
-#include "device/exchange.h"
 #include "network/links.h"
 
 namespace moebius {
 
-// `buffers` is CollectiveBuffers::bytes of the rank's arena.
-std::unique_ptr<Exchange> make_collective_exchange(int rank, const Dimensions& dimensions, std::byte* buffers,
-                                                   std::unique_ptr<Packer> packer, std::unique_ptr<Links> links);
+// `buffers` is CollectiveBuffers::bytes of the device's arena. The device may still be under construction.
+std::unique_ptr<Exchange> make_collective_exchange(Device& device, const Seat& seat, const Dimensions& dimensions,
+                                                   std::byte* buffers, std::unique_ptr<Packer> packer,
+                                                   std::unique_ptr<Links> links);
 
 }  // namespace moebius

@@ -1,52 +1,66 @@
-// What a back end does in a rank's own memory before and after a swap. Like Ops, these run in the order called and
-// accept zero rows.
+// What a back end does before and after ranks pass data. Like Ops, these run in the order called and accept zero rows.
+// They write only the rank's own memory, but may read that of the other ranks of its process.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
+#include "collective/logit_move.h"
+#include "collective/parcels.h"
 #include "device/operands.h"
 
 namespace moebius {
 
-// Several ranks' terms of the same rows, as [count][rows][hidden]. They are summed in that order, in FP32.
+// Several ranks' terms of the same rows. They are summed in that order, in FP32.
 struct Shares {
-  const Bf16* terms = nullptr;
+  std::array<const Bf16*, kMaxRanks> terms{};  // [count], each [rows][hidden] unless one of the last two is given
   int count = 1;
   int rows = 0;
-};
+  const std::int32_t* places = nullptr;  // [count][rows]: where a share has a row, or negative if it has none
+  int slice_rows = 0;                    // share i has only the i-th slice of this many rows
 
-// The rows of logits whose index at their owner is among `indices`. They travel as [rank][indices.count] rows of
-// vocabulary_shard columns.
-struct LogitRound {
-  const Owner* owners = nullptr;  // [rows]
-  int rows = 0;
-  Range indices;
-
-  // Negative for a row of another round, or of padding.
-  [[nodiscard]] constexpr int place_of(const Owner& owner) const {
-    return owner.rank >= 0 && owner.index < indices.end() ? owner.index - indices.first : -1;
+  // Null if it is absent.
+  [[nodiscard]] constexpr const Bf16* term(int share, int row, int hidden) const {
+    const int place = places != nullptr ? places[(share * rows) + row] : row - (share * slice_rows);
+    const bool is_absent = place < 0 || (slice_rows > 0 && place >= slice_rows);
+    return is_absent ? nullptr : terms[share] + (std::ptrdiff_t{place} * hidden);
   }
 };
 
+// Where the sums of some rows of a branch go.
+struct RowRun {
+  Range rows;
+  Bf16* sums = nullptr;
+};
+
+// All three are multiples of four bytes.
+struct ByteCopy {
+  const std::byte* source = nullptr;
+  std::byte* target = nullptr;
+  std::size_t bytes = 0;
+};
+
+// No span is longer than kMaxRanks.
 class Packer {
  public:
   virtual ~Packer() = default;
 
-  virtual void sum_terms(const Branch& branch, int rows, Bf16* sums) = 0;
+  virtual void copy(std::span<const ByteCopy> copies) = 0;
+
+  virtual void sum_terms(const Branch& branch, std::span<const RowRun> runs) = 0;
   // Without the embedding's scale. A token of another rank's shard gives zeros.
   virtual void look_up(const Embedding& embedding, int rows, Bf16* values) = 0;
-  virtual void sum_shares(const Shares& shares, Bf16* sums) = 0;
+  // With `targets`, each row goes to that row of `sums`, or nowhere if it is negative.
+  virtual void sum_shares(const Shares& shares, Bf16* sums, const std::int32_t* targets) = 0;
   // Ops::add_norm with the shares for a branch. If it `replaces`, the residual is not read, and counts as zero.
   virtual void add_norm(const AddNorm& step, const Shares& shares, bool replaces) = 0;
 
-  // Turns this rank's experts into their local indices, and all others into -1.
-  virtual void keep_own_experts(std::int32_t* experts, int count) = 0;
+  virtual void pack_parcels(const Departure& departure) = 0;
+  virtual void unpack_parcels(const Arrival& arrival) = 0;
 
-  // From this rank's columns of all rows, to a place for each owner; and from a place for each rank, to this rank's
-  // rows.
-  virtual void pack_logits(const LogitRound& round, const float* shard, float* packed) = 0;
-  virtual void unpack_logits(const LogitRound& round, const float* packed, float* logits) = 0;
+  virtual void move_logits(const LogitMove& move) = 0;
 
   // Makes max_samples writes of a token to a slot, with a negative index for those that are not to be made.
   virtual void pack_tokens(const SampleBatch& samples, TableWrite* writes) = 0;

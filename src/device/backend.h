@@ -41,6 +41,8 @@ struct BackendOptions {
   Transport transport = Transport::kAuto;
   // With one, its processes share the ranks equally, and all make their back ends at once. It outlives the back end.
   Network* network = nullptr;
+  // For tests, with links and no network: the ranks exchange as if they were placed so.
+  std::optional<Topology> pretended;
 };
 
 // Throws an Error with the remedy if one process cannot have so many.

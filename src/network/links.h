@@ -18,6 +18,9 @@ struct PeerBuffer {
 struct Swap {
   std::vector<PeerBuffer<const std::byte>> sends;
   std::vector<PeerBuffer<std::byte>> receives;
+  // Optional, on all ranks or none: the one place where each peer has its one send to this rank, as an address in this
+  // rank's arena. Ranks that share memory can then copy it from there.
+  const std::byte* origin = nullptr;
 
   void send(int to, const void* data, std::size_t bytes) {
     if (bytes > 0) {
@@ -46,6 +49,9 @@ class Links {
   // not in a graph.
   virtual void begin(const Swap& swap) = 0;
   virtual void end() = 0;
+
+  // Whether swaps are now being recorded in a graph, so that their sizes cannot depend on any data.
+  [[nodiscard]] virtual bool is_captured() const { return false; }
 
   virtual void run(const Swap& swap) {
     begin(swap);

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <memory>
 #include <set>
 #include <utility>
 #include <vector>
@@ -13,6 +14,7 @@
 #include "network/links.h"
 #include "runtime/host_array.h"
 #include "runtime/mover.h"
+#include "runtime/relays.h"
 
 namespace moebius {
 namespace {
@@ -54,7 +56,7 @@ struct Staging {
     }
     const std::size_t buffer_bytes = std::min(array_bytes / 4, kLargestBufferBytes);
     peer_bytes = round_up(std::max(buffer_bytes / sharding.ranks, largest_block_bytes), kLargestPieceBytes);
-    most_copies = 3 * (pieces + max_kv_sends(cache, sharding.ranks));
+    most_copies = (has_links ? 2 + Relays::kMostOnward : 3) * (pieces + max_kv_sends(cache, sharding.ranks));
 
     BumpAllocator allocator;
     for (std::size_t* buffer : {&leaving[0], &arriving[0], &arriving[1]}) {
@@ -89,6 +91,7 @@ struct Route {
   Range own;      // blocks that stay on the rank are not staged
   std::vector<Round> rounds;
   std::size_t blocks_sent = 0;
+  std::unique_ptr<Route> onward;  // within nodes, from targets to targets
 };
 
 class StagedMover final : public Mover {
@@ -96,6 +99,7 @@ class StagedMover final : public Mover {
   StagedMover(const RankContext& context, Backend& backend, bool double_buffered)
       : context_(context),
         ranks_(context.deployment.sharding.ranks),
+        topology_(backend.topology()),
         links_(context.device.exchange().links()),
         double_buffered_(double_buffered),
         staging_(context.deployment.model, context.deployment.sharding, context.deployment.capacity,
@@ -146,6 +150,23 @@ class StagedMover final : public Mover {
   // for_each_send(from, send) calls send(source block, target rank, target block) for each block of rank `from`.
   template <typename ForEachSend>
   Route plan_route(std::size_t block_bytes, const ForEachSend& for_each_send) {
+    Relays relays(topology_);
+    Route route = plan_leg(block_bytes, [&](int from, const auto& send) {
+      relays.thin_out(from, [&](const auto& visit) { for_each_send(from, visit); }, send);
+    });
+    if (relays.any()) {
+      route.onward = std::make_unique<Route>(plan_leg(block_bytes, [&](int relay, const auto& send) {
+        for (const BlockCopy& copy : relays.onward(relay)) {
+          send(copy.source, copy.rank, copy.target);
+        }
+      }));
+      route.blocks_sent += route.onward->blocks_sent;
+    }
+    return route;
+  }
+
+  template <typename ForEachSend>
+  Route plan_leg(std::size_t block_bytes, const ForEachSend& for_each_send) {
     const int rank = context_.rank;
     std::array<std::vector<int>, kMaxRanks> sources;  // [to]
     std::array<std::vector<int>, kMaxRanks> targets;  // [from]
@@ -218,6 +239,9 @@ class StagedMover final : public Mover {
     } else {
       send_over_links(route, sources, targets);
     }
+    if (route.onward) {
+      send_over_links(*route.onward, targets, targets);
+    }
   }
 
   void send_by_copies(const Route& route, const std::byte* sources, std::byte* targets) {
@@ -269,7 +293,7 @@ class StagedMover final : public Mover {
   }
 
   [[nodiscard]] Swap swap_of(const Route& route, int round) const {
-    Swap swap;
+    Swap swap{.origin = staged(staging_.leaving[round % 2] + (route.block_bytes * route.quota * context_.rank))};
     for (int peer = 0; peer < ranks_; ++peer) {
       const std::size_t place = route.block_bytes * route.quota * peer;
       swap.send(peer, staged(staging_.leaving[round % 2] + place), route.rounds[round].sent[peer] * route.block_bytes);
@@ -290,6 +314,7 @@ class StagedMover final : public Mover {
 
   RankContext context_;
   int ranks_;
+  Topology topology_;
   Links* links_;
   bool double_buffered_;
   Staging staging_;

@@ -100,6 +100,7 @@ class ProbedBackend final : public Backend {
   [[nodiscard]] int ranks() const override { return inner_->ranks(); }
   [[nodiscard]] bool has_graphs() const override { return true; }
   [[nodiscard]] bool uses_host_memory() const override { return inner_->uses_host_memory(); }
+  [[nodiscard]] Topology topology() const override { return inner_->topology(); }
   [[nodiscard]] bool has_links() const override { return inner_->has_links(); }
   Ceilings measure_ceilings() override { return inner_->measure_ceilings(); }
   LinkSurvey survey() override { return inner_->survey(); }

@@ -5,11 +5,13 @@
 #include <chrono>
 #include <random>
 #include <ranges>
+#include <set>
 #include <thread>
 
 #include "base/random.h"
 #include "rig.h"
 #include "support/backends.h"
+#include "support/counted_links.h"
 
 namespace moebius {
 namespace {
@@ -209,6 +211,53 @@ TEST_P(RuntimeSwitch, WritesMorePageAssignmentsThanItsStagingHolds) {
 }
 
 MOEBIUS_ON_EVERY_TRANSPORT(RuntimeSwitch);
+
+// A head of a page must cross to each node that needs it and does not have it. So must an expert's slice.
+std::size_t least_bytes_across_nodes(const Rig& rig, const Topology& topology, Layout to) {
+  const auto& [model, sharding, capacity, memory] = rig.deployment();
+  std::size_t bytes = 0;
+  for (int layer = 0; layer < model.layers; ++layer) {
+    for (const ExpertArray& array : expert_arrays(model, sharding, layer)) {
+      bytes += array.block_bytes * array.groups * topology.ranks * (topology.ranks - topology.node_ranks);
+    }
+    const CacheGroup& group = memory.cache.groups()[model.mixer_index(layer)];
+    for (int head = 0; head < group.heads; ++head) {
+      std::set<int> in_tp;
+      for (int rank = 0; rank < topology.ranks; ++rank) {
+        if (const Range heads = group.split.cached_heads_of(rank); head >= heads.first && head < heads.end()) {
+          in_tp.insert(topology.node_of(rank));
+        }
+      }
+      for (const PagePair& page : group.holds_states ? rig.states() : rig.pages()) {
+        const std::size_t is_there = in_tp.count(topology.node_of(page.owner));
+        bytes += group.block_bytes * ((to == Layout::kTp ? in_tp.size() : 1) - is_there);
+      }
+    }
+  }
+  return bytes;
+}
+
+TEST(RuntimeSwitchTraffic, ABlockCrossesOnceToEachNodeThatNeedsIt) {
+  for (const auto& [topology, model] : {std::pair{Topology{8, 4, 4}, tiny_model()},
+                                        {Topology{8, 2, 1}, tiny_model()},
+                                        {Topology{4, 2, 2}, sparse_model()},
+                                        {Topology{4, 2, 2}, delta_model()}}) {
+    LinkCounts counts;
+    Rig rig(make_counted_backend(topology, counts), {.model = model});
+    fill_cache(rig, model.layers);
+    for (const Layout to : {Layout::kEp, Layout::kTp}) {
+      SCOPED_TRACE(testing::Message() << topology.ranks << " ranks on " << topology.nodes() << " nodes to "
+                                      << name(to));
+      counts.take_across_nodes();
+      rig.switch_to(tp_layers_of(to, model.layers));
+      const std::size_t least = least_bytes_across_nodes(rig, topology, to);
+      EXPECT_GE(counts.across_nodes, least);
+      EXPECT_LE(counts.across_nodes, least + 1024);  // for the barriers
+      EXPECT_EQ(counts.within_processes, 0);
+      EXPECT_EQ(count_wrong_blocks(rig, tp_layers_of(to, model.layers)), 0);
+    }
+  }
+}
 
 }  // namespace
 }  // namespace moebius

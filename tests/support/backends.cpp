@@ -3,6 +3,7 @@
 #include <array>
 #include <atomic>
 #include <exception>
+#include <optional>
 #include <thread>
 #include <vector>
 
@@ -14,6 +15,23 @@
 #endif
 
 namespace moebius {
+namespace {
+
+// Between them, these have every way for two ranks to be apart.
+std::optional<Topology> pretend_nodes(int ranks) {
+  switch (ranks) {
+    case 2:
+      return Topology{.ranks = 2, .node_ranks = 2, .process_ranks = 1};
+    case 4:
+      return Topology{.ranks = 4, .node_ranks = 2, .process_ranks = 2};
+    case 8:
+      return Topology{.ranks = 8, .node_ranks = 4, .process_ranks = 2};
+    default:
+      return std::nullopt;
+  }
+}
+
+}  // namespace
 
 std::ostream& operator<<(std::ostream& out, BackendKind kind) {
   constexpr std::array kNames{"cpu", "cpu_collective", "cuda", "cuda_portable", "cuda_collective"};
@@ -33,7 +51,11 @@ void BackendTest::SetUp() {
 #endif
 }
 
-std::unique_ptr<Backend> BackendTest::make_backend(const BackendOptions& options) {
+std::unique_ptr<Backend> BackendTest::make_backend(const BackendOptions& asked) {
+  BackendOptions options = asked;
+  if (!options.pretended && (GetParam() == BackendKind::kCpuCollective || GetParam() == BackendKind::kCudaCollective)) {
+    options.pretended = pretend_nodes(options.ranks);
+  }
 #ifdef MOEBIUS_CUDA
   if (GetParam() == BackendKind::kCudaCollective && options.ranks > 1) {
     return make_cuda_backend(options, CudaKernels::kBest, host_links(options.ranks));
@@ -43,9 +65,7 @@ std::unique_ptr<Backend> BackendTest::make_backend(const BackendOptions& options
                              GetParam() == BackendKind::kCudaPortable ? CudaKernels::kPortable : CudaKernels::kBest);
   }
 #endif
-  BackendOptions chosen = options;
-  chosen.transport = GetParam() == BackendKind::kCpuCollective ? Transport::kCollective : options.transport;
-  return make_cpu_backend(chosen);
+  return make_cpu_backend(options);
 }
 
 void on_every_rank(Backend& backend, const std::function<void(int rank)>& body) {

@@ -23,7 +23,7 @@ class BackendTest : public testing::TestWithParam<BackendKind> {
   void SetUp() override;
 
   static bool on_cpu() { return GetParam() == BackendKind::kCpu || GetParam() == BackendKind::kCpuCollective; }
-  static std::unique_ptr<Backend> make_backend(const BackendOptions& options);
+  static std::unique_ptr<Backend> make_backend(const BackendOptions& asked);
 };
 
 // Runs `body(rank)` on one bound thread for each rank of a started back end. The first exception aborts the back end,
@@ -39,8 +39,9 @@ void on_every_rank(Backend& backend, const std::function<void(int rank)>& body);
                                            ::moebius::BackendKind::kCudaPortable),                      \
                            testing::PrintToStringParamName())
 
-// Adds Suite.Case/cpu_collective and Suite.Case/cuda_collective. The latter has neither graphs nor NCCL, which needs a
-// process or a card for each rank: tests/e2e/operation/test_nodes.py has those.
+// Adds Suite.Case/cpu_collective and Suite.Case/cuda_collective, in which four or eight ranks pretend to be on two
+// nodes. The latter has neither graphs nor NCCL, which needs a process or a card for each rank:
+// tests/e2e/operation/test_nodes.py has those.
 #define MOEBIUS_ON_EVERY_TRANSPORT(Suite)                                                                        \
   INSTANTIATE_TEST_SUITE_P(, Suite,                                                                              \
                            testing::Values(::moebius::BackendKind::kCpu, ::moebius::BackendKind::kCpuCollective, \

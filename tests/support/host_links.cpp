@@ -14,8 +14,8 @@
 namespace moebius {
 namespace {
 
-struct MpiTransport {
-  explicit MpiTransport(int ranks) : ranks(ranks) {}
+struct Mailboxes {
+  explicit Mailboxes(int ranks) : ranks(ranks) {}
 
   int ranks;
   std::atomic<std::int64_t> arrivals = 0;
@@ -24,19 +24,20 @@ struct MpiTransport {
 
 class HostLinks final : public Links {
  public:
-  HostLinks(Device& device, int rank, std::shared_ptr<MpiTransport> transport)
-      : device_(device), rank_(rank), transport_(std::move(transport)) {}
+  HostLinks(Device& device, int rank, std::shared_ptr<Mailboxes> mail)
+      : device_(device), rank_(rank), mail_(std::move(mail)) {}
 
   void begin(const Swap& swap) override { swap_ = swap; }
 
   void end() override {
+    device_.wait();  // or a copy could hold the card's engine while it waits for a peer that needs that too
     for (const auto& [peer, data, bytes] : swap_.sends) {
-      device_.download(transport_->boxes.at(peer)[rank_].emplace_back(bytes).data(), data, bytes);
+      device_.download(mail_->boxes.at(peer)[rank_].emplace_back(bytes).data(), data, bytes);
     }
     device_.wait();
     barrier();
     for (const auto& [peer, data, bytes] : swap_.receives) {
-      auto& box = transport_->boxes[rank_].at(peer);
+      auto& box = mail_->boxes[rank_].at(peer);
       check(!box.empty() && box.front().size() == bytes, "a rank receives what its peers send it");
       device_.upload(data, box.front().data(), bytes);
       device_.wait();
@@ -47,9 +48,9 @@ class HostLinks final : public Links {
 
  private:
   void barrier() {
-    arrivals_due_ += transport_->ranks;
-    ++transport_->arrivals;
-    while (transport_->arrivals < arrivals_due_) {
+    arrivals_due_ += mail_->ranks;
+    ++mail_->arrivals;
+    while (mail_->arrivals < arrivals_due_) {
       device_.wait();  // throws once the back end is aborted
       std::this_thread::yield();
     }
@@ -57,7 +58,7 @@ class HostLinks final : public Links {
 
   Device& device_;
   int rank_;
-  std::shared_ptr<MpiTransport> transport_;
+  std::shared_ptr<Mailboxes> mail_;
   Swap swap_;
   std::int64_t arrivals_due_ = 0;
 };
@@ -65,8 +66,8 @@ class HostLinks final : public Links {
 }  // namespace
 
 std::function<std::unique_ptr<Links>(Device&, int rank)> host_links(int ranks) {
-  return [transport = std::make_shared<MpiTransport>(ranks)](Device& device, int rank) -> std::unique_ptr<Links> {
-    return std::make_unique<HostLinks>(device, rank, transport);
+  return [mail = std::make_shared<Mailboxes>(ranks)](Device& device, int rank) -> std::unique_ptr<Links> {
+    return std::make_unique<HostLinks>(device, rank, mail);
   };
 }
 

@@ -19,6 +19,8 @@ class Arenas {
     return mapping_.subspan((rank - first_rank_) * stride_bytes_, arena_bytes_);
   }
 
+  [[nodiscard]] std::ptrdiff_t stride_bytes() const { return static_cast<std::ptrdiff_t>(stride_bytes_); }
+
   // Zeroes a range of every arena, by giving its pages back to the system.
   void clear(std::size_t start, std::size_t end) const;
 

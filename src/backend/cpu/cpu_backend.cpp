@@ -4,6 +4,7 @@
 #include <chrono>
 #include <format>
 #include <new>
+#include <utility>
 #include <vector>
 
 #include "backend/cpu/ceilings.h"
@@ -47,18 +48,19 @@ class PassedEvent final : public Event {
 class CpuDevice final : public Device {
  public:
   // Without links, its transport is the direct one.
-  CpuDevice(int index, const Dimensions& dimensions, int threads, const Arenas& arenas, RankBarrier& rank_barrier,
+  CpuDevice(Seat seat, const Dimensions& dimensions, int threads, const Arenas& arenas, RankBarrier& rank_barrier,
             std::unique_ptr<Links> links)
       : arenas_(arenas),
         rank_barrier_(rank_barrier),
-        rank_{.index = index,
+        rank_{.index = seat.rank,
               .dimensions = dimensions,
-              .workspace = Workspace(dimensions, threads, BumpAllocator(arenas.of(index).data())),
-              .thread_pool = ThreadPool(threads, rank_barrier.pulse(index))},
+              .workspace = Workspace(dimensions, threads, BumpAllocator(arenas.of(seat.rank).data())),
+              .thread_pool = ThreadPool(threads, rank_barrier.pulse(seat.rank))},
         ops_(rank_) {
     if (links) {
-      std::byte* buffers = &arenas.of(index)[own_workspace_bytes(dimensions, threads)];
-      exchange_ = make_collective_exchange(index, dimensions, buffers, make_packer(rank_), std::move(links));
+      std::byte* buffers = &arenas.of(seat.rank)[own_workspace_bytes(dimensions, threads)];
+      seat.meet = [this] { rank_barrier_.barrier(rank_.index); };
+      exchange_ = make_collective_exchange(*this, seat, dimensions, buffers, make_packer(rank_), std::move(links));
     } else {
       exchange_ = std::make_unique<CpuExchange>(rank_, arenas, rank_barrier);
     }
@@ -94,10 +96,14 @@ class CpuDevice final : public Device {
 
 class CpuBackend final : public Backend {
  public:
-  CpuBackend(const BackendOptions& options, int ranks, int cores)
+  CpuBackend(const BackendOptions& options, int ranks, int cores, WrapLinks wrap_links)
       : rank_barrier_(ranks, options.peer_deadline.value_or(kCpuPeerDeadline), /*spins=*/ranks <= cores),
         network_(options.network),
-        has_links_(network_ != nullptr || (options.transport == Transport::kCollective && ranks > 1)),
+        has_links_(network_ != nullptr || options.pretended ||
+                   (options.transport == Transport::kCollective && ranks > 1)),
+        shares_memory_(options.transport != Transport::kCollective),
+        topology_(options.pretended.value_or(Topology{ranks, ranks, network_ == nullptr ? ranks : 1})),
+        wrap_links_(std::move(wrap_links)),
         ranks_(ranks),
         threads_(std::max(1, cores / ranks)),
         cores_(cores),
@@ -121,6 +127,7 @@ class CpuBackend final : public Backend {
                        has_links_ ? ", exchanging through collectives" : "");
   }
   [[nodiscard]] int ranks() const override { return ranks_; }
+  [[nodiscard]] Topology topology() const override { return topology_; }
   [[nodiscard]] bool has_graphs() const override { return false; }
   [[nodiscard]] bool uses_host_memory() const override { return true; }
   Ceilings measure_ceilings() override { return cpu::measure_ceilings(std::min(cores_, ranks_ * threads_)); }
@@ -133,7 +140,8 @@ class CpuBackend final : public Backend {
   [[nodiscard]] Network* network() const override { return network_; }
 
   [[nodiscard]] std::size_t workspace_bytes(const Dimensions& dimensions) const override {
-    return own_workspace_bytes(dimensions, threads_) + (has_links_ ? CollectiveBuffers(dimensions, nullptr).bytes : 0);
+    return own_workspace_bytes(dimensions, threads_) +
+           (has_links_ ? CollectiveBuffers(dimensions, topology_, nullptr).bytes : 0);
   }
 
   void start(const Dimensions& dimensions, std::span<const std::size_t> part_ends) override {
@@ -143,8 +151,11 @@ class CpuBackend final : public Backend {
     part_ends_.assign(part_ends.begin(), part_ends.end());
     arenas_ = std::make_unique<Arenas>(local_ranks(), part_ends.back());
     for (int rank = local_ranks().first; rank < local_ranks().end(); ++rank) {
+      const Seat seat{
+          .rank = rank, .topology = topology_, .stride_bytes = shares_memory_ ? arenas_->stride_bytes() : 0};
+      std::unique_ptr<Links> links = wrap_links_ ? wrap_links_(make_links(rank), rank) : make_links(rank);
       devices_.push_back(
-          std::make_unique<CpuDevice>(rank, dimensions, threads_, *arenas_, rank_barrier_, make_links(rank)));
+          std::make_unique<CpuDevice>(seat, dimensions, threads_, *arenas_, rank_barrier_, std::move(links)));
     }
   }
 
@@ -183,6 +194,9 @@ class CpuBackend final : public Backend {
   RankBarrier rank_barrier_;
   Network* network_;
   bool has_links_;
+  bool shares_memory_;  // within a process
+  Topology topology_;
+  WrapLinks wrap_links_;
   OpenSwaps swaps_;
   int ranks_;
   int threads_;  // on each rank
@@ -198,13 +212,13 @@ class CpuBackend final : public Backend {
 
 namespace moebius {
 
-std::unique_ptr<Backend> make_cpu_backend(const BackendOptions& options) {
+std::unique_ptr<Backend> make_cpu_backend(const BackendOptions& options, WrapLinks wrap_links) {
   const int asked = options.network == nullptr ? options.ranks : options.network->size();
   const int ranks = asked == 0 ? cpu::kDefaultRanks : asked;
-  if (options.network == nullptr) {
+  if (options.network == nullptr && !options.pretended) {
     require_local_ranks(ranks);
   }
-  return std::make_unique<cpu::CpuBackend>(options, ranks, cpu::usable_cores());
+  return std::make_unique<cpu::CpuBackend>(options, ranks, cpu::usable_cores(), std::move(wrap_links));
 }
 
 }  // namespace moebius

@@ -17,11 +17,19 @@ class CpuPacker final : public Packer {
         width_(rank.dimensions.hidden),
         shard_(rank.dimensions.vocabulary_shard) {}
 
-  void sum_terms(const Branch& branch, int rows, Bf16* sums) override {
-    for_each_row(rows, [&](int row, std::span<float> sum) {
-      cpu::sum_terms(branch, row, sum);
-      narrow(sum, row_of(sums, row, width_));
+  void copy(std::span<const ByteCopy> copies) override {
+    rank_.thread_pool.run(static_cast<int>(copies.size()), [&](int i, int /*thread*/) {
+      std::copy_n(copies[i].source, copies[i].bytes, copies[i].target);
     });
+  }
+
+  void sum_terms(const Branch& branch, std::span<const RowRun> runs) override {
+    for (const RowRun& run : runs) {
+      for_each_row(run.rows.count, [&](int row, std::span<float> sum) {
+        cpu::sum_terms(branch, run.rows.first + row, sum);
+        narrow(sum, row_of(run.sums, row, width_));
+      });
+    }
   }
 
   void look_up(const Embedding& embedding, int rows, Bf16* values) override {
@@ -34,10 +42,12 @@ class CpuPacker final : public Packer {
     });
   }
 
-  void sum_shares(const Shares& shares, Bf16* sums) override {
+  void sum_shares(const Shares& shares, Bf16* sums, const std::int32_t* targets) override {
     for_each_row(shares.rows, [&](int row, std::span<float> sum) {
-      sum_row(shares, row, sum);
-      narrow(sum, row_of(sums, row, width_));
+      if (const int target = targets == nullptr ? row : targets[row]; target >= 0) {
+        sum_row(shares, row, sum);
+        narrow(sum, row_of(sums, target, width_));
+      }
     });
   }
 
@@ -51,29 +61,48 @@ class CpuPacker final : public Packer {
     });
   }
 
-  void keep_own_experts(std::int32_t* experts, int count) override {
-    for (std::int32_t& expert : std::span(experts, count)) {
-      expert = expert >= 0 && expert % ranks_ == rank_.index ? expert / ranks_ : -1;
+  void pack_parcels(const Departure& departure) override {
+    const ParcelShape& shape = departure.shape;
+    const Routed& routed = departure.routed;
+    for (int node = 0; node < departure.topology.nodes(); ++node) {
+      std::byte* parcel = departure.parcels[node];
+      std::int32_t* slots = row_of(departure.slots, node, routed.rows);
+      departure.slot_counts[node] = 0;
+      for (int row = 0; row < routed.rows; ++row) {
+        slots[row] = departure.needs(row, node) ? departure.slot_counts[node]++ : -1;
+      }
+      std::copy_n(slots, routed.rows, reinterpret_cast<std::int32_t*>(parcel));
+      rank_.thread_pool.for_each(routed.rows, kLightRows, [&](int row, int /*thread*/) {
+        if (slots[row] >= 0) {
+          std::byte* slot = parcel + shape.bytes(routed.rows, slots[row]);
+          std::copy_n(row_of(routed.inputs, row, shape.width), shape.width, reinterpret_cast<Bf16*>(slot));
+          std::copy_n(row_of(routed.experts, row, shape.choices), shape.choices,
+                      reinterpret_cast<std::int32_t*>(slot + shape.experts_offset()));
+          std::copy_n(row_of(routed.weights, row, shape.choices), shape.choices,
+                      reinterpret_cast<float*>(slot + shape.weights_offset()));
+        }
+      });
     }
   }
 
-  void pack_logits(const LogitRound& round, const float* shard, float* packed) override {
-    rank_.thread_pool.run(round.rows, [&](int row, int /*thread*/) {
-      const Owner owner = round.owners[row];
-      if (const int place = round.place_of(owner); place >= 0) {
-        std::copy_n(row_of(shard, row, shard_), shard_,
-                    row_of(packed, (owner.rank * round.indices.count) + place, shard_));
-      }
-    });
+  void unpack_parcels(const Arrival& arrival) override {
+    for (const Arrival::Sender& sender : std::span(arrival.senders).first(ranks_)) {
+      rank_.thread_pool.for_each(sender.rows.count, kLightRows,
+                                 [&](int row, int /*thread*/) { unpack_row(arrival, sender, row); });
+    }
   }
 
-  void unpack_logits(const LogitRound& round, const float* packed, float* logits) override {
-    rank_.thread_pool.run(round.rows, [&](int row, int /*thread*/) {
-      const Owner owner = round.owners[row];
-      const int place = round.place_of(owner);
-      for (int peer = 0; peer < ranks_ && place >= 0 && owner.rank == rank_.index; ++peer) {
-        std::copy_n(row_of(packed, (peer * round.indices.count) + place, shard_), shard_,
-                    row_of(logits, (owner.index * ranks_) + peer, shard_));
+  void move_logits(const LogitMove& move) override {
+    rank_.thread_pool.run(move.rows, [&](int row, int /*thread*/) {
+      const int node = move.node_of(row);
+      int earlier = 0;
+      for (int other = 0; other < row && node >= 0 && move.needs_earlier_rows(); ++other) {
+        earlier += move.node_of(other) == node ? 1 : 0;
+      }
+      for (int index = 0; index < move.pieces_per_row(); ++index) {
+        if (const auto [source, target] = move.piece(row, index, earlier); source != nullptr) {
+          std::copy_n(source, move.columns, target);
+        }
       }
     });
   }
@@ -114,9 +143,32 @@ class CpuPacker final : public Packer {
   void sum_row(const Shares& shares, int row, std::span<float> sum) const {
     std::ranges::fill(sum, 0.0F);
     for (int share = 0; share < shares.count; ++share) {
-      const Bf16* terms = row_of(shares.terms, (share * shares.rows) + row, width_);
-      std::transform(sum.begin(), sum.end(), terms, sum.begin(), [](float x, Bf16 term) { return x + to_float(term); });
+      if (const Bf16* terms = shares.term(share, row, width_)) {
+        add_widened(terms, sum);
+      }
     }
+  }
+
+  static void unpack_row(const Arrival& arrival, const Arrival::Sender& sender, int row) {
+    const ParcelShape& shape = arrival.shape;
+    const int joined_row = sender.rows.first + row;
+    const int index = reinterpret_cast<const std::int32_t*>(sender.parcel)[row];
+    std::uint32_t ranks = 0;
+    std::int32_t* experts = row_of(arrival.experts, joined_row, shape.choices);
+    std::fill_n(experts, shape.choices, -1);
+    if (index >= 0) {
+      const std::byte* slot = sender.parcel + shape.bytes(sender.rows.count, index);
+      const auto* choices = reinterpret_cast<const std::int32_t*>(slot + shape.experts_offset());
+      ranks = ranks_with(choices, shape.choices, arrival.topology.ranks);
+      if (has_any(ranks, {arrival.rank, 1})) {
+        std::copy_n(reinterpret_cast<const Bf16*>(slot), shape.width, row_of(arrival.inputs, joined_row, shape.width));
+        std::copy_n(reinterpret_cast<const float*>(slot + shape.weights_offset()), shape.choices,
+                    row_of(arrival.weights, joined_row, shape.choices));
+        std::transform(choices, choices + shape.choices, experts,
+                       [&](std::int32_t expert) { return arrival.own_index(expert); });
+      }
+    }
+    arrival.note_way_back(sender, row, index, ranks);
   }
 
   Rank& rank_;

@@ -78,6 +78,9 @@ class CudaBackend final : public Backend {
     return texts;
   }
   [[nodiscard]] int ranks() const override { return placement_.ranks; }
+  [[nodiscard]] Topology topology() const override {
+    return options_.pretended.value_or(Topology{ranks(), ranks(), local_ranks().count});
+  }
   [[nodiscard]] Range local_ranks() const override { return placement_.local_ranks; }
   [[nodiscard]] Network* network() const override { return options_.network; }
   [[nodiscard]] bool has_links() const override { return placement_.collective || stand_in_; }
@@ -102,28 +105,31 @@ class CudaBackend final : public Backend {
 
   [[nodiscard]] std::size_t workspace_bytes(const Dimensions& dimensions) const override {
     return allocate_workspace(nullptr, dimensions, hardware_.multiprocessors).bytes +
-           (has_links() ? CollectiveBuffers(dimensions, nullptr).bytes : 0);
+           (has_links() ? CollectiveBuffers(dimensions, topology(), nullptr).bytes : 0);
   }
 
   void start(const Dimensions& dimensions, std::span<const std::size_t> part_ends) override {
     check(devices_.empty() && dimensions.ranks == ranks(), "a back end starts once, with its own number of ranks");
     check(part_ends.front() >= workspace_bytes(dimensions), "the arena's first part holds the workspace");
     alarm_memory_ = allocate_host(sizeof(Alarm));
-    alarm_ = new (alarm_memory_->get()) Alarm{};
+    alarm_ = new (alarm_memory_->get()) Alarm{.first_rank = local_ranks().first};
     // NCCL touches a peer's buffers only if they are registered with it, and none are.
-    arenas_.emplace(local_ranks().count, part_ends, placement_.collective ? std::vector<int>() : placement_.cards);
+    arenas_.emplace(local_ranks().count, part_ends, placement_.shares_memory ? placement_.cards : std::vector<int>());
     const std::chrono::nanoseconds peer_deadline = options_.peer_deadline.value_or(kGpuPeerDeadline);
     for (int i = 0; i < local_ranks().count; ++i) {
       const Partition& partition = *partitions_[i];
       const std::span<std::byte> arena = arenas_->map_next(partition.card());
       const Workspace workspace = allocate_workspace(arena.data(), dimensions, hardware_.multiprocessors);
-      const Peers peers{.rank = local_ranks().first + i,
-                        .ranks = ranks(),
+      const Peers peers{.rank = i,
+                        .ranks = local_ranks().count,
                         .stride_bytes = static_cast<std::ptrdiff_t>(arenas_->stride_bytes()),
                         .signals = workspace.signals,
                         .alarm = alarm_,
                         .deadline_ns = peer_deadline.count()};
-      devices_.push_back(make_device(partition, hardware_, {dimensions, arena, workspace}, peers,
+      const Seat seat{.rank = local_ranks().first + i,
+                      .topology = topology(),
+                      .stride_bytes = placement_.shares_memory ? peers.stride_bytes : 0};
+      devices_.push_back(make_device(partition, hardware_, {dimensions, arena, workspace}, peers, seat,
                                      placement_.collective ? communicators_[i].get() : nullptr, stand_in_));
     }
     must(cudaSetDevice(placement_.cards.front()));

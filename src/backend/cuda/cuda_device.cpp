@@ -22,7 +22,7 @@ void throw_if_alarmed(const Peers& peers) {
   if (const std::string lateness = describe_lateness(*peers.alarm, peers.ranks); !lateness.empty()) {
     throw Error(std::format("{} after {} ms", lateness, peers.deadline_ns / 1'000'000));
   }
-  throw Error(std::format("rank {} stopped because another rank failed", peers.rank));
+  throw Error(std::format("rank {} stopped because another rank failed", peers.alarm->first_rank + peers.rank));
 }
 
 class CudaEvent final : public Event {
@@ -62,7 +62,7 @@ class CudaEvent final : public Event {
 class CudaDevice final : public Device {
  public:
   CudaDevice(const Partition& partition, const Hardware& hardware, const RankMemory& memory, const Peers& peers,
-             Communicator* communicator, const StandInLinks& stand_in)
+             Seat seat, Communicator* communicator, const StandInLinks& stand_in)
       : partition_(partition),
         queue_(partition.stream(), hardware),
         memory_(memory),
@@ -72,10 +72,11 @@ class CudaDevice final : public Device {
     if (communicator == nullptr && !stand_in) {
       exchange_ = make_exchange(queue_, memory_, peers_);
     } else {
+      seat.meet = [this] { barrier(queue_, peers_); };
       exchange_ = make_collective_exchange(
-          peers.rank, memory_.dimensions, &memory_.arena[memory_.workspace.bytes],
-          make_packer(queue_, memory_, peers.rank),
-          communicator == nullptr ? stand_in(*this, peers.rank) : make_nccl_links(queue_, memory_, *communicator));
+          *this, seat, memory_.dimensions, &memory_.arena[memory_.workspace.bytes],
+          make_packer(queue_, memory_, seat.rank),
+          communicator == nullptr ? stand_in(*this, seat.rank) : make_nccl_links(queue_, memory_, *communicator));
     }
     load_kernels(partition_.card());
     must(cudaMemsetAsync(memory_.arena.data(), 0, memory_.arena.size(), queue_.stream()));
@@ -145,8 +146,9 @@ class CudaDevice final : public Device {
 }  // namespace
 
 std::unique_ptr<Device> make_device(const Partition& partition, const Hardware& hardware, const RankMemory& memory,
-                                    const Peers& peers, Communicator* communicator, const StandInLinks& stand_in) {
-  return std::make_unique<CudaDevice>(partition, hardware, memory, peers, communicator, stand_in);
+                                    const Peers& peers, const Seat& seat, Communicator* communicator,
+                                    const StandInLinks& stand_in) {
+  return std::make_unique<CudaDevice>(partition, hardware, memory, peers, seat, communicator, stand_in);
 }
 
 }  // namespace moebius::cuda

@@ -8,6 +8,7 @@
 #include "backend/cuda/partition.h"
 #include "backend/cuda/queue.h"
 #include "backend/cuda/rank_memory.h"
+#include "collective/courier.h"
 #include "collective/packer.h"
 #include "device/device.h"
 
@@ -16,8 +17,10 @@ namespace moebius::cuda {
 class Communicator;
 
 // Loads the kernels and zeroes the arena. Without a communicator or a stand-in, the transport is the direct one.
+// `peers` are the ranks of this process.
 std::unique_ptr<Device> make_device(const Partition& partition, const Hardware& hardware, const RankMemory& memory,
-                                    const Peers& peers, Communicator* communicator, const StandInLinks& stand_in);
+                                    const Peers& peers, const Seat& seat, Communicator* communicator,
+                                    const StandInLinks& stand_in);
 
 std::unique_ptr<Ops> make_ops(Queue& queue, const RankMemory& memory);
 std::unique_ptr<Exchange> make_exchange(Queue& queue, const RankMemory& memory, const Peers& peers);

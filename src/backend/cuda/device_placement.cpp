@@ -52,6 +52,7 @@ DevicePlacement place_threads(const BackendOptions& options, int visible_cards) 
 
   const TransportChoice choice = choose_for_cards(options.transport, placement.cards);
   placement.collective = choice.collective && ranks > 1;
+  placement.shares_memory = !placement.collective;
   placement.why_collective = choice.why;
   placement.shuns_peers = choice.shuns_peers;
   if (placement.collective && cards < ranks && nccl_shares_cards()) {

@@ -14,6 +14,7 @@ struct DevicePlacement {
   std::vector<int> cards;     // this process's i-th rank is on cards[i % cards.size()]
   int processes_on_card = 1;  // or ranks that each take the same card as a whole
   bool collective = false;
+  bool shares_memory = false;  // this process's ranks reach each other's arenas
   std::string why_collective;  // for the log, if the user did not ask for it
   bool shuns_peers = false;    // a link failed its test
 };

@@ -42,7 +42,7 @@ void let_streams_settle(std::vector<StreamState>& states, const std::stop_token&
 std::string describe_lateness(Alarm& alarm, int ranks) {
   for (int rank = 0; rank < ranks; ++rank) {
     if (const int late = std::atomic_ref(alarm.late_peer[rank]).load(); late != 0) {
-      return std::format("rank {} gave up waiting for rank {}", rank, late - 1);
+      return std::format("rank {} gave up waiting for rank {}", alarm.first_rank + rank, alarm.first_rank + late - 1);
     }
   }
   return {};

@@ -17,6 +17,12 @@ class NcclLinks final : public Links {
   NcclLinks(Queue& queue, const RankMemory& memory, Communicator& communicator)
       : queue_(queue), memory_(memory), communicator_(communicator) {}
 
+  [[nodiscard]] bool is_captured() const override {
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    must(cudaStreamIsCapturing(queue_.stream(), &status));
+    return status != cudaStreamCaptureStatusNone;
+  }
+
   void run(const Swap& swap) override { queue(swap, queue_.stream_for_others()); }
 
   void begin(const Swap& swap) override {

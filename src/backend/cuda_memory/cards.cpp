@@ -20,12 +20,13 @@ class ImaginedCards final : public MemoryLimits {
       : ranks_(ranks), tenants_(tenants), allowed_bytes_(allowed_bytes), has_links_(has_links) {}
 
   [[nodiscard]] int ranks() const override { return ranks_; }
+  [[nodiscard]] Topology topology() const override { return {ranks_, std::min(ranks_, kMaxLocalRanks)}; }
   [[nodiscard]] bool uses_host_memory() const override { return false; }
   [[nodiscard]] bool has_links() const override { return has_links_; }
   [[nodiscard]] std::size_t max_arena_bytes() const override { return arena_bytes_on_card(allowed_bytes_, tenants_); }
   [[nodiscard]] std::size_t workspace_bytes(const Dimensions& dimensions) const override {
     return allocate_workspace(nullptr, dimensions, kHopperMultiprocessors / tenants_).bytes +
-           (has_links_ ? CollectiveBuffers(dimensions, nullptr).bytes : 0);
+           (has_links_ ? CollectiveBuffers(dimensions, topology(), nullptr).bytes : 0);
   }
 
  private:

@@ -17,6 +17,7 @@ namespace moebius::cuda {
 struct Alarm {
   int aborted = 0;
   std::array<int, kMaxRanks> late_peer{};  // by waiting rank: 1 + the rank that missed the deadline
+  int first_rank = 0;                      // kernels count ranks from the process's first
 };
 
 struct Peers {

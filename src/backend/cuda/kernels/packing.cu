@@ -8,19 +8,80 @@ namespace {
 
 constexpr int kThreads = 256;
 
+template <typename T>
+std::array<T, kMaxRanks> as_argument(std::span<const T> items) {
+  check(items.size() <= kMaxRanks, "a kernel takes an item for each rank at most");
+  std::array<T, kMaxRanks> argument{};
+  std::ranges::copy(items, argument.begin());
+  return argument;
+}
+
+// Loads go out several at a time, here and below, because they may have to cross to another card.
+template <typename Word>
+__device__ void copy_strided(const void* source, void* target, std::size_t bytes, std::size_t first, std::size_t step) {
+  constexpr int kAtOnce = 4;
+  const std::size_t count = bytes / sizeof(Word);
+  for (; first < count; first += kAtOnce * step) {
+    Word loaded[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      loaded[i] = first + (i * step) < count ? static_cast<const Word*>(source)[first + (i * step)] : Word{};
+    }
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (first + (i * step) < count) {
+        static_cast<Word*>(target)[first + (i * step)] = loaded[i];
+      }
+    }
+  }
+}
+
+__device__ void copy_by_block(const void* source, void* target, std::size_t bytes) {
+  copy_strided<uint4>(source, target, bytes, threadIdx.x, blockDim.x);
+}
+
+// The grid is [copy][part of it].
+__global__ __launch_bounds__(kThreads) void copy_bytes_kernel(
+    const __grid_constant__ std::array<ByteCopy, kMaxRanks> copies) {
+  const auto [source, target, bytes] = copies[blockIdx.x];
+  const std::size_t first = (blockIdx.y * kThreads) + threadIdx.x;
+  if ((reinterpret_cast<std::uintptr_t>(source) | reinterpret_cast<std::uintptr_t>(target) | bytes) % 16 == 0) {
+    copy_strided<uint4>(source, target, bytes, first, gridDim.y * kThreads);
+  } else {
+    copy_strided<std::uint32_t>(source, target, bytes, first, gridDim.y * kThreads);
+  }
+}
+
 __device__ Floats sum_of_shares(const Shares& shares, int row, int hidden, int vector) {
+  constexpr int kAtOnce = 8;
   Floats sum;
-  for (int share = 0; share < shares.count; ++share) {
-    sum.add(Floats::of(load_vector(row_of(shares.terms, (share * shares.rows) + row, hidden), vector)));
+  for (int first = 0; first < shares.count; first += kAtOnce) {
+    uint4 loaded[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const Bf16* term = first + i < shares.count ? shares.term(first + i, row, hidden) : nullptr;
+      loaded[i] = term != nullptr ? load_vector(term, vector) : uint4{};
+    }
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      sum.add(Floats::of(loaded[i]));
+    }
   }
   return sum;
 }
 
-__global__ __launch_bounds__(kMaxRowThreads) void sum_terms_kernel(const Branch branch, int hidden, Bf16* sums) {
-  const int row = blockIdx.x;
+// The grid is [row][run].
+__global__ __launch_bounds__(kMaxRowThreads) void sum_terms_kernel(
+    const Branch branch, int hidden, const __grid_constant__ std::array<RowRun, kMaxRanks> runs) {
+  const RowRun run = runs[blockIdx.y];
+  if (blockIdx.x >= run.rows.count) {
+    return;
+  }
+  const int row = run.rows.first + blockIdx.x;
   const unsigned present = terms_present(branch, row);
   for (int vector = threadIdx.x; vector < hidden / 8; vector += blockDim.x) {
-    store_vector(row_of(sums, row, hidden), vector, sum_terms(branch, present, row, hidden, vector).packed());
+    store_vector(row_of(run.sums, blockIdx.x, hidden), vector,
+                 sum_terms(branch, present, row, hidden, vector).packed());
   }
 }
 
@@ -35,13 +96,17 @@ __global__ __launch_bounds__(kMaxRowThreads) void look_up_kernel(const Embedding
   }
 }
 
-__global__ __launch_bounds__(kMaxRowThreads) void sum_shares_kernel(const Shares shares, int hidden, Bf16* sums) {
-  for (int vector = threadIdx.x; vector < hidden / 8; vector += blockDim.x) {
-    store_vector(row_of(sums, blockIdx.x, hidden), vector, sum_of_shares(shares, blockIdx.x, hidden, vector).packed());
+__global__ __launch_bounds__(kMaxRowThreads) void sum_shares_kernel(const __grid_constant__ Shares shares, int hidden,
+                                                                    Bf16* sums, const std::int32_t* targets) {
+  const int row = blockIdx.x;
+  const int target = targets == nullptr ? row : targets[row];
+  for (int vector = threadIdx.x; vector < hidden / 8 && target >= 0; vector += blockDim.x) {
+    store_vector(row_of(sums, target, hidden), vector, sum_of_shares(shares, row, hidden, vector).packed());
   }
 }
 
-__global__ __launch_bounds__(kMaxRowThreads) void add_shares_kernel(const AddNorm step, const Shares shares,
+__global__ __launch_bounds__(kMaxRowThreads) void add_shares_kernel(const AddNorm step,
+                                                                    const __grid_constant__ Shares shares,
                                                                     bool replaces, int hidden) {
   const int row = blockIdx.x;
   write_hidden(step.hidden, step.norm, row, hidden, [&](int vector) {
@@ -51,39 +116,91 @@ __global__ __launch_bounds__(kMaxRowThreads) void add_shares_kernel(const AddNor
   });
 }
 
+// A block a node.
+__global__ __launch_bounds__(kMaxRowThreads) void assign_slots_kernel(const __grid_constant__ Departure departure) {
+  const int node = blockIdx.x;
+  const int rows = departure.routed.rows;
+  int count = 0;
+  for (int first = 0; first < rows; first += blockDim.x) {
+    const int row = first + threadIdx.x;
+    const bool is_needed = row < rows && departure.needs(row, node);
+    const Scan scan = scan_block(is_needed ? 1 : 0);
+    if (row < rows) {
+      const std::int32_t slot = is_needed ? count + scan.before : -1;
+      row_of(departure.slots, node, rows)[row] = slot;
+      reinterpret_cast<std::int32_t*>(departure.parcels[node])[row] = slot;
+    }
+    count += scan.total;
+  }
+  if (threadIdx.x == 0) {
+    departure.slot_counts[node] = count;
+  }
+}
+
+// The grid is [row][node].
+__global__ __launch_bounds__(kThreads) void pack_parcels_kernel(const __grid_constant__ Departure departure) {
+  const ParcelShape& shape = departure.shape;
+  const Routed& routed = departure.routed;
+  const int row = blockIdx.x;
+  const int index = row_of(departure.slots, blockIdx.y, routed.rows)[row];
+  if (index < 0) {
+    return;
+  }
+  std::byte* slot = departure.parcels[blockIdx.y] + shape.bytes(routed.rows, index);
+  if (const int i = threadIdx.x; i < shape.choices) {
+    reinterpret_cast<std::int32_t*>(slot + shape.experts_offset())[i] = row_of(routed.experts, row, shape.choices)[i];
+    reinterpret_cast<float*>(slot + shape.weights_offset())[i] = row_of(routed.weights, row, shape.choices)[i];
+  }
+  copy_by_block(row_of(routed.inputs, row, shape.width), slot, shape.experts_offset());
+}
+
+// The grid is [row][sender].
+__global__ __launch_bounds__(kThreads) void unpack_parcels_kernel(const __grid_constant__ Arrival arrival) {
+  const ParcelShape& shape = arrival.shape;
+  const Arrival::Sender& sender = arrival.senders[blockIdx.y];
+  const int row = blockIdx.x;
+  if (row >= sender.rows.count) {
+    return;
+  }
+  const int joined_row = sender.rows.first + row;
+  const int index = reinterpret_cast<const std::int32_t*>(sender.parcel)[row];
+  const std::byte* slot = sender.parcel + shape.bytes(sender.rows.count, max(index, 0));
+
+  const int lane = lane_index();
+  const bool has_choice = index >= 0 && lane < shape.choices;
+  const std::int32_t expert =
+      has_choice ? reinterpret_cast<const std::int32_t*>(slot + shape.experts_offset())[lane] : -1;
+  const unsigned ranks = __reduce_or_sync(kAllLanes, ranks_with(&expert, 1, arrival.topology.ranks));
+  if (threadIdx.x < shape.choices) {
+    row_of(arrival.experts, joined_row, shape.choices)[lane] = arrival.own_index(expert);
+    row_of(arrival.weights, joined_row, shape.choices)[lane] =
+        has_choice ? reinterpret_cast<const float*>(slot + shape.weights_offset())[lane] : 0.0F;
+  }
+  if (threadIdx.x == 0) {
+    arrival.note_way_back(sender, row, index, ranks);
+  }
+  if (has_any(ranks, {arrival.rank, 1})) {
+    copy_by_block(slot, row_of(arrival.inputs, joined_row, shape.width), shape.experts_offset());
+  }
+}
+
+// The grid is [row][piece].
+__global__ __launch_bounds__(kMaxRowThreads) void move_logits_kernel(const __grid_constant__ LogitMove move) {
+  const int row = blockIdx.x;
+  const int node = move.node_of(row);
+  int earlier = 0;
+  if (node >= 0 && move.needs_earlier_rows()) {
+    for (int other = threadIdx.x; other < row; other += blockDim.x) {
+      earlier += move.node_of(other) == node ? 1 : 0;
+    }
+    earlier = reduce_block(earlier, 0, Sum{});
+  }
+  if (const LogitMove::Piece piece = move.piece(row, blockIdx.y, earlier); piece.source != nullptr) {
+    copy_by_block(piece.source, piece.target, move.columns * sizeof(float));
+  }
+}
+
 __device__ int flat_index() { return (blockIdx.x * kThreads) + threadIdx.x; }
-
-__global__ void keep_experts_kernel(std::int32_t* experts, int count, int rank, int ranks) {
-  if (const int i = flat_index(); i < count) {
-    const std::int32_t expert = experts[i];
-    experts[i] = expert >= 0 && expert % ranks == rank ? expert / ranks : -1;
-  }
-}
-
-__device__ void copy_columns(const float* source, float* target, int columns) {
-  for (int vector = threadIdx.x; vector < columns / 8; vector += blockDim.x) {
-    Floats::load(source, vector).store(target, vector);
-  }
-}
-
-__global__ __launch_bounds__(kMaxRowThreads) void pack_logits_kernel(const LogitRound round, int columns,
-                                                                     const float* shard, float* packed) {
-  const Owner owner = round.owners[blockIdx.x];
-  if (const int place = round.place_of(owner); place >= 0) {
-    copy_columns(row_of(shard, blockIdx.x, columns),
-                 row_of(packed, (owner.rank * round.indices.count) + place, columns), columns);
-  }
-}
-
-// The grid is [row][rank that sent the columns].
-__global__ __launch_bounds__(kMaxRowThreads) void unpack_logits_kernel(const LogitRound round, int columns, int rank,
-                                                                       const float* packed, float* logits) {
-  const Owner owner = round.owners[blockIdx.x];
-  if (const int place = round.place_of(owner); place >= 0 && owner.rank == rank) {
-    copy_columns(row_of(packed, (blockIdx.y * round.indices.count) + place, columns),
-                 row_of(logits, (owner.index * gridDim.y) + blockIdx.y, columns), columns);
-  }
-}
 
 __global__ void pack_tokens_kernel(const SampleBatch samples, int max_samples, TableWrite* writes) {
   const int count = samples.max_count == 0 ? 0 : *samples.count;
@@ -108,9 +225,21 @@ class CudaPacker final : public Packer {
         hidden_(memory.dimensions.hidden),
         shard_(memory.dimensions.vocabulary_shard) {}
 
-  void sum_terms(const Branch& branch, int rows, Bf16* sums) override {
+  void copy(std::span<const ByteCopy> copies) override {
+    constexpr std::size_t kBlockBytes = std::size_t{64} << 10U;
+    std::size_t longest = 0;
+    for (const ByteCopy& copy : copies) {
+      memory_.check_own({copy.target, copy.target + copy.bytes});
+      longest = std::max(longest, copy.bytes);
+    }
+    launch<copy_bytes_kernel>(queue_, blocks(copies.size(), ceil_div(longest, kBlockBytes)), as_argument(copies));
+  }
+
+  void sum_terms(const Branch& branch, std::span<const RowRun> runs) override {
     memory_.check_own({branch.terms, branch.present});
-    launch<sum_terms_kernel>(queue_, block_a_row(rows), branch, hidden_, sums);
+    const int most = std::ranges::max(runs, {}, [](const RowRun& run) { return run.rows.count; }).rows.count;
+    launch<sum_terms_kernel>(queue_, blocks(most, runs.size(), row_threads(hidden_)), branch, hidden_,
+                             as_argument(runs));
   }
 
   void look_up(const Embedding& embedding, int rows, Bf16* values) override {
@@ -118,8 +247,8 @@ class CudaPacker final : public Packer {
     launch<look_up_kernel>(queue_, block_a_row(rows), embedding, Range{rank_ * shard_, shard_}, hidden_, values);
   }
 
-  void sum_shares(const Shares& shares, Bf16* sums) override {
-    launch<sum_shares_kernel>(queue_, block_a_row(shares.rows), shares, hidden_, sums);
+  void sum_shares(const Shares& shares, Bf16* sums, const std::int32_t* targets) override {
+    launch<sum_shares_kernel>(queue_, block_a_row(shares.rows), shares, hidden_, sums, targets);
   }
 
   void add_norm(const AddNorm& step, const Shares& shares, bool replaces) override {
@@ -127,20 +256,22 @@ class CudaPacker final : public Packer {
     launch<add_shares_kernel>(queue_, block_a_row(step.hidden.rows), step, shares, replaces, hidden_);
   }
 
-  void keep_own_experts(std::int32_t* experts, int count) override {
-    launch<keep_experts_kernel>(queue_, thread_each(count), experts, count, rank_, ranks_);
+  void pack_parcels(const Departure& departure) override {
+    const Routed& routed = departure.routed;
+    memory_.check_own({routed.inputs, routed.experts, routed.weights});
+    launch<assign_slots_kernel>(queue_, blocks(departure.topology.nodes(), 1, kMaxRowThreads), departure);
+    launch<pack_parcels_kernel>(queue_, blocks(routed.rows, departure.topology.nodes()), departure);
   }
 
-  void pack_logits(const LogitRound& round, const float* shard, float* packed) override {
-    memory_.check_own({round.owners, shard});
-    launch<pack_logits_kernel>(queue_, {.grid = dim3(round.rows), .threads = kMaxRowThreads, .alone = true}, round,
-                               shard_, shard, packed);
+  void unpack_parcels(const Arrival& arrival) override {
+    const auto rows_of = [](const Arrival::Sender& sender) { return sender.rows.count; };
+    launch<unpack_parcels_kernel>(queue_, blocks(rows_of(std::ranges::max(arrival.senders, {}, rows_of)), ranks_),
+                                  arrival);
   }
 
-  void unpack_logits(const LogitRound& round, const float* packed, float* logits) override {
-    memory_.check_own({logits});
-    launch<unpack_logits_kernel>(queue_, {.grid = dim3(round.rows, ranks_), .threads = kMaxRowThreads, .alone = true},
-                                 round, shard_, rank_, packed, logits);
+  void move_logits(const LogitMove& move) override {
+    memory_.check_own({move.owners, move.target});
+    launch<move_logits_kernel>(queue_, blocks(move.rows, move.pieces_per_row(), kMaxRowThreads), move);
   }
 
   void pack_tokens(const SampleBatch& samples, TableWrite* writes) override {
@@ -163,12 +294,11 @@ class CudaPacker final : public Packer {
   }
 
  private:
-  [[nodiscard]] Launch block_a_row(int rows) const {
-    return {.grid = dim3(rows), .threads = row_threads(hidden_), .alone = true};
+  static Launch blocks(std::size_t x, std::size_t y, int threads = kThreads) {
+    return {.grid = dim3(x, y), .threads = threads, .alone = true};
   }
-  static Launch thread_each(int count) {
-    return {.grid = dim3(ceil_div(count, kThreads)), .threads = kThreads, .alone = true};
-  }
+  [[nodiscard]] Launch block_a_row(int rows) const { return blocks(rows, 1, row_threads(hidden_)); }
+  static Launch thread_each(int count) { return blocks(ceil_div(count, kThreads), 1); }
 
   Queue& queue_;
   const RankMemory& memory_;
