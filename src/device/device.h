@@ -68,7 +68,8 @@ class Device {
 
   // Call these two only while no rank has work queued: on a shared card they can stall behind a waiting peer.
   virtual std::unique_ptr<Event> make_event() = 0;
-  // Records, without running them, the operations and exchanges of one whole step. Needs Backend::has_graphs().
+  // Records, without running them, the operations and exchanges of one whole step or of whole layers.
+  // Needs Backend::has_graphs().
   virtual std::unique_ptr<Graph> capture(const std::function<void()>& step) = 0;
 };
 

@@ -8,6 +8,7 @@
 
 #include <array>
 #include <cstddef>
+#include <functional>
 #include <optional>
 
 #include "device/operands.h"
@@ -40,6 +41,17 @@ class Exchange {
 
   // EP: the way back. step.branch is what Ops::experts made of the last dispatch; step.hidden is this rank's rows.
   virtual void combine_add_norm(const AddNorm& step, const RowCounts& rows) = 0;
+
+  // Whether so many rows, over all ranks, should take each feed-forward block in two halves, by way of overlap().
+  [[nodiscard]] virtual bool overlaps(int /*rows*/) const { return false; }
+
+  // Calls both in order, with the same results as ever, but the data of the one exchange that `exchange` makes may
+  // travel while `work` runs. That exchange is one of the three above, and `work` calls only Ops, on other rows. A
+  // dispatch here leaves the arrivals of the one before it in place; that one is then combined here, and this one next.
+  virtual void overlap(const std::function<void()>& exchange, const std::function<void()>& work) {
+    exchange();
+    work();
+  }
 
   // Joins every rank's `inputs` [rows][hidden] in every rank's `joined`. At most once a step.
   virtual void gather_rows(const Bf16* inputs, const RowCounts& rows, Bf16* joined) = 0;

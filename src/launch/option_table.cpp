@@ -193,6 +193,10 @@ std::vector<Option> make_option_table() {
        choice<Transport>(
            {{"auto", Transport::kAuto}, {"direct", Transport::kDirect}, {"collective", Transport::kCollective}},
            MOEBIUS_FIELD(backend.transport))},
+      {"--overlap-tokens", kHardware, "The smallest step that overlaps its exchanges with arithmetic; 0 for none",
+       integer(0, MOEBIUS_FIELD(backend.overlap_tokens))},
+      {"--exchange-blocks", kHardware, "The most thread blocks of an exchange between GPUs",
+       integer(1, MOEBIUS_FIELD(backend.exchange_blocks))},
       {"--gpu-memory-utilization", kHardware, "The share of each card to fill",
        number({std::numeric_limits<double>::min(), 1.0, "a number above 0 and at most 1"},
               MOEBIUS_FIELD(backend.memory_utilization))},

@@ -18,6 +18,8 @@ struct BatchShape {
   int rows = 0;
   int decode_rows = 0;
   int chunks = 0;
+
+  [[nodiscard]] int chunk_rows() const { return rows - decode_rows; }
 };
 
 using PerRank = std::array<int, kMaxRanks>;
@@ -28,7 +30,8 @@ struct StepShape {
   BatchShape tp;                         // every segment; empty if no layer is TP
   std::array<BatchShape, kMaxRanks> ep;  // the segments of each owner; empty if no layer is EP
   int logit_rows = 0;
-  PerRank samples{};  // each owner's rows of logits; in a graph, the most that it can have
+  PerRank samples{};      // each owner's rows of logits; in a graph, the most that it can have
+  bool in_spans = false;  // whether its batches are padded as layout/spans.h says
 };
 
 // The exact shape, with no padding. Checks that the plan is within the capacity.

@@ -1,9 +1,11 @@
 #include "runtime/forward.h"
 
 #include <algorithm>
+#include <array>
 #include <numeric>
 #include <variant>
 
+#include "layout/spans.h"
 #include "runtime/routed_experts.h"
 
 namespace moebius {
@@ -22,6 +24,8 @@ Batch make_batch(const BatchShape& shape, const BatchInputs& inputs, const Batch
           .host_chunks = on_host.chunks};
 }
 
+int sum_of(const RowCounts& rows) { return std::reduce(rows.begin(), rows.end()); }
+
 }  // namespace
 
 Forward::Forward(const RankContext& context)
@@ -33,50 +37,28 @@ Forward::Forward(const RankContext& context)
       exchange_(context.device.exchange()),
       weights_(view_weights(context)) {}
 
-void Forward::run(const StepShape& shape, std::byte* packed) const {
+void Forward::run(const StepShape& shape, std::byte* packed, const Spans& spans) const {
   const StepInputs inputs = allocate_step_inputs(context_.at(memory_.plan), shape, capacity_, context_.rank);
-  const StepInputs on_host = allocate_step_inputs(packed, shape, capacity_, context_.rank);
-  const BatchShape& own = shape.ep[context_.rank];
+  const Stage tp = make_stage(shape, Layout::kTp, packed);
+  const Stage ep = make_stage(shape, Layout::kEp, packed);
+  const bool starts_tp = tp.layers.count > 0;
+  const bool ends_ep = ep.layers.count > 0;
   auto* last_tokens = context_.at<TokenId>(memory_.last_tokens);
 
-  Hidden hidden{.residual = context_.at<float>(memory_.residual),
-                .normed = context_.at<Bf16>(memory_.normed),
-                .rows = shape.tp_layers > 0 ? shape.tp.rows : own.rows};
-  RowCounts ep_rows{};
-  std::ranges::transform(shape.ep, ep_rows.begin(), &BatchShape::rows);
   exchange_.embed({.shard = weights_.embedding,
                    .tokens = inputs.tokens,
                    .last_tokens = last_tokens,
                    .scale = model_.embedding_scale},
-                  weights_.first_norm, hidden, shape.tp_layers > 0 ? std::nullopt : std::optional(ep_rows));
-
-  auto* chosen_tokens = context_.at<std::int32_t>(memory_.chosen_tokens);
-  run_layers(shape, {.layout = Layout::kTp,
-                     .layers = {0, shape.tp_layers},
-                     .batch = make_batch(shape.tp, inputs.tp, on_host.tp),
-                     .hidden = hidden,
-                     .chosen_tokens = chosen_tokens});
-
-  if (shape.tp_layers > 0 && shape.tp_layers < model_.layers) {
-    const Hidden kept{.residual = context_.at<float>(memory_.kept_residual),
-                      .normed = context_.at<Bf16>(memory_.kept_normed),
-                      .rows = own.rows};
-    ops_.select_rows(hidden, inputs.kept_rows, kept);
-    hidden = kept;
+                  weights_.first_norm, (starts_tp ? tp : ep).hidden,
+                  starts_tp ? std::nullopt : std::optional(ep.rows_by_rank));
+  run_layers(shape, tp, spans.tp);
+  if (starts_tp && ends_ep) {
+    ops_.select_rows(tp.hidden, inputs.kept_rows, ep.hidden);
     if (const Indexer& next = model_.mixer(shape.tp_layers).indexer; next.tokens > 0 && next.heads == 0) {
-      auto* kept_tokens = context_.at<std::int32_t>(memory_.kept_chosen_tokens);
-      ops_.select_indices(chosen_tokens, inputs.kept_rows, own.rows, next.tokens, kept_tokens);
-      chosen_tokens = kept_tokens;
+      ops_.select_indices(tp.chosen_tokens, inputs.kept_rows, ep.hidden.rows, next.tokens, ep.chosen_tokens);
     }
   }
-
-  const Stage ep{.layout = Layout::kEp,
-                 .layers = {shape.tp_layers, model_.layers - shape.tp_layers},
-                 .batch = make_batch(own, inputs.ep, on_host.ep),
-                 .hidden = hidden,
-                 .rows_by_rank = ep_rows,
-                 .chosen_tokens = chosen_tokens};
-  run_layers(shape, ep);
+  run_layers(shape, ep, spans.ep);
 
   const SampleBatch samples{.samples = inputs.samples,
                             .count = inputs.sample_count,
@@ -86,10 +68,52 @@ void Forward::run(const StepShape& shape, std::byte* packed) const {
                             .processor_words = inputs.processor_words,
                             .last_tokens = last_tokens};
   if (shape.logit_rows > 0) {
-    compute_logits(shape, inputs, hidden);
+    compute_logits(shape, inputs, (ends_ep ? ep : tp).hidden);
     ops_.sample(context_.at<float>(memory_.logits), samples);
   }
   exchange_.share_tokens(samples, last_tokens);
+}
+
+void Forward::run_span(const StepShape& shape, Layout layout, int first_layer) const {
+  Stage stage = make_stage(shape, layout, nullptr);
+  stage.layers = {first_layer, std::min(kSpanLayers, model_.layers - first_layer)};
+  run_layers(shape, stage, {});
+}
+
+Forward::Stage Forward::make_stage(const StepShape& shape, Layout layout, std::byte* packed) const {
+  const bool is_tp = layout == Layout::kTp;
+  const auto inputs_at = [&](std::byte* base) {
+    const StepInputs inputs = allocate_step_inputs(base, shape, capacity_, context_.rank);
+    return is_tp ? inputs.tp : inputs.ep;
+  };
+  const BatchShape& batch = is_tp ? shape.tp : shape.ep[context_.rank];
+  // The same span of EP serves whether or not layers of TP come before it.
+  const bool kept = !is_tp && (shape.in_spans ? capacity_.switches() : shape.tp_layers > 0);
+  Stage stage{.layout = layout,
+              .layers = is_tp ? Range{0, shape.tp_layers} : Range{shape.tp_layers, model_.layers - shape.tp_layers},
+              .batch = make_batch(batch, inputs_at(context_.at(memory_.plan)), inputs_at(packed)),
+              .hidden = {.residual = context_.at<float>(kept ? memory_.kept_residual : memory_.residual),
+                         .normed = context_.at<Bf16>(kept ? memory_.kept_normed : memory_.normed),
+                         .rows = batch.rows},
+              .chosen_tokens = context_.at<std::int32_t>(kept ? memory_.kept_chosen_tokens : memory_.chosen_tokens)};
+  std::ranges::transform(shape.ep, stage.rows_by_rank.begin(), &BatchShape::rows);
+  stage.in_halves =
+      packed != nullptr && capacity_.ranks > 1 && exchange_.overlaps(is_tp ? batch.rows : sum_of(stage.rows_by_rank));
+  return stage;
+}
+
+Forward::Stage Forward::half_of(const Stage& stage, bool second) const {
+  const auto share = [&](int rows) { return second ? rows / 2 : rows - (rows / 2); };
+  const int rows = share(stage.hidden.rows);
+  const int first = second ? stage.hidden.rows - rows : 0;
+  const std::ptrdiff_t offset = std::ptrdiff_t{first} * model_.hidden;
+  Stage half{.layout = stage.layout,
+             .batch = {.rows = rows, .positions = stage.batch.positions + first},
+             .hidden = {stage.hidden.residual + offset, stage.hidden.normed + offset, rows},
+             .first_row = first,
+             .is_second_half = second};
+  std::ranges::transform(stage.rows_by_rank, half.rows_by_rank.begin(), share);
+  return half;
 }
 
 const Bf16* Forward::given_scales(int layer, int first_kv_head) const {
@@ -97,17 +121,41 @@ const Bf16* Forward::given_scales(int layer, int first_kv_head) const {
   return context_.at<Bf16>(memory_.kv_scales) + (2 * head);
 }
 
-void Forward::run_layers(const StepShape& shape, const Stage& stage) const {
-  for (int layer = stage.layers.first; layer < stage.layers.end(); ++layer) {
-    const LayerWeights& weights = (stage.layout == Layout::kTp ? weights_.tp_layers : weights_.ep_layers)[layer];
-    add(stage, mix(stage, weights.mixer, layer), weights.expert_norm);
-
-    if (model_.has_experts(layer)) {
-      run_experts(stage, weights, route(shape, stage, weights.router, layer));
+void Forward::run_layers(const StepShape& shape, const Stage& stage, Graphs spans) const {
+  for (int layer = stage.layers.first; layer < stage.layers.end();) {
+    const int span_end = std::min(layer + kSpanLayers, model_.layers);
+    if (!spans.empty() && layer % kSpanLayers == 0 && span_end <= stage.layers.end()) {
+      spans[layer / kSpanLayers]->launch();
+      layer = span_end;
     } else {
-      add(stage, with_mlp(stage, weights, {}), weights.next_norm);
+      run_layer(shape, stage, layer++);
     }
   }
+}
+
+void Forward::run_layer(const StepShape& shape, const Stage& stage, int layer) const {
+  const bool is_tp = stage.layout == Layout::kTp;
+  const LayerWeights& weights = (is_tp ? weights_.tp_layers : weights_.ep_layers)[layer];
+  const bool dispatches = !is_tp && capacity_.ranks > 1 && model_.has_experts(layer);
+  const Branch mixed = mix(stage, weights.mixer, layer);
+  if (dispatches) {
+    add(stage, mixed, weights.expert_norm);
+  }
+  if (!stage.in_halves || !(is_tp || dispatches)) {
+    const Block whole{shape, stage, weights, layer, dispatches};
+    leave(whole, compute(whole, enter(whole, mixed)));
+    return;
+  }
+
+  // Each half is computed while the other travels.
+  const std::array halves{half_of(stage, false), half_of(stage, true)};
+  const Block first{shape, halves[0], weights, layer, dispatches};
+  const Block second{shape, halves[1], weights, layer, dispatches};
+  std::array<Routed, 2> arrived{enter(first, mixed)};
+  std::array<Branch, 2> branches;
+  exchange_.overlap([&] { arrived[1] = enter(second, mixed); }, [&] { branches[0] = compute(first, arrived[0]); });
+  exchange_.overlap([&] { leave(first, branches[0]); }, [&] { branches[1] = compute(second, arrived[1]); });
+  leave(second, branches[1]);
 }
 
 Branch Forward::mix(const Stage& stage, const MixerWeights& weights, int layer) const {
@@ -130,27 +178,53 @@ Branch Forward::mix(const Stage& stage, const MixerWeights& weights, int layer) 
   return ops_.latent_attention(inputs, latent, kv, stage.batch);
 }
 
-Routed Forward::route(const StepShape& shape, const Stage& stage, Router router, int layer) const {
+Routed Forward::route(const Block& block) const {
+  Router router = block.weights.router;
   if (capacity_.routed_experts_per_row > 0) {
-    router.choices =
-        context_.at<std::int32_t>(memory_.routed_experts) + route_offset(model_, shape, context_.rank, layer);
+    router.choices = context_.at<std::int32_t>(memory_.routed_experts) +
+                     route_offset(model_, block.shape, context_.rank, block.layer) +
+                     (std::ptrdiff_t{block.stage.first_row} * model_.experts_per_token);
   }
-  return ops_.route(stage.hidden.normed, router, stage.batch);
+  return ops_.route(block.stage.hidden.normed, router, block.stage.batch);
 }
 
-void Forward::run_experts(const Stage& stage, const LayerWeights& weights, const Routed& routed) const {
-  if (stage.layout == Layout::kTp || capacity_.ranks == 1) {
-    add(stage, with_mlp(stage, weights, ops_.experts(routed, weights.experts)), weights.next_norm);
-    return;
+Routed Forward::enter(const Block& block, const Branch& mixed) const {
+  const Stage& stage = block.stage;
+  const LayerWeights& weights = block.weights;
+  if (!block.dispatches) {
+    Branch own = mixed;
+    own.terms += std::ptrdiff_t{stage.first_row} * mixed.terms_per_row * model_.hidden;
+    add(stage, own, weights.expert_norm);
+    return {};
   }
-  const int all_rows = std::reduce(stage.rows_by_rank.begin(), stage.rows_by_rank.end());
-  const Routed arrived = exchange_.dispatch(ops_.narrow_inputs(routed, weights.experts, all_rows), stage.rows_by_rank);
+  const Routed arrived = exchange_.dispatch(
+      ops_.narrow_inputs(route(block), weights.experts, sum_of(stage.rows_by_rank)), stage.rows_by_rank);
   if (weights.mlp) {  // a shared expert runs where its rows are, which may be overwritten now that they are sent
     add(stage, with_mlp(stage, weights, {}), weights.next_norm);
   }
-  exchange_.combine_add_norm(
-      {stage.hidden, ops_.experts(arrived, weights.experts), model_.branch_scale, weights.next_norm},
-      stage.rows_by_rank);
+  return arrived;
+}
+
+Branch Forward::compute(const Block& block, const Routed& arrived) const {
+  if (!model_.has_experts(block.layer)) {
+    return with_mlp(block.stage, block.weights, {});
+  }
+  ExpertWeights experts = block.weights.experts;
+  if (block.stage.is_second_half) {
+    experts.expert_counter = nullptr;  // the first half has counted them
+  }
+  return block.dispatches ? ops_.experts(arrived, experts)
+                          : with_mlp(block.stage, block.weights, ops_.experts(route(block), experts));
+}
+
+void Forward::leave(const Block& block, const Branch& branch) const {
+  const Stage& stage = block.stage;
+  if (block.dispatches) {
+    exchange_.combine_add_norm({stage.hidden, branch, model_.branch_scale, block.weights.next_norm},
+                               stage.rows_by_rank);
+  } else {
+    add(stage, branch, block.weights.next_norm);
+  }
 }
 
 Branch Forward::with_mlp(const Stage& stage, const LayerWeights& weights, const Branch& branch) const {

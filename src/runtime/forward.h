@@ -1,6 +1,9 @@
 // The forward pass, for every back end and for any boundary between TP and EP layers.
 #pragma once
 
+#include <memory>
+#include <span>
+
 #include "device/operands.h"
 #include "layout/step_shape.h"
 #include "runtime/rank_context.h"
@@ -11,11 +14,20 @@ namespace moebius {
 
 class Forward {
  public:
+  using Graphs = std::span<const std::unique_ptr<Graph>>;
+  // What run_span() recorded for the step's batches, span by span, or nothing.
+  struct Spans {
+    Graphs tp;
+    Graphs ep;
+  };
+
   explicit Forward(const RankContext& context);
 
-  // Queues a step whose packed inputs are, or will be, at MemoryMap::plan. Only a step with chunks needs the
-  // host's copy, `packed`. What any other calls depends on the shape alone, so it can be captured as a graph.
-  void run(const StepShape& shape, std::byte* packed = nullptr) const;
+  // Queues a step whose packed inputs are, or will be, at MemoryMap::plan. With the host's copy, `packed`, mixers can
+  // plan their work on long chunks. Without it the calls depend on the shape alone, so they can be captured as a graph.
+  void run(const StepShape& shape, std::byte* packed = nullptr, const Spans& spans = {}) const;
+  // Queues only the span that starts at a layer. See layout/spans.h.
+  void run_span(const StepShape& shape, Layout layout, int first_layer) const;
 
  private:
   // Some layers in one layout, and the rows that go through them.
@@ -26,13 +38,33 @@ class Forward {
     Hidden hidden;
     RowCounts rows_by_rank{};  // under EP
     std::int32_t* chosen_tokens = nullptr;
+    bool in_halves = false;
+    int first_row = 0;  // of a half
+    bool is_second_half = false;
+  };
+
+  // A layer's feed-forward block, for a stage's rows or half of them.
+  struct Block {
+    const StepShape& shape;
+    const Stage& stage;
+    const LayerWeights& weights;
+    int layer = 0;
+    bool dispatches = false;
   };
 
   [[nodiscard]] const Bf16* given_scales(int layer, int first_kv_head) const;
-  void run_layers(const StepShape& shape, const Stage& stage) const;
+  [[nodiscard]] Stage make_stage(const StepShape& shape, Layout layout, std::byte* packed) const;
+  // For a feed-forward block, which takes each row by itself.
+  [[nodiscard]] Stage half_of(const Stage& stage, bool second) const;
+  void run_layers(const StepShape& shape, const Stage& stage, Graphs spans) const;
+  void run_layer(const StepShape& shape, const Stage& stage, int layer) const;
   [[nodiscard]] Branch mix(const Stage& stage, const MixerWeights& weights, int layer) const;
-  [[nodiscard]] Routed route(const StepShape& shape, const Stage& stage, Router router, int layer) const;
-  void run_experts(const Stage& stage, const LayerWeights& weights, const Routed& routed) const;
+  [[nodiscard]] Routed route(const Block& block) const;
+  // A feed-forward block in three parts, of which only the first and the last make an exchange. Under TP the first is
+  // the mixer's.
+  [[nodiscard]] Routed enter(const Block& block, const Branch& mixed) const;
+  [[nodiscard]] Branch compute(const Block& block, const Routed& arrived) const;
+  void leave(const Block& block, const Branch& branch) const;
   // `branch` plus the output of the layer's MLP, if it has one.
   [[nodiscard]] Branch with_mlp(const Stage& stage, const LayerWeights& weights, const Branch& branch) const;
   // Adds a branch of the stage's own rows to their residual: under TP, that of every rank.

@@ -5,6 +5,7 @@
 
 #include "base/bump_allocator.h"
 #include "base/error.h"
+#include "layout/spans.h"
 
 namespace moebius {
 namespace {
@@ -17,6 +18,13 @@ BatchInputs allocate_batch(BumpAllocator& allocator, const BatchShape& batch, bo
           .chunks = allocator.take<Chunk>(batch.chunks),
           .read_states = has_states ? allocator.take<std::int32_t>(batch.rows) : nullptr,
           .written_states = has_states ? allocator.take<std::int32_t>(batch.rows) : nullptr};
+}
+
+// What a batch of spans can need, so that EP's lies in one place whatever TP's is.
+std::size_t span_batch_bytes(bool has_states) {
+  BumpAllocator allocator(nullptr, kAlignment);
+  allocate_batch(allocator, {.rows = 2 * kMostSpanRows, .chunks = kMostSpanChunks}, has_states);
+  return allocator.used_bytes();
 }
 
 void pack_states(const StepPlan& plan, std::span<const std::int32_t> first_rows, int rows, const BatchInputs& batch,
@@ -50,7 +58,9 @@ void pack_states(const StepPlan& plan, std::span<const std::int32_t> first_rows,
 // `tokens` is null for a batch that takes its rows from an earlier one.
 void pack_batch(const StepPlan& plan, std::span<const std::int32_t> first_rows, const BatchShape& shape,
                 const BatchInputs& batch, std::int32_t* tokens) {
-  int decode_rows = 0;
+  std::fill_n(batch.positions, shape.rows, kPadding);
+  std::fill_n(batch.slots, shape.rows, 0);
+  std::fill_n(tokens, tokens == nullptr ? 0 : shape.rows, 0);
   Chunk* chunk = batch.chunks;
   for (std::size_t i = 0; i < plan.segments.size(); ++i) {
     const Segment& segment = plan.segments[i];
@@ -60,9 +70,7 @@ void pack_batch(const StepPlan& plan, std::span<const std::int32_t> first_rows, 
     }
     std::iota(batch.positions + row, batch.positions + row + segment.length, segment.position);
     std::fill_n(batch.slots + row, segment.length, segment.slot);
-    if (segment.length == 1) {
-      ++decode_rows;
-    } else {
+    if (segment.length > 1) {
       *chunk++ = {.first_row = row, .rows = segment.length};
     }
     if (tokens != nullptr && segment.first_token == Segment::kLastSampled) {
@@ -71,13 +79,10 @@ void pack_batch(const StepPlan& plan, std::span<const std::int32_t> first_rows, 
       std::copy_n(&plan.tokens[segment.first_token], segment.length, tokens + row);
     }
   }
-  for (int row = decode_rows; row < shape.decode_rows; ++row) {
-    batch.positions[row] = kPadding;
-    batch.slots[row] = 0;
-    if (tokens != nullptr) {
-      tokens[row] = 0;
-    }
-  }
+  const std::span chunks(batch.chunks, shape.chunks);
+  const std::ptrdiff_t unused = shape.chunks - (chunk - batch.chunks);
+  std::shift_right(chunks.begin(), chunks.end(), unused);
+  std::fill_n(chunks.begin(), unused, Chunk{.first_row = shape.decode_rows});
 }
 
 }  // namespace
@@ -88,9 +93,12 @@ StepInputs allocate_step_inputs(std::byte* base, const StepShape& shape, const C
   const BatchShape& own = shape.ep[rank];
   BumpAllocator allocator(base, kAlignment);
   StepInputs inputs;
-  inputs.tokens = allocator.take<std::int32_t>(starts_tp ? shape.tp.rows : own.rows);
   inputs.tp = allocate_batch(allocator, shape.tp, capacity.has_states());
+  if (shape.in_spans && capacity.switches()) {
+    allocator.reserve(span_batch_bytes(capacity.has_states()) - allocator.used_bytes());
+  }
   inputs.ep = allocate_batch(allocator, own, capacity.has_states());
+  inputs.tokens = allocator.take<std::int32_t>(starts_tp ? shape.tp.rows : own.rows);
   inputs.kept_rows = allocator.take<std::int32_t>(starts_tp ? own.rows : 0);
   inputs.scored_count = ends_ep ? shape.samples[rank] : shape.logit_rows;
   inputs.scored_rows = allocator.take<std::int32_t>(inputs.scored_count);
@@ -111,7 +119,7 @@ std::size_t max_step_input_bytes(const Capacity& capacity) {
                         .ep = {batch},
                         .logit_rows = capacity.ranks * capacity.logits_rows_per_rank,
                         .samples = {capacity.logits_rows_per_rank}};
-  return allocate_step_inputs(nullptr, shape, capacity, 0).bytes +
+  return allocate_step_inputs(nullptr, shape, capacity, 0).bytes + span_batch_bytes(capacity.has_states()) +
          (capacity.processor_words_per_rank * sizeof(std::uint32_t));
 }
 
@@ -133,6 +141,7 @@ std::size_t StepPacker::pack(const StepPlan& plan, const StepShape& shape, std::
     pack_states(plan, ep_first_rows_, shape.ep[rank_].rows, inputs.ep, Layout::kEp, capacity_);
   }
   if (starts_tp && ends_ep) {
+    std::fill_n(inputs.kept_rows, shape.ep[rank_].rows, 0);
     pack_kept_rows(plan, inputs);
   }
   return inputs.bytes + (pack_scores(plan, shape, inputs) * sizeof(std::uint32_t));

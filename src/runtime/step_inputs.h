@@ -21,7 +21,8 @@ struct BatchInputs {
   std::int32_t* written_states = nullptr;
 };
 
-// Offsets depend on the step's shape alone, so a graph finds every step's inputs where it found the first's.
+// Offsets depend on the step's shape alone, so a graph finds every step's inputs where it found the first's. In
+// spans, those of a layout's batch depend on that batch alone.
 struct StepInputs {
   std::int32_t* tokens = nullptr;  // of the first layer's batch
   BatchInputs tp;

@@ -1,14 +1,17 @@
 #include "runtime/stepper.h"
 
 #include <algorithm>
-#include <utility>
 
+#include "base/clock.h"
 #include "runtime/routed_experts.h"
 
 namespace moebius {
 
 Stepper::Stepper(const RankContext& context, Backend& backend, int slots)
-    : context_(context), forward_(context), packer_(context.deployment.capacity, context.rank) {
+    : context_(context),
+      forward_(context),
+      packer_(context.deployment.capacity, context.rank),
+      with_spans_(spans_pay(backend, context.deployment)) {
   const Capacity& capacity = context.deployment.capacity;
   const std::size_t most_rows = std::max(capacity.tp_step_tokens, capacity.ep_step_tokens);
   for (int i = 0; i < slots; ++i) {
@@ -25,18 +28,8 @@ void Stepper::prepare(bool graphs) {
     slot.started = context_.device.make_event();
     slot.done = context_.device.make_event();
   }
-  if (!graphs) {
-    return;
-  }
-  // Capturing runs nothing, so it does not matter which layout the weights are in.
-  const Capacity& capacity = context_.deployment.capacity;
-  for (const Layout layout : {Layout::kTp, Layout::kEp}) {
-    GraphSet set{.layout = layout, .sizes = graph_sizes(capacity, layout)};
-    for (const int size : set.sizes) {
-      set.graphs.push_back(
-          context_.device.capture([this, shape = graph_shape(capacity, layout, size)] { forward_.run(shape); }));
-    }
-    graph_sets_.push_back(std::move(set));
+  if (graphs) {
+    graphs_.emplace(context_, forward_, with_spans_);
   }
 }
 
@@ -44,7 +37,8 @@ void Stepper::launch(const Step& step) {
   const MemoryMap& memory = context_.deployment.memory;
   Device& device = context_.device;
   Slot& slot = slots_[step.slot];
-  const auto [graph, shape] = choose_graph(step.shape);
+  slot.launch_start_seconds = now_seconds();
+  const auto [shape, graph, spans] = graphs_ ? graphs_->choose(step.shape) : StepGraphs::Choice{.shape = step.shape};
   const std::size_t input_bytes = packer_.pack(*step.plan, shape, slot.inputs.data());
 
   slot.started->record();
@@ -53,7 +47,7 @@ void Stepper::launch(const Step& step) {
   if (graph != nullptr) {
     graph->launch();
   } else {
-    forward_.run(shape, slot.inputs.data());
+    forward_.run(shape, shape.in_spans ? nullptr : slot.inputs.data(), spans);
   }
   const int samples = step.shape.samples[context_.rank];
   device.download(slot.results.data(), context_.at(memory.expert_counter), (1 + samples) * sizeof(TokenLogprob));
@@ -67,17 +61,7 @@ void Stepper::launch(const Step& step) {
                               choices * sizeof(std::int32_t));
   }
   slot.done->record();
-}
-
-// The choice depends on the step's shape alone, so all ranks make the same one.
-std::pair<Graph*, StepShape> Stepper::choose_graph(const StepShape& shape) const {
-  const Capacity& capacity = context_.deployment.capacity;
-  for (const GraphSet& set : graph_sets_) {
-    if (const auto index = pick_graph(shape, capacity, set.layout, set.sizes)) {
-      return {set.graphs[*index].get(), graph_shape(capacity, set.layout, set.sizes[*index])};
-    }
-  }
-  return {nullptr, shape};
+  slot.launch_end_seconds = now_seconds();
 }
 
 }  // namespace moebius

@@ -1,8 +1,8 @@
-// Runs one rank's part of each step, from a graph where one fits. A step neither waits for the device nor allocates.
+// Runs one rank's part of each step, from graphs where any fit. A step neither waits for the device nor allocates.
 #pragma once
 
 #include <memory>
-#include <utility>
+#include <optional>
 #include <vector>
 
 #include "layout/plans.h"
@@ -11,6 +11,7 @@
 #include "runtime/host_array.h"
 #include "runtime/page_writer.h"
 #include "runtime/rank_context.h"
+#include "runtime/step_graphs.h"
 #include "runtime/step_inputs.h"
 
 namespace moebius {
@@ -33,6 +34,8 @@ class Stepper {
     HostArray<TopTokens> top;
     HostArray<std::int32_t> routed_experts;
     StepShape shape;  // that was run
+    double launch_start_seconds = 0.0;
+    double launch_end_seconds = 0.0;
     std::unique_ptr<Event> started;
     std::unique_ptr<Event> done;
 
@@ -50,20 +53,12 @@ class Stepper {
   [[nodiscard]] const Slot& slot(int index) const { return slots_[index]; }
 
  private:
-  struct GraphSet {
-    Layout layout = Layout::kTp;
-    std::vector<int> sizes;
-    std::vector<std::unique_ptr<Graph>> graphs;
-  };
-
-  // A null graph if none fits.
-  [[nodiscard]] std::pair<Graph*, StepShape> choose_graph(const StepShape& shape) const;
-
   RankContext context_;
   Forward forward_;
   StepPacker packer_;
   std::vector<Slot> slots_;
-  std::vector<GraphSet> graph_sets_;
+  bool with_spans_;
+  std::optional<StepGraphs> graphs_;
 };
 
 }  // namespace moebius

@@ -10,6 +10,7 @@
 #include "layout/deployment.h"
 #include "layout/kv_moves.h"
 #include "layout/placement.h"
+#include "layout/spans.h"
 #include "layout/step_shape.h"
 #include "support/formats.h"
 
@@ -346,6 +347,34 @@ TEST(StepShape, TheBusiestRankPicksTheGraph) {
   plan.tp_layers = 0;
   plan.segments.back() = {.slot = 3, .length = 2, .first_token = 0};
   EXPECT_EQ(pick(plan), std::nullopt);
+}
+
+TEST(Spans, HoldAnySmallStepInFewBatchesWithBoundedPadding) {
+  const Capacity capacity{.ranks = 8,
+                          .tp_pages = 1,
+                          .ep_pages = 1,
+                          .slots = 1024,
+                          .slots_per_rank = 128,
+                          .tp_step_tokens = 8192,
+                          .ep_step_tokens = 1024};
+  for (const Layout layout : kLayouts) {
+    const std::vector<BatchShape> batches = span_batches(capacity, layout);
+    EXPECT_LE(batches.size(), 24);
+    const auto pick = [&](int decodes, int prompt_rows) {
+      StepShape shape;
+      (layout == Layout::kTp ? shape.tp : shape.ep[5]) = {decodes + prompt_rows, decodes, prompt_rows > 0 ? 1 : 0};
+      return pick_span_batch(shape, layout, batches);
+    };
+    for (int decodes = 0; decodes <= (layout == Layout::kTp ? 256 : 128); ++decodes) {
+      for (int prompt_rows = 0; prompt_rows <= kMostSpanRows; ++prompt_rows) {
+        const BatchShape& batch = batches.at(pick(decodes, prompt_rows).value_or(-1));
+        ASSERT_TRUE(batch.decode_rows >= decodes && batch.chunk_rows() >= prompt_rows);
+        ASSERT_LE(batch.rows, (2 * (decodes + prompt_rows)) + 64);
+      }
+    }
+    EXPECT_EQ(pick(1, kMostSpanRows + 1), std::nullopt);
+    EXPECT_EQ(pick(kMostSpanRows + 1, 2), std::nullopt);
+  }
 }
 
 TEST(KvMoves, ReplicasShareTheSending) {

@@ -15,6 +15,7 @@ struct Probes {
   std::function<void(int rank)> before_exchange = [](int) {};
   std::function<void(int rank, Device&, const Routed&)> before_dispatch = [](int, Device&, const Routed&) {};
   std::atomic<int> graph_launches = 0;
+  std::atomic<int> overlaps = 0;
 };
 
 class ProbedDevice final : public Device, Exchange {
@@ -68,6 +69,11 @@ class ProbedDevice final : public Device, Exchange {
     return probed().dispatch(routed, rows);
   }
   void combine_add_norm(const AddNorm& step, const RowCounts& rows) override { probed().combine_add_norm(step, rows); }
+  [[nodiscard]] bool overlaps(int rows) const override { return inner_.exchange().overlaps(rows); }
+  void overlap(const std::function<void()>& exchange, const std::function<void()>& work) override {
+    ++probes_.overlaps;
+    inner_.exchange().overlap(exchange, work);
+  }
   void gather_rows(const Bf16* inputs, const RowCounts& rows, Bf16* joined) override {
     probed().gather_rows(inputs, rows, joined);
   }

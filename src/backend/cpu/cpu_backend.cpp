@@ -49,7 +49,7 @@ class CpuDevice final : public Device {
  public:
   // Without links, its transport is the direct one.
   CpuDevice(Seat seat, const Dimensions& dimensions, int threads, const Arenas& arenas, RankBarrier& rank_barrier,
-            std::unique_ptr<Links> links)
+            std::unique_ptr<Links> links, int overlap_rows)
       : arenas_(arenas),
         rank_barrier_(rank_barrier),
         rank_{.index = seat.rank,
@@ -62,7 +62,7 @@ class CpuDevice final : public Device {
       seat.meet = [this] { rank_barrier_.barrier(rank_.index); };
       exchange_ = make_collective_exchange(*this, seat, dimensions, buffers, make_packer(rank_), std::move(links));
     } else {
-      exchange_ = std::make_unique<CpuExchange>(rank_, arenas, rank_barrier);
+      exchange_ = std::make_unique<CpuExchange>(rank_, arenas, rank_barrier, overlap_rows);
     }
   }
 
@@ -107,6 +107,7 @@ class CpuBackend final : public Backend {
         ranks_(ranks),
         threads_(std::max(1, cores / ranks)),
         cores_(cores),
+        overlap_rows_(options.overlap_tokens.value_or(0)),
         arena_bytes_(static_cast<std::size_t>(static_cast<double>(usable_memory_bytes()) * options.memory_utilization) /
                      ranks) {
     if (network_ != nullptr) {
@@ -154,8 +155,8 @@ class CpuBackend final : public Backend {
       const Seat seat{
           .rank = rank, .topology = topology_, .stride_bytes = shares_memory_ ? arenas_->stride_bytes() : 0};
       std::unique_ptr<Links> links = wrap_links_ ? wrap_links_(make_links(rank), rank) : make_links(rank);
-      devices_.push_back(
-          std::make_unique<CpuDevice>(seat, dimensions, threads_, *arenas_, rank_barrier_, std::move(links)));
+      devices_.push_back(std::make_unique<CpuDevice>(seat, dimensions, threads_, *arenas_, rank_barrier_,
+                                                     std::move(links), overlap_rows_));
     }
   }
 
@@ -201,6 +202,7 @@ class CpuBackend final : public Backend {
   int ranks_;
   int threads_;  // on each rank
   int cores_;
+  int overlap_rows_;
   std::size_t arena_bytes_;
   std::vector<std::size_t> part_ends_;
   std::unique_ptr<Arenas> arenas_;

@@ -81,9 +81,10 @@ Routed CpuExchange::dispatch(const Routed& routed, const RowCounts& rows) {
   const int per_row = rank_.dimensions.experts_per_token;
   const Workspace& workspace = rank_.workspace;
   const int joined_rows = rows_before(rows, ranks);
-  const int first_row = rows_before(rows, rank_.index);
+  const int first_row = kept_rows_ + rows_before(rows, rank_.index);
   check(routed.rows == rows[rank_.index], "a rank dispatches the rows that it announces");
-  check(joined_rows <= workspace.max_joined_rows, "a step has no more rows than the workspace was sized for");
+  check(kept_rows_ + joined_rows <= workspace.max_joined_rows,
+        "a step has no more rows than the workspace was sized for");
   check_own(routed.inputs, routed.rows, width);
   check_own(routed.experts, routed.rows, per_row);
   check_own(routed.weights, routed.rows, per_row);
@@ -103,10 +104,19 @@ Routed CpuExchange::dispatch(const Routed& routed, const RowCounts& rows) {
     }
   });
   barrier();
-  return {.inputs = workspace.joined_inputs,
-          .experts = workspace.joined.experts,
-          .weights = workspace.joined.weights,
+  arrived_rows_ = joined_rows;
+  return {.inputs = row_of(workspace.joined_inputs, kept_rows_, width),
+          .experts = row_of(workspace.joined.experts, kept_rows_, per_row),
+          .weights = row_of(workspace.joined.weights, kept_rows_, per_row),
           .rows = joined_rows};
+}
+
+// The same threads do both, so nothing would be gained by doing them at once.
+void CpuExchange::overlap(const std::function<void()>& exchange, const std::function<void()>& work) {
+  kept_rows_ = arrived_rows_;
+  exchange();
+  kept_rows_ = 0;
+  work();
 }
 
 void CpuExchange::gather_rows(const Bf16* inputs, const RowCounts& rows, Bf16* joined) {

@@ -13,8 +13,8 @@ namespace moebius::cpu {
 
 class CpuExchange final : public Exchange {
  public:
-  CpuExchange(Rank& rank, const Arenas& arenas, RankBarrier& rank_barrier)
-      : rank_(rank), arenas_(arenas), rank_barrier_(rank_barrier) {}
+  CpuExchange(Rank& rank, const Arenas& arenas, RankBarrier& rank_barrier, int overlap_rows)
+      : rank_(rank), arenas_(arenas), rank_barrier_(rank_barrier), overlap_rows_(overlap_rows) {}
 
   void barrier() override { rank_barrier_.barrier(rank_.index); }
   void embed(const Embedding& embedding, const Norm& norm, const Hidden& hidden,
@@ -22,6 +22,8 @@ class CpuExchange final : public Exchange {
   void reduce_add_norm(const AddNorm& step) override;
   Routed dispatch(const Routed& routed, const RowCounts& rows) override;
   void combine_add_norm(const AddNorm& step, const RowCounts& rows) override;
+  [[nodiscard]] bool overlaps(int rows) const override { return overlap_rows_ > 0 && rows >= overlap_rows_; }
+  void overlap(const std::function<void()>& exchange, const std::function<void()>& work) override;
   void gather_rows(const Bf16* inputs, const RowCounts& rows, Bf16* joined) override;
   void scatter_logits(const float* shard, const Owner* owners, int rows, const RowCounts& most, float* logits) override;
   void share_tokens(const SampleBatch& samples, TokenId* last_tokens) override;
@@ -45,7 +47,10 @@ class CpuExchange final : public Exchange {
   Rank& rank_;
   const Arenas& arenas_;
   RankBarrier& rank_barrier_;
+  int overlap_rows_;
   int parity_ = 0;
+  int arrived_rows_ = 0;  // in the last dispatch
+  int kept_rows_ = 0;     // of those, how many the next must leave in place
 };
 
 }  // namespace moebius::cpu

@@ -114,9 +114,7 @@ class CudaDevice final : public Device {
     return std::make_unique<CudaEvent>(partition_, peers_, communicator_);
   }
 
-  std::unique_ptr<Graph> capture(const std::function<void()>& step) override {
-    return capture_graph(queue_.stream(), step);
-  }
+  std::unique_ptr<Graph> capture(const std::function<void()>& step) override { return capture_graph(queue_, step); }
 
  private:
   // A step's inputs and results are copied by a kernel: handing over to a copy engine and back takes longer than

@@ -1,7 +1,10 @@
 // The direct transport: each exchange is one kernel that stores into its peers' arenas.
+#include <algorithm>
+#include <memory>
 #include <numeric>
 
 #include "backend/cuda/cuda_device.h"
+#include "backend/cuda/side_exchange.h"
 
 namespace moebius::cuda {
 namespace {
@@ -9,11 +12,11 @@ namespace {
 class DirectExchange final : public Exchange {
  public:
   DirectExchange(Queue& queue, const RankMemory& memory, const Peers& peers)
-      : queue_(queue),
-        memory_(memory),
-        workspace_(memory.workspace),
-        peers_(peers),
-        hidden_(memory.dimensions.hidden) {}
+      : queue_(queue), memory_(memory), workspace_(memory.workspace), peers_(peers), hidden_(memory.dimensions.hidden) {
+    if (peers.ranks > 1 && peers.overlap_rows > 0) {
+      side_ = std::make_unique<SideExchange>(queue, memory.dimensions, peers);
+    }
+  }
 
   void barrier() override {
     cuda::barrier(queue_, peers_);
@@ -29,25 +32,55 @@ class DirectExchange final : public Exchange {
   void reduce_add_norm(const AddNorm& step) override {
     check_own(step);
     check(step.hidden.rows <= memory_.dimensions.max_tp_rows, "the step's rows fit the inbox");
-    cuda::reduce_add_norm(queue_, peers_, step, hidden_, next_inbox());
+    if (is_aside_) {
+      side_->reduce_add_norm(step, next_inbox());
+    } else {
+      cuda::reduce_add_norm(queue_, peers_, step, hidden_, next_inbox());
+    }
   }
 
   Routed dispatch(const Routed& routed, const RowCounts& rows) override {
     memory_.check_own({routed.inputs, routed.experts, routed.weights});
-    check(routed.rows == rows[peers_.rank] && routed.rows <= memory_.dimensions.max_ep_rows,
+    if (!is_aside_) {
+      dispatch_inbox_ = next_inbox();
+      combine_turn_ = turn_;
+    }
+    place_ = is_aside_ ? next_place_ : Place{};
+    const int all_rows = std::reduce(rows.begin(), rows.begin() + peers_.ranks);
+    next_place_ = {place_.row + *std::max_element(rows.begin(), rows.begin() + peers_.ranks),
+                   place_.joined_row + all_rows};
+    check(routed.rows == rows[peers_.rank] && next_place_.row <= memory_.dimensions.max_ep_rows,
           "the rank's rows are as announced, and fit the inbox");
-    const Arrivals arrivals{next_inbox(), workspace_.arriving_experts, workspace_.arriving_weights};
-    combine_turn_ = turn_;
-    cuda::dispatch(queue_, peers_, routed, rows, memory_.dimensions.experts_per_token, routed.input_width(hidden_),
-                   arrivals, workspace_.sent);
-    return {arrivals.inputs, arrivals.experts, arrivals.weights, std::reduce(rows.begin(), rows.begin() + peers_.ranks),
-            routed.fp8};
+    const Arrivals arrivals = arrivals_at(place_);
+    if (is_aside_) {
+      side_->dispatch(routed, rows, arrivals, sent_at(place_));
+    } else {
+      cuda::dispatch(queue_, peers_, routed, rows, memory_.dimensions.experts_per_token, routed.input_width(hidden_),
+                     arrivals, sent_at(place_));
+    }
+    return {arrivals.inputs, arrivals.experts, arrivals.weights, all_rows, routed.fp8};
   }
 
   void combine_add_norm(const AddNorm& step, const RowCounts& rows) override {
     check_own(step);
     turn_ = combine_turn_;  // whatever came between, peers may still be reading the dispatch's inbox
-    cuda::combine_add_norm(queue_, peers_, step, rows, hidden_, next_inbox(), workspace_.sent);
+    if (is_aside_) {
+      side_->combine_add_norm(step, rows, arrivals_at({}), next_inbox(), sent_at({}));
+    } else {
+      cuda::combine_add_norm(queue_, peers_, step, rows, hidden_, next_inbox() + (place_.row * peers_.ranks * hidden_),
+                             sent_at(place_));
+    }
+  }
+
+  [[nodiscard]] bool overlaps(int rows) const override { return side_ && rows >= peers_.overlap_rows; }
+
+  void overlap(const std::function<void()>& exchange, const std::function<void()>& work) override {
+    check(side_ != nullptr, "only an exchange that overlaps is asked to");
+    is_aside_ = true;
+    exchange();
+    is_aside_ = false;
+    work();
+    side_->finish();
   }
 
   void gather_rows(const Bf16* inputs, const RowCounts& rows, Bf16* joined) override {
@@ -79,12 +112,27 @@ class DirectExchange final : public Exchange {
   }
 
  private:
+  // Where a dispatch and its combine lie in the buffers: after the first half's, if they are the second's.
+  struct Place {
+    std::ptrdiff_t row = 0;
+    std::ptrdiff_t joined_row = 0;
+  };
+
+  [[nodiscard]] Arrivals arrivals_at(Place place) const {
+    const std::ptrdiff_t pair = place.joined_row * memory_.dimensions.experts_per_token;
+    return {dispatch_inbox_ + (place.joined_row * hidden_), workspace_.arriving_experts + pair,
+            workspace_.arriving_weights + pair};
+  }
+
+  [[nodiscard]] std::int32_t* sent_at(Place place) const { return workspace_.sent + (place.row * peers_.ranks); }
+
   void check_own(const AddNorm& step) const {
     memory_.check_own({step.hidden.residual, step.hidden.normed, step.branch.terms, step.norm.weight});
   }
 
   // Both inboxes are free once the ranks have passed a barrier, as they do at the end of every step. So each step
-  // starts its turns anew, and a graph's inboxes are right whatever ran before it.
+  // starts its turns anew, and a graph's inboxes are right whatever ran before it. So are a span's, because a layer
+  // takes an even number of turns.
   Bf16* next_inbox() {
     turn_ ^= 1U;
     return workspace_.inboxes[turn_];
@@ -97,6 +145,11 @@ class DirectExchange final : public Exchange {
   int hidden_;
   unsigned turn_ = 0;
   unsigned combine_turn_ = 0;
+  Bf16* dispatch_inbox_ = nullptr;
+  Place place_;  // of the last dispatch
+  Place next_place_;
+  std::unique_ptr<SideExchange> side_;
+  bool is_aside_ = false;
 };
 
 }  // namespace

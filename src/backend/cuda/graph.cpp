@@ -7,24 +7,25 @@ namespace {
 
 class CudaGraph final : public Graph {
  public:
-  CudaGraph(cudaGraph_t graph, cudaStream_t stream) : stream_(stream) {
+  CudaGraph(cudaGraph_t graph, Queue& queue) : queue_(queue) {
     cudaGraphExec_t executable = nullptr;
     must(cudaGraphInstantiate(&executable, graph, 0));
     executable_.reset(executable);
-    must(cudaGraphUpload(executable, stream_));  // or the first launch would allocate
-    must(cudaStreamSynchronize(stream_));
+    must(cudaGraphUpload(executable, queue.stream_for_others()));  // or the first launch would allocate
+    must(cudaStreamSynchronize(queue.stream()));
   }
 
-  void launch() override { must(cudaGraphLaunch(executable_.get(), stream_)); }
+  void launch() override { must(cudaGraphLaunch(executable_.get(), queue_.stream_for_others())); }
 
  private:
-  cudaStream_t stream_;
+  Queue& queue_;
   Owned<cudaGraphExec_t> executable_{nullptr, cudaGraphExecDestroy};
 };
 
 }  // namespace
 
-std::unique_ptr<Graph> capture_graph(cudaStream_t stream, const std::function<void()>& work) {
+std::unique_ptr<Graph> capture_graph(Queue& queue, const std::function<void()>& work) {
+  cudaStream_t stream = queue.stream_for_others();
   must(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal));
   cudaGraph_t graph = nullptr;
   try {
@@ -37,7 +38,7 @@ std::unique_ptr<Graph> capture_graph(cudaStream_t stream, const std::function<vo
   }
   must(cudaStreamEndCapture(stream, &graph));
   const Owned<cudaGraph_t> owner(graph, cudaGraphDestroy);
-  return std::make_unique<CudaGraph>(graph, stream);
+  return std::make_unique<CudaGraph>(graph, queue);
 }
 
 }  // namespace moebius::cuda

@@ -1,16 +1,15 @@
 // A stream's work, recorded as a CUDA graph.
 #pragma once
 
-#include <cuda_runtime_api.h>
-
 #include <functional>
 #include <memory>
 
+#include "backend/cuda/queue.h"
 #include "device/device.h"
 
 namespace moebius::cuda {
 
-// Records what `work` queues on the stream, without running it.
-std::unique_ptr<Graph> capture_graph(cudaStream_t stream, const std::function<void()>& work);
+// Records what `work` queues there, without running it. The queue must outlive the graph.
+std::unique_ptr<Graph> capture_graph(Queue& queue, const std::function<void()>& work);
 
 }  // namespace moebius::cuda

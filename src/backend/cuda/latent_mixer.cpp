@@ -48,7 +48,8 @@ void choose(const Linears& linears, const Bf16* inputs, const IndexerWeights& we
             const Plan& plan, const Run& run) {
   const RankMemory& memory = linears.memory();
   const IndexBuffers& buffers = memory.workspace.latent.index;
-  const int context = run.chunks.count > 0 ? plan.longest_context(run) : memory.dimensions.max_context;
+  const bool is_known = run.chunks.count > 0 && layer.batch.host_chunks != nullptr;
+  const int context = is_known ? plan.longest_context(run) : memory.dimensions.max_context;
   if (context <= layer.mixer.indexer.tokens) {
     return;
   }

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <span>
 
-#include "base/error.h"
-
 namespace moebius::cuda::latent {
 namespace {
 
@@ -35,10 +33,12 @@ bool expansion_pays(const Mixer& mixer, int rows, int earlier_tokens, int multip
 }  // namespace
 
 Plan::Plan(const Mixer& mixer, const Batch& batch, int multiprocessors) : batch_(batch) {
-  check(batch.chunk_count == 0 || (batch.host_chunks != nullptr && batch.host_positions != nullptr),
-        "the host has a copy of the step's chunks");
   if (batch.decode_rows > 0) {
     absorbed_.push_back({.rows = {0, batch.decode_rows}});
+  }
+  if (batch.chunk_count > 0 && batch.host_chunks == nullptr) {
+    absorbed_.push_back({{batch.decode_rows, batch.rows - batch.decode_rows}, {0, batch.chunk_count}});
+    return;
   }
   for (int index = 0; index < batch.chunk_count; ++index) {
     const auto [first_row, rows] = batch.host_chunks[index];
@@ -63,14 +63,18 @@ void Plan::absorb(int chunk, Range rows) {
 }
 
 std::vector<Run> Plan::cut(const Run& run, int most_rows) const {
-  const std::span chunks = std::span(batch_.host_chunks, run.chunks.end()).subspan(run.chunks.first);
   const auto chunks_up_to = [&](int row) {
+    const std::span chunks = std::span(batch_.host_chunks, run.chunks.end()).subspan(run.chunks.first);
     return static_cast<int>(std::ranges::upper_bound(chunks, row, {}, &Chunk::first_row) - chunks.begin());
   };
   const int each = ceil_div(run.rows.count, ceil_div(run.rows.count, most_rows));
   std::vector<Run> parts;
   for (int first = run.rows.first; first < run.rows.end(); first += each) {
     const Range rows{first, std::min(each, run.rows.end() - first)};
+    if (batch_.host_chunks == nullptr) {
+      parts.push_back({rows, run.chunks});
+      continue;
+    }
     const int skipped = std::max(chunks_up_to(first) - 1, 0);
     parts.push_back({rows, {run.chunks.first + skipped, chunks_up_to(rows.end() - 1) - skipped}});
   }

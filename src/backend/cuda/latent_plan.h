@@ -11,7 +11,7 @@ class Plan {
  public:
   Plan(const Mixer& mixer, const Batch& batch, int multiprocessors);
 
-  // The decode rows, and the rest of those that are not expanded.
+  // The decode rows, and the rest of those that are not expanded. None is, unless the host knows the chunks.
   [[nodiscard]] const std::vector<Run>& absorbed() const { return absorbed_; }
   [[nodiscard]] std::vector<Run> cut(const Run& run, int most_rows) const;
   // The most tokens that any row has, for a run of chunks.

@@ -27,7 +27,7 @@ Bf16* Stopwatch::random(int rows, int columns, float spread) {
 }
 
 double Stopwatch::seconds(const std::function<void()>& work) {
-  const std::unique_ptr<Graph> graph = capture_graph(queue_.stream(), work);
+  const std::unique_ptr<Graph> graph = capture_graph(queue_, work);
   return median_seconds([&] { graph->launch(); });
 }
 

@@ -69,7 +69,7 @@ __global__ __launch_bounds__(kMaxRowThreads, 2) void slice_kernel(const __grid_c
 
 void reduce_add_norm(Queue& queue, const Peers& peers, const AddNorm& step, int hidden, Bf16* inbox) {
   const int rows = step.hidden.rows;
-  const Launch shape = barrier_blocks(queue, rows, row_threads(hidden));
+  const Launch shape = barrier_blocks(queue, peers, rows, row_threads(hidden));
   if (rows <= one_barrier_rows(peers.ranks, hidden)) {
     launch<broadcast_kernel>(queue, shape, peers, step, hidden, inbox);
   } else {

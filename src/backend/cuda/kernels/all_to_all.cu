@@ -5,10 +5,10 @@
 namespace moebius::cuda {
 namespace {
 
-__global__ __launch_bounds__(kMaxRowThreads, 2) void dispatch_kernel(const __grid_constant__ Peers peers,
-                                                                     const Routed routed, int first_slot,
-                                                                     int experts_per_token, int width,
-                                                                     const Arrivals arrivals, std::int32_t* sent) {
+__global__ __launch_bounds__(kMaxRowThreads,
+                             2) void dispatch_kernel(const __grid_constant__ Peers peers, const Routed routed,
+                                                     int first_slot, int experts_per_token, int width,
+                                                     const Arrivals arrivals, std::int32_t* sent, bool stages) {
   release_next_kernel();
   await_inputs();
   RankBarriers rank_barriers(peers);
@@ -19,11 +19,12 @@ __global__ __launch_bounds__(kMaxRowThreads, 2) void dispatch_kernel(const __gri
     const float weight = has_choice ? routed.weights[(row * experts_per_token) + lane] : 0.0F;
     const int owner = expert < 0 ? -1 : expert % peers.ranks;
     const unsigned owners = __reduce_or_sync(kAllLanes, expert < 0 ? 0U : 1U << owner);
+    const unsigned takers = stages ? 1U << peers.rank : owners;
 
     for (int vector = threadIdx.x; vector < width / 8; vector += blockDim.x) {
       const uint4 input = load_vector(row_of(routed.inputs, row, width), vector);
       for (int i = 0; i < peers.ranks; ++i) {
-        if (const int rank = nth_peer(peers, i); (owners >> rank & 1U) != 0) {
+        if (const int rank = nth_peer(peers, i); (takers >> rank & 1U) != 0) {
           store_vector(on_rank(peers, rank, row_of(arrivals.inputs, first_slot + row, width)), vector, input);
         }
       }
@@ -37,7 +38,9 @@ __global__ __launch_bounds__(kMaxRowThreads, 2) void dispatch_kernel(const __gri
       sent[(row * peers.ranks) + threadIdx.x] = (owners >> threadIdx.x & 1U) != 0 ? 0 : -1;
     }
   }
-  rank_barriers.barrier();
+  if (!stages) {
+    rank_barriers.barrier();
+  }
 }
 
 constexpr int kLaneVectors = 4;
@@ -92,17 +95,17 @@ __global__ __launch_bounds__(kMaxRowThreads, 2) void combine_kernel(const __grid
 }  // namespace
 
 void dispatch(Queue& queue, const Peers& peers, const Routed& routed, const RowCounts& rows, int experts_per_token,
-              int width, const Arrivals& arrivals, std::int32_t* sent) {
+              int width, const Arrivals& arrivals, std::int32_t* sent, bool stages) {
   const Joined joined(rows, peers.ranks);
-  launch<dispatch_kernel>(queue, barrier_blocks(queue, joined.most, row_threads(width)), peers, routed,
-                          joined.firsts[peers.rank], experts_per_token, width, arrivals, sent);
+  launch<dispatch_kernel>(queue, barrier_blocks(queue, peers, joined.most, row_threads(width)), peers, routed,
+                          joined.firsts[peers.rank], experts_per_token, width, arrivals, sent, stages);
 }
 
 void combine_add_norm(Queue& queue, const Peers& peers, const AddNorm& step, const RowCounts& rows, int hidden,
                       Bf16* inbox, const std::int32_t* sent) {
   const Joined joined(rows, peers.ranks);
-  launch<combine_kernel>(queue, barrier_blocks(queue, joined.most, row_threads(hidden)), peers, step, joined, hidden,
-                         inbox, sent);
+  launch<combine_kernel>(queue, barrier_blocks(queue, peers, joined.most, row_threads(hidden)), peers, step, joined,
+                         hidden, inbox, sent);
 }
 
 }  // namespace moebius::cuda

@@ -6,6 +6,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 
 #include "backend/cuda/queue.h"
 #include "backend/cuda_memory/scratch.h"
@@ -27,6 +28,8 @@ struct Peers {
   Signals* signals = nullptr;       // [block]
   Alarm* alarm = nullptr;
   std::int64_t deadline_ns = 0;
+  int most_blocks = std::numeric_limits<int>::max();  // of a kernel that waits
+  int overlap_rows = 0;                               // as BackendOptions::overlap_tokens
 };
 
 void barrier(Queue& queue, const Peers& peers);
@@ -44,9 +47,10 @@ struct Arrivals {
   float* weights = nullptr;
 };
 
-// sent[row][rank] becomes negative unless the row went to that rank. `width` is Routed::input_width.
+// sent[row][rank] becomes negative unless the row went to that rank. `width` is Routed::input_width. If it only
+// `stages`, all inputs go to this rank's own arrivals and no others, and it waits for no peer.
 void dispatch(Queue& queue, const Peers& peers, const Routed& routed, const RowCounts& rows, int experts_per_token,
-              int width, const Arrivals& arrivals, std::int32_t* sent);
+              int width, const Arrivals& arrivals, std::int32_t* sent, bool stages = false);
 // `inbox` is [row][rank][hidden].
 void combine_add_norm(Queue& queue, const Peers& peers, const AddNorm& step, const RowCounts& rows, int hidden,
                       Bf16* inbox, const std::int32_t* sent);

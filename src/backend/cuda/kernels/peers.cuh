@@ -77,9 +77,9 @@ class RankBarriers {
 };
 
 // For kernels of __launch_bounds__(kMaxRowThreads, 2): as many blocks as `work`, if that many are sure to be resident.
-inline Launch barrier_blocks(const Queue& queue, int work, int threads) {
+inline Launch barrier_blocks(const Queue& queue, const Peers& peers, int work, int threads) {
   const int resident = std::min(2 * kMaxRowThreads / threads, kMaxExchangeBlocksPerMultiprocessor);
-  return {std::clamp(work, 1, resident * queue.multiprocessors()), threads};
+  return {std::clamp(work, 1, std::min(resident * queue.multiprocessors(), peers.most_blocks)), threads};
 }
 
 // The ranks' rows, joined.

@@ -42,7 +42,7 @@ __global__ __launch_bounds__(kThreads) void ring_kernel(const __grid_constant__ 
     }
   };
   await_inputs();
-  if (index >= BlockVector<H>::kCount) {  // whole warps
+  if (index >= BlockVector<H>::kCount || chunk.rows == 0) {  // whole warps
     return;
   }
 

@@ -13,6 +13,10 @@ __global__ __launch_bounds__(kThreads) void rope_kernel(const __grid_constant__ 
   release_next_kernel();
   const int row = attention.batch.decode_rows + blockIdx.x;
   const int position = attention.batch.positions[row];
+  if (position == kPadding) {
+    await_inputs();
+    return;
+  }
   const bool caches = !has_window<H>(attention);
   const int page = caches ? pages_of_row(attention, row)[position / kPageTokens] : 0;
   const Rope<H> rope(attention, position);

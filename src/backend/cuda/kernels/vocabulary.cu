@@ -90,15 +90,15 @@ void embed(Queue& queue, const Peers& peers, const Embedding& embedding, int sha
 void gather_rows(Queue& queue, const Peers& peers, const Bf16* inputs, const RowCounts& rows, int hidden,
                  Bf16* joined) {
   const Joined all(rows, peers.ranks);
-  launch<gather_kernel>(queue, barrier_blocks(queue, all.most, row_threads(hidden)), peers, inputs, rows[peers.rank],
-                        hidden, joined + (std::size_t{1} * all.firsts[peers.rank] * hidden));
+  launch<gather_kernel>(queue, barrier_blocks(queue, peers, all.most, row_threads(hidden)), peers, inputs,
+                        rows[peers.rank], hidden, joined + (std::size_t{1} * all.firsts[peers.rank] * hidden));
 }
 
 void scatter_logits(Queue& queue, const Peers& peers, const float* shard, int shard_columns, const Owner* owners,
                     int rows, float* logits) {
   const int tasks = rows * ceil_div(shard_columns / 8, kPieceVectors);
-  launch<scatter_kernel>(queue, barrier_blocks(queue, tasks, kMaxRowThreads), peers, shard, shard_columns, owners, rows,
-                         logits);
+  launch<scatter_kernel>(queue, barrier_blocks(queue, peers, tasks, kMaxRowThreads), peers, shard, shard_columns,
+                         owners, rows, logits);
 }
 
 void share_tokens(Queue& queue, const Peers& peers, const SampleBatch& samples, TokenId* last_tokens) {

@@ -25,6 +25,9 @@ constexpr double kCuttingNs = 6000.0;  // for two more kernels to start and end
 }  // namespace
 
 DeltaCuts cut_delta_chunks(const DeltaRule& rule, int multiprocessors) {
+  if (rule.batch.host_chunks == nullptr) {
+    return {.most_tiles = delta_tiles(kPageTokens - 1, rule.batch.rows)};
+  }
   const std::span chunks(rule.batch.host_chunks, rule.batch.chunk_count);
   const auto tiles_of = [&](const Chunk& chunk) {
     return delta_tiles(rule.batch.host_positions[chunk.first_row], chunk.rows);

@@ -70,7 +70,7 @@ __global__ __launch_bounds__(kScanThreads,
   const uint4 norm_weights[2] = {load_vector(rule.norm.weight, copied_vector(0)),
                                  load_vector(rule.norm.weight, copied_vector(1))};
   await_inputs();
-  if (tiles.count > cuts.most_tiles) {
+  if (tiles.count == 0 || tiles.count > cuts.most_tiles) {
     return;
   }
 

@@ -14,7 +14,7 @@ struct TiledChunk {
         rows(batch.chunks[index].rows),
         lead(batch.positions[first_row] % kPageTokens) {}
 
-  __device__ int tiles() const { return delta_tiles(lead, rows); }
+  __device__ int tiles() const { return rows == 0 ? 0 : delta_tiles(lead, rows); }
   __device__ int row_at(int tile, int token) const { return first_row - lead + (tile * kPageTokens) + token; }
   __device__ int last_row() const { return first_row + rows - 1; }
   __device__ bool has(int row) const { return static_cast<unsigned>(row - first_row) < static_cast<unsigned>(rows); }

@@ -1,0 +1,49 @@
+// A rank's graphs, all captured at start-up, and which of them a step replays.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "device/backend.h"
+#include "layout/step_shape.h"
+#include "runtime/forward.h"
+#include "runtime/rank_context.h"
+
+namespace moebius {
+
+// Whether launching a small step kernel by kernel would take longer than running it padded. The same in all processes.
+bool spans_pay(const Backend& backend, const Deployment& deployment);
+
+class StepGraphs {
+ public:
+  struct Choice {
+    StepShape shape;  // with its padding
+    Graph* whole = nullptr;
+    Forward::Spans spans;
+  };
+
+  // On the rank's thread, while no rank has work queued. `forward` must outlive this.
+  StepGraphs(const RankContext& context, const Forward& forward, bool with_spans);
+
+  // The choice depends on the step's shape alone, so all ranks make the same one.
+  [[nodiscard]] Choice choose(const StepShape& shape) const;
+
+ private:
+  using Graphs = std::vector<std::unique_ptr<Graph>>;
+
+  struct OfLayout {
+    Layout layout = Layout::kTp;
+    std::vector<int> sizes;
+    Graphs steps;  // one for each size
+    std::vector<BatchShape> batches;
+    std::vector<Graphs> spans;  // for each batch
+  };
+
+  [[nodiscard]] std::optional<Choice> choose_spans(const StepShape& shape) const;
+
+  const Capacity& capacity_;
+  std::vector<OfLayout> layouts_;
+};
+
+}  // namespace moebius

@@ -1,0 +1,163 @@
+// An exchange that travels beside other work gives the very bits that it gives in order.
+#include <gmock/gmock.h>
+
+#include <algorithm>
+#include <chrono>
+#include <thread>
+
+#include "base/random.h"
+#include "device/rig.h"
+
+namespace moebius {
+namespace {
+
+// Two halves of rows on every rank, and some layers of exchanges on them.
+class TwoHalves {
+ public:
+  static constexpr int kHidden = 2560;  // more than a warp copies at once, and not a multiple of that
+  static constexpr int kChoices = 2;
+  static constexpr int kRows = 120;  // in a half: too many for one barrier on four ranks
+
+  explicit TwoHalves(Rig& rig)
+      : rig_(rig),
+        residual_(rig.reserve<float>(2 * kRows, kHidden)),
+        normed_(rig.reserve<Bf16>(2 * kRows, kHidden)),
+        terms_(rig.reserve<Bf16>(std::size_t{kChoices} * kRows * rig.ranks(), kHidden)),
+        choices_(rig.reserve<std::int32_t>(2 * kRows, kChoices)),
+        weights_(rig.reserve<float>(2 * kRows, kChoices)),
+        norm_(rig.put(std::vector(kHidden, to_bf16(0.5F)))),
+        repeats_(rig.put(repeated_rows(kRows * rig.ranks()))) {}
+
+  // Returns every rank's residual. Without `rows` the ranks reduce, and with them they dispatch and combine.
+  std::vector<std::vector<float>> run(const std::optional<std::array<RowCounts, 2>>& rows, bool overlapped) const {
+    std::vector<std::vector<float>> results(rig_.ranks());
+    for (int rank = 0; rank < rig_.ranks(); ++rank) {
+      reset(rank);
+    }
+    on_every_rank(rig_.backend(), [&](int rank) {
+      for (int layer = 0; layer < 2; ++layer) {
+        std::this_thread::sleep_for(std::chrono::milliseconds(rank == layer ? 2 : 0));
+        rows ? send_around(rank, *rows, overlapped) : reduce(rank, overlapped);
+      }
+      rig_.exchange(rank).barrier();
+      rig_.device(rank).wait();
+    });
+    for (int rank = 0; rank < rig_.ranks(); ++rank) {
+      results[rank] = residual_.read(rank);
+    }
+    return results;
+  }
+
+ private:
+  static std::vector<std::int32_t> repeated_rows(int rows) {
+    std::vector<std::int32_t> indices(std::size_t{kChoices} * rows);
+    std::ranges::generate(indices, [term = 0]() mutable { return term++ / kChoices; });
+    return indices;
+  }
+
+  void reset(int rank) const {
+    std::vector<Bf16> normed(normed_.size());
+    std::ranges::generate(normed, [&, i = 0]() mutable { return to_bf16(random_unit(mix_seed(1, rank), i++) - 0.5F); });
+    normed_.write(normed, rank);
+    residual_.write(std::vector<float>(residual_.size()), rank);
+    std::vector<std::int32_t> choices(choices_.size());
+    std::ranges::generate(choices, [&, i = 0]() mutable {
+      return static_cast<int>(random_bits(mix_seed(2, rank), i++) % (rig_.ranks() + 1)) - 1;
+    });
+    choices_.write(choices, rank);
+  }
+
+  [[nodiscard]] AddNorm step(int rank, int half, int rows, const Branch& branch) const {
+    const int first = half * kRows * kHidden;
+    return {.hidden = {residual_.on(rank) + first, normed_.on(rank) + first, rows},
+            .branch = branch,
+            .norm = {.weight = norm_.on(rank), .epsilon = 1e-6F}};
+  }
+
+  // Stands for a block. Like a real one, it overwrites the terms of the one before.
+  Branch repeat(int rank, const Bf16* inputs, int rows, const std::int32_t* present) const {
+    rig_.ops(rank).select_rows({.normed = const_cast<Bf16*>(inputs), .rows = rows},  // NOLINT(*-const-cast): only read
+                               repeats_.on(rank), {.normed = terms_.on(rank), .rows = rows * kChoices});
+    return {.terms = terms_.on(rank), .present = present, .terms_per_row = kChoices};
+  }
+
+  void reduce(int rank, bool overlapped) const {
+    Exchange& exchange = rig_.exchange(rank);
+    std::array<Branch, 2> branches;
+    const auto compute = [&](int half) {
+      branches.at(half) = repeat(rank, step(rank, half, kRows, {}).hidden.normed, kRows,
+                                 choices_.on(rank) + (std::ptrdiff_t{half} * kRows * kChoices));
+    };
+    const auto leave = [&](int half) { exchange.reduce_add_norm(step(rank, half, kRows, branches.at(half))); };
+    compute(0);
+    if (overlapped) {
+      exchange.overlap([&] { leave(0); }, [&] { compute(1); });
+    } else {
+      leave(0);
+      compute(1);
+    }
+    leave(1);
+  }
+
+  void send_around(int rank, const std::array<RowCounts, 2>& rows, bool overlapped) const {
+    Exchange& exchange = rig_.exchange(rank);
+    std::array<Routed, 2> arrived;
+    std::array<Branch, 2> branches;
+    const auto enter = [&](int half) {
+      const int pair = half * kRows * kChoices;
+      arrived.at(half) = exchange.dispatch({step(rank, half, 0, {}).hidden.normed, choices_.on(rank) + pair,
+                                            weights_.on(rank) + pair, rows.at(half)[rank]},
+                                           rows.at(half));
+    };
+    const auto compute = [&](int half) {
+      branches.at(half) = repeat(rank, arrived.at(half).inputs, arrived.at(half).rows, arrived.at(half).experts);
+    };
+    const auto leave = [&](int half) {
+      exchange.combine_add_norm(step(rank, half, rows.at(half)[rank], branches.at(half)), rows.at(half));
+    };
+    enter(0);
+    if (overlapped) {
+      exchange.overlap([&] { enter(1); }, [&] { compute(0); });
+      exchange.overlap([&] { leave(0); }, [&] { compute(1); });
+    } else {
+      compute(0);
+      leave(0);
+      enter(1);
+      compute(1);
+    }
+    leave(1);
+  }
+
+  Rig& rig_;
+  Buffer<float> residual_;
+  Buffer<Bf16> normed_;
+  Buffer<Bf16> terms_;
+  Buffer<std::int32_t> choices_;
+  Buffer<float> weights_;
+  Buffer<Bf16> norm_;
+  Buffer<std::int32_t> repeats_;
+};
+
+class ExchangeOverlap : public DeviceTest {};
+MOEBIUS_ON_EVERY_BACKEND(ExchangeOverlap);
+
+TEST_P(ExchangeOverlap, ChangesNoBit) {
+  for (const int ranks : {2, 4, 8}) {
+    Dimensions dimensions = small_dimensions(ranks);
+    dimensions.hidden = TwoHalves::kHidden;
+    dimensions.experts_per_token = TwoHalves::kChoices;
+    dimensions.max_tp_rows = dimensions.max_ep_rows = 2 * TwoHalves::kRows;
+    Rig rig(make_backend({.ranks = ranks, .overlap_tokens = 1}), dimensions, kGiB / 16);
+    const TwoHalves halves(rig);
+    const std::array<RowCounts, 2> uneven{{{TwoHalves::kRows, 1, 0, 7, 3, 0, 30, 2}, {TwoHalves::kRows, 0, 0, 6, 3}}};
+    for (const auto& rows : {std::optional<std::array<RowCounts, 2>>(), std::optional(uneven)}) {
+      const auto in_order = halves.run(rows, false);
+      EXPECT_GT(std::ranges::max(in_order[0]), 1.0F);
+      EXPECT_TRUE(halves.run(rows, true) == in_order) << ranks << " ranks, " << (rows ? "EP" : "TP");
+    }
+    rig.expect_guards_intact();
+  }
+}
+
+}  // namespace
+}  // namespace moebius
