@@ -149,7 +149,7 @@ Mark decode_together(Engine& engine, std::optional<Layout> layout, const Load& l
     if (step == 0) {
       tokens_at_start = engine.status().generated_tokens;
     } else if (step == last_step) {
-      all_decoded = engine.status().generated_tokens - tokens_at_start == std::uint64_t{1} * load.requests * step;
+      all_decoded = engine.status().generated_tokens - tokens_at_start >= std::uint64_t{1} * load.requests * step;
     }
     return step++ == last_step;
   });

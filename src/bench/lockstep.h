@@ -14,6 +14,7 @@ struct Load {
   int requests = 0;
   int prompt_tokens = 0;
   Sampling sampling;
+  int arriving_tokens = 0;  // of a new prompt that arrives in each step while they decode, if any does
 };
 
 // Why a request fails on an engine that has not. Its time would not be that of the work asked for.

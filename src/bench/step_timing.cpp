@@ -1,6 +1,8 @@
 #include "bench/step_timing.h"
 
 #include <algorithm>
+#include <latch>
+#include <memory>
 #include <vector>
 
 namespace moebius {
@@ -14,6 +16,7 @@ StepTiming timing_between(const Mark& first, const Mark& last, int steps, const 
   work.kv_format = engine.capacity().kv_format;
   return {.work = work,
           .seconds = seconds / steps,
+          .launch_seconds = (last.status.launch_seconds - first.status.launch_seconds) / engine_steps,
           .idle_share = std::max(0.0, 1.0 - ((last.status.device_seconds - first.status.device_seconds) / seconds)),
           .layout = last.status.layout,
           .switches = last.status.switches - first.status.switches};
@@ -22,10 +25,21 @@ StepTiming timing_between(const Mark& first, const Mark& last, int steps, const 
 }  // namespace
 
 StepTiming time_decode(Engine& engine, std::optional<Layout> layout, const Load& load, int steps, int warm_up_steps) {
+  if (load.arriving_tokens > 0) {
+    engine.validate(random_request(engine.model(), 0, load.arriving_tokens, 1));
+  }
   Mark first;
   Mark last;
-  const Mark start = decode_together(engine, layout, load, warm_up_steps + steps,
-                                     [&](int step) { (step <= warm_up_steps ? first : last) = mark(engine); });
+  const int last_step = warm_up_steps + steps;
+  const auto arrivals = std::make_shared<std::latch>(load.arriving_tokens > 0 ? last_step + 1 : 0);
+  const Mark start = decode_together(engine, layout, load, last_step, [&](int step) {
+    (step <= warm_up_steps ? first : last) = mark(engine);
+    if (load.arriving_tokens > 0) {
+      engine.submit(random_request(engine.model(), load.requests + step, load.arriving_tokens, 1),
+                    [arrivals](const Output& output) { arrivals->count_down(output.finish ? 1 : 0); });
+    }
+  });
+  arrivals->wait();
   const auto generated = static_cast<double>(first.status.generated_tokens - start.status.generated_tokens);
   const double cached_tokens = load.prompt_tokens + (generated / load.requests) + ((steps - 3) / 2.0);
   return timing_between(first, last, steps, engine, {load.requests, 1, cached_tokens});

@@ -9,6 +9,7 @@ namespace moebius {
 struct StepTiming {
   StepWork work;
   double seconds = 0.0;
+  double launch_seconds = 0.0;  // that the host took to queue each of the engine's steps
   double idle_share = 0.0;      // of that time, in which the busiest rank had no step to run
   Layout layout = Layout::kTp;  // at the end
   std::uint64_t switches = 0;   // while it was timed

@@ -85,6 +85,7 @@ struct EngineStatus {
   std::optional<Thresholds> thresholds;              // if the policy goes by any
   std::uint64_t steps = 0;
   double device_seconds = 0.0;      // spent on those steps
+  double launch_seconds = 0.0;      // that the host took to queue them
   double experts_used = 0.0;        // summed over their layers
   std::uint64_t prompt_tokens = 0;  // of the requests that have been prefilled
   std::uint64_t generated_tokens = 0;

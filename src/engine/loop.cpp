@@ -238,6 +238,7 @@ void Engine::Loop::collect_step(const StepInFlight& step) {
   scheduler_.apply(result, outputs_);
   ++status_.steps;
   status_.device_seconds += result.device_seconds;
+  status_.launch_seconds += result.launch_seconds;
   status_.experts_used += result.experts_used;
   deliver();
   last_step_seconds_ = result.device_seconds;

@@ -84,6 +84,7 @@ struct StepResult {
   std::vector<TokenLogprob> chosen;  // one for each logits row
   std::vector<TopTokens> top;        // likewise, or empty if no row asks for top logprobs
   double device_seconds = 0.0;       // of the busiest rank
+  double launch_seconds = 0.0;       // that the host took to queue it on all of this process's ranks
   double experts_used = 0.0;         // that had tokens, summed over the layers
   std::vector<ExpertId>
       routed_experts;  // Capacity::routed_experts_per_row for each row, segment by segment as in the plan

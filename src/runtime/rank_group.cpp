@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <format>
+#include <ranges>
 #include <utility>
 
 #include "base/clock.h"
@@ -148,6 +149,9 @@ StepResult RankGroup::State::read_results(const Step& step) {
     }
     result.routed_experts.resize(rows * routed_experts_per_row);
   }
+  const auto slots = steppers | std::views::transform([&](const Stepper& own) { return &own.slot(step.slot); });
+  result.launch_seconds = std::ranges::max(slots, {}, &Stepper::Slot::launch_end_seconds)->launch_end_seconds -
+                          std::ranges::min(slots, {}, &Stepper::Slot::launch_start_seconds)->launch_start_seconds;
   std::uint32_t new_count = 0;
   for (int rank = local.first; rank < local.end(); ++rank) {
     const Stepper::Slot& slot = stepper(rank).slot(step.slot);

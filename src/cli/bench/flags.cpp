@@ -54,6 +54,9 @@ void add_step_flags(CLI::App& command, BenchStepOptions& options) {
   add_loads_flag(command, "--decode", options.decodes,
                  "Batches to decode, and their contexts (default: 1x1024,32x1024)");
   add_loads_flag(command, "--prefill", options.prefills, "Prompts to prefill together, and their lengths");
+  command.add_option("--mixed", options.arriving_tokens, "Also decode each batch while a prompt arrives in every step")
+      ->type_name("TOKENS")
+      ->check(at_least(1));
   const auto choose = [&options](const std::string& word) {
     if (word != "both") {
       options.layouts = {word == "ep" ? Layout::kEp : Layout::kTp};

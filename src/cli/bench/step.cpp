@@ -22,7 +22,9 @@ LaunchOptions fit_to_cases(const BenchStepOptions& options, const std::vector<La
       most = std::max(most, load.requests);
     }
   }
-  deployment.max_num_seqs = std::min(deployment.max_num_seqs, most);
+  constexpr int kArrivalsAtOnce = 4;
+  deployment.max_num_seqs =
+      std::min(deployment.max_num_seqs, most + (options.arriving_tokens > 0 ? kArrivalsAtOnce : 0));
   return launch;
 }
 
@@ -63,7 +65,8 @@ void bench_step(const BenchStepOptions& given) {
                                {"roofline ms", "floor_seconds", 3, 1e3},
                                {"ratio", "ratio", 2},
                                {"experts a layer", "experts_per_layer", 1},
-                               {"device idle %", "idle_share", 1, 100}});
+                               {"device idle %", "idle_share", 1, 100},
+                               {"launch ms", "launch_seconds", 3, 1e3}});
   for (const Layout layout : layouts) {
     const auto run = [&](const char* phase, const std::vector<Load>& loads, const auto& time) {
       for (Load load : loads) {
@@ -78,10 +81,17 @@ void bench_step(const BenchStepOptions& given) {
                         {"floor_seconds", roofline},
                         {"ratio", timing.seconds / roofline},
                         {"experts_per_layer", timing.work.experts_used},
-                        {"idle_share", timing.idle_share}});
+                        {"idle_share", timing.idle_share},
+                        {"launch_seconds", timing.launch_seconds}});
       }
     };
     run("decode", options.decodes, [&](const Load& load) { return time_decode(engine, layout, load, options.steps); });
+    if (options.arriving_tokens > 0) {
+      run("mixed", options.decodes, [&](Load load) {
+        load.arriving_tokens = options.arriving_tokens;
+        return time_decode(engine, layout, load, options.steps);
+      });
+    }
     run("prefill", options.prefills,
         [&](const Load& load) { return time_prefill(engine, layout, load, options.rounds); });
   }

@@ -13,6 +13,7 @@ struct BenchStepOptions {
   std::vector<Layout> layouts;  // empty: TP, and with several ranks EP too
   std::vector<Load> decodes;    // if there are neither, a few of these
   std::vector<Load> prefills;
+  int arriving_tokens = 0;  // if not 0, each of the decodes is timed again beside prompts of this length
   Sampling sampling;
   int steps = 32;
   int rounds = 3;

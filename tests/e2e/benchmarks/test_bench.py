@@ -11,17 +11,18 @@ def bench(model, *flags):
 
 
 def test_every_case_runs_in_both_layouts(dummy_model):
-    result = bench(dummy_model, "--decode", "1x20,40x33", "--prefill", "3x100", "--tflops", 0.5, "--json")
+    result = bench(dummy_model, "--decode", "1x20,40x33", "--prefill", "3x100", "--mixed", 9, "--tflops", 0.5, "--json")
     report = json.loads(result.stdout)
     config = json.loads((dummy_model[0] / "config.json").read_text())
     assert report["flops_per_second"] == 0.5e12
     assert report["read_bytes_per_second"] > 0
     cases = [(case["layout"], case["phase"], case["requests"], case["prompt_tokens"]) for case in report["cases"]]
-    loads = [("decode", 1, 20), ("decode", 40, 33), ("prefill", 3, 100)]
+    loads = [("decode", 1, 20), ("decode", 40, 33), ("mixed", 1, 20), ("mixed", 40, 33), ("prefill", 3, 100)]
     assert cases == [(layout, *load) for layout in ["tp", "ep"] for load in loads]
     for case in report["cases"]:
         assert 0 <= case["idle_share"] < 1
-        if case["requests"] == 1:
+        assert case["launch_seconds"] > 0
+        if (case["phase"], case["requests"]) == ("decode", 1):
             assert case["experts_per_layer"] == config["num_experts_per_tok"]
         else:
             assert config["num_experts_per_tok"] < case["experts_per_layer"] <= config["num_experts"]
