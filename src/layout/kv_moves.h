@@ -1,12 +1,14 @@
 // The copies that take one layer's pages or states to the other layout. They are the same for every layer of a group.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <span>
 
 #include "base/error.h"
 #include "base/limits.h"
+#include "base/random.h"
 #include "layout/cache_map.h"
 #include "layout/plans.h"
 
@@ -32,19 +34,28 @@ inline std::span<const PagePair> moves_of(const SwitchPlan& plan, const CacheGro
 }
 
 // Calls send(source block, target rank, target block) for each block that `rank` sends. Blocks are numbered within a
-// layer.
+// layer. Nodes have `node_ranks` ranks each.
 template <typename Send>
 void for_each_kv_send(const CacheGroup& cache_group, int ranks, std::span<const PagePair> moves, Layout to, int rank,
-                      Send send) {
+                      Send send, int node_ranks = kMaxRanks) {
   // Copies, and little divided in the loop: a large switch has hundreds of thousands of moves.
   const CacheGroup group = cache_group;
+  const Range replicas = group.split.replicas_of(rank);
   std::array<Range, kMaxRanks> heads{};
+  std::array<Range, kMaxRanks> near{};  // the replicas on each rank's node, if the count is positive
   for (int peer = 0; peer < ranks; ++peer) {
     heads[peer] = group.split.cached_heads_of(peer);
+    const int node_first = peer - (peer % node_ranks);
+    near[peer].first = std::max(replicas.first, node_first);
+    near[peer].count = std::min(replicas.end(), node_first + node_ranks) - near[peer].first;
   }
-  const Range replicas = group.split.replicas_of(rank);
-  const auto has_turn = [&](int page) {
-    return replicas.count == 1 || rank == replicas.first + (page % replicas.count);
+  // Across the network, one replica sends a shared page for all its owners, so that it need cross only once.
+  const auto has_turn = [&](const PagePair& move) {
+    const Range senders = near[move.owner];
+    return replicas.count == 1 ||
+           rank == (senders.count > 0
+                        ? senders.first + (move.ep_page % senders.count)
+                        : replicas.first + static_cast<int>(random_bits(0, move.tp_page) % replicas.count));
   };
   const auto send_heads = [&](int count, int source, int target_rank, int target) {
     for (int head = 0; head < count; ++head) {
@@ -60,7 +71,7 @@ void for_each_kv_send(const CacheGroup& cache_group, int ranks, std::span<const 
     if (to == Layout::kEp) {
       // Of a head's replicas, the owner sends if it is one, which saves a trip; otherwise they take turns.
       const Range own = heads[rank];
-      if (heads[move.owner].first == own.first ? rank == move.owner : has_turn(move.ep_page)) {
+      if (heads[move.owner].first == own.first ? rank == move.owner : has_turn(move)) {
         send_heads(own.count, move.tp_page * own.count, move.owner, ep_block + own.first);
       }
     } else if (move.owner == rank) {

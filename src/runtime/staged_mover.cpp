@@ -127,7 +127,7 @@ class StagedMover final : public Mover {
     std::vector<std::size_t> sent;
     for (const CacheGroup& group : context_.deployment.memory.cache.groups()) {
       kv_.push_back(plan_route(group.block_bytes, [&](int from, const auto& send) {
-        for_each_kv_send(group, ranks_, moves_of(plan, group), plan.target(), from, send);
+        for_each_kv_send(group, ranks_, moves_of(plan, group), plan.target(), from, send, topology_.node_ranks);
       }));
       sent.push_back(kv_.back().blocks_sent);
     }

@@ -40,9 +40,15 @@ class ExchangeNodes : public DeviceTest {};
 INSTANTIATE_TEST_SUITE_P(, ExchangeNodes, testing::Values(BackendKind::kCpuCollective, BackendKind::kCudaCollective),
                          testing::PrintToStringParamName());
 
-TEST_P(ExchangeNodes, AreRightWhereverTheRanksAre) {
-  for (const Topology& topology : {Topology{8, 2, 2}, Topology{8, 4, 4}, Topology{4, 2, 1}, Topology{4, 1, 1},
-                                   Topology{4, 4, 2}, Topology{8, 8, 1}}) {
+TEST_P(ExchangeNodes, AreRightWithSeveralRanksInAProcess) {
+  for (const Topology& topology : {Topology{8, 2, 2}, Topology{8, 4, 4}, Topology{4, 4, 2}}) {
+    play_every_exchange(make_backend({.ranks = topology.ranks, .pretended = topology}));
+  }
+}
+
+// No kernel waits for a peer here, so compute-sanitizer can run it.
+TEST_P(ExchangeNodes, AreRightWithAProcessForEachRank) {
+  for (const Topology& topology : {Topology{4, 2, 1}, Topology{4, 1, 1}, Topology{8, 8, 1}}) {
     play_every_exchange(make_backend({.ranks = topology.ranks, .pretended = topology}));
   }
 }
@@ -58,7 +64,7 @@ TEST(ExchangeTraffic, IsRightWithTheFixedSizesOfAGraph) {
 class ExchangeBytes : public testing::TestWithParam<Topology> {
  protected:
   static constexpr int kHidden = 4096;
-  static constexpr int kRows = 16;  // of a rank under EP, and in all under TP
+  static constexpr int kRows = 8;  // of a rank under EP, and in all under TP
   static constexpr int kColumns = 1024;
   static constexpr std::size_t kRowBytes = kHidden * sizeof(Bf16);
 
@@ -152,6 +158,20 @@ TEST_P(ExchangeBytes, ATokenCrossesOnceToEachNodeThatHasOneOfItsExperts) {
       EXPECT_EQ(combined_bytes(), least_rows * kRowBytes);
     }
   }
+}
+
+// Only the device knows the tokens, and so which node has a token's row.
+TEST_P(ExchangeBytes, AnEmbeddingIsASumOverTheNodes) {
+  const auto shard = rig.reserve<Bf16>(kColumns, kHidden);
+  const auto tokens = rig.reserve<std::int32_t>(kRows);
+  const auto embed = [&](const std::optional<RowCounts>& rows) {
+    return bytes_of([&](Exchange& exchange, int rank) {
+      const AddNorm step = hidden.step({}, rank, 1);
+      exchange.embed({shard.on(rank), tokens.on(rank)}, step.norm, step.hidden, rows);
+    });
+  };
+  EXPECT_EQ(embed(std::nullopt), 2 * other_nodes * kRowBytes);
+  EXPECT_EQ(embed(each(1)), other_nodes * topology.ranks * (sizeof(TokenId) + kRowBytes));
 }
 
 TEST_P(ExchangeBytes, AScoredRowCrossesOnceToEachNode) {

@@ -9,6 +9,8 @@
 #include <tuple>
 #include <utility>
 
+#include "layout/kv_moves.h"
+
 namespace moebius {
 namespace {
 
@@ -58,6 +60,39 @@ TEST(Relays, DeliverEveryBlockAndCrossOnceForEachNode) {
     }
     EXPECT_EQ(delivered, expected);
     EXPECT_EQ(crossings, needs.size());
+  }
+}
+
+TEST(Relays, ASharedPageCrossesOnlyToNodesWithNoReplicaOfItsHead) {
+  constexpr Topology kTopology{16, 8};
+  constexpr int kPages = 10;
+  std::vector<PagePair> moves;
+  for (int i = 0; i < kPages * kTopology.ranks; ++i) {
+    moves.push_back({.tp_page = i / kTopology.ranks, .owner = i % kTopology.ranks, .ep_page = i});
+  }
+  // With three heads, the second has replicas on both nodes.
+  for (const auto& [heads, on_one_node] : {std::pair{4, 4}, {3, 2}, {1, 0}}) {
+    const CacheGroup group{.split = HeadSplit({.query_heads = 48, .kv_heads = heads}, kTopology.ranks),
+                           .heads = heads,
+                           .tp_entries = kPages,
+                           .ep_entries = kPages * kTopology.ranks};
+    Relays relays(kTopology);
+    std::size_t delivered = 0;
+    int crossings = 0;
+    for (int from = 0; from < kTopology.ranks; ++from) {
+      const auto for_each_send = [&](const auto& send) {
+        for_each_kv_send(group, kTopology.ranks, moves, Layout::kEp, from, send, kTopology.node_ranks);
+      };
+      relays.thin_out(from, for_each_send, [&](int /*source*/, int to, int /*target*/) {
+        crossings += kTopology.node_of(to) != kTopology.node_of(from) ? 1 : 0;
+        ++delivered;
+      });
+    }
+    for (int relay = 0; relay < kTopology.ranks; ++relay) {
+      delivered += relays.onward(relay).size();
+    }
+    EXPECT_EQ(delivered, moves.size() * heads);
+    EXPECT_EQ(crossings, kPages * on_one_node) << heads << " heads";
   }
 }
 
