@@ -109,7 +109,9 @@ constexpr MemoryParts kAllMemory{.weights = true, .kv_cache = true};
 
 class Training : public BackendTest {
  protected:
-  static Engine make_engine(Layout layout) { return {make_backend({.ranks = 2}), tiny_model(), pinned_to(layout)}; }
+  static Engine make_engine(Layout layout) {
+    return {make_backend({.ranks = has_links() ? 4 : 2}), tiny_model(), pinned_to(layout)};  // four make two nodes
+  }
 
   // Starts a long reply, and returns it once a pause that was asked for at its third token has begun.
   static std::future<Reply> pause_in_a_reply(Engine& engine, PauseMode mode) {

@@ -53,7 +53,7 @@ void BackendTest::SetUp() {
 
 std::unique_ptr<Backend> BackendTest::make_backend(const BackendOptions& asked) {
   BackendOptions options = asked;
-  if (!options.pretended && (GetParam() == BackendKind::kCpuCollective || GetParam() == BackendKind::kCudaCollective)) {
+  if (!options.pretended && has_links()) {
     options.pretended = pretend_nodes(options.ranks);
   }
 #ifdef MOEBIUS_CUDA

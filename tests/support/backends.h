@@ -23,6 +23,9 @@ class BackendTest : public testing::TestWithParam<BackendKind> {
   void SetUp() override;
 
   static bool on_cpu() { return GetParam() == BackendKind::kCpu || GetParam() == BackendKind::kCpuCollective; }
+  static bool has_links() {
+    return GetParam() == BackendKind::kCpuCollective || GetParam() == BackendKind::kCudaCollective;
+  }
   static std::unique_ptr<Backend> make_backend(const BackendOptions& asked);
 };
 
