@@ -16,7 +16,7 @@
 namespace moebius::cpu {
 namespace {
 
-constexpr std::size_t kSurveyedBytes = std::size_t{32} << 20U;
+constexpr std::size_t kSurveyedBytes = std::size_t{128} << 20U;  // more than most caches hold
 
 double best_rate(const auto& pass_over_buffer) {
   double best = std::numeric_limits<double>::max();
@@ -42,9 +42,9 @@ double line_read_rate(std::span<std::byte> buffer) {
 }
 
 // In each round, both ends store a word in the other's memory and pass a barrier. Two places take turns.
-void exchange_words(const Arenas& memory, PairSpeed& pair) {
+void exchange_words(const Arenas& memory, bool spins, PairSpeed& pair) {
   constexpr std::uint32_t kRounds = 200;
-  RankBarrier barrier(2, std::chrono::seconds(30), /*spins=*/usable_cores() > 1);
+  RankBarrier barrier(2, std::chrono::seconds(30), spins);
   const std::array inboxes{reinterpret_cast<std::uint32_t*>(memory.of(pair.from).data()),
                            reinterpret_cast<std::uint32_t*>(memory.of(pair.to).data())};
   const auto play = [&](int end) {
@@ -79,12 +79,13 @@ LinkSurvey survey_ranks(Range ranks) {
   for (int from = ranks.first; from < ranks.end(); ++from) {
     for (int to = ranks.first; to < ranks.end(); ++to) {
       if (to != from) {
-        exchange_words(memory, survey.pairs.emplace_back(PairSpeed{
-                                   .from = from,
-                                   .to = to,
-                                   .share_memory = true,
-                                   .write_bytes_per_second = write_rate(memory.of(to)),
-                               }));
+        exchange_words(memory, /*spins=*/ranks.count <= usable_cores(),
+                       survey.pairs.emplace_back(PairSpeed{
+                           .from = from,
+                           .to = to,
+                           .share_memory = true,
+                           .write_bytes_per_second = write_rate(memory.of(to)),
+                       }));
       }
     }
   }
