@@ -119,7 +119,13 @@ void lead(const ServeOptions& options, LaunchOptions launch) {
     spdlog::warn("the switch policy has no effect {}", backend->ranks() == 1 ? "on one rank" : "with --no-switching");
   }
 
-  auto owned_engine = std::make_unique<Engine>(std::move(backend), model.spec, std::move(launch.engine));
+  std::unique_ptr<Engine> owned_engine;
+  try {
+    owned_engine = std::make_unique<Engine>(std::move(backend), model.spec, std::move(launch.engine));
+  } catch (...) {
+    exit_in_failure_within(kFailureExitSeconds);  // the driver's exit handlers may wait for a stuck rank
+    throw;
+  }
   Engine& engine = *owned_engine;
   allow_orderly_stop();
   spdlog::info("ready: serving {:?} on {}", model.name, url);
