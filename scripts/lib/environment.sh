@@ -19,6 +19,7 @@ declare -A parts=(
   [bindings]="python environments/bindings.yml nanobind (1 MB)"
   [clients]="clients environments/clients.yml Python, pytest (50 MB) and from PyPI the clients of the APIs (110 MB)"
   [lint]="lint environments/lint.yml the linters (260 MB)"
+  [openmpi]="openmpi environments/openmpi.yml Open MPI (60 MB)"
   [browser]="browser environments/browser.yml Firefox and its driver (190 MB)"
 )
 

@@ -8,6 +8,9 @@
 
 #include "base/bump_allocator.h"
 #include "bench/statistics.h"
+#include "network/agreement.h"
+#include "network/orders.h"
+#include "runtime/rank_orders.h"
 #include "runtime/rank_threads.h"
 
 namespace moebius {
@@ -154,11 +157,14 @@ class ExchangeTimer {
 
 std::vector<ExchangeTiming> time_exchanges(Backend& backend, const ModelSpec& model,
                                            std::span<const int> token_counts) {
+  tell_followers(backend.network(), Order::kTimeExchanges, write_model(model),
+                 std::vector(token_counts.begin(), token_counts.end()));
   ExchangeTimer timer(backend, model, std::ranges::max(token_counts));
   std::vector<ExchangeTiming> timings;
   for (const int tokens : token_counts) {
     timings.push_back({tokens, timer.all_reduce_seconds(tokens), timer.all_to_all_seconds(tokens)});
   }
+  all_or_none(backend.network(), [] {});  // or a process might end NCCL while another still receives from it
   return timings;
 }
 

@@ -66,7 +66,7 @@ class Checkup {
     }
 
     subject_ = "timing each pair of ranks";
-    for (Finding& finding : link_findings(backend->survey())) {
+    for (Finding& finding : survey_processes(*backend)) {
       subject_ = std::move(finding.subject);
       find(finding.good, std::move(finding.detail));
     }

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <format>
+#include <utility>
 
 #include "base/error.h"
+#include "network/orders.h"
 
 namespace moebius {
 namespace {
@@ -40,6 +42,26 @@ std::vector<Finding> link_findings(const LinkSurvey& survey) {
           survey.pairs, [&](const PairSpeed& pair) { return pair.from == there.to && pair.to == there.from; });
       check(back != survey.pairs.end(), "a survey has both directions of a pair");
       findings.push_back(pair_finding(there, *back));
+    }
+  }
+  return findings;
+}
+
+std::vector<Finding> survey_processes(Backend& backend) {
+  Network* network = backend.network();
+  tell_followers(network, Order::kSurveyLinks);
+  std::vector<Finding> findings = link_findings(backend.survey());
+  if (network == nullptr) {
+    return findings;
+  }
+  Message own;
+  for (const auto& [subject, good, detail] : std::exchange(findings, {})) {
+    append_bytes(own, make_message(subject, good, detail));
+  }
+  for (Message& message : network->gather(own)) {
+    for (MessageReader reader(std::move(message)); !reader.at_end();) {
+      auto& [subject, good, detail] = findings.emplace_back();
+      reader.read_into(subject, good, detail);
     }
   }
   return findings;

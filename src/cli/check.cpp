@@ -11,7 +11,10 @@ namespace moebius {
 bool print_checkup(const CheckOptions& options, const std::function<void(const Finding&)>& tell) {
   const auto make = [&options](int ranks) {
     BackendOptions backend = options.launch.backend;
-    backend.ranks = ranks == 0 ? backend.ranks : ranks;
+    if (ranks != 0) {
+      backend.ranks = ranks;
+      backend.network = nullptr;
+    }
     return make_backend(options.launch.device, backend);
   };
   const auto print = [&tell](const Finding& finding) {

@@ -12,6 +12,7 @@
 #include "cli/flags.h"
 #include "cli/foreign_flags.h"
 #include "cli/generate/generate.h"
+#include "cli/nodes/flags.h"
 #include "cli/plan.h"
 #include "cli/serve/serve.h"
 #include "launch/foreign_options.h"
@@ -98,27 +99,6 @@ void add_sleep_flags(CLI::App& command, SleepOptions& options) {
   command.option_defaults()->group("Training");
   command.add_flag("--enable-memory-saver", options.announced, "Say so in /server_info; memory can always be released");
   command.add_flag("--enable-weights-cpu-backup", options.keeps_weights, "Keep released weights on the host");
-}
-
-// Paths may differ between machines, and only the leader has clients. A difference is logged, so no key may be here.
-Facts flags_to_agree_on(const CLI::App& command) {
-  Facts flags;
-  for (const CLI::Option* option : command.get_options()) {
-    const std::string name = option->get_name();
-    if (option->count() > 0 && option->get_group() != "HTTP" && name != "MODEL" && name != "--download-dir") {
-      flags.emplace_back(name, option->results().back());
-    }
-  }
-  return flags;
-}
-
-void add_node_flags(CLI::App& command, NodeOptions& options) {
-  command.option_defaults()->group("Under mpiexec or srun");
-  command.add_option("--heartbeat-timeout", options.silence_seconds, "Seconds after which a silent process has failed")
-      ->check(within(1, kDaySeconds, "from 1 to 86400 seconds"))
-      ->capture_default_str();
-  command.add_flag_callback(
-      "--no-mpi", [&options] { options.joins = false; }, "Be a server of its own, apart from the other processes");
 }
 
 void add_serve_flags(CLI::App& command, ServeOptions& options) {
@@ -241,7 +221,8 @@ int run_command_line(int argc, const char* const* argv) {
               run_generate);
   add_command(app, "demo", "Watch the layout follow a burst of chats", action, add_demo_flags, run_demo);
   add_command(app, "plan", "Show how a model would fit some GPUs, without them", action, add_plan_flags, show_plan);
-  add_command(app, "check", "Test this machine's ranks and the links between them", action, add_check_flags, run_check);
+  add_spanning_command(app, "check", "Test this machine's ranks and the links between them", action, add_check_flags,
+                       run_check);
   add_bench_commands(app, action);
 
   const CLI::App& serving = *app.get_subcommand("serve");

@@ -24,7 +24,7 @@ class Network;
 enum class Transport : std::uint8_t {
   kAuto,        // direct where that is possible
   kDirect,      // by loads and stores in each other's arenas
-  kCollective,  // by packing and swapping: over NCCL on GPUs, and over MPI between processes on CPUs
+  kCollective,  // by packing and swapping: over NCCL on GPUs, and over MPI or TCP between processes on CPUs
 };
 
 // How long a rank waits for a peer. Less than the watchdog waits for a step, so that the error can name that peer.
@@ -32,7 +32,7 @@ inline constexpr std::chrono::seconds kGpuPeerDeadline(15);
 inline constexpr std::chrono::seconds kCpuPeerDeadline(30);
 
 struct BackendOptions {
-  int ranks = 0;                    // 0: every visible GPU, or two on the CPU
+  int ranks = 0;                    // of all processes; 0 for the default
   double memory_utilization = 0.9;  // the share of each card, or of the memory the process may use, to fill at most
   // In place of the default for the hardware.
   std::optional<std::chrono::milliseconds> peer_deadline;
@@ -52,7 +52,7 @@ struct BackendOptions {
 inline void require_local_ranks(int ranks) {
   if (ranks < 1 || ranks > kMaxLocalRanks) {
     throw Error("one process runs from 1 to " + std::to_string(kMaxLocalRanks) + " ranks, not " +
-                std::to_string(ranks) + "; for more, serve under mpiexec or srun");
+                std::to_string(ranks) + "; for more, see docs/nodes.md");
   }
 }
 
@@ -62,6 +62,10 @@ struct Ceilings {
   double flops_per_second = 0.0;       // in a large matrix product
   double copy_bytes_per_second = 0.0;  // reads and writes together, within a rank's own memory
   double fp8_speedup = 1.0;            // of products with FP8 activations, as the vendor rates them
+
+  [[nodiscard]] Ceilings times(double count) const {
+    return {read_bytes_per_second * count, flops_per_second * count, copy_bytes_per_second * count, fp8_speedup};
+  }
 };
 
 using HostMemory = std::unique_ptr<std::byte[], void (*)(std::byte*)>;  // NOLINT(*-avoid-c-arrays)
@@ -97,7 +101,8 @@ class Backend : public MemoryLimits {
   [[nodiscard]] virtual Range local_ranks() const { return {0, ranks()}; }
   [[nodiscard]] virtual Network* network() const { return nullptr; }
 
-  // Takes a second or so, and a few GiB for that long. Only before start().
+  // Takes a second or so, and a few GiB for that long. Only before start(). Other machines count as the like of
+  // this one.
   virtual Ceilings measure_ceilings() = 0;
   // Likewise, but a few seconds where links are slow. It needs no other process.
   virtual LinkSurvey survey() = 0;

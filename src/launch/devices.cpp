@@ -1,11 +1,16 @@
 #include "launch/devices.h"
 
+#include <spdlog/spdlog.h>
+
 #include <algorithm>
 #include <bit>
+#include <mutex>
 
 #include "backend/cpu/cpu_backend.h"
+#include "backend/cpu/machine.h"
 #include "base/error.h"
 #include "base/limits.h"
+#include "network/orders.h"
 
 #if MOEBIUS_CUDA
 #include "backend/cuda/cuda_backend.h"
@@ -19,7 +24,7 @@ std::string_view version() { return MOEBIUS_VERSION; }
 
 bool picks_gpu(DeviceChoice choice) { return choice != DeviceChoice::kCpu && count_cuda_devices() > 0; }
 
-std::unique_ptr<Backend> make_backend(DeviceChoice choice, const BackendOptions& options) {
+static std::unique_ptr<Backend> make_own_backend(DeviceChoice choice, const BackendOptions& options) {
   if (picks_gpu(choice)) {
     return make_cuda_backend(options);
   }
@@ -56,7 +61,7 @@ std::string describe_build() {
 
 bool picks_gpu(DeviceChoice /*choice*/) { return false; }
 
-std::unique_ptr<Backend> make_backend(DeviceChoice choice, const BackendOptions& options) {
+static std::unique_ptr<Backend> make_own_backend(DeviceChoice choice, const BackendOptions& options) {
   if (choice == DeviceChoice::kCuda) {
     throw Error("this binary was built without CUDA: rebuild with `MOEBIUS_CUDA=1 scripts/build`, or use --device cpu");
   }
@@ -72,5 +77,26 @@ void read_gpu_memory(int /*card*/, const void* /*source*/, std::span<std::byte> 
 std::string describe_build() { return "moebius " MOEBIUS_VERSION " (without CUDA)"; }
 
 #endif
+
+// A launcher may confine a process to one CPU. Each rank and its NCCL proxy poll, and so do the network and the engine.
+static void warn_of_few_cpus(const Backend& backend) {
+  const int cpus = cpu::usable_cores();
+  if (const int wanted = (2 * backend.local_ranks().count) + 2; cpus < wanted) {
+    spdlog::warn(
+        "{} may use only {} of the {} CPUs that it needs, so steps will wait for time slices; raise srun's "
+        "--cpus-per-task or the container's limit, or give mpiexec --bind-to none",
+        backend.network()->name_of(backend.network()->index()), cpus, wanted);
+  }
+}
+
+std::unique_ptr<Backend> make_backend(DeviceChoice choice, const BackendOptions& options) {
+  tell_followers(options.network, Order::kMakeBackend, options);
+  std::unique_ptr<Backend> backend = make_own_backend(choice, options);
+  if (options.network != nullptr) {
+    static std::once_flag warned;
+    std::call_once(warned, warn_of_few_cpus, *backend);
+  }
+  return backend;
+}
 
 }  // namespace moebius

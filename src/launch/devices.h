@@ -15,6 +15,7 @@ namespace moebius {
 enum class DeviceChoice : std::uint8_t { kAuto, kCuda, kCpu };
 
 // kAuto takes CUDA if a GPU is visible. A GPU that cannot be used is an Error, never a reason to take the CPU.
+// The first of several processes has the others make theirs too, so there can be only one such back end at a time.
 std::unique_ptr<Backend> make_backend(DeviceChoice choice, const BackendOptions& options);
 bool picks_gpu(DeviceChoice choice);
 // How many ranks that back end has unless it is told. Throws as make_backend does if there is no such device.

@@ -67,6 +67,9 @@ std::optional<Setting> ForeignOptions::take(const Setting& given, const std::str
     sizes_.ranks_are_all = flag == ours.flag;
   } else if (ours.flag == "--max-num-seqs") {
     sizes_.max_num_seqs = value;
+  } else if (is_among(ours.flag, "--nnodes --node-rank --dist-init-addr")) {
+    nodes_.set(ours.flag, value);
+    return std::nullopt;
   }
   return ours;
 }
@@ -78,6 +81,8 @@ void ForeignOptions::judge(const ForeignFlag& flag, const Setting& given, const 
   }
   if (flag.otherwise == Verdict::kSizes) {
     sizes_.set(given.flag, value);
+  } else if (flag.otherwise == Verdict::kNodes) {
+    nodes_.set(given.flag, value);
   } else if (flag.otherwise == Verdict::kIgnored) {
     ignore(given_as, flag.reason);
   } else {
@@ -106,6 +111,13 @@ std::vector<Setting> ForeignOptions::finish() {
     }
     if (choice.max_num_seqs) {
       settings.push_back({"--max-num-seqs", std::to_string(*choice.max_num_seqs)});
+    }
+    const NodeFlags nodes = choose_nodes(nodes_, sizes_);
+    for (const auto& [flag, value] :
+         {std::pair{"--nnodes", nodes.nodes}, {"--node-rank", nodes.node}, {"--dist-init-addr", nodes.address}}) {
+      if (value) {
+        settings.push_back({flag, *value});
+      }
     }
   } catch (const Error& error) {
     refuse(error.what());

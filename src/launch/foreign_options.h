@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "launch/foreign_table.h"
+#include "launch/node_flags.h"
 #include "launch/parallel_sizes.h"
 
 namespace moebius {
@@ -36,6 +37,7 @@ class ForeignOptions {
   void ignore(const std::string& given_as, std::string_view reason);
 
   ParallelSizes sizes_;
+  NodeFlags nodes_;
   std::vector<std::string> refusals_;
   std::vector<std::pair<std::string_view, std::vector<std::string>>> ignored_;  // by reason
   std::optional<std::string> sizes_warning_;

@@ -24,6 +24,8 @@ constexpr auto kSynonyms = std::to_array<Synonym>({
     {"--json-model-override-args", "--hf-overrides"},
     {"--disable-radix-cache", "--no-enable-prefix-caching"},
     {"--disable-cuda-graph", "--enforce-eager"},
+    {"--nccl-init-addr", "--dist-init-addr"},
+    {"--distributed-timeout-seconds", "--dist-timeout"},
     {"--no-enable-log-requests --disable-uvicorn-access-log", "--disable-log-requests"},
 });
 
@@ -36,7 +38,7 @@ constexpr std::string_view kOwnProcesses = "Moebius starts and loads its ranks i
 constexpr std::string_view kOwnLog = "Moebius has its own log and metrics";
 constexpr std::string_view kNoSpeculation = "there is no speculative decoding, which changes only the speed";
 constexpr std::string_view kOnlyText = "a request with anything but text is refused";
-constexpr std::string_view kUseMpi = "start a process for each rank with mpiexec or srun; see docs/nodes.md";
+constexpr std::string_view kOneEntrance = "the first node takes all requests; see docs/nodes.md";
 constexpr std::string_view kNoAdapters = "merge the adapter into the checkpoint";
 
 constexpr auto kForeignFlags = std::to_array<ForeignFlag>({
@@ -44,6 +46,10 @@ constexpr auto kForeignFlags = std::to_array<ForeignFlag>({
      "--ep",
      kOne, "", kSizes},
     {"--enable-dp-attention --enable-expert-parallel -ep --enable-ep-moe", kNone, "", kSizes},
+    {"-n -r --master-addr --master-port --data-parallel-address -dpa --data-parallel-rpc-port -dpp "
+     "--data-parallel-start-rank -dpr",
+     kOne, "", kNodes},
+    {"--headless", kNone, "", kNodes},
 
     // What happens anyway.
     {"--trust-remote-code --enable-sleep-mode --enable-metrics --enable-metrics-for-all-schedulers "
@@ -105,9 +111,8 @@ constexpr auto kForeignFlags = std::to_array<ForeignFlag>({
      "--max-long-partial-prefills --long-prefill-token-threshold",
      kOne, "", kIgnored, kOwnScheduler},
     {"--disable-overlap-schedule --enable-prefill-delayer --sleep-on-idle", kNone, "false", kIgnored, kOwnScheduler},
-    {"--distributed-executor-backend --data-parallel-backend -dpb --data-parallel-address -dpa "
-     "--data-parallel-rpc-port -dpp --master-addr --master-port --dist-init-addr --nccl-init-addr --nccl-port "
-     "--dist-timeout --api-server-count -asc --tokenizer-worker-num --model-loader-extra-config "
+    {"--distributed-executor-backend --data-parallel-backend -dpb --nccl-port "
+     "--api-server-count -asc --tokenizer-worker-num --model-loader-extra-config "
      "--safetensors-load-strategy --max-parallel-loading-workers",
      kOne, "mp uni", kIgnored, kOwnProcesses},
     {"--disable-frontend-multiprocessing --weight-loader-disable-mmap", kNone, "false", kIgnored, kOwnProcesses},
@@ -138,9 +143,8 @@ constexpr auto kForeignFlags = std::to_array<ForeignFlag>({
     {"--dtype", kOne, "auto bfloat16", kRefused, "activations, and weights that are not quantized, are BF16"},
     {"--pipeline-parallel-size -pp --pp-size", kOne, "1", kRefused,
      "there is no pipeline parallelism; give all the GPUs to --ranks"},
-    {"--nnodes -n", kOne, "1", kRefused, kUseMpi},
-    {"--node-rank -r --data-parallel-rank -dpn --data-parallel-start-rank -dpr", kOne, "0", kRefused, kUseMpi},
-    {"--headless --data-parallel-hybrid-lb --data-parallel-external-lb", kNone, "false", kRefused, kUseMpi},
+    {"--data-parallel-rank -dpn", kOne, "0", kRefused, kOneEntrance},
+    {"--data-parallel-hybrid-lb --data-parallel-external-lb", kNone, "false", kRefused, kOneEntrance},
     {"--disaggregation-mode --disaggregation-transfer-backend --disaggregation-bootstrap-port "
      "--disaggregation-ib-device --kv-transfer-config",
      kOne, "null", kRefused, "prefill and decode cannot be split among servers"},

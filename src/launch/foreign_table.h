@@ -20,6 +20,7 @@ enum class Verdict : std::uint8_t {
   kIgnored,  // with a warning: replies are drawn from the same distribution without it
   kRefused,
   kSizes,  // with the others of its kind, it says how many ranks there are
+  kNodes,  // likewise, how the nodes meet
 };
 
 inline constexpr std::string_view kAnyValue = "*";

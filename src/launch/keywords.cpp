@@ -18,7 +18,7 @@ namespace {
 // These change nothing without a server, and programs written for one pass them all the same.
 constexpr std::string_view kServerOnlyFlags =
     "--shutdown-timeout --disable-log-requests --log-stats-interval --disable-log-stats --enable-memory-saver "
-    "--enable-weights-cpu-backup";
+    "--enable-weights-cpu-backup --dist-init-addr --dist-timeout";
 
 std::string flag_for(std::string keyword) {
   std::ranges::replace(keyword, '_', '-');
@@ -92,6 +92,10 @@ void take_keyword(const Keyword& keyword, ForeignOptions& foreign, LaunchOptions
   if (is_among(own_flag_for(flag), kServerOnlyFlags)) {
     return;
   }
+  if (is_among(flag, "--nnodes --node-rank")) {
+    foreign.take({flag, value_text(keyword, /*is_toggle=*/false)}, keyword.first);
+    return;
+  }
   const Option* option = option_or_opposite(own_flag_for(flag));
   const ForeignFlag* theirs = find_foreign_flag(flag);
   if (option == nullptr && theirs == nullptr) {
@@ -117,7 +121,12 @@ LaunchOptions read_keywords(std::string model, std::span<const Keyword> keywords
     }
   }
   for (const Setting& setting : foreign.finish()) {
-    find_option(setting.flag)->value.set(options, setting.value);
+    if (const Option* option = find_option(setting.flag)) {
+      option->value.set(options, setting.value);
+    } else if (setting.flag != "--dist-init-addr" && setting.value != (setting.flag == "--nnodes" ? "1" : "0")) {
+      foreign.refuse(keyword_for(setting.flag) + " " + setting.value +
+                     " is not supported: only the commands span nodes; see docs/nodes.md");
+    }
   }
   if (!foreign.refusals().empty()) {
     throw Error(list_refusals(foreign.refusals()));

@@ -8,8 +8,10 @@
 #include "frontend/json/json_writer.h"
 #include "frontend/json/request_body.h"
 #include "launch/progress_display.h"
+#include "launch/shared_model.h"
 #include "layout/sharding.h"
 #include "model/weight_files.h"
+#include "network/orders.h"
 #include "runtime/startup.h"
 
 namespace moebius {
@@ -67,6 +69,18 @@ int ranks_that_suit(const ModelSpec& model, const DeploymentOptions& deployment,
   return ranks;
 }
 
+// They are sent the model's description with each start, so they need its files only for the weights.
+PreparedLaunch prepare_with_followers(Network& network, LaunchOptions& options) {
+  PreparedLaunch prepared{.backend = options.backend_maker(options.device, options.backend)};
+  if (options.dummy_weights) {
+    prepared.folder = fetch_model(options, *prepared.backend);
+  } else {
+    tell_followers(&network, Order::kFetchModel, options.engine.runtime.deployment);
+    prepared.folder = fetch_model_together(network, options, *prepared.backend);
+  }
+  return prepared;
+}
+
 }  // namespace
 
 ModelOptions LaunchOptions::model_options() const {
@@ -94,6 +108,9 @@ ModelSpec read_model_config(const std::filesystem::path& folder, const LaunchOpt
 }
 
 PreparedLaunch prepare_launch(LaunchOptions& options) {
+  if (options.backend.network != nullptr) {
+    return prepare_with_followers(*options.backend.network, options);
+  }
   // Either way, a device that is not there is reported before anything is downloaded.
   const int most = options.backend.ranks == 0 ? default_ranks(options.device) : 0;
   PreparedLaunch prepared{.backend = most == 0 ? options.backend_maker(options.device, options.backend) : nullptr};

@@ -41,7 +41,8 @@ struct PreparedLaunch {
 ModelSpec read_model_config(const std::filesystem::path& folder, const LaunchOptions& options);
 
 // Makes the back end, and does what fetch_model does. If `options` gives no ranks, it gets the device's default, or
-// fewer if TP cannot split the model's heads among so many.
+// fewer if TP cannot split the model's heads among so many. In the first of several processes, it has the others do
+// their part, and the default is never lowered.
 PreparedLaunch prepare_launch(LaunchOptions& options);
 
 // Returns the model's folder, downloaded if need be, and points options.engine at its weights and at a progress

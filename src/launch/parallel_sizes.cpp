@@ -42,11 +42,6 @@ void ParallelSizes::set(std::string_view flag, const std::string& value) {
 }
 
 RankChoice choose_ranks(const ParallelSizes& sizes) {
-  if (sizes.data_on_this_node.value_or(sizes.data) != sizes.data) {
-    throw Error(
-        "--data-parallel-size-local is not supported unless it is the whole size: start a process for each rank with "
-        "mpiexec or srun; see docs/nodes.md");
-  }
   const std::optional<std::int64_t> given = count_in(sizes.ranks);
   if (sizes.ranks && (!given || *given > kMaxRanks)) {
     return {};

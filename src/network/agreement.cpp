@@ -9,15 +9,6 @@
 namespace moebius {
 namespace {
 
-Facts read_facts(Message message) {
-  Facts facts;
-  for (MessageReader reader(std::move(message)); !reader.at_end();) {
-    auto& [name, value] = facts.emplace_back();
-    reader.read_into(name, value);
-  }
-  return facts;
-}
-
 std::string value_in(const Facts& facts, const std::string& name) {
   const auto found = std::ranges::find(facts, name, &Facts::value_type::first);
   return found == facts.end() ? "none" : found->second;
@@ -36,20 +27,40 @@ std::optional<std::string> first_difference(const Facts& first, const Facts& sec
 
 }  // namespace
 
+void append_facts(Message& message, const Facts& facts) {
+  for (const auto& [name, value] : facts) {
+    append_value(message, name);
+    append_value(message, value);
+  }
+}
+
+Facts read_facts(MessageReader& reader) {
+  Facts facts;
+  while (!reader.at_end()) {
+    auto& [name, value] = facts.emplace_back();
+    reader.read_into(name, value);
+  }
+  return facts;
+}
+
+void require_same(const Witness& first, const Witness& second, const std::string& remedy) {
+  if (const auto name = first_difference(first.facts, second.facts)) {
+    throw Error(std::format("the processes disagree on {}: {} has {}, and {} has {}; {}", *name, first.name,
+                            value_in(first.facts, *name), second.name, value_in(second.facts, *name), remedy));
+  }
+}
+
 void agree(Network& network, const Facts& facts, const std::string& remedy) {
   Message own;
-  for (const auto& [name, value] : facts) {
-    append_value(own, name);
-    append_value(own, value);
-  }
+  append_facts(own, facts);
   const std::vector<Message> all = network.gather(own);
-  const Facts leaders = read_facts(all.front());
+  const auto witness = [&](int process) {
+    MessageReader reader(all[process]);
+    return Witness{network.name_of(process), read_facts(reader)};
+  };
+  const Witness leader = witness(0);
   for (int process = 1; process < network.size(); ++process) {
-    const Facts theirs = read_facts(all[process]);
-    if (const auto name = first_difference(leaders, theirs)) {
-      throw Error(std::format("the processes disagree on {}: {} has {}, and {} has {}; {}", *name, network.name_of(0),
-                              value_in(leaders, *name), network.name_of(process), value_in(theirs, *name), remedy));
-    }
+    require_same(leader, witness(process), remedy);
   }
 }
 

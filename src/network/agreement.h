@@ -14,7 +14,17 @@ namespace moebius {
 // Names, as in "the processes disagree on ...", and values.
 using Facts = std::vector<std::pair<std::string, std::string>>;
 
-// Throws an Error that names the first fact that two processes disagree on, and ends with the remedy.
+// They must come last in a message.
+void append_facts(Message& message, const Facts& facts);
+Facts read_facts(MessageReader& reader);
+
+struct Witness {
+  std::string name;
+  Facts facts;
+};
+
+// Both throw an Error that names the first fact that two processes disagree on, and ends with the remedy.
+void require_same(const Witness& first, const Witness& second, const std::string& remedy);
 void agree(Network& network, const Facts& facts, const std::string& remedy);
 
 // Runs `work` and waits for all to have run theirs. Without a network, it only runs it.

@@ -1,46 +1,56 @@
-// The functions of MPI that are used.
+// The functions of MPI that are used, from whichever MPI started this process. They are declared here because MPICH's
+// mpi.h and Open MPI's describe different binary interfaces, and one program serves both.
 #pragma once
 
-#define MPICH_SKIP_MPICXX
-#include <mpi.h>
-
-#include <cstddef>
+#include <array>
+#include <cstdint>
 
 #include "network/shared_library.h"
 
-#ifndef MPICH_VERSION
-#error "this mpi.h is not MPICH's; point MPICH_HEADERS at that one"
-#endif
-
 namespace moebius {
 
-// MPI counts in ints.
-inline constexpr std::size_t kLongestMpiBytes = std::size_t{1} << 30U;
+// An int in MPICH, and a pointer in Open MPI. On x86-64 both are passed in one register, and an int that is written to
+// a zeroed handle's address is that handle's value.
+using MpiHandle = std::uintptr_t;
 
-inline constexpr int kMessageTag = 0;
-inline constexpr int kBufferTag = 1;
+// Room for either's MPI_Status.
+struct alignas(MpiHandle) MpiStatus {
+  std::array<int, 8> words{};
+};
+
+// All else in which the two differ.
+struct MpiConstants {
+  MpiHandle world;
+  MpiHandle byte;
+  MpiHandle errors_return;
+  int any_source;
+  int source_word;  // of a status
+};
+
+inline constexpr int kMpiThreadMultiple = 3;
 
 // NOLINTNEXTLINE(bugprone-macro-parentheses): it is a declaration
-#define MOEBIUS_MPI_FUNCTION(name) decltype(MPI_##name)* name = library.find<decltype(MPI_##name)>("MPI_" #name)
+#define MOEBIUS_MPI_FUNCTION(name, ...) int (*name)(__VA_ARGS__) = library.find<int(__VA_ARGS__)>("MPI_" #name)
 
 // NOLINTBEGIN(readability-identifier-naming)
 struct MpiLibrary {
-  SharedLibrary library{{"libmpi.so.12", "libmpich.so.12"},  // as Debian names it
-                        "MOEBIUS_MPI_LIBRARY",
-                        "install MPICH or an MPI that is compatible with it"};
+  SharedLibrary library;
+  MpiConstants constants;
 
-  MOEBIUS_MPI_FUNCTION(Init_thread);
-  MOEBIUS_MPI_FUNCTION(Finalize);
-  MOEBIUS_MPI_FUNCTION(Comm_rank);
-  MOEBIUS_MPI_FUNCTION(Comm_size);
-  MOEBIUS_MPI_FUNCTION(Comm_set_errhandler);
-  MOEBIUS_MPI_FUNCTION(Error_class);
-  MOEBIUS_MPI_FUNCTION(Error_string);
-  MOEBIUS_MPI_FUNCTION(Isend);
-  MOEBIUS_MPI_FUNCTION(Irecv);
-  MOEBIUS_MPI_FUNCTION(Iprobe);
-  MOEBIUS_MPI_FUNCTION(Get_count);
-  MOEBIUS_MPI_FUNCTION(Test);
+  MOEBIUS_MPI_FUNCTION(Init_thread, int* argc, char*** argv, int wanted, int* provided);
+  MOEBIUS_MPI_FUNCTION(Finalize, void);
+  MOEBIUS_MPI_FUNCTION(Comm_rank, MpiHandle group, int* rank);
+  MOEBIUS_MPI_FUNCTION(Comm_size, MpiHandle group, int* size);
+  MOEBIUS_MPI_FUNCTION(Comm_set_errhandler, MpiHandle group, MpiHandle handler);
+  MOEBIUS_MPI_FUNCTION(Error_class, int code, int* kind);
+  MOEBIUS_MPI_FUNCTION(Error_string, int code, char* text, int* length);
+  MOEBIUS_MPI_FUNCTION(Isend, const void* data, int count, MpiHandle type, int to, int tag, MpiHandle group,
+                       MpiHandle* request);
+  MOEBIUS_MPI_FUNCTION(Irecv, void* data, int count, MpiHandle type, int from, int tag, MpiHandle group,
+                       MpiHandle* request);
+  MOEBIUS_MPI_FUNCTION(Iprobe, int from, int tag, MpiHandle group, int* found, MpiStatus* status);
+  MOEBIUS_MPI_FUNCTION(Get_count, const MpiStatus* status, MpiHandle type, int* count);
+  MOEBIUS_MPI_FUNCTION(Test, MpiHandle* request, int* complete, MpiStatus* status);
 };
 // NOLINTEND(readability-identifier-naming)
 
@@ -53,6 +63,6 @@ const MpiLibrary& mpi();
 void mpi_must(int status);
 
 // Whether the request is complete, which may have been found out before. Asking is what makes MPI move bytes.
-bool is_complete(MPI_Request& request);
+bool is_complete(MpiHandle& request);
 
 }  // namespace moebius

@@ -34,12 +34,13 @@ void catch_crashes_in_sends() {
   sigaction(SIGSEGV, &action, &earlier_action);
 }
 
-int start_send(const void* data, int count, MPI_Datatype type, int peer, int tag, MPI_Comm group,
-               MPI_Request* request) {
-  sending_to = peer;
-  const int status = mpi().Isend(data, count, type, peer, tag, group, request);
+MpiHandle start_send(const void* data, int bytes, int to, int tag) {
+  MpiHandle request = 0;
+  sending_to = to;
+  const int status = mpi().Isend(data, bytes, mpi().constants.byte, to, tag, mpi().constants.world, &request);
   sending_to = kNobody;
-  return status;
+  mpi_must(status);
+  return request;
 }
 
 std::optional<int> peer_of_crashed_send() {

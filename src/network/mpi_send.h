@@ -11,8 +11,8 @@ namespace moebius {
 // Call once, after MPI has started: it handles the same signal. Crashes elsewhere stay crashes.
 void catch_crashes_in_sends();
 
-// As MPI_Isend.
-int start_send(const void* data, int count, MPI_Datatype type, int peer, int tag, MPI_Comm group, MPI_Request* request);
+// Returns the request, or throws an Error.
+MpiHandle start_send(const void* data, int bytes, int to, int tag);
 
 // The peer of a send that has crashed. MPI is of no use after one.
 std::optional<int> peer_of_crashed_send();

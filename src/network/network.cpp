@@ -6,12 +6,12 @@
 #include <chrono>
 #include <climits>
 #include <format>
+#include <numeric>
 #include <utility>
 
 #include "base/error.h"
+#include "base/limits.h"
 #include "network/backoff.h"
-#include "network/mpi_send.h"
-#include "network/mpi_transport.h"
 
 namespace moebius {
 namespace {
@@ -26,8 +26,8 @@ std::string host_name() {
 
 }  // namespace
 
-Network::Network(double silence_seconds)
-    : transport_(std::make_unique<MpiTransport>()), index_(transport_->index()), peers_(transport_->size()) {
+Network::Network(std::unique_ptr<Wire> wire, double silence_seconds)
+    : wire_(std::move(wire)), index_(wire_->index()), peers_(wire_->size()) {
   carrier_ = std::jthread([this](const std::stop_token& stop) {
     try {
       carry(stop);
@@ -49,7 +49,7 @@ Network::~Network() = default;
 std::string Network::name_of(int process) const {
   const std::scoped_lock lock(mutex_);
   const std::string& host = peers_[process].host;
-  return std::format("process {}{}{}", process, host.empty() ? "" : " on ", host);
+  return std::format("{} {}{}{}", wire_->joins_nodes() ? "node" : "process", process, host.empty() ? "" : " on ", host);
 }
 
 std::vector<int> Network::neighbours() const {
@@ -60,6 +60,21 @@ std::vector<int> Network::neighbours() const {
     }
   }
   return processes;
+}
+
+// Where a launcher has dealt the processes out in turn, the runs on one host are short, and each counts as a node.
+Topology Network::topology_of(int ranks) const {
+  if (ranks < size() || ranks > size() * kMaxLocalRanks || ranks % size() != 0) {
+    throw Error(std::format("--ranks is {}, and {} processes need from 1 to {} each; change it, or leave it out", ranks,
+                            size(), kMaxLocalRanks));
+  }
+  int run = wire_->joins_nodes() ? 1 : size();
+  for (int process = 1; process < size(); ++process) {
+    if (peers_[process].host != peers_[process - 1].host) {
+      run = std::gcd(run, process);
+    }
+  }
+  return {.ranks = ranks, .node_ranks = ranks / size() * run, .process_ranks = ranks / size()};
 }
 
 void Network::send(int to, Channel channel, Message message) { post(to, channel, std::move(message)); }
@@ -99,6 +114,31 @@ std::vector<Message> Network::gather(const Message& own) {
     all[process] = process == index_ ? own : receive(process, Channel::kGather);
   }
   return all;
+}
+
+void Network::begin_swap(const Swap& swap) {
+  throw_if_failed();
+  wire_->start_swap(swap);
+}
+
+void Network::end_swap(const std::function<void()>& still_waiting) {
+  // Within a step most waits are shorter than a sleep.
+  constexpr std::chrono::microseconds kLongestSpin(500);
+  // A long buffer moves a little with each poll, and MPI says so only by the time that the poll takes.
+  constexpr std::chrono::microseconds kIdlePoll(30);
+  Backoff backoff;
+  for (Backoff poll; !wire_->poll_swap(); poll.reset()) {
+    if (poll.waited() > kIdlePoll) {
+      backoff.reset();
+    }
+    throw_if_failed();
+    still_waiting();
+    if (backoff.waited() < kLongestSpin) {
+      std::this_thread::yield();
+    } else {
+      std::this_thread::sleep_for(backoff.nap());
+    }
+  }
 }
 
 void Network::listen(Listeners listeners) {
@@ -152,7 +192,7 @@ void Network::leave() {
   throw_if_failed();
   judge_ = {};
   carrier_ = {};
-  MpiTransport::close();
+  wire_->close();
 }
 
 void Network::carry(const std::stop_token& stop) {
@@ -163,10 +203,14 @@ void Network::carry(const std::stop_token& stop) {
     bool active = false;
     for (Envelope& envelope : envelopes) {
       active = active || envelope.message->size() > 1;
-      transport_->send(std::move(envelope));
+      wire_->send(std::move(envelope));
     }
-    for (const Envelope& envelope : transport_->poll()) {
-      active = deliver(envelope.peer, std::move(*envelope.message)) || active;
+    for (const Envelope& envelope : wire_->poll()) {
+      if (envelope.message) {
+        active = deliver(envelope.peer, std::move(*envelope.message)) || active;
+      } else {
+        lose(envelope.peer);
+      }
     }
     if (const auto now = std::chrono::steady_clock::now(); now >= next_pulse) {
       next_pulse = now + kTick;
@@ -174,7 +218,7 @@ void Network::carry(const std::stop_token& stop) {
     }
 
     std::unique_lock lock(mutex_);
-    sending_ = transport_->has_messages_under_way();
+    sending_ = wire_->has_messages_under_way();
     if (leaving_) {
       arrived_.notify_all();
     }
@@ -217,12 +261,20 @@ bool Network::deliver(int from, Message message) {
   return true;
 }
 
+void Network::lose(int process) {
+  std::unique_lock lock(mutex_);
+  if (!peers_[process].has_left) {
+    lock.unlock();
+    fail(std::format("the connection to {} has ended: it has probably died", name_of(process)));
+  }
+}
+
 // Counts its own ticks and reads no clock, so that a job that was suspended as a whole goes on afterwards.
 void Network::count_silence(const std::stop_token& stop, double silence_seconds) {
   std::condition_variable_any never;
   std::unique_lock lock(mutex_);
   while (!never.wait_for(lock, stop, kTick, [&] { return stop.stop_requested(); })) {
-    if (const std::optional<int> lost = peer_of_crashed_send()) {
+    if (const std::optional<int> lost = wire_->peer_of_crashed_send()) {
       lock.unlock();
       fail(std::format("MPI crashed in a send to {}, which has probably died", name_of(*lost)));
       return;

@@ -1,4 +1,4 @@
-// The processes of one deployment, as a launcher started them: messages between them, and whether all are still there.
+// The processes of one deployment: messages between them, and whether all are still there.
 #pragma once
 
 #include <array>
@@ -12,15 +12,14 @@
 #include <optional>
 #include <stop_token>
 #include <string>
+#include <string_view>
 #include <thread>
 #include <vector>
 
-#include "network/message.h"
+#include "base/topology.h"
+#include "network/wire.h"
 
 namespace moebius {
-
-class MpiTransport;
-struct Envelope;
 
 // Messages from one process on one channel arrive in the order sent.
 enum class Channel : std::uint8_t { kOrders, kSteps, kMoves, kGather, kPulse, kFailure, kStopRequest, kGoodbye };
@@ -34,18 +33,20 @@ class Network {
     std::function<void(int signal)> on_stop_request;
   };
 
-  // Starts MPI and waits for all the processes. Each then sends a pulse four times a second, and one that is silent
-  // for `silence_seconds` has failed.
-  explicit Network(double silence_seconds);
+  // Each process sends a pulse four times a second, and one that is silent for `silence_seconds` has failed.
+  Network(std::unique_ptr<Wire> wire, double silence_seconds);
   ~Network();
 
   [[nodiscard]] int index() const { return index_; }
   [[nodiscard]] int size() const { return static_cast<int>(peers_.size()); }
   [[nodiscard]] bool leads() const { return index_ == 0; }
-  // Such as "process 1 on node-b".
+  // Such as "process 1 on host-b", or "node 1 on host-b".
   [[nodiscard]] std::string name_of(int process) const;
   // The processes on this one's machine, itself included, in order.
   [[nodiscard]] std::vector<int> neighbours() const;
+  [[nodiscard]] std::string_view wire_name() const { return wire_->name(); }
+  // Throws an Error with the remedy if the processes cannot share so many ranks.
+  [[nodiscard]] Topology topology_of(int ranks) const;
 
   // These two return at once. The second leaves this process out.
   void send(int to, Channel channel, Message message);
@@ -54,6 +55,11 @@ class Network {
   Message receive(int from, Channel channel);
   std::vector<Message> gather(const Message& own);  // [process], on every process
 
+  // A swap of the host's memory, whose peers are other processes, for one thread at a time. The second calls
+  // `still_waiting` often, and throws if the network fails.
+  void begin_swap(const Swap& swap);
+  void end_swap(const std::function<void()>& still_waiting);
+
   // If the network has failed already, it says so at once.
   void listen(Listeners listeners);
   void ask_leader_to_stop(int signal);
@@ -61,7 +67,7 @@ class Network {
   void fail(const std::string& cause);
   void throw_if_failed() const;
 
-  // Waits until all have called it, and ends MPI. On the thread that made the network. Throws if it has failed.
+  // Waits until all have called it, and closes the wire. On the thread that made the network. Throws if it has failed.
   void leave();
 
  private:
@@ -78,11 +84,12 @@ class Network {
   void carry(const std::stop_token& stop);
   // Returns whether it was more than a pulse.
   bool deliver(int from, Message message);
+  void lose(int process);
   void count_silence(const std::stop_token& stop, double silence_seconds);
   // Returns whether this failure is the first.
   bool record_failure(const std::string& cause);
 
-  std::unique_ptr<MpiTransport> transport_;
+  std::unique_ptr<Wire> wire_;
   int index_;
 
   mutable std::mutex mutex_;

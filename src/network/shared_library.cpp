@@ -25,6 +25,8 @@ SharedLibrary::SharedLibrary(std::initializer_list<const char*> files, const cha
                           *files.begin()));
 }
 
+bool SharedLibrary::has(const char* name) const { return dlsym(handle_, name) != nullptr; }
+
 void* SharedLibrary::address_of(const char* name) const {
   void* address = dlsym(handle_, name);
   if (address == nullptr) {

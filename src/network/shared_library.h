@@ -11,9 +11,11 @@ class SharedLibrary {
   // The first of `files` that loads, or the one that the environment's `variable` names. Throws an Error with `remedy`.
   SharedLibrary(std::initializer_list<const char*> files, const char* variable, const std::string& remedy);
 
-  template <typename Function>
-  Function* find(const char* name) const {
-    return reinterpret_cast<Function*>(address_of(name));
+  [[nodiscard]] bool has(const char* name) const;
+
+  template <typename Symbol>
+  Symbol* find(const char* name) const {
+    return reinterpret_cast<Symbol*>(address_of(name));
   }
 
  private:

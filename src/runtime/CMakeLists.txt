@@ -1,2 +1,2 @@
 find_package(spdlog REQUIRED)
-moebius_layer(USES moebius::layout moebius::device moebius::network PRIVATE spdlog::spdlog)
+moebius_layer(USES moebius::layout moebius::device moebius::network PRIVATE boost_headers spdlog::spdlog)

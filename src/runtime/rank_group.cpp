@@ -11,6 +11,7 @@
 #include "base/error.h"
 #include "network/agreement.h"
 #include "runtime/dummy_weights.h"
+#include "runtime/rank_orders.h"
 #include "runtime/rank_state.h"
 #include "runtime/routed_experts.h"
 #include "runtime/startup.h"
@@ -53,6 +54,7 @@ void RankGroup::State::prepare(const RuntimeOptions& options) {
 }
 
 RankGroup::RankGroup(std::unique_ptr<Backend> backend, const ModelSpec& model, const RuntimeOptions& options) {
+  tell_followers(backend->network(), Order::kStartRanks, write_model(model), write_runtime_options(options));
   std::optional<Checkpoint> checkpoint;
   if (options.checkpoint) {
     all_or_none(backend->network(), [&] { checkpoint.emplace(*options.checkpoint, model); });

@@ -1,4 +1,4 @@
-// All the ranks of a deployment, each on a thread or in a process of its own, running plans in the order given.
+// All the ranks of a deployment, each on a thread of one process or another, running plans in the order given.
 #pragma once
 
 #include <chrono>

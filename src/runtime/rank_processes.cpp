@@ -9,14 +9,17 @@
 namespace moebius {
 namespace {
 
-// Calls `visit` with each run of the result's bytes that `owner` fills.
-void for_each_part_of(int owner, const StepPlan& plan, std::size_t routed_experts_per_row, StepResult& result,
+// Calls `visit` with each run of the result's bytes that `owners` fill.
+void for_each_part_of(Range owners, const StepPlan& plan, std::size_t routed_experts_per_row, StepResult& result,
                       const auto& visit) {
+  const auto is_theirs = [&](const Segment& segment) {
+    return segment.owner >= owners.first && segment.owner < owners.end();
+  };
   const auto part = [&](auto& values, std::size_t first, std::size_t count) {
     visit(std::as_writable_bytes(std::span(values).subspan(first, count)));
   };
   for (std::size_t i = 0; i < plan.logits_rows.size(); ++i) {
-    if (const LogitsRow& logits_row = plan.logits_rows[i]; plan.segments[logits_row.segment].owner == owner) {
+    if (const LogitsRow& logits_row = plan.logits_rows[i]; is_theirs(plan.segments[logits_row.segment])) {
       part(result.chosen, i, 1);
       if (logits_row.sampling.top_logprobs > 0) {
         part(result.top, i, 1);
@@ -24,7 +27,7 @@ void for_each_part_of(int owner, const StepPlan& plan, std::size_t routed_expert
     }
   }
   for (std::size_t row = 0; const Segment& segment : plan.segments) {
-    if (segment.owner == owner) {
+    if (is_theirs(segment)) {
       part(result.routed_experts, row * routed_experts_per_row, segment.length * routed_experts_per_row);
     }
     row += segment.length;
@@ -40,8 +43,7 @@ void RankGroup::State::join_results(const StepPlan& plan, StepResult& result) {
   const std::size_t routed_experts_per_row = deployment.capacity.routed_experts_per_row;
   if (!network->leads()) {
     Message message = make_message(result.device_seconds, result.experts_used);
-    for_each_part_of(local.first, plan, routed_experts_per_row, result,
-                     [&](auto bytes) { append_bytes(message, bytes); });
+    for_each_part_of(local, plan, routed_experts_per_row, result, [&](auto bytes) { append_bytes(message, bytes); });
     network->send(0, Channel::kSteps, std::move(message));
     return;
   }
@@ -49,7 +51,8 @@ void RankGroup::State::join_results(const StepPlan& plan, StepResult& result) {
     MessageReader reader(network->receive(process, Channel::kSteps));
     result.device_seconds = std::max(result.device_seconds, reader.read<double>());
     result.experts_used += reader.read<double>();
-    for_each_part_of(process, plan, routed_experts_per_row, result, [&](auto bytes) { reader.read_bytes(bytes); });
+    for_each_part_of(backend->topology().ranks_of_process(process), plan, routed_experts_per_row, result,
+                     [&](auto bytes) { reader.read_bytes(bytes); });
   }
 }
 

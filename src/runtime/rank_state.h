@@ -8,7 +8,7 @@
 #include <memory>
 #include <vector>
 
-#include "network/network.h"
+#include "network/orders.h"
 #include "runtime/rank_group.h"
 #include "runtime/rank_threads.h"
 #include "runtime/stepper.h"
@@ -50,9 +50,7 @@ struct RankGroup::State {
 
   template <typename... Arguments>
   void announce(RankCall call, const Arguments&... arguments) const {
-    if (network != nullptr && network->leads()) {
-      network->broadcast(Channel::kOrders, make_message(call, arguments...));
-    }
+    tell_followers(network, call, arguments...);
   }
 
   // In rank_group.cpp.

@@ -24,6 +24,9 @@ TranslatedLine serve(Line line) {
   OwnFlags own{{"--served-model-name", Arity::kMany},    {"--api-key", Arity::kMany},
                {"--allowed-origins", Arity::kMany},      {"--port", Arity::kOne},
                {"--disable-log-requests", Arity::kNone}, {"--no-enable-prefix-caching", Arity::kNone}};
+  for (const char* flag : {"--nnodes", "--node-rank", "--dist-init-addr", "--dist-timeout"}) {
+    own.emplace(flag, Arity::kOne);
+  }
   for (const Option& option : launch_options()) {
     own.emplace(option.flag, option.value.type == OptionType::kToggle ? Arity::kNone : Arity::kOne);
   }
@@ -35,6 +38,25 @@ Line translate(const Line& given) {
   const TranslatedLine line = serve(given);
   EXPECT_THAT(line.refusals(), IsEmpty());
   return {line.words().begin() + 1, line.words().end()};
+}
+
+TEST(ForeignFlags, EveryWayOfJoiningNodesBecomesOurs) {
+  const auto joining = [](const char* nodes, const char* node, const char* address) {
+    return Line{"--nnodes", nodes, "--node-rank", node, "--dist-init-addr", address};
+  };
+  EXPECT_EQ(translate({"--nccl-init-addr", "a:5", "--node-rank=1", "--nnodes", "2"}), joining("2", "1", "a:5"));
+  EXPECT_EQ(translate({"-n", "4", "-r", "3", "--master-addr", "a", "--headless"}), joining("4", "3", "a:29501"));
+  EXPECT_EQ(translate({"--nnodes", "2", "-r", "0", "--master-addr", "fd00::1", "--master-port", "7"}),
+            joining("2", "0", "[fd00::1]:7"));
+  Line by_replicas = joining("4", "3", "a:9");
+  by_replicas.insert(by_replicas.begin(), {"--ranks", "32"});
+  EXPECT_EQ(translate({"-dp", "32", "-dpl", "8", "-dpr", "24", "-dpa", "a", "-dpp", "9", "--headless"}), by_replicas);
+  EXPECT_THAT(translate({"--master-addr", "a", "-dpr", "0"}), IsEmpty());
+
+  EXPECT_THAT(serve({"--nnodes", "2", "--headless"}).refusals(), ElementsAre(HasSubstr("give it --node-rank")));
+  EXPECT_THAT(serve({"-dp", "4", "-dpl", "2", "-dpr", "1"}).refusals(), ElementsAre(HasSubstr("different sizes")));
+  EXPECT_THAT(serve({"-dp", "4", "-dpl", "3"}).refusals(), ElementsAre(HasSubstr("different sizes")));
+  EXPECT_THAT(serve({"--master-port", "65536"}).refusals(), ElementsAre(StartsWith("--master-port: ")));
 }
 
 TEST(ForeignFlags, AnyMixOfFlagsIsTranslatedFlagByFlag) {

@@ -79,7 +79,6 @@ TEST(ParallelSizes, RefuseWhatDoesNotAddUp) {
   EXPECT_THROW(choose_ranks({.ranks = "2", .data = 4, .data_is_within_tensor = true}), Error);
   EXPECT_THROW(choose_ranks({.ranks = "2", .data = 3}), Error);
   EXPECT_THROW(choose_ranks({.ranks = "8", .data = 8}), Error);
-  EXPECT_THROW(choose_ranks({.data = 16, .data_on_this_node = 8}), Error);
 }
 
 }  // namespace

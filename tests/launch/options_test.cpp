@@ -133,6 +133,12 @@ TEST(Keywords, DataParallelismMakesRanksAndTuningIsIgnored) {
   EXPECT_EQ(options.chat.seed, 7);
 }
 
+TEST(Keywords, ThoseForNodesPassOnlyForOne) {
+  EXPECT_NO_THROW(given({{"nnodes", "1"s}, {"node_rank", "0"s}, {"dist_init_addr", "a:5"s}, {"master_addr", "a"s}}));
+  EXPECT_THAT(refusal({{"nnodes", "2"s}, {"master_addr", "a"s}}), StartsWith("nnodes 2 is not supported"));
+  EXPECT_THAT(refusal({{"dp_size", "4"s}, {"data_parallel_size_local", "2"s}}), StartsWith("nnodes 2 is not"));
+}
+
 TEST(Keywords, ErrorsNameThem) {
   EXPECT_EQ(refusal({{"max_modle_len", "8"s}, {"ranks", "2"s}, {"enable_lora", true}}),
             "2 options cannot be used:\n"

@@ -1,4 +1,4 @@
-"""Runs the server as several processes, under MPICH's launcher."""
+"""Runs the server as several processes, under MPICH's launcher or Open MPI's."""
 
 import contextlib
 import os
@@ -9,8 +9,9 @@ from pathlib import Path
 
 from serving import Server
 
-TOOLCHAIN = Path(__file__).parents[2] / ".env" / "toolchain" / "bin"  # which a package of the tests lacks
-MPIEXEC = shutil.which("mpiexec.hydra", path=TOOLCHAIN) or shutil.which("mpiexec.hydra")
+PREFIXES = Path(__file__).parents[2] / ".env"  # which a package of the tests lacks
+MPIEXEC = shutil.which("mpiexec.hydra", path=PREFIXES / "toolchain" / "bin") or shutil.which("mpiexec.hydra")
+OPEN_MPI = shutil.which("mpirun", path=PREFIXES / "openmpi" / "bin")
 # With these and an NCCL_HOSTID for each process, NCCL runs several ranks on one card.
 ONE_CARD = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
@@ -21,6 +22,12 @@ def launch_line(commands: Sequence[Sequence[object]]) -> list[str]:
     for index, command in enumerate(commands):
         line += [*([":"] if index else []), "-n", 1, "-env", "NCCL_HOSTID", f"host{index}", *command]
     return [*map(str, line)]
+
+
+def open_mpi_line(count: int, *arguments: object) -> list[str]:
+    library = Path(str(OPEN_MPI)).parents[1] / "lib" / "libmpi.so.40"
+    anywhere = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--mca", "pml", "ob1"]
+    return [*map(str, [OPEN_MPI, *anywhere, "-x", f"MOEBIUS_MPI_LIBRARY={library}", "-n", count, *arguments])]
 
 
 def descendants(pid: int) -> list[int]:
@@ -44,12 +51,13 @@ def has_ended(pid: int) -> bool:
 
 
 class Processes(Server):
-    """A Server of so many processes. `pids` has their ids by rank, once it is ready."""
+    """A Server of so many processes. `pids` has their ids in order, once it is ready."""
 
     def __init__(self, count: int, *arguments: object, calibrated: bool = False) -> None:
         super().__init__(*arguments, env=ONE_CARD, calibrated=calibrated)
         self.count = count
         self.pids: list[int] = []
+        self.each_command = self.command
         self.run_each([self.command] * count)
 
     def run_each(self, commands: Sequence[Sequence[object]]) -> None:
@@ -60,8 +68,9 @@ class Processes(Server):
         ranks = {}  # a worker comes after its keeper
         for pid in descendants(self.process.pid):
             for variable in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0"):
-                if variable.startswith(b"PMI_RANK="):
-                    ranks[int(variable.removeprefix(b"PMI_RANK="))] = pid
+                name, _, value = variable.partition(b"=")
+                if name in (b"PMI_RANK", b"OMPI_COMM_WORLD_RANK"):
+                    ranks[int(value)] = pid
         self.pids = [ranks[rank] for rank in range(self.count)]
 
     def stop(self, how: int = signal.SIGTERM) -> int:

@@ -9,7 +9,7 @@ namespace moebius::cpu {
 
 void RankBarrier::barrier(int rank) {
   const std::uint64_t arrivals = ++members_[rank].arrivals;
-  const auto all_arrived = [&] { return first_missing(arrivals) == ranks_; };
+  const auto all_arrived = [&] { return first_missing(arrivals) == ranks_.end(); };
   if (all_arrived()) {
     const std::scoped_lock lock(mutex_);
     changed_.notify_all();
@@ -25,8 +25,8 @@ void RankBarrier::abort() {
 }
 
 int RankBarrier::first_missing(std::uint64_t arrivals) const {
-  int rank = 0;
-  while (rank < ranks_ && members_[rank].arrivals >= arrivals) {
+  int rank = ranks_.first;
+  while (rank < ranks_.end() && members_[rank].arrivals >= arrivals) {
     ++rank;
   }
   return rank;
@@ -37,7 +37,7 @@ void RankBarrier::sleep_until_released(int rank, std::uint64_t arrivals) {
   constexpr int kNaps = 8;
   const auto nap = std::chrono::microseconds(deadline_) / kNaps;
   std::unique_lock lock(mutex_);
-  for (int missing = first_missing(arrivals); missing < ranks_; missing = first_missing(arrivals)) {
+  for (int missing = first_missing(arrivals); missing < ranks_.end(); missing = first_missing(arrivals)) {
     const Member& awaited = members_[missing];
     const auto ends_wait = [&] { return aborted_ || awaited.arrivals >= arrivals; };
     for (int still_naps = 0; awaited.arrivals < arrivals;) {

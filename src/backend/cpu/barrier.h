@@ -1,4 +1,4 @@
-// The barrier under every exchange.
+// The barrier of a process's ranks, which is under every exchange.
 #pragma once
 
 #include <array>
@@ -9,12 +9,13 @@
 #include <mutex>
 
 #include "base/limits.h"
+#include "base/numbers.h"
 
 namespace moebius::cpu {
 
 class RankBarrier {
  public:
-  RankBarrier(int ranks, std::chrono::milliseconds deadline, bool spins)
+  RankBarrier(Range ranks, std::chrono::milliseconds deadline, bool spins)
       : ranks_(ranks), deadline_(deadline), spins_(spins) {}
 
   // Returns once every rank has come. One rank's prefill may take minutes, so the deadline counts only time in
@@ -30,12 +31,12 @@ class RankBarrier {
     alignas(64) std::atomic<std::uint64_t> pulse = 0;
   };
 
-  // `ranks_` if there is none.
+  // `ranks_.end()` if there is none.
   [[nodiscard]] int first_missing(std::uint64_t arrivals) const;
   void sleep_until_released(int rank, std::uint64_t arrivals);
 
   std::array<Member, kMaxRanks> members_;
-  int ranks_;
+  Range ranks_;
   std::chrono::milliseconds deadline_;
   bool spins_;
 

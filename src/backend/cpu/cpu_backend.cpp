@@ -4,6 +4,7 @@
 #include <chrono>
 #include <format>
 #include <new>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -19,7 +20,6 @@
 #include "collective/buffers.h"
 #include "collective/collective_exchange.h"
 #include "network/agreement.h"
-#include "network/mpi_links.h"
 
 namespace moebius::cpu {
 namespace {
@@ -96,22 +96,23 @@ class CpuDevice final : public Device {
 
 class CpuBackend final : public Backend {
  public:
-  CpuBackend(const BackendOptions& options, int ranks, int cores, WrapLinks wrap_links)
-      : rank_barrier_(ranks, options.peer_deadline.value_or(kCpuPeerDeadline), /*spins=*/ranks <= cores),
-        network_(options.network),
+  CpuBackend(const BackendOptions& options, const Topology& topology, int cores, WrapLinks wrap_links)
+      : network_(options.network),
+        topology_(topology),
+        pretended_(options.pretended),
+        rank_barrier_(local_ranks(), options.peer_deadline.value_or(kCpuPeerDeadline),
+                      /*spins=*/ranks_on_machine() <= cores),
         has_links_(network_ != nullptr || options.pretended ||
-                   (options.transport == Transport::kCollective && ranks > 1)),
+                   (options.transport == Transport::kCollective && topology.ranks > 1)),
         shares_memory_(options.transport != Transport::kCollective),
-        topology_(options.pretended.value_or(Topology{ranks, ranks, network_ == nullptr ? ranks : 1})),
         wrap_links_(std::move(wrap_links)),
-        ranks_(ranks),
-        threads_(std::max(1, cores / ranks)),
+        threads_(std::max(1, cores / topology.process_ranks)),
         cores_(cores),
         overlap_rows_(options.overlap_tokens.value_or(0)),
         arena_bytes_(static_cast<std::size_t>(static_cast<double>(usable_memory_bytes()) * options.memory_utilization) /
-                     ranks) {
+                     ranks_on_machine()) {
     if (network_ != nullptr) {
-      share_machines(arena_bytes_ * ranks);
+      share_machines();
     }
   }
 
@@ -120,40 +121,44 @@ class CpuBackend final : public Backend {
       return std::format("{} {}{}", count, noun, count == 1 ? "" : "s");
     };
     if (network_ != nullptr) {
-      return std::format("{} ranks, each a process of {} ({}), exchanging through MPI", ranks_,
-                         counted(threads_, "CPU thread"), kernels().instruction_set);
+      return std::format("{} ranks in {} processes on {}, {} each ({}), exchanging through {}", ranks(),
+                         topology_.processes(), counted(topology_.nodes(), "node"), counted(threads_, "CPU thread"),
+                         kernels().instruction_set, network_->wire_name());
     }
-    return std::format("{} on {} ({}), {} each{}", counted(ranks_, "rank"), counted(cores_, "CPU core"),
+    return std::format("{} on {} ({}), {} each{}", counted(ranks(), "rank"), counted(cores_, "CPU core"),
                        kernels().instruction_set, counted(threads_, "thread"),
                        has_links_ ? ", exchanging through collectives" : "");
   }
-  [[nodiscard]] int ranks() const override { return ranks_; }
-  [[nodiscard]] Topology topology() const override { return topology_; }
+  [[nodiscard]] int ranks() const override { return topology_.ranks; }
+  [[nodiscard]] Topology topology() const override { return pretended_.value_or(topology_); }
   [[nodiscard]] bool has_graphs() const override { return false; }
   [[nodiscard]] bool uses_host_memory() const override { return true; }
-  Ceilings measure_ceilings() override { return cpu::measure_ceilings(std::min(cores_, ranks_ * threads_)); }
+  Ceilings measure_ceilings() override {
+    const Ceilings machine = cpu::measure_ceilings(std::min(cores_, ranks_on_machine() * threads_));
+    return machine.times(1.0 * ranks() / ranks_on_machine());
+  }
   LinkSurvey survey() override { return survey_ranks(local_ranks()); }
   [[nodiscard]] std::size_t max_arena_bytes() const override { return arena_bytes_; }
   [[nodiscard]] bool has_links() const override { return has_links_; }
   [[nodiscard]] Range local_ranks() const override {
-    return network_ == nullptr ? Range{0, ranks_} : Range{network_->index(), 1};
+    return topology_.ranks_of_process(network_ == nullptr ? 0 : network_->index());
   }
   [[nodiscard]] Network* network() const override { return network_; }
 
   [[nodiscard]] std::size_t workspace_bytes(const Dimensions& dimensions) const override {
     return own_workspace_bytes(dimensions, threads_) +
-           (has_links_ ? CollectiveBuffers(dimensions, topology_, nullptr).bytes : 0);
+           (has_links_ ? CollectiveBuffers(dimensions, topology(), nullptr).bytes : 0);
   }
 
   void start(const Dimensions& dimensions, std::span<const std::size_t> part_ends) override {
     check(devices_.empty(), "a back end starts once");
-    check(dimensions.ranks == ranks_, "the dimensions are for this many ranks");
+    check(dimensions.ranks == ranks(), "the dimensions are for this many ranks");
     check(part_ends.front() >= workspace_bytes(dimensions), "an arena's first part holds the workspace");
     part_ends_.assign(part_ends.begin(), part_ends.end());
     arenas_ = std::make_unique<Arenas>(local_ranks(), part_ends.back());
     for (int rank = local_ranks().first; rank < local_ranks().end(); ++rank) {
       const Seat seat{
-          .rank = rank, .topology = topology_, .stride_bytes = shares_memory_ ? arenas_->stride_bytes() : 0};
+          .rank = rank, .topology = topology(), .stride_bytes = shares_memory_ ? arenas_->stride_bytes() : 0};
       std::unique_ptr<Links> links = wrap_links_ ? wrap_links_(make_links(rank), rank) : make_links(rank);
       devices_.push_back(std::make_unique<CpuDevice>(seat, dimensions, threads_, *arenas_, rank_barrier_,
                                                      std::move(links), overlap_rows_));
@@ -173,33 +178,34 @@ class CpuBackend final : public Backend {
   void abort() override { rank_barrier_.abort(); }
 
  private:
+  [[nodiscard]] int ranks_on_machine() const {
+    return topology_.process_ranks * (network_ == nullptr ? 1 : static_cast<int>(network_->neighbours().size()));
+  }
+
   // All ranks must get the same bits from what each of them computes, and have arenas that are laid out alike.
-  void share_machines(std::size_t memory_bytes) {
+  void share_machines() {
     agree(*network_, {{"their processors' instructions", std::string(kernels().instruction_set)}},
           "use machines of one kind, with one version of Linux");
     const std::vector<int> neighbours = network_->neighbours();
     const std::vector<int> first_cores = gather_values(*network_, first_core());
     const auto on_same_cores = std::ranges::count_if(
         neighbours, [&](int process) { return first_cores[process] == first_cores[network_->index()]; });
-    threads_ = least_of_all(*network_, std::max(1, cores_ / static_cast<int>(on_same_cores)));
-    arena_bytes_ = least_of_all(*network_, memory_bytes / neighbours.size());
+    threads_ = least_of_all(*network_, std::max(1, threads_ / static_cast<int>(on_same_cores)));
+    arena_bytes_ = least_of_all(*network_, arena_bytes_);
   }
 
   std::unique_ptr<Links> make_links(int rank) {
-    if (network_ != nullptr) {
-      return make_mpi_links(*network_);
-    }
-    return has_links_ ? make_thread_links(rank, ranks_, swaps_, *arenas_, rank_barrier_) : nullptr;
+    return has_links_ ? make_thread_links(rank, topology_, swaps_, *arenas_, rank_barrier_, network_) : nullptr;
   }
 
-  RankBarrier rank_barrier_;
   Network* network_;
+  Topology topology_;
+  std::optional<Topology> pretended_;
+  RankBarrier rank_barrier_;
   bool has_links_;
   bool shares_memory_;  // within a process
-  Topology topology_;
   WrapLinks wrap_links_;
   OpenSwaps swaps_;
-  int ranks_;
   int threads_;  // on each rank
   int cores_;
   int overlap_rows_;
@@ -215,12 +221,13 @@ class CpuBackend final : public Backend {
 namespace moebius {
 
 std::unique_ptr<Backend> make_cpu_backend(const BackendOptions& options, WrapLinks wrap_links) {
-  const int asked = options.network == nullptr ? options.ranks : options.network->size();
-  const int ranks = asked == 0 ? cpu::kDefaultRanks : asked;
-  if (options.network == nullptr && !options.pretended) {
+  const Network* network = options.network;
+  const int ranks = options.ranks != 0 ? options.ranks : network == nullptr ? cpu::kDefaultRanks : network->size();
+  if (network == nullptr && !options.pretended) {
     require_local_ranks(ranks);
   }
-  return std::make_unique<cpu::CpuBackend>(options, ranks, cpu::usable_cores(), std::move(wrap_links));
+  return std::make_unique<cpu::CpuBackend>(options, network == nullptr ? Topology{ranks} : network->topology_of(ranks),
+                                           cpu::usable_cores(), std::move(wrap_links));
 }
 
 }  // namespace moebius

@@ -44,7 +44,7 @@ double line_read_rate(std::span<std::byte> buffer) {
 // In each round, both ends store a word in the other's memory and pass a barrier. Two places take turns.
 void exchange_words(const Arenas& memory, bool spins, PairSpeed& pair) {
   constexpr std::uint32_t kRounds = 200;
-  RankBarrier barrier(2, std::chrono::seconds(30), spins);
+  RankBarrier barrier({0, 2}, std::chrono::seconds(30), spins);
   const std::array inboxes{reinterpret_cast<std::uint32_t*>(memory.of(pair.from).data()),
                            reinterpret_cast<std::uint32_t*>(memory.of(pair.to).data())};
   const auto play = [&](int end) {

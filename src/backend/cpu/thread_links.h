@@ -1,4 +1,4 @@
-// Links between ranks that are threads of one process. They check what MPI and NCCL take on trust.
+// Links between ranks in the host's memory. They check what MPI and NCCL take on trust.
 #pragma once
 
 #include <array>
@@ -6,14 +6,17 @@
 
 #include "backend/cpu/arenas.h"
 #include "backend/cpu/barrier.h"
+#include "base/topology.h"
 #include "network/links.h"
+#include "network/network.h"
 
 namespace moebius::cpu {
 
-// Each rank's swap under way, for its peers to read.
+// Each rank's swap under way, for the others of its process to read.
 using OpenSwaps = std::array<Swap, kMaxRanks>;
 
-std::unique_ptr<Links> make_thread_links(int rank, int ranks, OpenSwaps& swaps, const Arenas& arenas,
-                                         RankBarrier& rank_barrier);
+// Ranks of one process copy from each other. Its first rank carries, for all of them, what goes to other processes.
+std::unique_ptr<Links> make_thread_links(int rank, const Topology& topology, OpenSwaps& swaps, const Arenas& arenas,
+                                         RankBarrier& rank_barrier, Network* network);
 
 }  // namespace moebius::cpu

@@ -24,6 +24,7 @@
 #include "base/error.h"
 #include "collective/buffers.h"
 #include "network/agreement.h"
+#include "network/orders.h"
 
 namespace moebius {
 namespace cuda {
@@ -54,17 +55,23 @@ class CudaBackend final : public Backend {
   }
 
   ~CudaBackend() override {
-    abort();  // so that no kernel still waits for a peer when the devices drain
+    tell_followers(network(), Order::kDropBackend);  // NCCL's abort may wait for theirs
+    abort();                                         // so that no kernel still waits for a peer when the devices drain
   }
 
   [[nodiscard]] std::string description() const override {
-    const std::string place = network() == nullptr ? std::format(" on {} x", cards()) : ", each a process on its";
+    const Topology& topology = placement_.topology;
+    const std::string place = network() == nullptr
+                                  ? std::format(" on {} x", cards())
+                                  : std::format(" in {} processes on {} node{}, each with its", topology.processes(),
+                                                topology.nodes(), topology.nodes() == 1 ? "" : "s");
     std::string text = std::format("{} rank{}{} {}, {} multiprocessors each{}", ranks(), ranks() == 1 ? "" : "s", place,
                                    properties_of(placement_.cards.front()).name, hardware_.multiprocessors,
                                    hardware_.hopper ? "" : ", portable kernels");
     if (placement_.collective) {
-      text += ", exchanging through " + nccl_version() + (placement_.why_collective.empty() ? "" : " since ") +
-              placement_.why_collective;
+      text += std::format(", exchanging {}through {}{}{}",
+                          placement_.shares_memory ? "directly within a process and otherwise " : "", nccl_version(),
+                          placement_.why_collective.empty() ? "" : " since ", placement_.why_collective);
     }
     return text;
   }
@@ -78,10 +85,8 @@ class CudaBackend final : public Backend {
     }
     return texts;
   }
-  [[nodiscard]] int ranks() const override { return placement_.ranks; }
-  [[nodiscard]] Topology topology() const override {
-    return options_.pretended.value_or(Topology{ranks(), ranks(), local_ranks().count});
-  }
+  [[nodiscard]] int ranks() const override { return placement_.topology.ranks; }
+  [[nodiscard]] Topology topology() const override { return options_.pretended.value_or(placement_.topology); }
   [[nodiscard]] Range local_ranks() const override { return placement_.local_ranks; }
   [[nodiscard]] Network* network() const override { return options_.network; }
   [[nodiscard]] bool has_links() const override { return placement_.collective || stand_in_; }
@@ -90,9 +95,9 @@ class CudaBackend final : public Backend {
   [[nodiscard]] bool uses_host_memory() const override { return false; }
 
   Ceilings measure_ceilings() override {
-    const Ceilings card = Stopwatch(hardware_.hopper).measure_ceilings();
-    return {card.read_bytes_per_second * cards(), card.flops_per_second * cards(), card.copy_bytes_per_second * cards(),
-            hardware_.hopper ? 2.0 : 1.0};
+    Ceilings card = Stopwatch(hardware_.hopper).measure_ceilings();
+    card.fp8_speedup = hardware_.hopper ? 2.0 : 1.0;
+    return card.times(1.0 * cards() * placement_.topology.processes() / placement_.processes_on_card);
   }
 
   LinkSurvey survey() override {

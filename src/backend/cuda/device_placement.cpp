@@ -1,9 +1,11 @@
 #include "backend/cuda/device_placement.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cstdlib>
 #include <format>
+#include <map>
 #include <numeric>
 #include <string_view>
 
@@ -46,7 +48,7 @@ DevicePlacement place_threads(const BackendOptions& options, int visible_cards) 
   require_local_ranks(ranks);
   check(std::has_single_bit(static_cast<unsigned>(ranks)), "ranks is a power of two");
   const int cards = std::min(visible_cards, ranks);
-  DevicePlacement placement{.ranks = ranks, .local_ranks = {0, ranks}, .cards = std::vector<int>(cards)};
+  DevicePlacement placement{.topology = {ranks}, .local_ranks = {0, ranks}, .cards = std::vector<int>(cards)};
   std::iota(placement.cards.begin(), placement.cards.end(), 0);
   std::ranges::for_each(placement.cards, require_usable);
 
@@ -67,36 +69,66 @@ DevicePlacement place_threads(const BackendOptions& options, int visible_cards) 
   return placement;
 }
 
-// A launcher may show each process all of its machine's cards, or only its own.
-DevicePlacement place_process(Network& network, int visible_cards) {
-  const std::vector<int> neighbours = network.neighbours();
-  const int card =
-      static_cast<int>(std::ranges::find(neighbours, network.index()) - neighbours.begin()) % visible_cards;
-  using Uuid = std::array<char, sizeof(cudaUUID_t)>;
-  const std::vector<Uuid> uuids = gather_values(network, std::bit_cast<Uuid>(properties_of(card).uuid));
-  const auto sharing = static_cast<int>(std::ranges::count(uuids, uuids[network.index()]));
+using Uuid = std::array<char, sizeof(cudaUUID_t)>;
+
+Uuid uuid_of(int card) { return std::bit_cast<Uuid>(properties_of(card).uuid); }
+
+// The most ranks, of all processes, that any of these cards has.
+int count_tenants(Network& network, const std::vector<int>& cards) {
+  std::vector<Uuid> own(cards.size());
+  std::ranges::transform(cards, own.begin(), uuid_of);
+  std::map<Uuid, int> tenants;
+  for (const std::vector<Uuid>& theirs : gather_values(network, own)) {
+    std::ranges::for_each(theirs, [&](const Uuid& uuid) { ++tenants[uuid]; });
+  }
+  return tenants[std::ranges::max(own, {}, [&](const Uuid& uuid) { return tenants[uuid]; })];
+}
+
+// A launcher may show each process all of its machine's cards, or only its own. Those that see the same divide them.
+DevicePlacement place_process(const BackendOptions& options, int visible_cards) {
+  Network& network = *options.network;
+  const std::vector<Uuid> firsts = gather_values(network, uuid_of(0));
+  const auto own = firsts.begin() + network.index();
+  const auto viewers = static_cast<int>(std::ranges::count(firsts, *own));
+  const auto earlier_viewers = static_cast<int>(std::count(firsts.begin(), own, *own));
+  const int most = std::clamp(visible_cards / viewers, 1, std::min(kMaxLocalRanks, kMaxRanks / network.size()));
+  const int each = least_of_all(network, static_cast<int>(std::bit_floor(static_cast<unsigned>(most))));
+
+  const Topology topology = network.topology_of(options.ranks == 0 ? each * network.size() : options.ranks);
+  DevicePlacement placement{
+      .topology = topology, .local_ranks = topology.ranks_of_process(network.index()), .collective = true};
+  for (int i = 0; i < topology.process_ranks; ++i) {
+    placement.cards.push_back(((earlier_viewers * topology.process_ranks) + i) % visible_cards);
+  }
+  placement.processes_on_card = count_tenants(network, placement.cards);
+
+  TransportChoice within{.collective = true};
   all_or_none(&network, [&] {
-    require_usable(card);
-    // With that variable NCCL takes them for different machines, which is slow, but tests it on one card.
-    if (sharing > 1 && std::getenv("NCCL_HOSTID") == nullptr) {
+    std::ranges::for_each(placement.cards, require_usable);
+    // With that variable NCCL takes processes for different machines, which is slow, but tests it on one card.
+    const bool may_share =
+        nccl_shares_cards() || (topology.process_ranks == 1 && std::getenv("NCCL_HOSTID") != nullptr);
+    if (placement.processes_on_card > 1 && !may_share) {
       throw Error(
-          std::format("{} processes would share GPU {}, and NCCL needs one for each; start no more processes "
-                      "on a machine than it has GPUs",
-                      sharing, card));
+          std::format("{} ranks would share a GPU, and NCCL needs one for each; lower --ranks, or start no "
+                      "more processes on a machine than it has GPUs",
+                      placement.processes_on_card));
+    }
+    if (topology.process_ranks > 1 && placement.processes_on_card == 1) {
+      within = choose_for_cards(options.transport, placement.cards);
     }
   });
-  return {.ranks = network.size(),
-          .local_ranks = {network.index(), 1},
-          .cards = {card},
-          .processes_on_card = sharing,
-          .collective = true};
+  // It decides which swaps are made, so all must choose alike.
+  placement.shares_memory = least_of_all(network, within.collective ? 0 : 1) != 0;
+  placement.why_collective = within.why;
+  placement.shuns_peers = within.shuns_peers;
+  return placement;
 }
 
 }  // namespace
 
 DevicePlacement place_ranks(const BackendOptions& options, int visible_cards) {
-  return options.network == nullptr ? place_threads(options, visible_cards)
-                                    : place_process(*options.network, visible_cards);
+  return options.network == nullptr ? place_threads(options, visible_cards) : place_process(options, visible_cards);
 }
 
 bool can_reach(int card, int peer) {

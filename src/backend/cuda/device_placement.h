@@ -9,7 +9,7 @@
 namespace moebius::cuda {
 
 struct DevicePlacement {
-  int ranks = 1;  // in all processes
+  Topology topology;
   Range local_ranks;
   std::vector<int> cards;     // this process's i-th rank is on cards[i % cards.size()]
   int processes_on_card = 1;  // or ranks that each take the same card as a whole

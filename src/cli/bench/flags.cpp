@@ -7,7 +7,7 @@
 #include "cli/bench/machine/projection.h"
 #include "cli/bench/step.h"
 #include "cli/bench/switch.h"
-#include "cli/flags.h"
+#include "cli/nodes/flags.h"
 
 namespace moebius {
 namespace {
@@ -188,17 +188,20 @@ void add_machine_flags(CLI::App& command, MachineOptions& options) {
 
 void add_bench_commands(CLI::App& app, Action& action) {
   CLI::App& bench = *app.add_subcommand("bench", "Measure speed")->require_subcommand(1);
-  add_command(bench, "step", "Time whole steps against the hardware's roofline", action, add_step_flags, bench_step);
-  add_command(bench, "sweep", "Compare the layouts over batch sizes", action, add_sweep_flags, bench_sweep);
-  add_command(bench, "rollout", "Compare them on a batch with a long tail", action, add_rollout_flags, bench_rollout);
-  add_command(bench, "trace", "Compare them on bursts or a recorded trace", action, add_trace_flags, bench_trace);
-  add_command(bench, "prefix", "Compare the prefix cache on and off", action, add_prefix_flags, bench_prefix);
-  add_command(bench, "switch", "Time switches by phase, and the gaps that they leave", action, add_bench_switch_flags,
-              bench_switch);
+  add_spanning_command(bench, "step", "Time whole steps against the hardware's roofline", action, add_step_flags,
+                       bench_step);
+  add_spanning_command(bench, "sweep", "Compare the layouts over batch sizes", action, add_sweep_flags, bench_sweep);
+  add_spanning_command(bench, "rollout", "Compare them on a batch with a long tail", action, add_rollout_flags,
+                       bench_rollout);
+  add_spanning_command(bench, "trace", "Compare them on bursts or a recorded trace", action, add_trace_flags,
+                       bench_trace);
+  add_spanning_command(bench, "prefix", "Compare the prefix cache on and off", action, add_prefix_flags, bench_prefix);
+  add_spanning_command(bench, "switch", "Time switches by phase, and the gaps that they leave", action,
+                       add_bench_switch_flags, bench_switch);
   add_command(bench, "projection", "Estimate steps on eight GPUs from one", action, add_projection_flags,
               bench_projection);
-  add_command(bench, "machine", "Test this machine, repeat the paper's benchmarks and write a report", action,
-              add_machine_flags, bench_machine);
+  add_spanning_command(bench, "machine", "Test this machine, repeat the paper's benchmarks and write a report", action,
+                       add_machine_flags, bench_machine);
 }
 
 }  // namespace moebius

@@ -23,7 +23,7 @@ std::vector<std::string> statics_first(std::vector<std::string> systems) {
 
 Systems::Systems(LaunchOptions launch, const std::string& benchmark, Report& report) : launch_(std::move(launch)) {
   const int asked = launch_.backend.ranks;
-  if ((asked == 0 ? default_ranks(launch_.device) : asked) == 1) {
+  if (launch_.backend.network == nullptr && (asked == 0 ? default_ranks(launch_.device) : asked) == 1) {
     throw Error("on one rank the layouts are the same; pass --ranks 2, 4 or 8, which may share a card");
   }
   const auto [backend, folder] = prepare_launch(launch_);

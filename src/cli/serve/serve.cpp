@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "base/clock.h"
+#include "cli/nodes/nodes.h"
 #include "cli/serve/stopping.h"
 #include "launch/logging.h"
 #include "text/stream_decoder.h"
@@ -20,9 +21,6 @@ namespace {
 constexpr auto kDrainChecks = std::chrono::milliseconds(10);
 // After a failure the port stays open for a moment, so that clients and probes learn the cause.
 constexpr auto kFailureNotice = std::chrono::seconds(1);
-constexpr unsigned kFailureExitSeconds = 6;
-// More than the HTTP server gives last words to leave. With the default drain it stays within a container's usual 30.
-constexpr unsigned kStopExitSeconds = 4;
 
 void drain(Server& server, const Engine& engine, double seconds) {
   server.begin_drain();
@@ -77,21 +75,6 @@ void name_model(ServedModel& model, const std::vector<std::string>& names) {
   }
 }
 
-// The first failure is logged here, since the thread that would report it may be waiting for anything.
-void watch_network(Network& network, Engine* engine) {
-  const auto on_failure = [engine](const std::string& cause) {
-    exit_in_failure_within(kFailureExitSeconds);
-    engine == nullptr ? spdlog::error("{}", cause) : engine->fail(cause);
-  };
-  network.listen({.on_failure = on_failure, .on_stop_request = request_stop});
-}
-
-PreparedLaunch prepare_together(Network& network, LaunchOptions& launch) {
-  std::unique_ptr<Backend> backend = launch.backend_maker(launch.device, launch.backend);
-  std::filesystem::path folder = fetch_model_together(network, launch, *backend);
-  return {std::move(backend), std::move(folder)};
-}
-
 // The only process, or the first of several.
 void lead(const ServeOptions& options, LaunchOptions launch) {
   validate(launch.chat);
@@ -108,7 +91,7 @@ void lead(const ServeOptions& options, LaunchOptions launch) {
     }
     request_stop(0);
   };
-  auto [backend, folder] = network == nullptr ? prepare_launch(launch) : prepare_together(*network, launch);
+  auto [backend, folder] = prepare_launch(launch);
   ServedModel model = read_served_model(to_valid_utf8(launch.model), folder, launch.model_options(), launch.chat);
   name_model(model, options.served_model_names);
   if (!model.tokenizer) {
@@ -148,49 +131,14 @@ void lead(const ServeOptions& options, LaunchOptions launch) {
   }
 }
 
-// It stops when the leader does, to which it passes its signals on.
-void follow(Network& network, LaunchOptions launch) {
-  spdlog::set_level(std::max(spdlog::get_level(), spdlog::level::warn));
-  launch.chat = {};  // so that it fetches no tokenizer
-  launch.tokenizer_revision = HubSettings().revision;
-  auto [backend, folder] = prepare_together(network, launch);
-  const ModelSpec model = read_model_spec(folder, launch.model_options());
-  RankGroup ranks(std::move(backend), model, launch.engine.runtime);
-  allow_orderly_stop();
-  const std::jthread relay([&network] {
-    if (const int signal = wait_for_stop(); signal != 0) {
-      network.ask_leader_to_stop(signal);
-    }
-  });
-  try {
-    ranks.follow();
-  } catch (const std::exception& error) {
-    fail_together(network, error.what());
-  }
-  exit_in_success_within(kStopExitSeconds);
-  request_stop(0);
-}
-
 }  // namespace
 
 void serve(const ServeOptions& options) {
   log_to_standard_error(options.launch.log_level);
-  const std::unique_ptr<Network> network = join_processes(options.nodes);
-  handle_stop_signals();  // after MPI, which may set handlers of its own
-  if (!network) {
-    lead(options, options.launch);
-    return;
-  }
-  watch_network(*network, nullptr);
+  NodeOptions nodes = options.nodes;
+  nodes.drains = true;
   LaunchOptions launch = options.launch;
-  launch.backend.network = network.get();
-  try {
-    agree_on_launch(*network, options.nodes, launch);
-    network->leads() ? lead(options, std::move(launch)) : follow(*network, std::move(launch));
-    network->leave();
-  } catch (const std::exception& error) {
-    fail_together(*network, error.what());
-  }
+  run_across_nodes(nodes, launch, [&] { lead(options, launch); });
 }
 
 }  // namespace moebius

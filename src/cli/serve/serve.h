@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "cli/serve/nodes.h"
+#include "cli/nodes/joining.h"
 #include "launch/launch.h"
 #include "server/server.h"
 
@@ -21,7 +21,7 @@ struct ServeOptions {
 };
 
 // Returns after SIGINT or SIGTERM, and throws if the server cannot start. If its engine fails, it ends the process with
-// status 1: a stuck rank could never be joined. Under a launcher, every process calls it.
+// status 1: a stuck rank could never be joined. Across nodes, every process calls it.
 void serve(const ServeOptions& options);
 
 }  // namespace moebius

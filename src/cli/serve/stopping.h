@@ -5,6 +5,10 @@
 
 namespace moebius {
 
+inline constexpr unsigned kFailureExitSeconds = 6;
+// More than the HTTP server gives last words to leave. With the default drain it stays within a container's usual 30.
+inline constexpr unsigned kStopExitSeconds = 4;
+
 // Until allow_orderly_stop(), SIGINT and SIGTERM end the process at once; and so does a second one afterwards.
 void handle_stop_signals();
 void allow_orderly_stop();

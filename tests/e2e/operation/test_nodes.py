@@ -1,19 +1,18 @@
-"""One rank in each process: the same answers as ever, and an orderly end when a process differs, dies or hangs."""
+"""Processes under a launcher: the same answers as ever, and an orderly end when a process differs, dies or hangs."""
 
-import contextlib
 import os
 import random
-import re
 import shutil
 import signal
 import subprocess
 
 import pytest
 from checkpoints import make_model, write_checkpoint
-from launching import MPIEXEC, Processes, has_ended, launch_line, parent_of
-from parity import Judge, complete_in_mode, switching
+from failures import expect_errors
+from launching import MPIEXEC, OPEN_MPI, Processes, has_ended, launch_line, open_mpi_line, parent_of
+from parity import Judge, complete_in_mode
 from quantized import write_quantized
-from serving import BINARY, DEADLINE_SECONDS, FAULTY, Server, environment, events, run, strict_json, wait_until
+from serving import BINARY, DEADLINE_SECONDS, FAULTY, Server, environment, run, strict_json, wait_until
 from sglang_client import generate, logprobs_of, request
 from small_models import write_config
 
@@ -21,7 +20,6 @@ pytestmark = pytest.mark.skipif(MPIEXEC is None, reason="needs MPICH's mpiexec")
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 PROMPT = list(range(5, 45))
-ENDLESS = {"prompt": [1, 2, 3], "max_tokens": 30000, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +62,8 @@ def test_processes_compute_what_threads_do_with_the_same_transport(family, tmp_p
     folder = write_checkpoint(tmp_path, family)
     # Steps of one request each, which are the same whenever the samples arrive.
     flags = [folder, "--device", "cpu", "--max-num-seqs", 1, "--enable-return-routed-experts", "--layout", "tp"]
-    with Server(*flags, "--ranks", 2, "--transport", "collective") as server:
+    flags += ["--ranks", 4, "--transport", "collective"]
+    with Server(*flags) as server:
         assert "exchanging through collectives" in server.log
         expected = replies_in_both_layouts(server)
     with Processes(2, *flags) as server:
@@ -86,7 +85,7 @@ def test_weights_and_memory_change_on_all_processes_or_none(folder, tmp_path, de
         server.get("/flush_cache")
         return logprobs_of(generate(server, PROMPT, 8, temperature=0))
 
-    flags = ["--device", device, "--kv-cache-tokens", 4096, "--layout", "ep"]
+    flags = ["--device", device, "--ranks", 4 if device == "cpu" else 2, "--kv-cache-tokens", 4096, "--layout", "ep"]
     with Processes(2, folder, *flags) as server:
         expected = scores()
     with Processes(2, folder, *flags, "--load-format", "dummy") as server:
@@ -149,7 +148,7 @@ def test_processes_that_differ_do_not_start(folder, tmp_path):
 def test_what_cannot_be_launched_is_named(folder, tmp_path):
     serve = [BINARY, "serve", folder]
     assert "a power of two" in refusal_of(serve, serve, serve)
-    assert "--ranks is 4" in refusal_of(*[[*serve, "--ranks", 4]] * 2)
+    assert "--ranks is 1" in refusal_of(*[[*serve, "--ranks", 1]] * 2)
     assert "--transport direct" in refusal_of(*[[*serve, "--transport", "direct"]] * 2)
     assert "process 1" in refusal_of(serve, [BINARY, "serve", tmp_path])
 
@@ -157,6 +156,23 @@ def test_what_cannot_be_launched_is_named(folder, tmp_path):
 def test_nobody_waits_for_ever_for_a_process_that_never_joins(folder):
     serve = [BINARY, "serve", folder, "--heartbeat-timeout", 1]
     assert "not all processes have joined" in refusal_of(serve, [*serve, "--no-such-flag"])
+
+
+def test_a_process_with_too_few_cpus_says_so(dummy_model):
+    server = Processes(2, *dummy_model, "--max-model-len", 256)
+    server.command = ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0))), *server.command]
+    with server:
+        server.wait_for_log("process 1 .* may use only 1 of the 4 CPUs")
+
+
+@pytest.mark.skipif(OPEN_MPI is None, reason="needs Open MPI, which `scripts/test e2e/operation` installs")
+def test_a_death_under_open_mpi_ends_requests_and_the_others(long_model):
+    flags = ["--load-format", "dummy", "--device", "cpu", "--kv-cache-tokens", 2**17, "--heartbeat-timeout", 3]
+    server = Processes(4, long_model, *flags)
+    server.command = open_mpi_line(4, *server.each_command)
+    with server:
+        assert "4 ranks in 4 processes on 1 node" in server.log
+        expect_errors_and_exits(server, 2, signal.SIGKILL, "process 2|MPI failed")
 
 
 def test_a_server_can_stay_apart_from_its_launcher(dummy_model):
@@ -170,21 +186,7 @@ def long_model(tmp_path):
 
 
 def expect_errors_and_exits(server, victim, how, cause):
-    """Signals one process in the midst of switching."""
-    with contextlib.ExitStack() as stack:
-        whole, streamed = (
-            stack.enter_context(server.send("POST", "/v1/completions", ENDLESS | {"stream": stream}))
-            for stream in (False, True)
-        )
-        server.wait_for_layout(running=2)
-        with switching(server, statuses=range(600)):
-            wait_until(lambda: server.get("/layout")["switches"] > 4)
-            os.kill(server.pids[victim], how)
-            response = whole.getresponse()
-            assert response.status == 500
-            assert re.search(cause, strict_json(response.read())["error"]["message"])
-        *_, last = events(streamed.getresponse())
-        assert "error" in last
+    expect_errors(server, lambda: os.kill(server.pids[victim], how), cause)
     assert server.process.wait(DEADLINE_SECONDS) != 0
     wait_until(lambda: all(map(has_ended, server.pids)), "the processes' end")
 
