@@ -66,9 +66,9 @@ TEST(Relays, DeliverEveryBlockAndCrossOnceForEachNode) {
 TEST(Relays, ASharedPageCrossesOnlyToNodesWithNoReplicaOfItsHead) {
   constexpr Topology kTopology{16, 8};
   constexpr int kPages = 10;
-  std::vector<PagePair> moves;
-  for (int i = 0; i < kPages * kTopology.ranks; ++i) {
-    moves.push_back({.tp_page = i / kTopology.ranks, .owner = i % kTopology.ranks, .ep_page = i});
+  std::vector<PagePair> moves(std::size_t{kPages} * kTopology.ranks);
+  for (int i = 0; i < std::ssize(moves); ++i) {
+    moves[i] = {.tp_page = i / kTopology.ranks, .owner = i % kTopology.ranks, .ep_page = i};
   }
   // With three heads, the second has replicas on both nodes.
   for (const auto& [heads, on_one_node] : {std::pair{4, 4}, {3, 2}, {1, 0}}) {
