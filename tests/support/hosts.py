@@ -47,7 +47,7 @@ class Host:
             assert self._keeper.wait() == 0
             pytest.skip(f"this machine permits no network namespaces with tunnels: {refusal.decode()}")
         self.link = links[0]
-        self.enter = [*KEEPER, "enter", str(self._keeper.pid)]  # a command follows
+        self.enter: list[str] = [*KEEPER, "enter", str(self._keeper.pid)]  # a command follows
 
     def socket(self) -> socket.socket:
         with self._lock:
@@ -65,13 +65,13 @@ class Host:
                     found.append(int(folder.name))
         return [pid for pid in found if pid != self._keeper.pid and not has_ended(pid)]
 
-    def kill_all(self) -> None:
-        for pid in self.pids():
+    def kill(self, program: str | None = None) -> None:
+        for pid in self.pids(program):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
 
     def close(self) -> None:
-        self.kill_all()
+        self.kill()
         self._channel.close()
         self._keeper.wait()
         os.close(self.link)

@@ -26,7 +26,7 @@ def launch_line(commands: Sequence[Sequence[object]]) -> list[str]:
 
 def open_mpi_line(count: int, *arguments: object) -> list[str]:
     library = Path(str(OPEN_MPI)).parents[1] / "lib" / "libmpi.so.40"
-    anywhere = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--mca", "pml", "ob1"]
+    anywhere = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--with-ft", "ulfm"]
     return [*map(str, [OPEN_MPI, *anywhere, "-x", f"MOEBIUS_MPI_LIBRARY={library}", "-n", count, *arguments])]
 
 
@@ -57,7 +57,6 @@ class Processes(Server):
         super().__init__(*arguments, env=ONE_CARD, calibrated=calibrated)
         self.count = count
         self.pids: list[int] = []
-        self.each_command = self.command
         self.run_each([self.command] * count)
 
     def run_each(self, commands: Sequence[Sequence[object]]) -> None:
@@ -68,9 +67,8 @@ class Processes(Server):
         ranks = {}  # a worker comes after its keeper
         for pid in descendants(self.process.pid):
             for variable in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0"):
-                name, _, value = variable.partition(b"=")
-                if name in (b"PMI_RANK", b"OMPI_COMM_WORLD_RANK"):
-                    ranks[int(value)] = pid
+                if variable.startswith(b"PMI_RANK="):
+                    ranks[int(variable.removeprefix(b"PMI_RANK="))] = pid
         self.pids = [ranks[rank] for rank in range(self.count)]
 
     def stop(self, how: int = signal.SIGTERM) -> int:

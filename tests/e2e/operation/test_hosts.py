@@ -95,7 +95,7 @@ def cut_off(host):
 
 
 def kill(host):
-    host.kill_all()
+    host.kill("moebius")
 
 
 @pytest.mark.parametrize(
@@ -105,6 +105,7 @@ def kill(host):
         (without_a_launcher, 2, cut_off, "node 1 on host-1 has been silent"),
         (under_mpich, 2, cut_off, "process 1 on host-1 has been silent"),
         (under_open_mpi, 2, cut_off, "process 1 on host-1 has been silent"),
+        (under_open_mpi, 2, kill, "process 1|MPI failed"),
     ],
 )
 def test_a_lost_host_ends_every_request_and_every_process(launch, count, fault, cause, tmp_path):

@@ -9,7 +9,7 @@ import subprocess
 import pytest
 from checkpoints import make_model, write_checkpoint
 from failures import expect_errors
-from launching import MPIEXEC, OPEN_MPI, Processes, has_ended, launch_line, open_mpi_line, parent_of
+from launching import MPIEXEC, Processes, has_ended, launch_line, parent_of
 from parity import Judge, complete_in_mode
 from quantized import write_quantized
 from serving import BINARY, DEADLINE_SECONDS, FAULTY, Server, environment, run, strict_json, wait_until
@@ -163,16 +163,6 @@ def test_a_process_with_too_few_cpus_says_so(dummy_model):
     server.command = ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0))), *server.command]
     with server:
         server.wait_for_log("process 1 .* may use only 1 of the 4 CPUs")
-
-
-@pytest.mark.skipif(OPEN_MPI is None, reason="needs Open MPI, which `scripts/test e2e/operation` installs")
-def test_a_death_under_open_mpi_ends_requests_and_the_others(long_model):
-    flags = ["--load-format", "dummy", "--device", "cpu", "--kv-cache-tokens", 2**17, "--heartbeat-timeout", 3]
-    server = Processes(4, long_model, *flags)
-    server.command = open_mpi_line(4, *server.each_command)
-    with server:
-        assert "4 ranks in 4 processes on 1 node" in server.log
-        expect_errors_and_exits(server, 2, signal.SIGKILL, "process 2|MPI failed")
 
 
 def test_a_server_can_stay_apart_from_its_launcher(dummy_model):
