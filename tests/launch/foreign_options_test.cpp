@@ -21,7 +21,9 @@ TEST(ForeignTable, EveryNameHasOneMeaningAndEveryVerdictAReason) {
     EXPECT_TRUE(name.starts_with('-') && seen.insert(name).second && find_option(name) == nullptr) << name;
   }
   for (const ForeignFlag& flag : foreign_flags()) {
-    EXPECT_EQ(flag.reason.empty(), flag.needless == kAnyValue || flag.otherwise == Verdict::kSizes) << flag.names;
+    EXPECT_EQ(flag.reason.empty(),
+              flag.needless == kAnyValue || flag.otherwise == Verdict::kSizes || flag.otherwise == Verdict::kNodes)
+        << flag.names;
   }
 }
 
