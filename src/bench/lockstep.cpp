@@ -106,8 +106,10 @@ Mark decode_together(Engine& engine, std::optional<Layout> layout, const Load& l
       layout == Layout::kTp ? capacity.tp_step_tokens : std::min(capacity.tp_step_tokens, capacity.ep_step_tokens);
   const auto prefill_steps =
       ceil_div(std::int64_t{load.requests} * load.prompt_tokens, std::max(budget - load.requests, 1));
-  const auto max_tokens = static_cast<int>(std::min<std::int64_t>(
-      prefill_steps + last_step + 2, std::max(capacity.max_request_tokens - load.prompt_tokens, 1)));
+  const int longest = layout == Layout::kEp ? std::min(capacity.max_request_tokens, capacity.ep_pages * kPageTokens)
+                                            : capacity.max_request_tokens;
+  const auto max_tokens = static_cast<int>(
+      std::min<std::int64_t>(prefill_steps + last_step + 2, std::max(longest - load.prompt_tokens, 1)));
 
   const auto too_small = [&] {
     return Error(
@@ -122,6 +124,10 @@ Mark decode_together(Engine& engine, std::optional<Layout> layout, const Load& l
   }
   if (std::int64_t{load.requests} * ceil_div(load.prompt_tokens + last_step, kPageTokens) >
       capacity.total_pages(layout.value_or(Layout::kEp))) {
+    throw too_small();
+  }
+  // A longer request would take the engine to TP.
+  if (layout == Layout::kEp && load.prompt_tokens + last_step > longest) {
     throw too_small();
   }
 

@@ -33,7 +33,9 @@ Engine::Loop::Loop(std::unique_ptr<Backend> backend, ModelSpec model, EngineOpti
       scheduler_(capacity(), options_.runtime.deployment.first_layout, options_.prefix_cache),
       status_{.layout = scheduler_.layout(),
               .pinned = options_.pinned || !capacity().switches(),
-              .weight_version = std::make_shared<const std::string>(options_.weight_version)} {}
+              .weight_version = std::make_shared<const std::string>(options_.weight_version)} {
+  pin_ = status_.pinned ? std::optional(status_.layout) : std::nullopt;
+}
 
 void Engine::Loop::start() {
   std::future<void> ready = starting_.get_future();
@@ -115,7 +117,8 @@ void Engine::Loop::serve() {
     if (!runs()) {
       settle();  // a switch that was asked for meanwhile
       mailbox_.wait(std::nullopt);
-    } else if (scheduler_.load() == 0 && in_flight_.empty() && !scheduler_.rolling() && updates_.empty()) {
+    } else if (scheduler_.load() == 0 && in_flight_.empty() && !scheduler_.rolling() && !is_off_pin() &&
+               updates_.empty()) {
       sleep_while_idle();
     }
     obey_commands();

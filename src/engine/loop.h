@@ -103,6 +103,9 @@ class Engine::Loop {
   bool switch_by_policy(const std::string& reason, SwitchMode mode);
   void set_layout(LayoutCommand& command);
   std::optional<Refusal> begin_switch(SwitchKind kind, const std::string& reason, SwitchMode mode);
+  // Whether a long request has taken the engine out of the layout that is pinned.
+  [[nodiscard]] bool is_off_pin() const { return pin_ && *pin_ != scheduler_.layout(); }
+  void follow_long_requests();
   void move_before_step();
   int layers_in_first_move();
   [[nodiscard]] int layers_to_move() const;
@@ -156,6 +159,8 @@ class Engine::Loop {
   std::deque<std::variant<StepInFlight, MoveInFlight>> in_flight_;
   std::deque<OpenSwitch> switches_;  // only the last can have moves still to plan
   double last_step_seconds_ = 0.0;
+  std::optional<Layout> pin_;
+  double next_return_seconds_ = 0.0;  // when to try the pinned layout again
 
   std::deque<Command> commands_;        // each stays until it is done, so that a failure can still answer it
   std::deque<ControlCommand> updates_;  // that wait to begin, for open requests or for another update

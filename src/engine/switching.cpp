@@ -14,6 +14,8 @@
 namespace moebius {
 namespace {
 
+constexpr double kReturnRetrySeconds = 0.25;
+
 void log_calibration(const Calibration& calibration, double seconds) {
   std::string times;
   const std::vector<TimedStep>& tp = calibration.of(Layout::kTp).decodes;
@@ -92,7 +94,8 @@ void Engine::Loop::set_layout(LayoutCommand& command) {
                   : begin_switch(SwitchKind::kForced, "requested", runs() ? options_.switch_mode : SwitchMode::kPaused);
   }
   if (!refusal) {
-    status_.pinned = command.layout.has_value();
+    pin_ = command.layout;
+    status_.pinned = pin_.has_value();
   }
   publish();
   if (!refusal && command.layout && !switches_.empty()) {
@@ -142,15 +145,33 @@ std::optional<Refusal> Engine::Loop::begin_switch(SwitchKind kind, const std::st
   return std::nullopt;
 }
 
-// A shortage of room lasts until TP's table is given up, so it ends a switch to EP at once, or forces a whole one.
+// A request that no rank of EP can hold overrules the policy and the pin, for as long as it is open.
+void Engine::Loop::follow_long_requests() {
+  if (scheduler_.needs_tp() && scheduler_.layout() == Layout::kEp) {
+    await_move_slot();  // first, since it may apply steps
+    if (scheduler_.needs_tp() && (scheduler_.rolling() || scheduler_.make_room_in_tp())) {
+      check(!begin_switch(SwitchKind::kForced, "a request is too long for ep", SwitchMode::kPaused),
+            "TP takes the requests that room was made for");
+    }
+  } else if (is_off_pin() && (scheduler_.load() == 0 || now_seconds() >= next_return_seconds_)) {
+    if (begin_switch(SwitchKind::kForced, "pinned", options_.switch_mode)) {
+      next_return_seconds_ = now_seconds() + kReturnRetrySeconds;
+    }
+  }
+}
+
+// A shortage of room lasts until the old layout's table is given up, so it ends a switch at once, or forces a whole
+// one.
 void Engine::Loop::move_before_step() {
+  follow_long_requests();
   const bool is_short = scheduler_.needs_ep_room();
   if (is_short && scheduler_.layout() == Layout::kTp && policy_decides() && policy_->may_retry(now_seconds()) &&
       switch_by_policy(capacity().has_states() ? "tp is short of pages or states" : "tp is short of pages",
                        SwitchMode::kPaused)) {
     policy_->on_shortage(now_seconds());
   }
-  const bool must_end = scheduler_.load() == 0 || (is_short && scheduler_.layout() == Layout::kEp);
+  const bool must_end =
+      scheduler_.load() == 0 || (scheduler_.layout() == Layout::kEp ? is_short : scheduler_.needs_tp());
   const bool follows_move = !in_flight_.empty() && std::holds_alternative<MoveInFlight>(in_flight_.back());
   if (scheduler_.rolling() && (must_end || !follows_move)) {
     await_move_slot();

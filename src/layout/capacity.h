@@ -23,7 +23,7 @@ struct Capacity {
 
   KvFormat kv_format = KvFormat::kBf16;
 
-  int max_request_tokens = 0;  // prompt and reply; one such request fits every layout that is run
+  int max_request_tokens = 0;  // prompt and reply; one such request fits TP's pool, if TP is run
 
   int slots = 0;                     // requests that hold pages at once; a slot indexes the page and token tables
   int slots_per_rank = 0;            // of those, how many one rank may own

@@ -164,7 +164,7 @@ class Fitter {
         std::max(row_words, capacity.slots_per_rank * std::min(row_words, kProcessorWordsPerSlot));
 
     const std::int64_t request_pages =
-        std::min(runs(Layout::kEp) ? capacity.ep_pages : capacity.tp_pages, kMaxTableEntries / capacity.slots);
+        std::min(runs(Layout::kTp) ? capacity.tp_pages : capacity.ep_pages, kMaxTableEntries / capacity.slots);
     capacity.max_request_tokens = static_cast<int>(
         std::min<std::int64_t>(options_.max_model_len.value_or(model_.max_positions), request_pages * kPageTokens));
 
@@ -228,7 +228,7 @@ Deployment fit_deployment(const ModelSpec& model, const DeploymentOptions& optio
     throw Error(std::format(
         "--max-model-len is {}, but the KV cache has room for a request of only {} tokens; lower it, or {}",
         options.max_model_len.value_or(0), deployment.capacity.max_request_tokens,
-        options.kv_cache_tokens ? "raise --kv-cache-tokens, which EP divides among the ranks"
+        options.kv_cache_tokens ? "raise --kv-cache-tokens"
                                 : "make room with --gpu-memory-utilization or --max-num-seqs, or use --layout tp "
                                   "--no-switching"));
   }

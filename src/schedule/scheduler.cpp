@@ -14,10 +14,9 @@ Scheduler::Scheduler(const Capacity& capacity, Layout layout, bool prefix_cache)
       tp_layers_(tp_layers_of(layout, capacity.layers)),
       tables_(capacity, layout, prefix_cache),
       slots_(capacity) {
-  const int longest_pages = capacity.pages_per_slot();
-  check(tables_.pages_per_pool(layout) >= longest_pages &&
-            (!capacity.switches() || tables_.pages_per_pool(other(layout)) >= longest_pages),
-        "Fits alone: the longest request fits one pool of every layout that is run");
+  check(capacity.runs(layout) &&
+            tables_.pages_per_pool(capacity.switches() ? Layout::kTp : layout) >= capacity.pages_per_slot(),
+        "Fits alone: the longest request fits TP's pool, or one of EP's if TP is never run");
   check(capacity.slots > 0 && capacity.slots_per_rank > 0 && capacity.logits_rows_per_rank >= capacity.slots_per_rank,
         "Within budget: there are slots, and every slot can be scored in one step");
   check(!capacity.has_states() ||
@@ -94,8 +93,8 @@ std::optional<StepPlan> Scheduler::plan_step() {
   plan_decodes(step);
   plan_prefills(step);
   if (step.plan.segments.empty()) {
-    check(open_requests_ == 0 || !in_flight_.empty() || masked_requests_ > 0,
-          "In turn: while a request is open, some step is under way or some mask is awaited");
+    check(open_requests_ == 0 || !in_flight_.empty() || masked_requests_ > 0 || needs_tp(),
+          "In turn: while a request is open, some step is under way, or a mask or TP is awaited");
     return std::nullopt;
   }
   if (StateTables* states = tables_.states()) {

@@ -71,7 +71,7 @@ class Scheduler {
   void flush_prefix_cache();
 
   // The next step, however many are in flight; or nothing, if there is no work until one of those is applied or a
-  // mask is given.
+  // mask is given, or needs_tp().
   std::optional<StepPlan> plan_step();
   // The requests that it admitted.
   [[nodiscard]] std::span<const Admitted> last_admitted() const { return last_admitted_; }
@@ -87,6 +87,12 @@ class Scheduler {
   // Whether the next step would preempt a request, or keep one waiting, for lack of TP's pages, or there are more
   // requests than TP has states; and EP has the room.
   [[nodiscard]] bool needs_ep_room() const;
+  // Whether EP has layers, and a request that is too long for one rank's pool runs or is next in line. It gets no
+  // further until all layers are in TP.
+  [[nodiscard]] bool needs_tp() const;
+  // Only then, and not in mid-switch. Returns whether a forced switch now fits, having preempted requests that come
+  // after the long one if that makes it fit. If not, there are earlier ones to run first.
+  bool make_room_in_tp();
   // Its prompts are those, whole or in part, that have room in some layout, less what they will share.
   [[nodiscard]] Outlook outlook() const;
 
@@ -139,6 +145,12 @@ class Scheduler {
   void make_way(StepBuilder& step);
   std::optional<std::size_t> next_victim(StepBuilder& step);
   [[nodiscard]] std::optional<std::size_t> victim_for(const Sequence& sequence) const;
+
+  // In long_requests.cpp. Each of the last three returns null if there is no such request.
+  [[nodiscard]] bool is_long(const Sequence& sequence) const;
+  [[nodiscard]] const Sequence* first_long_running() const;
+  [[nodiscard]] const Sequence* long_next_in_line() const;
+  [[nodiscard]] const Sequence* any_long() const;
 
   // The first waiting request, if a slot is free.
   [[nodiscard]] const Sequence* next_to_admit() const;

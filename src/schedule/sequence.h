@@ -59,6 +59,8 @@ struct Sequence {
 
   [[nodiscard]] bool has_processors() const { return masked || processors; }
   [[nodiscard]] bool awaits_mask() const { return masked && !mask && free_tokens == 0; }
+  // While it waits: its grammar may be long in coming, or it has nothing to run meanwhile.
+  [[nodiscard]] bool stands_aside() const { return awaits_mask() && (!has_output || decodes()); }
   // Those of the next row to be sampled, with no place yet; or nothing, if they cannot be known by now.
   [[nodiscard]] std::optional<LogitsProcessors> next_processors() const;
 

@@ -14,11 +14,6 @@ namespace {
 // Each makes the scheduler look at the running requests again.
 constexpr int kMostVictimsInStep = 16;
 
-// Its grammar may be long in coming, or it has nothing to run meanwhile.
-bool stands_aside(const Sequence& sequence) {
-  return sequence.awaits_mask() && (!sequence.has_output || sequence.decodes());
-}
-
 }  // namespace
 
 void Scheduler::plan_prefills(StepBuilder& step) {
@@ -48,7 +43,7 @@ void Scheduler::plan_prefills(StepBuilder& step) {
     if (prefills.is_full(passed_over)) {
       break;
     }
-    if (stands_aside(sequence)) {
+    if (sequence.stands_aside()) {
       ++next;
       continue;
     }
@@ -166,7 +161,7 @@ std::optional<std::size_t> Scheduler::next_victim(StepBuilder& step) {
     if (tokens <= 0 || !outranks_some(sequence) || sequence->awaits_token()) {
       break;
     }
-    if (stands_aside(*sequence)) {
+    if (sequence->stands_aside()) {
       continue;
     }
     if (starting != nullptr && sequence->prompt_hash == starting->prompt_hash) {
@@ -174,7 +169,7 @@ std::optional<std::size_t> Scheduler::next_victim(StepBuilder& step) {
     }
     const std::optional<Place> place = admission.choose(*sequence, prefills);
     if (!place) {
-      return victim_for(*sequence);
+      return tables_.is_live(Layout::kEp) && is_long(*sequence) ? std::nullopt : victim_for(*sequence);
     }
     starting = place->shared_pages < sequence->prompt_pages ? sequence : nullptr;
     admission.reserve(*sequence, *place);

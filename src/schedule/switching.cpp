@@ -64,6 +64,10 @@ std::variant<std::vector<int>, Refusal> Scheduler::owners_in_tp(SwitchKind kind)
 
 // There is no margin: a queue keeps TP's pool full, so one would hold an overloaded server in TP.
 std::variant<std::vector<int>, Refusal> Scheduler::owners_in_ep() const {
+  if (const Sequence* sequence = any_long()) {
+    return Refusal{std::format("ep cannot hold a request of {} tokens: it needs {} pages, and a rank has {}",
+                               sequence->ready_rows(), sequence->pages_to_start(), capacity_.ep_pages)};
+  }
   std::vector<Resident> residents;
   residents.reserve(running_.size() + 1);
   for (const Sequence* sequence : running_) {
@@ -159,7 +163,7 @@ bool Scheduler::needs_ep_room() const {
           ? Admission(capacity_, tables_, running_, open_requests_).tp_pages_wanted(*next)
           : std::ranges::count_if(running_, [this](const Sequence* sequence) { return needs_page(*sequence); });
   return (lacks_states || wanted > free_pages) &&
-         used_pages() + wanted <= with_a_tenth_free(capacity_.total_pages(Layout::kEp));
+         used_pages() + wanted <= with_a_tenth_free(capacity_.total_pages(Layout::kEp)) && any_long() == nullptr;
 }
 
 // It supposes that each request will go where its prefix is. Of what has yet to be prefilled, only whole prompts are

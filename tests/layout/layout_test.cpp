@@ -280,10 +280,10 @@ TEST(Deployment, OneLayoutSpendsWhatItSavesOnKv) {
 TEST(Deployment, AnUnsetLengthShrinksAndASetOneIsRefused) {
   const Capacity capacity = fit({.kv_cache_tokens = 1000}, 2).capacity;
   EXPECT_EQ(capacity.ep_pages, 32);
-  EXPECT_EQ(capacity.max_request_tokens, 512);
+  EXPECT_EQ(capacity.max_request_tokens, 1024);  // TP's pool
   EXPECT_EQ(capacity.slots, 64);
   EXPECT_EQ(capacity.logits_rows_per_rank, 64);
-  EXPECT_THAT([] { fit({.max_model_len = 513, .kv_cache_tokens = 1000}, 2); }, refuses("only 512 tokens"));
+  EXPECT_THAT([] { fit({.max_model_len = 1025, .kv_cache_tokens = 1000}, 2); }, refuses("only 1024 tokens"));
 }
 
 TEST(Deployment, IsModestOnTheHostUnlessAskedForMore) {

@@ -168,12 +168,28 @@ std::variant<PlannedSwitch, Refusal> Rig::switch_layout(SwitchKind kind, int lay
 
 void Rig::move(int layers) { ranks_.run(scheduler_.plan_move(layers)); }
 
+bool Rig::follow_long_requests() {
+  if (!scheduler_.needs_tp()) {
+    return false;
+  }
+  if (scheduler_.layout() == Layout::kTp) {
+    move(kEveryLayer);
+  } else if (scheduler_.rolling() || scheduler_.make_room_in_tp()) {
+    check(std::holds_alternative<PlannedSwitch>(switch_layout(SwitchKind::kForced)), "TP has the room that was made");
+  } else {
+    return false;
+  }
+  check(!scheduler_.needs_tp(), "TP serves any request");
+  return true;
+}
+
 void Rig::drain() {
   for (int steps = 0; open_ > 0 || !in_flight_.empty(); ++steps) {
     check(steps < 100'000, "every request ends");
     for (RequestId id = 1; id <= last_id(); ++id) {
       allow(id);
     }
+    follow_long_requests();
     while (in_flight_.size() < 2 && launch()) {
     }
     check(!in_flight_.empty(), "the scheduler does not stall");

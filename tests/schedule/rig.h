@@ -61,6 +61,9 @@ class Rig {
   StepPlan step();
   std::variant<PlannedSwitch, Refusal> switch_layout(SwitchKind kind, int layers = kEveryLayer);
   void move(int layers);
+  // Goes to TP if a long request needs it and there is room, as the engine does before each step. Returns whether it
+  // did.
+  bool follow_long_requests();
   // Runs every request to its end, and checks that nothing is left behind.
   void drain();
 

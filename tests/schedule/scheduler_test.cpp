@@ -274,6 +274,37 @@ TEST(Shortage, IsNotBroughtAboutByAnAutomaticSwitch) {
   }
 }
 
+TEST(LongRequest, KeepsItsKvAsItOutgrowsItsRankAndHoldsTheServerInTp) {
+  Rig rig(two_ranks_with(&Capacity::max_request_tokens, 320), Layout::kEp);
+  const RequestId id = rig.add(request_of(100, 220));
+  while (!rig.scheduler().needs_tp()) {
+    rig.step();
+  }
+  EXPECT_EQ(rig.trace(id).tokens, (9 * kPageTokens) + 1 - 100);
+  EXPECT_TRUE(rig.follow_long_requests());
+  EXPECT_THAT(std::get<Refusal>(rig.switch_layout(SwitchKind::kForced)).reason, HasSubstr("a request of 145 tokens"));
+  rig.drain();
+  EXPECT_EQ(rig.trace(id).starts, 1);
+  EXPECT_TRUE(std::holds_alternative<PlannedSwitch>(rig.switch_layout(SwitchKind::kForced)));
+}
+
+TEST(LongRequest, WaitsForEarlierOnesThatTpCannotHoldUnlessItIsStronger) {
+  for (const int priority : {0, -1}) {
+    Capacity capacity = two_ranks_with(&Capacity::tp_pages, 12);
+    capacity.max_request_tokens = 192;
+    Rig rig(capacity, Layout::kEp);
+    add_with_pages(rig, {8, 8});
+    rig.step();
+    Request request = request_of(180, 4);
+    request.priority = priority;
+    rig.add(std::move(request));
+    EXPECT_EQ(rig.follow_long_requests(), priority < 0);
+    EXPECT_EQ(rig.scheduler().preemptions(), priority < 0 ? 1 : 0);
+    rig.drain();
+    EXPECT_EQ(rig.scheduler().layout(), Layout::kTp);
+  }
+}
+
 TEST(Backlog, CountsThePromptsThatHaveRoom) {
   Rig rig(two_ranks_with(&Capacity::tp_step_tokens, 30), Layout::kTp);
   for (const int prompt_tokens : {10, 100, 90, 150}) {

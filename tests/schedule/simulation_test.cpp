@@ -28,8 +28,9 @@ using Coverage = std::map<std::string, int>;
 
 class Simulation {
  public:
-  Simulation(int ranks, bool has_states, std::uint64_t seed, Coverage& coverage)
+  Simulation(int ranks, bool has_states, bool has_long_requests, std::uint64_t seed, Coverage& coverage)
       : seed_(mix_seed(seed, ranks)),
+        has_long_requests_(has_long_requests),
         capacity_(draw_capacity(ranks, has_states)),
         rig_(capacity_, one_in(2) ? Layout::kTp : Layout::kEp, seed % 10 != 0),
         policy_({.high = 6, .low = between(1, 6), .window_steps = between(1, 8), .cooldown_seconds = 5.0}, {}),
@@ -41,6 +42,9 @@ class Simulation {
       give_masks();
       maybe_train();
       maybe_switch(turn);
+      if (has_long_requests_ && !one_in(4)) {  // a late switch only delays them
+        follow_long_requests();
+      }
       // Any depth of pipeline, empty included, at any moment.
       for (int depth = between(1, 3); rig_.scheduler().steps_in_flight() < depth && launch();) {
       }
@@ -74,6 +78,7 @@ class Simulation {
   // Likewise, those that share crowd it less.
   [[nodiscard]] bool shares() const { return seed_ % 3 != 0; }
   [[nodiscard]] bool has_priorities() const { return seed_ % 5 == 0; }
+  [[nodiscard]] bool is_pinned_to_ep() const { return has_long_requests_ && seed_ % 7 < 2; }
   void count(const std::string& what, bool happened = true) { coverage_[what] += int{happened}; }
   // Counts it both ways, so that both must come up.
   void count_by_phase(const std::string& what, bool happened = true) {
@@ -126,10 +131,14 @@ class Simulation {
   Capacity draw_capacity(int ranks, bool has_states) {
     Capacity capacity{.ranks = ranks, .layers = kLayers, .max_request_tokens = between(20, 200)};
     const int longest_pages = pages_for(capacity.max_request_tokens);
-    capacity.ep_pages = between(longest_pages, 3 * longest_pages);
+    capacity.ep_pages = has_long_requests_ ? between(ceil_div(longest_pages, 3), longest_pages)
+                                           : between(longest_pages, 3 * longest_pages);
     // Replicated heads make TP smaller than EP.
     capacity.tp_pages =
         std::max(longest_pages, capacity.ep_pages * ranks / between(1, 2)) + between(0, 2 * longest_pages);
+    if (has_long_requests_ && one_in(2)) {  // too small for all that runs in EP
+      capacity.tp_pages = longest_pages;
+    }
     capacity.slots = between(1, 12 * ranks);
     capacity.slots_per_rank = ceil_div(capacity.slots, ranks) + between(0, 2);
     capacity.logits_rows_per_rank = capacity.slots_per_rank + (one_in(2) ? 0 : between(1, 30));
@@ -229,6 +238,20 @@ class Simulation {
     }
   }
 
+  void follow_long_requests() {
+    const Scheduler& scheduler = rig_.scheduler();
+    const bool is_needed = scheduler.needs_tp();
+    const bool was_rolling = scheduler.rolling();
+    const Layout from = scheduler.layout();
+    const std::uint64_t preemptions = scheduler.preemptions();
+    const bool went = rig_.follow_long_requests();
+    count("long_left_ep", went && !was_rolling);
+    count(std::format("long_cut_short_a_switch_to_{}", name(from)), went && was_rolling);
+    count("long_preempted", scheduler.preemptions() > preemptions);
+    count("long_waited_for_earlier_ones", is_needed && !went);
+    check(went || scheduler.preemptions() == preemptions, "nobody is preempted for a switch that is not made");
+  }
+
   void maybe_switch(double now_seconds) {
     const Scheduler& scheduler = rig_.scheduler();
     if (scheduler.rolling() && one_in(4)) {
@@ -236,8 +259,9 @@ class Simulation {
     }
     const Layout from = scheduler.layout();
     policy_.rule().observe_load(scheduler.load());
-    const bool is_forced = one_in(25);
-    if (!is_forced && !policy_.reason_to_leave(from, scheduler.outlook(), now_seconds)) {
+    const bool is_forced = one_in(has_long_requests_ ? 6 : 25);
+    if (is_pinned_to_ep() ? from == Layout::kEp
+                          : !is_forced && !policy_.reason_to_leave(from, scheduler.outlook(), now_seconds)) {
       return;
     }
     policy_.on_switch(now_seconds);
@@ -275,6 +299,7 @@ class Simulation {
   }
 
   std::uint64_t seed_;
+  bool has_long_requests_;
   std::uint64_t samples_ = 0;
   Capacity capacity_;
   Rig rig_;
@@ -312,7 +337,7 @@ void simulate(int ranks, bool has_states, int hard_cases) {
   Coverage coverage;
   for (int seed = 0; seed < kSeedsPerRankCount / (has_states && ranks > 2 ? 2 : 1); ++seed) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
-    ASSERT_NO_THROW(Simulation(ranks, has_states, seed, coverage).run());
+    ASSERT_NO_THROW(Simulation(ranks, has_states, false, seed, coverage).run());
   }
   EXPECT_EQ(coverage.size(), hard_cases);
   for (const auto& [what, count] : coverage) {
@@ -324,6 +349,18 @@ void simulate(int ranks, bool has_states, int hard_cases) {
 TEST_P(SeededSimulation, NothingIsLostLeakedOrStarved) { simulate(GetParam(), false, 41); }
 
 TEST_P(SeededSimulation, NorWithStates) { simulate(GetParam(), true, 47); }
+
+TEST(SeededLongRequests, AreServedWhateverThePinOrThePolicy) {
+  Coverage coverage;
+  for (int seed = 0; seed < kSeedsPerRankCount; ++seed) {
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    ASSERT_NO_THROW(Simulation(2 << (seed % 3), seed % 2 == 0, true, seed, coverage).run());
+  }
+  for (const char* what : {"long_left_ep", "long_cut_short_a_switch_to_tp", "long_cut_short_a_switch_to_ep",
+                           "long_preempted", "long_waited_for_earlier_ones"}) {
+    EXPECT_GE(coverage[what], 20) << what;
+  }
+}
 
 INSTANTIATE_TEST_SUITE_P(Ranks, SeededSimulation, testing::Values(1, 2, 4, 8), testing::PrintToStringParamName());
 

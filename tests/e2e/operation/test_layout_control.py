@@ -40,6 +40,19 @@ def test_pinning_switches_a_live_reply(dummy_model):
         assert server.log.count("switched to ep") == 1
 
 
+@pytest.mark.parametrize("prompt_tokens", [200, 300])
+def test_a_request_too_long_for_a_rank_leaves_a_pinned_ep_and_returns(dummy_model, prompt_tokens):
+    request = {"prompt": [1] * prompt_tokens, "max_tokens": 500 - prompt_tokens, "ignore_eos": True}
+    flags = ["--layout", "ep", "--kv-cache-tokens", 512, "--hf-overrides", '{"num_key_value_heads": 2}']
+    with Server(*dummy_model, *flags) as server:
+        reply = server.post(COMPLETIONS, request | {"return_layout": True})
+        layouts = reply["choices"][0]["layouts"]
+        assert reply["usage"]["total_tokens"] == 500
+        assert (layouts[0], layouts[-1]) == ("ep" if prompt_tokens < 256 else "tp", "tp")
+        server.wait_for_layout(layout="ep", pinned=True, switches=2, preemptions=0)
+        assert "(a request is too long for ep)" in server.log
+
+
 def test_policy_follows_the_load_with_the_low_threshold_derived(dummy_model):
     flags = ["--switch-high", 5, "--switch-window", 2, "--switch-cooldown", 0, "--kv-cache-tokens", 2**17]
     with Server(*dummy_model, *flags) as server, holding(server, 3):
