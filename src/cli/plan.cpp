@@ -39,6 +39,20 @@ ReportJson row_of(const std::string& system, const Deployment& deployment) {
   return row;
 }
 
+// In the static server's own layout, with all of the memory given to each.
+void report_share(const Capacity& switching, const Capacity& fixed, Layout layout, Report& report) {
+  const double tokens =
+      static_cast<double>(switching.total_pages(layout)) / static_cast<double>(fixed.total_pages(layout));
+  const double length = 1.0 * switching.max_request_tokens / fixed.max_request_tokens;
+  const std::string_view label = layout == Layout::kTp ? "TP" : "EP";
+  report.say(
+      std::format("{0}In {1}, a switching server holds {2:.1f}% of static {1}'s tokens. Its longest request is "
+                  "{3:.1f}% of static {1}'s.",
+                  layout == Layout::kTp ? "\n" : "", label, tokens * 100, length * 100));
+  report.set(std::format("against_{}", name(layout)),
+             ReportJson{{"tokens_share", tokens}, {"max_model_len_share", length}});
+}
+
 // Against static EP with the same steps and the same cache.
 void report_overhead(const Deployment& switching, const MemoryLimits& limits, DeploymentOptions options,
                      Report& report) {
@@ -52,7 +66,7 @@ void report_overhead(const Deployment& switching, const MemoryLimits& limits, De
   const std::size_t bytes =
       switching.memory.total_bytes - fit_to_memory(limits, switching.model, options).memory.total_bytes;
   const double share = static_cast<double>(bytes) / static_cast<double>(switching.memory.total_bytes);
-  report.say(std::format("\nBeing able to switch takes {:.2f} GiB a rank more than static EP: {:.2f}% of the arena.",
+  report.say(std::format("Being able to switch takes {:.2f} GiB a rank more than static EP: {:.2f}% of the arena.",
                          to_gib(bytes), share * 100));
   report.set("overhead_bytes", bytes);
   report.set("overhead_share", share);
@@ -115,6 +129,7 @@ void show_plan(const PlanOptions& options) {
   }
   report.begin_table("systems", columns);
   std::optional<Deployment> switching;
+  std::vector<std::pair<Layout, Capacity>> fixed;
   std::vector<std::string> refusals;
   const std::array<std::optional<Layout>, 3> systems{std::nullopt, Layout::kTp, Layout::kEp};
   for (const std::optional<Layout> layout : systems) {
@@ -125,7 +140,11 @@ void show_plan(const PlanOptions& options) {
     try {
       const Deployment deployment = fit_to_memory(*limits, model, wanted);
       report.add_row(row_of(system, deployment));
-      switching = layout ? switching : deployment;
+      if (layout) {
+        fixed.emplace_back(*layout, deployment.capacity);
+      } else {
+        switching = deployment;
+      }
     } catch (const Error& error) {
       if (refusals.size() + 1 == systems.size()) {
         throw;
@@ -139,6 +158,9 @@ void show_plan(const PlanOptions& options) {
   }
   std::ranges::for_each(refusals, [&](const std::string& refusal) { report.say("\n" + refusal); });
   if (switching) {
+    for (const auto& [layout, capacity] : fixed) {
+      report_share(switching->capacity, capacity, layout, report);
+    }
     report_overhead(*switching, *limits, launch.engine.runtime.deployment, report);
     report_switch(*switching, report);
   }

@@ -26,6 +26,10 @@ def test_qwen3_235b_on_eight_h200s(tmp_path):
     assert switching["ep_tokens"] == 2 * switching["tp_tokens"]  # 4 KV heads on 8 ranks
     assert switching["kv_bytes"] * 8 == switching["ep_tokens"] * token_bytes * 95 / 94
     assert switching["tp_tokens"] < report["tp"]["tp_tokens"]
+    for layout in ["tp", "ep"]:
+        tokens = f"{layout}_tokens"
+        share = pytest.approx(switching[tokens] / report[layout][tokens])
+        assert report[f"against_{layout}"] == {"tokens_share": share, "max_model_len_share": 1}
     assert 0 < report["overhead_share"] < 0.01
     assert report["switch"] == {
         "weight_bytes": expert_bytes * 7 / 8,
