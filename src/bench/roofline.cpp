@@ -78,7 +78,7 @@ double roofline_seconds(const ModelSpec& model, int ranks, Layout layout, const 
   const double tokens = 1.0 * work.requests * work.new_tokens;
   const double pairs = tokens * model.experts_per_token;
   const double experts = work.experts_used * model.layers / std::max(model.expert_layers({0, model.layers}), 1);
-  const CacheMap cache(model, {.ranks = ranks});
+  const CacheMap cache(model, shard_model(model, ranks), {.ranks = ranks});
 
   double seconds = 0.0;
   for (int layer = 0; layer < model.layers; ++layer) {

@@ -26,6 +26,9 @@ ReportJson row_of(const std::string& system, const Deployment& deployment) {
                  {"buffer_bytes", memory.weights},
                  {"total_bytes", memory.total_bytes},
                  {"max_model_len", capacity.max_request_tokens}};
+  if (memory.cache.room_bytes() > 0) {
+    row["gathered_bytes"] = memory.cache.room_bytes();
+  }
   for (const Layout layout : kLayouts) {
     if (capacity.runs(layout)) {
       row[std::format("{}_tokens", name(layout))] = capacity.total_pages(layout) * kPageTokens;
@@ -82,11 +85,12 @@ void report_switch(const Deployment& deployment, Report& report) {
     const std::size_t bytes = group.block_bytes * group.layers * group.tp_blocks(sharding.ranks);
     (group.holds_states ? state_to_tp : to_tp) += group.holds_states ? bytes : bytes / kPageTokens;
   }
-  const std::size_t tokens = std::size_t{1} * capacity.tp_pages * kPageTokens;
+  const std::size_t tokens =
+      std::min(capacity.total_pages(Layout::kTp), capacity.total_pages(Layout::kEp)) * kPageTokens;
   report.say(
       std::format("On all ranks together a switch moves {:.2f} GiB of experts, and for each cached token {:.1f} KiB of "
                   "KV to EP or\n"
-                  "{:.1f} KiB to TP. With TP's cache full, that is {:.2f} or {:.2f} GiB.",
+                  "{:.1f} KiB to TP. With the smaller cache full, that is {:.2f} or {:.2f} GiB.",
                   to_gib(weight_bytes), static_cast<double>(to_ep) / 1024, static_cast<double>(to_tp) / 1024,
                   to_gib(to_ep * tokens), to_gib(to_tp * tokens)));
   ReportJson moved{
@@ -96,6 +100,17 @@ void report_switch(const Deployment& deployment, Report& report) {
                            1024 * to_gib(memory.cache.state_bytes()), 1024 * to_gib(state_to_tp)));
     moved["state_bytes_to_ep"] = memory.cache.state_bytes();
     moved["state_bytes_to_tp"] = state_to_tp;
+  }
+  if (!sharding.gathering.empty()) {
+    std::size_t gathered = 0;
+    for (int rank = 0; rank < sharding.ranks; ++rank) {
+      gathered += sharding.gathering.bytes_sent(rank, {0, model.layers});
+    }
+    report.say(
+        std::format("KV is short, so a rank keeps only TP's share of the other weights. A switch to EP also moves "
+                    "{:.2f} GiB to\ngather them, and they then take {:.2f} GiB of each rank's cache.",
+                    to_gib(gathered), to_gib(memory.cache.room_bytes())));
+    moved["gathered_bytes_to_ep"] = gathered;
   }
   report.set("switch", moved);
 }

@@ -164,14 +164,18 @@ void Engine::Loop::follow_long_requests() {
 // one.
 void Engine::Loop::move_before_step() {
   follow_long_requests();
-  const bool is_short = scheduler_.needs_ep_room();
-  if (is_short && scheduler_.layout() == Layout::kTp && policy_decides() && policy_->may_retry(now_seconds()) &&
-      switch_by_policy(capacity().has_states() ? "tp is short of pages or states" : "tp is short of pages",
+  const auto is_short = [this](Layout layout) {
+    return layout == Layout::kTp ? scheduler_.needs_ep_room() : scheduler_.needs_tp_room();
+  };
+  if (const Layout layout = scheduler_.layout();
+      policy_decides() && policy_->may_retry(now_seconds()) && is_short(layout) &&
+      switch_by_policy(std::format("{} is short of pages{}", name(layout),
+                                   layout == Layout::kTp && capacity().has_states() ? " or states" : ""),
                        SwitchMode::kPaused)) {
     policy_->on_shortage(now_seconds());
   }
-  const bool must_end =
-      scheduler_.load() == 0 || (scheduler_.layout() == Layout::kEp ? is_short : scheduler_.needs_tp());
+  const bool must_end = scheduler_.rolling() && (scheduler_.load() == 0 || is_short(other(scheduler_.layout())) ||
+                                                 (scheduler_.layout() == Layout::kTp && scheduler_.needs_tp()));
   const bool follows_move = !in_flight_.empty() && std::holds_alternative<MoveInFlight>(in_flight_.back());
   if (scheduler_.rolling() && (must_end || !follows_move)) {
     await_move_slot();

@@ -14,14 +14,16 @@ int CacheGroup::tp_blocks(int ranks) const {
   return blocks;
 }
 
-CacheMap::CacheMap(const ModelSpec& model, const Capacity& capacity) : switches_(capacity.switches()) {
+CacheMap::CacheMap(const ModelSpec& model, const Sharding& sharding, const Capacity& capacity)
+    : switches_(capacity.switches()) {
   for (const Mixer& mixer : model.mixers) {
     groups_.push_back({.holds_states = mixer.has_state(),
                        .split = HeadSplit(mixer, capacity.ranks),
                        .heads = cached_heads(mixer),
                        .block_bytes = static_cast<std::size_t>(cache_block_bytes(mixer, capacity.kv_format)),
                        .tp_entries = mixer.has_state() ? capacity.tp_states : capacity.tp_pages,
-                       .ep_entries = mixer.has_state() ? capacity.ep_states : capacity.ep_pages});
+                       .ep_entries = mixer.has_state() ? capacity.ep_states : capacity.ep_pages,
+                       .room_bytes = sharding.gathering.room_bytes(groups_.size())});
   }
   for (int layer = 0; layer < model.layers; ++layer) {
     const int group = model.mixer_index(layer);
@@ -29,15 +31,31 @@ CacheMap::CacheMap(const ModelSpec& model, const Capacity& capacity) : switches_
   }
   for (CacheGroup& group : groups_) {
     group.layer_bytes = std::max(group.block_bytes * group.tp_entries * group.split.cached_heads_of(0).count,
-                                 group.block_bytes * group.ep_entries * group.heads);
+                                 group.room_bytes + (group.block_bytes * group.ep_entries * group.heads));
+    if (!sharding.gathering.empty()) {
+      group.layer_bytes = round_up(group.layer_bytes, Gathering::kAlignment);
+    }
     group.offset = bytes_;
     bytes_ += group.layer_bytes * (group.layers + (switches_ ? 1 : 0));
   }
 }
 
 std::size_t CacheMap::offset_of(int layer, Layout layout) const {
-  const auto [group, index] = places_[layer];
-  return groups_[group].offset + ((index + (switches_ && layout == Layout::kEp ? 1 : 0)) * groups_[group].layer_bytes);
+  const CacheGroup& group = groups_[places_[layer].group];
+  const std::size_t shift = switches_ && layout == Layout::kEp ? group.layer_bytes + group.room_bytes : 0;
+  return group.offset + (places_[layer].index * group.layer_bytes) + shift;
+}
+
+std::size_t CacheMap::room_offset(int layer) const {
+  return offset_of(layer, Layout::kEp) - groups_[places_[layer].group].room_bytes;
+}
+
+std::size_t CacheMap::room_bytes() const {
+  std::size_t bytes = 0;
+  for (const CacheGroup& group : groups_) {
+    bytes += group.room_bytes * group.layers;
+  }
+  return bytes;
 }
 
 std::size_t CacheMap::entry_bytes(bool of_states) const {

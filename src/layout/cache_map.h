@@ -6,6 +6,7 @@
 
 #include "layout/capacity.h"
 #include "layout/head_split.h"
+#include "layout/sharding.h"
 #include "model/spec.h"
 
 namespace moebius {
@@ -21,6 +22,7 @@ struct CacheGroup {
 
   int tp_entries = 0;  // the pool's pages or states
   int ep_entries = 0;
+  std::size_t room_bytes = 0;  // for a layer's gathered weights, which come before its array in EP
   std::size_t layer_bytes = 0;
   std::size_t offset = 0;  // from the start of the cache
 
@@ -33,12 +35,15 @@ struct CacheGroup {
 class CacheMap {
  public:
   CacheMap() = default;
-  CacheMap(const ModelSpec& model, const Capacity& capacity);
+  CacheMap(const ModelSpec& model, const Sharding& sharding, const Capacity& capacity);
 
   [[nodiscard]] const std::vector<CacheGroup>& groups() const { return groups_; }
   [[nodiscard]] int group_of(int layer) const { return places_[layer].group; }
   // From the start of the cache.
   [[nodiscard]] std::size_t offset_of(int layer, Layout layout) const;
+  [[nodiscard]] std::size_t room_offset(int layer) const;
+  // Of all layers' gathered weights.
+  [[nodiscard]] std::size_t room_bytes() const;
   [[nodiscard]] std::size_t bytes() const { return bytes_; }
 
   // Of one whole page or state.

@@ -9,6 +9,7 @@
 #include "base/error.h"
 #include "base/limits.h"
 #include "base/logits_processors.h"
+#include "layout/expert_arrays.h"
 
 namespace moebius {
 namespace {
@@ -17,6 +18,10 @@ constexpr int kTpStepTokens = 8192;
 constexpr int kEpStepTokens = 4096;
 constexpr int kMaxJoinedTokens = 1 << 18;  // of all ranks in an EP step
 constexpr int kLeastKvOverBuffers = 4;
+constexpr int kLeastKvOverBuffersIfShort = 16;
+// Gathering is worth so much more of TP's cache, if a switch then sends no more than so many bytes more.
+constexpr double kLeastGatheringGain = 0.1;
+constexpr double kMostGatheredOverExperts = 0.35;
 constexpr int kHostStepTokens = 512;
 constexpr int kMinLogitsRowsPerRank = 64;     // so that a prompt's logprobs come at a fair pace even with few slots
 constexpr int kProcessorWordsPerSlot = 4096;  // most of a mask, or penalties for 1,365 different tokens
@@ -64,8 +69,11 @@ int under_tp(int whole_entries, const Mixer& mixer, int ranks) {
 // memory for.
 class Fitter {
  public:
-  Fitter(const ModelSpec& model, const DeploymentOptions& options, const Hardware& hardware)
+  Fitter(const ModelSpec& model, const DeploymentOptions& options, const Hardware& hardware, bool gathers)
       : model_(model), options_(options), hardware_(hardware), sharding_(shard_model(model, hardware.ranks)) {
+    if (gathers && options.switching) {
+      sharding_.gathering = plan_gathering(model, sharding_);
+    }
     const int usual_ep = hardware.ranks == 1 ? kTpStepTokens : kEpStepTokens;
     const std::optional<int> given = options.max_num_batched_tokens;
     tp_step_tokens_ = given.value_or(hardware.uses_host_memory ? kHostStepTokens : kTpStepTokens);
@@ -113,7 +121,9 @@ class Fitter {
  private:
   [[nodiscard]] bool runs(Layout layout) const { return options_.switching || options_.first_layout == layout; }
 
-  [[nodiscard]] std::size_t cache_bytes(int pages) const { return CacheMap(model_, capacity_with(pages)).bytes(); }
+  [[nodiscard]] std::size_t cache_bytes(int pages) const {
+    return CacheMap(model_, sharding_, capacity_with(pages)).bytes();
+  }
 
   // As many as the requests can use, in at most half of the room that pages would otherwise have.
   void choose_states() {
@@ -137,23 +147,38 @@ class Fitter {
 
   [[nodiscard]] bool buffers_crowd_out_kv() const {
     const MemoryMap memory = with_pages(std::max(most_pages(), 1)).memory;
-    return memory.weights * kLeastKvOverBuffers > memory.total_bytes - memory.kv;
+    const bool is_short = !sharding_.gathering.empty() && !options_.max_num_batched_tokens;
+    return memory.weights * (is_short ? kLeastKvOverBuffersIfShort : kLeastKvOverBuffers) >
+           memory.cache.bytes() - memory.cache.room_bytes();
+  }
+
+  // How many pages, or states, TP has in the rooms where EP has gathered weights.
+  [[nodiscard]] int entries_in_rooms(bool of_states) const {
+    std::size_t entries = kMaxKvBlocks / model_.paged_mixer().kv_heads;
+    const CacheMap cache(model_, sharding_, {.ranks = hardware_.ranks, .kv_format = options_.kv_format});
+    for (const CacheGroup& group : cache.groups()) {
+      if (group.holds_states == of_states) {
+        entries = std::min(entries, group.room_bytes / (group.block_bytes * group.split.cached_heads_of(0).count));
+      }
+    }
+    return static_cast<int>(entries);
   }
 
   [[nodiscard]] Capacity capacity_with(int pages) const {
     Capacity capacity{.ranks = hardware_.ranks, .layers = model_.layers, .kv_format = options_.kv_format};
-    capacity.tp_pages = runs(Layout::kTp) ? under_tp(pages, model_.paged_mixer(), capacity.ranks) : 0;
+    capacity.tp_pages =
+        runs(Layout::kTp) ? under_tp(pages, model_.paged_mixer(), capacity.ranks) + entries_in_rooms(false) : 0;
     capacity.ep_pages = runs(Layout::kEp) ? pages : 0;
 
     // A request holds at least one page, so more slots than pages would stay empty.
     capacity.slots = std::min(options_.max_num_seqs, std::max(capacity.tp_pages, capacity.ep_pages * capacity.ranks));
     if (states_ > 0) {
       const Mixer& mixer = *std::ranges::find_if(model_.mixers, &Mixer::has_state);
-      capacity.tp_states = runs(Layout::kTp) ? under_tp(states_, mixer, capacity.ranks) : 0;
+      capacity.tp_states = runs(Layout::kTp) ? under_tp(states_, mixer, capacity.ranks) + entries_in_rooms(true) : 0;
       capacity.ep_states = runs(Layout::kEp) ? states_ : 0;
       const int states = std::max(capacity.total_states(Layout::kTp), capacity.total_states(Layout::kEp));
       capacity.slots = std::min(capacity.slots, states - (states / kStatesPerSpare));
-      const CacheMap cache(model_, capacity);
+      const CacheMap cache(model_, sharding_, capacity);
       capacity.pages_per_state = static_cast<int>(cache.state_bytes() / cache.page_bytes());
     }
     capacity.slots_per_rank = ceil_div(capacity.slots, capacity.ranks);
@@ -195,11 +220,34 @@ class Fitter {
                   switching && !hardware.uses_host_memory ? ", or pass --no-switching" : ""));
 }
 
+// The same deployment with gathered weights, if KV is short and they help. `fills` if the cache is as large as can be.
+std::optional<Deployment> with_gathering(const Deployment& plain, const DeploymentOptions& options,
+                                         const Hardware& hardware, bool fills) {
+  const auto& [model, sharding, capacity, memory] = plain;
+  const bool refuses_length = options.max_model_len > capacity.max_request_tokens;
+  if (options.gathers || !options.switching || hardware.ranks == 1 || !(fills || refuses_length)) {
+    return std::nullopt;
+  }
+  const Fitter fitter(model, options, hardware, true);
+  const int most_pages = fitter.most_pages();
+  if (most_pages < (options.kv_cache_tokens ? capacity.ep_pages : 1)) {
+    return std::nullopt;
+  }
+  Deployment gathered = fitter.with_pages(std::min(most_pages, fills ? most_pages : capacity.ep_pages));
+  const Range layers{0, model.layers};
+  const bool is_longer = gathered.capacity.max_request_tokens > capacity.max_request_tokens;
+  const bool gains = gathered.capacity.tp_pages >= (1 + kLeastGatheringGain) * capacity.tp_pages;
+  const bool is_cheap = static_cast<double>(gathered.sharding.gathering.bytes_sent(0, layers)) <=
+                        kMostGatheredOverExperts * static_cast<double>(expert_bytes_sent(model, sharding, layers));
+  return (refuses_length && is_longer) || (gains && (is_cheap || is_longer)) ? std::optional(std::move(gathered))
+                                                                             : std::nullopt;
+}
+
 }  // namespace
 
 Deployment fit_deployment(const ModelSpec& model, const DeploymentOptions& options, const Hardware& hardware) {
   validate(model, options, hardware.ranks);
-  const Fitter fitter(model, options, hardware);
+  const Fitter fitter(model, options, hardware, options.gathers.value_or(false));
   const int most_pages = fitter.most_pages();
   if (most_pages == 0) {
     if (const MemoryMap least = fitter.with_pages(1).memory;
@@ -223,7 +271,9 @@ Deployment fit_deployment(const ModelSpec& model, const DeploymentOptions& optio
     }
   }
 
-  Deployment deployment = fitter.with_pages(pages);
+  const Deployment plain = fitter.with_pages(pages);
+  Deployment deployment =
+      with_gathering(plain, options, hardware, !hardware.uses_host_memory && !options.kv_cache_tokens).value_or(plain);
   if (options.max_model_len > deployment.capacity.max_request_tokens) {
     throw Error(std::format(
         "--max-model-len is {}, but the KV cache has room for a request of only {} tokens; lower it, or {}",

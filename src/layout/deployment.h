@@ -33,6 +33,7 @@ struct DeploymentOptions {
   KvFormat kv_format = KvFormat::kBf16;
   Transfer transfer = Transfer::kDirect;
   bool record_routed_experts = false;
+  std::optional<bool> gathers;  // see layout/gathering.h
 };
 
 struct Hardware {

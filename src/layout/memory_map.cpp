@@ -53,8 +53,9 @@ void map_tensors(const ModelSpec& model, const Sharding& sharding, Layout held, 
         const bool is_expert = kind.scope == Scope::kExpert;
         const auto role = static_cast<std::size_t>(kind.role);
         if (plane == 0) {
+          const bool is_divided = is_expert || sharding.gathering.find(kind.role, layer) != nullptr;
           packings[role] =
-              pack_share(model, sharding, describe_tensor(model, kind.role, layer), is_expert ? Layout::kTp : held);
+              pack_share(model, sharding, describe_tensor(model, kind.role, layer), is_divided ? Layout::kTp : held);
         }
         const std::size_t offset = kind.adjoins ? end : round_up(end, kAlignment);
         map.tensors[layer][role][plane] = offset;
@@ -80,7 +81,7 @@ MemoryMap map_memory(const ModelSpec& model, const Sharding& sharding, const Cap
   map.page_tables = arena.reserve(tables * capacity.slots * capacity.pages_per_slot() * sizeof(std::int32_t));
 
   map.weights = arena.used_bytes();
-  map.cache = CacheMap(model, capacity);
+  map.cache = CacheMap(model, sharding, capacity);
   map.rope_frequencies = arena.reserve(map.cache.groups().size() * (kMaxHeadSize / 2) * sizeof(float));
   const std::size_t scaled_heads = capacity.kv_format == KvFormat::kFp8 ? model.paged_mixer().kv_heads : 0;
   map.kv_scales = arena.reserve(sizeof(Bf16) * model.layers * scaled_heads * 2);

@@ -44,7 +44,7 @@ struct MemoryMap {
   std::size_t last_tokens = 0;  // [slot]
   std::size_t page_tables = 0;  // see page_table_index
 
-  std::size_t weights = 0;           // all weights lie in [weights, kv)
+  std::size_t weights = 0;           // all weights but gathered copies lie in [weights, kv)
   std::size_t rope_frequencies = 0;  // see rope_offset
   std::size_t kv_scales = 0;  // those that the checkpoint gives an FP8 cache: [layer][KV head][K, V] in BF16, or zeros
   std::vector<std::array<PlaneOffsets, kRoles>> tensors;  // see tensor_offsets
@@ -79,6 +79,14 @@ inline std::size_t rope_offset(const MemoryMap& memory, int layer) {
 
 inline std::size_t kv_layer_offset(const MemoryMap& memory, int layer, Layout layout) {
   return memory.kv + memory.cache.offset_of(layer, layout);
+}
+
+inline PlaneOffsets gathered_offsets(const MemoryMap& memory, const GatheredTensor& tensor, int layer) {
+  PlaneOffsets offsets = tensor.offsets;
+  for (std::size_t& offset : offsets) {
+    offset += memory.kv + memory.cache.room_offset(layer);
+  }
+  return offsets;
 }
 
 }  // namespace moebius

@@ -6,6 +6,7 @@
 #include "base/limits.h"
 #include "base/numbers.h"
 #include "base/packed_matrix.h"
+#include "layout/gathering.h"
 #include "layout/head_split.h"
 #include "layout/layout.h"
 #include "model/spec.h"
@@ -19,6 +20,7 @@ struct Sharding {
   int experts = 0;
   int expert_width = 0;
   int vocabulary_shard = 0;
+  Gathering gathering;  // which the planner adds where KV is short
 
   // An MLP's intermediate channels go to the ranks in blocks, as evenly as those allow, and at least one block to each.
   static constexpr int kMlpBlock = 64;

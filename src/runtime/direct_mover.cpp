@@ -1,4 +1,4 @@
-// Experts trade blocks in place, and KV is written straight into peers' pages.
+// Experts trade blocks in place, and KV and gathered weights are written straight into peers' caches.
 #include <algorithm>
 
 #include "base/error.h"
@@ -15,24 +15,26 @@ class DirectMover final : public Mover {
       : context_(context),
         memory_(context.deployment.memory),
         ranks_(context.deployment.sharding.ranks),
-        most_copies_(max_kv_sends(memory_.cache, ranks_)),
-        copies_(backend, most_copies_) {}
+        gathering_(context.deployment.sharding.gathering),
+        most_copies_(max_kv_sends(memory_.cache, ranks_) + gathering_.most_blocks()),
+        copies_(backend, most_copies_) {
+    for (const GatherShape& shape : gathering_.shapes) {
+      gathers_.push_back(list([&](const auto& send) { shape.for_each_send(context_.rank, send); }));
+    }
+    gather_copies_ = count_;
+  }
 
   std::vector<std::size_t> prepare(const SwitchPlan& plan) override {
     std::vector<std::size_t> sent;
-    std::size_t count = 0;
+    count_ = gather_copies_;
     lists_.clear();
     for (const CacheGroup& group : memory_.cache.groups()) {
-      const std::size_t first = count;
-      for_each_kv_send(group, ranks_, moves_of(plan, group), plan.target(), context_.rank,
-                       [&](int source, int rank, int target) {
-                         check(count < most_copies_, "a switch moves each EP page once at most");
-                         copies_[count++] = {.source = source, .rank = rank, .target = target};
-                       });
-      sent.push_back(count - first);
-      lists_.push_back({static_cast<int>(first), static_cast<int>(count - first)});
+      lists_.push_back(list([&](const auto& send) {
+        for_each_kv_send(group, ranks_, moves_of(plan, group), plan.target(), context_.rank, send);
+      }));
+      sent.push_back(lists_.back().count);
     }
-    context_.device.upload_in_pieces(context_.at(memory_.plan), copies_.data(), count * sizeof(BlockCopy));
+    context_.device.upload_in_pieces(context_.at(memory_.plan), copies_.data(), count_ * sizeof(BlockCopy));
     return sent;
   }
 
@@ -47,13 +49,34 @@ class DirectMover final : public Mover {
     exchange.barrier();
   }
 
+  void gather(int shape, const std::byte* share, std::byte* whole) override {
+    context_.device.exchange().copy_blocks(share, whole, gathering_.shapes[shape].block_bytes,
+                                           context_.at<BlockCopy>(memory_.plan) + gathers_[shape].first,
+                                           gathers_[shape].count);
+  }
+
  private:
+  // for_each_send(send) calls send(source block, target rank, target block) for each block.
+  template <typename ForEachSend>
+  Range list(const ForEachSend& for_each_send) {
+    const std::size_t first = count_;
+    for_each_send([&](int source, int rank, int target) {
+      check(count_ < most_copies_, "a switch moves each EP page once at most");
+      copies_[count_++] = {.source = source, .rank = rank, .target = target};
+    });
+    return {static_cast<int>(first), static_cast<int>(count_ - first)};
+  }
+
   RankContext context_;
   const MemoryMap& memory_;
   int ranks_;
+  const Gathering& gathering_;
   std::size_t most_copies_;
-  HostArray<BlockCopy> copies_;
-  std::vector<Range> lists_;  // of copies, for each cache group
+  HostArray<BlockCopy> copies_;  // those of gathered weights, which never change, then those of KV
+  std::size_t gather_copies_ = 0;
+  std::size_t count_ = 0;
+  std::vector<Range> gathers_;  // of copies, for each shape
+  std::vector<Range> lists_;    // of copies, for each cache group
 };
 
 }  // namespace

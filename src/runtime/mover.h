@@ -1,4 +1,4 @@
-// Takes a layer's experts and KV to the other layout: the part of a switch that depends on the kind of transfer.
+// Takes a layer's weights and KV to the other layout: the part of a switch that depends on the kind of transfer.
 #pragma once
 
 #include <cstddef>
@@ -25,6 +25,9 @@ class Mover {
   virtual void move_experts(std::byte* blocks, const ExpertArray& array) = 0;
   // Afterwards `sources` may be the next layer's `targets`.
   virtual void move_kv(int group, const std::byte* sources, std::byte* targets) = 0;
+  // Of one of Gathering::shapes. No rank may still read what `whole` replaces, and they must synchronise before its
+  // use.
+  virtual void gather(int shape, const std::byte* share, std::byte* whole) = 0;
 };
 
 // Only while no rank has work queued.

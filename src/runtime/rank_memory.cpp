@@ -39,13 +39,23 @@ void RankGroup::State::load(const std::function<const Checkpoint&()>& open, cons
   } catch (const Error& error) {
     throw WeightsRefused(error.what());
   }
+  gathered_is_stale = true;
   all_or_none(network, [&] {
     load_weights(*checkpoint, deployment, settled_layout(), *backend, progress);
     scales->upload(*backend);
   });
 }
 
+// It waits for the next step or move, since an update may come in many buckets, and while the cache is released.
+void RankGroup::State::gather_if_stale() {
+  const Range in_ep{tp_layers, deployment.model.layers - tp_layers};
+  if (std::exchange(gathered_is_stale, false) && in_ep.count > 0 && !deployment.sharding.gathering.empty()) {
+    threads.post([this, in_ep](int rank) { moves[0].switchers[rank - local.first].gather_again(in_ep); });
+  }
+}
+
 void RankGroup::State::restore_parts(std::initializer_list<int> parts) {
+  gathered_is_stale = true;
   std::vector<int> restored;
   try {
     all_or_none(network, [&] {

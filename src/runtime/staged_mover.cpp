@@ -48,7 +48,11 @@ struct Staging {
       array_bytes = std::max(array_bytes, bytes_of_shape);
       pieces += bytes_of_shape / piece_bytes(block_bytes);
     }
-    const CacheMap cache(model, capacity);
+    for (const GatherShape& shape : sharding.gathering.shapes) {
+      array_bytes = std::max(array_bytes, shape.most_blocks() * shape.block_bytes);
+      pieces += shape.most_blocks();
+    }
+    const CacheMap cache(model, sharding, capacity);
     std::size_t largest_block_bytes = 0;
     for (const CacheGroup& group : cache.groups()) {
       array_bytes = std::max(array_bytes, max_kv_sends(group, sharding.ranks) * group.block_bytes);
@@ -117,11 +121,15 @@ class StagedMover final : public Mover {
         }
       });
     }
-    expert_copies_ = count_;
+    for (const GatherShape& shape : context.deployment.sharding.gathering.shapes) {
+      gathers_.push_back(
+          plan_route(shape.block_bytes, [&](int from, const auto& send) { shape.for_each_send(from, send); }));
+    }
+    weight_copies_ = count_;
   }
 
   std::vector<std::size_t> prepare(const SwitchPlan& plan) override {
-    count_ = expert_copies_;
+    count_ = weight_copies_;
     turn_ = 0;
     kv_.clear();
     std::vector<std::size_t> sent;
@@ -145,6 +153,8 @@ class StagedMover final : public Mover {
   void move_kv(int group, const std::byte* sources, std::byte* targets) override {
     follow(kv_[group], sources, targets);
   }
+
+  void gather(int shape, const std::byte* share, std::byte* whole) override { follow(gathers_[shape], share, whole); }
 
  private:
   // for_each_send(from, send) calls send(source block, target rank, target block) for each block of rank `from`.
@@ -318,11 +328,12 @@ class StagedMover final : public Mover {
   Links* links_;
   bool double_buffered_;
   Staging staging_;
-  HostArray<BlockCopy> copies_;  // those of experts, which never change, then those of KV
-  int expert_copies_ = 0;
+  HostArray<BlockCopy> copies_;  // those of weights, which never change, then those of KV
+  int weight_copies_ = 0;
   int count_ = 0;
   std::map<ArrayShape, Route> experts_;
-  std::vector<Route> kv_;  // for each cache group
+  std::vector<Route> gathers_;  // for each shape
+  std::vector<Route> kv_;       // for each cache group
   unsigned turn_ = 0;
 };
 

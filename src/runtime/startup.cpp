@@ -20,9 +20,11 @@ namespace {
 // A switch has fewer table writes than it can have copies.
 std::size_t plan_bytes(const ModelSpec& model, const Sharding& sharding, const Capacity& capacity, Transfer transfer,
                        bool has_links) {
-  return std::max({PageWriter::kStepWrites * sizeof(TableWrite), max_step_input_bytes(capacity),
-                   max_kv_sends(CacheMap(model, capacity), sharding.ranks) * sizeof(BlockCopy),
-                   transfer == Transfer::kDirect ? 0 : staging_bytes(model, sharding, capacity, has_links)});
+  return std::max(
+      {PageWriter::kStepWrites * sizeof(TableWrite), max_step_input_bytes(capacity),
+       (max_kv_sends(CacheMap(model, sharding, capacity), sharding.ranks) + sharding.gathering.most_blocks()) *
+           sizeof(BlockCopy),
+       transfer == Transfer::kDirect ? 0 : staging_bytes(model, sharding, capacity, has_links)});
 }
 
 void log_deployment(const Deployment& deployment, const DeploymentOptions& options) {
@@ -31,6 +33,11 @@ void log_deployment(const Deployment& deployment, const DeploymentOptions& optio
   spdlog::info("The weights are {}", describe_formats(deployment.model));
   spdlog::info("Each rank has {:.2f} GiB of weights, {:.2f} GiB of KV cache and {:.2f} GiB of buffers",
                to_gib(memory.kv - memory.weights), to_gib(memory.total_bytes - memory.kv), to_gib(memory.weights));
+  if (memory.cache.room_bytes() > 0) {
+    spdlog::info(
+        "KV is short, so a rank keeps only TP's share of the weights; EP gathers {:.2f} GiB of them into the cache",
+        to_gib(memory.cache.room_bytes()));
+  }
   if (capacity.runs(Layout::kTp)) {
     spdlog::info("TP holds {} tokens of KV, and runs up to {} tokens a step", capacity.tp_pages * kPageTokens,
                  capacity.tp_step_tokens);

@@ -16,7 +16,7 @@ Switcher::Switcher(const RankContext& context, Backend& backend, Transfer transf
                  : make_staged_mover(context, backend, transfer == Transfer::kDoubleBuffered)) {}
 
 void Switcher::prepare() {
-  for (std::unique_ptr<Event>* event : {&started_, &experts_moved_, &done_}) {
+  for (std::unique_ptr<Event>* event : {&started_, &experts_moved_, &kv_moved_, &done_}) {
     *event = context_.device.make_event();
   }
 }
@@ -54,13 +54,42 @@ void Switcher::launch(const SwitchPlan& plan) {
                       context_.at(kv_layer_offset(memory, layer, to)));
     }
   }
+  kv_moved_->record();
+
+  // Last, since it overwrites TP's pages. Going to TP, the copies are just left behind.
+  if (to == Layout::kEp && !sharding.gathering.empty()) {
+    cost_.weight_bytes += sharding.gathering.bytes_sent(context_.rank, layers);
+    gather(layers);
+  }
   done_->record();
+}
+
+void Switcher::gather_again(Range layers) {
+  mover_->prepare({});
+  context_.device.exchange().barrier();
+  gather(layers);
+}
+
+void Switcher::gather(Range layers) {
+  const auto& [model, sharding, capacity, memory] = context_.deployment;
+  for (int layer = layers.first; layer < layers.end(); ++layer) {
+    for (const GatheredTensor& tensor : sharding.gathering.layers[layer]) {
+      const PlaneOffsets wholes = gathered_offsets(memory, tensor, layer);
+      for (int plane = 0; plane < kPlanes; ++plane) {
+        if (tensor.shapes[plane] != GatheredTensor::kNoPlane) {
+          mover_->gather(tensor.shapes[plane], context_.at(tensor_offsets(memory, tensor.role, layer)[plane]),
+                         context_.at(wholes[plane]));
+        }
+      }
+    }
+  }
+  context_.device.exchange().barrier();
 }
 
 SwitchCost Switcher::collect() {
   done_->wait();
-  cost_.weights_seconds = experts_moved_->seconds_since(*started_);
-  cost_.kv_seconds = done_->seconds_since(*experts_moved_);
+  cost_.weights_seconds = experts_moved_->seconds_since(*started_) + done_->seconds_since(*kv_moved_);
+  cost_.kv_seconds = kv_moved_->seconds_since(*experts_moved_);
   return cost_;
 }
 

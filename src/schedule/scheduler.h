@@ -87,6 +87,8 @@ class Scheduler {
   // Whether the next step would preempt a request, or keep one waiting, for lack of TP's pages, or there are more
   // requests than TP has states; and EP has the room.
   [[nodiscard]] bool needs_ep_room() const;
+  // The same for the pages of an EP that is much smaller than TP, as it is where it gathers weights.
+  [[nodiscard]] bool needs_tp_room() const;
   // Whether EP has layers, and a request that is too long for one rank's pool runs or is next in line. It gets no
   // further until all layers are in TP.
   [[nodiscard]] bool needs_tp() const;
@@ -155,11 +157,12 @@ class Scheduler {
   // The first waiting request, if a slot is free.
   [[nodiscard]] const Sequence* next_to_admit() const;
   [[nodiscard]] bool next_may_exceed(std::int64_t free_pages) const;
+  [[nodiscard]] bool has_few_ep_pages() const;
   // Whether it is TP's states that limit how many requests run.
   [[nodiscard]] bool has_few_tp_states() const;
   // Of the running requests, after a switch.
   [[nodiscard]] std::variant<std::vector<int>, Refusal> owners_in_tp(SwitchKind kind) const;
-  [[nodiscard]] std::variant<std::vector<int>, Refusal> owners_in_ep() const;
+  [[nodiscard]] std::variant<std::vector<int>, Refusal> owners_in_ep(SwitchKind kind) const;
 
   Capacity capacity_;
   Layout layout_;

@@ -1,7 +1,9 @@
 // The scheduler's part in a switch: seeing the need, finding room in the other layout, and moving layers there.
 #include <algorithm>
+#include <array>
 #include <format>
 #include <memory_resource>
+#include <ranges>
 #include <unordered_set>
 #include <utility>
 
@@ -34,6 +36,10 @@ bool Scheduler::next_may_exceed(std::int64_t free_pages) const {
   return next != nullptr && next->pages_to_start() + std::ssize(running_) > free_pages;
 }
 
+bool Scheduler::has_few_ep_pages() const {
+  return capacity_.switches() && capacity_.total_pages(Layout::kEp) < with_a_tenth_free(capacity_.tp_pages);
+}
+
 bool Scheduler::has_few_tp_states() const {
   return capacity_.tp_states < std::min(capacity_.slots, capacity_.total_states(Layout::kEp));
 }
@@ -62,11 +68,23 @@ std::variant<std::vector<int>, Refusal> Scheduler::owners_in_tp(SwitchKind kind)
   return present_owners;
 }
 
-// There is no margin: a queue keeps TP's pool full, so one would hold an overloaded server in TP.
-std::variant<std::vector<int>, Refusal> Scheduler::owners_in_ep() const {
+// There is no margin unless EP is the smaller: a queue keeps TP's pool full, so one would hold an overloaded server in
+// TP.
+std::variant<std::vector<int>, Refusal> Scheduler::owners_in_ep(SwitchKind kind) const {
   if (const Sequence* sequence = any_long()) {
     return Refusal{std::format("ep cannot hold a request of {} tokens: it needs {} pages, and a rank has {}",
                                sequence->ready_rows(), sequence->pages_to_start(), capacity_.ep_pages)};
+  }
+  if (kind == SwitchKind::kAutomatic && has_few_ep_pages()) {
+    std::int64_t pages = used_pages() + std::ssize(running_);
+    for (const Sequence* sequence : waiting_ | std::views::take(capacity_.slots - std::ssize(running_))) {
+      pages += sequence->pages_to_start();
+    }
+    if (const std::int64_t usable = with_a_tenth_free(capacity_.total_pages(Layout::kEp)); pages > usable) {
+      return Refusal{
+          std::format("ep cannot hold the load: {} requests need {} pages, and it holds {} with a tenth left free",
+                      open_requests_, pages, usable)};
+    }
   }
   std::vector<Resident> residents;
   residents.reserve(running_.size() + 1);
@@ -107,7 +125,7 @@ std::variant<PlannedSwitch, Refusal> Scheduler::plan_switch(SwitchKind kind, int
     for (const Sequence* sequence : running_) {
       share_full_pages(*sequence);
     }
-    auto placement = layout_ == Layout::kEp ? owners_in_tp(kind) : owners_in_ep();
+    auto placement = layout_ == Layout::kEp ? owners_in_tp(kind) : owners_in_ep(kind);
     if (auto* refusal = std::get_if<Refusal>(&placement)) {
       return std::move(*refusal);
     }
@@ -164,6 +182,24 @@ bool Scheduler::needs_ep_room() const {
           : std::ranges::count_if(running_, [this](const Sequence* sequence) { return needs_page(*sequence); });
   return (lacks_states || wanted > free_pages) &&
          used_pages() + wanted <= with_a_tenth_free(capacity_.total_pages(Layout::kEp)) && any_long() == nullptr;
+}
+
+// It supposes that the next request shares no page.
+bool Scheduler::needs_tp_room() const {
+  if (!tables_.is_live(Layout::kEp) || !has_few_ep_pages()) {
+    return false;
+  }
+  std::array<int, kMaxRanks> requests{};
+  for (const Sequence* sequence : running_) {
+    if (sequence->decodes() && needs_page(*sequence) && lacks_pages(Layout::kEp, sequence->owner)) {
+      return true;
+    }
+    ++requests[sequence->owner];
+  }
+  const Sequence* next = next_to_admit();
+  return next != nullptr && std::ranges::all_of(std::views::iota(0, capacity_.ranks), [&](int rank) {
+           return next->pages_to_start() + requests[rank] > tables_.free_pages(Layout::kEp, rank);
+         });
 }
 
 // It supposes that each request will go where its prefix is. Of what has yet to be prefilled, only whole prompts are

@@ -283,7 +283,19 @@ TEST(Deployment, AnUnsetLengthShrinksAndASetOneIsRefused) {
   EXPECT_EQ(capacity.max_request_tokens, 1024);  // TP's pool
   EXPECT_EQ(capacity.slots, 64);
   EXPECT_EQ(capacity.logits_rows_per_rank, 64);
-  EXPECT_THAT([] { fit({.max_model_len = 1025, .kv_cache_tokens = 1000}, 2); }, refuses("only 1024 tokens"));
+  EXPECT_THAT([] { fit({.max_model_len = 1025, .kv_cache_tokens = 1000, .gathers = false}, 2); },
+              refuses("only 1024 tokens"));
+}
+
+TEST(Deployment, GathersWeightsOnlyWhereKvIsShort) {
+  EXPECT_TRUE(fit({}, 8).sharding.gathering.empty());
+  EXPECT_TRUE(fit({.switching = false}, 8, 16).sharding.gathering.empty());
+  EXPECT_FALSE(fit({.max_model_len = 1025, .kv_cache_tokens = 1000}, 2).sharding.gathering.empty());
+  const Deployment tight = fit({}, 8, 16);
+  EXPECT_EQ(tight.memory.cache.room_bytes(), std::size_t{48} * 2 * 2048 * 128 * (32 + 4 + 4 + 32));
+  EXPECT_EQ(layer_bytes(tight, 0), layer_bytes(fit({.switching = false}, 8), 0));
+  EXPECT_GT(tight.capacity.tp_pages, 1.2 * fit({.gathers = false}, 8, 16).capacity.tp_pages);
+  EXPECT_LE(tight.memory.total_bytes, 16 * kGib);
 }
 
 TEST(Deployment, IsModestOnTheHostUnlessAskedForMore) {

@@ -68,7 +68,7 @@ class HeldWeights {
   HeldWeights(Rig& rig, int rank)
       : context_(rig.deployment(), rig.device(rank), rank),
         views_(view_weights(context_)),
-        bytes_(rig.read(rank, memory().weights, memory().kv - memory().weights)) {}
+        bytes_(rig.read(rank, memory().weights, memory().total_bytes - memory().weights)) {}
 
   // Calls visit(row, column, value) for the rank's share of a tensor. Rows that pad it must be zeros. Columns that
   // pad it meet only zeros, and in INT4 may be anything finite.
@@ -140,7 +140,8 @@ void expect_weights(Rig& rig, int tp_layers, const WholeTensors& expected) {
     for (std::size_t i = 0; i < tensors.size(); ++i) {
       const Tensor& tensor = tensors[i];
       const Layout layout = tensor.layer < tp_layers ? Layout::kTp : Layout::kEp;
-      if (layout == Layout::kEp && rank > 1 && tensor_kind(tensor.role).scope != Scope::kExpert) {
+      if (layout == Layout::kEp && rank > 1 && tensor_kind(tensor.role).scope != Scope::kExpert &&
+          rig.deployment().sharding.gathering.empty()) {
         continue;  // every rank has these whole
       }
       int wrong = 0;
@@ -170,6 +171,7 @@ class RuntimeQuantized : public BackendTest {
     int ranks = 1;
     Transfer transfer = Transfer::kDirect;
     Layout first = Layout::kTp;
+    bool gathers = false;
   };
 
   // Goes to the other layout in one paused switch, and rolls back a layer at a time between steps.
@@ -181,7 +183,8 @@ class RuntimeQuantized : public BackendTest {
     std::vector<Transcript> transcripts;
     for (const Run& run : runs) {
       SCOPED_TRACE(testing::Message() << run.ranks << " ranks, transfer " << static_cast<int>(run.transfer));
-      Rig rig(make_backend({.ranks = run.ranks}), {.model = model, .layout = run.first, .transfer = run.transfer});
+      Rig rig(make_backend({.ranks = run.ranks}),
+              {.model = model, .layout = run.first, .transfer = run.transfer, .gathers = run.gathers});
       const int here = tp_layers_of(run.first, model.layers);
       const int there = model.layers - here;
       const std::vector<std::byte> loaded = all_bytes(rig);
@@ -216,6 +219,10 @@ TEST_P(RuntimeQuantized, AWidthThatNeedsPaddingSwitchesInStages) {
                                                                   {2, Transfer::kStaged},
                                                                   {4, Transfer::kDoubleBuffered, Layout::kEp},
                                                                   {8, Transfer::kStaged, Layout::kEp}});
+}
+
+TEST_P(RuntimeQuantized, EveryPlaneIsGathered) {
+  check(quantized_model(2, 72), {{2, Transfer::kStaged, Layout::kTp, true}, {8, Transfer::kDirect, Layout::kTp, true}});
 }
 
 TEST_P(RuntimeQuantized, Width768OverEightRanks) {

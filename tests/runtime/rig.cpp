@@ -110,7 +110,8 @@ Rig::Rig(std::unique_ptr<Backend> backend, const RigOptions& options)
                                      .kv_cache_tokens = kRankPages * kPageTokens * backend->ranks(),
                                      .state_cache_size = 2 * kRequests * backend->ranks(),
                                      .kv_format = options.kv_format,
-                                     .transfer = options.transfer};
+                                     .transfer = options.transfer,
+                                     .gathers = options.gathers};
   auto probed = std::make_unique<ProbedBackend>(std::move(backend), probes_);
   backend_ = probed.get();
   group_ = std::make_unique<RankGroup>(std::move(probed), options.model,

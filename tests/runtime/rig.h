@@ -27,6 +27,7 @@ struct RigOptions {
   bool graphs = false;
   Transfer transfer = Transfer::kDirect;
   KvFormat kv_format = KvFormat::kBf16;
+  bool gathers = false;
 };
 
 // For each request, its tokens, and the logprobs of all but the first.

@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "base/random.h"
+#include "layout/placement.h"
 #include "rig.h"
 #include "support/backends.h"
 #include "support/counted_links.h"
@@ -43,7 +44,7 @@ void for_each_live_block(const Rig& rig, int tp_layers, int rank, Visit visit) {
       for (int head = 0; head < heads.count && (tp || page.owner == rank); ++head) {
         std::uint64_t value = mix_seed(mix_seed(layer, page.tp_page), heads.first + head);
         std::ranges::generate(block, [&] { return value++; });
-        visit(group.offset + ((tp ? before : before + 1) * group.layer_bytes) +
+        visit(group.offset + ((tp ? before : before + 1) * group.layer_bytes) + (tp ? 0 : group.room_bytes) +
                   ((((tp ? page.tp_page : page.ep_page) * heads.count) + head) * group.block_bytes),
               std::as_bytes(std::span(block)));
       }
@@ -54,7 +55,7 @@ void for_each_live_block(const Rig& rig, int tp_layers, int rank, Visit visit) {
 void fill_cache(Rig& rig, int tp_layers) {
   const MemoryMap& memory = rig.deployment().memory;
   for (int rank = 0; rank < rig.deployment().capacity.ranks; ++rank) {
-    Bytes cache(memory.total_bytes - memory.kv);
+    Bytes cache(memory.total_bytes - memory.kv, std::byte{0xFF});
     for_each_live_block(rig, tp_layers, rank,
                         [&](std::size_t offset, auto block) { std::ranges::copy(block, &cache[offset]); });
     rig.write(rank, memory.kv, cache);
@@ -71,6 +72,22 @@ int count_wrong_blocks(Rig& rig, int tp_layers) {
     });
   }
   return wrong;
+}
+
+// What each rank computes with in these layers, of the matrices that are not experts'.
+std::vector<Bytes> read_matrices_in_ep(Rig& rig, int tp_layers) {
+  std::vector<Bytes> matrices;
+  for (const Tensor& tensor : list_tensors(rig.deployment().model)) {
+    const TensorKind& kind = tensor_kind(tensor.role);
+    if (tensor.layer < tp_layers || !kind.is_linear() || kind.scope == Scope::kExpert) {
+      continue;
+    }
+    for (int rank = 0; rank < rig.deployment().capacity.ranks; ++rank) {
+      const Placement placement = place_for_steps(rig.deployment(), tensor, rank, Layout::kEp);
+      matrices.push_back(rig.read(rank, placement.offsets[0], placement.packing.bytes[0]));
+    }
+  }
+  return matrices;
 }
 
 class RuntimeSwitch : public BackendTest {
@@ -138,6 +155,67 @@ TEST_P(RuntimeSwitch, StatesLatentsAndUnevenHeadsKeepEveryByteAtEveryBoundary) {
       }
     }
   }
+}
+
+TEST_P(RuntimeSwitch, GatheredWeightsAndTheCacheAroundThemKeepEveryByteAtEveryBoundary) {
+  ModelSpec with_mlps = tiny_model();
+  with_mlps.layers = 5;
+  with_mlps.mixers[0].norms_span_heads = true;
+  with_mlps.shared_width = 330;
+  with_mlps.dense_layers = {1};
+  with_mlps.dense_width = 1000;
+  for (int turn = 0; const ModelSpec& model : {with_mlps, delta_model(), sparse_model(), window_model()}) {
+    Rig whole(make_backend({.ranks = 4}), {.model = model});
+    for (const Transfer transfer :
+         {Transfer::kDirect, ++turn % 2 == 0 ? Transfer::kStaged : Transfer::kDoubleBuffered}) {
+      Rig rig(make_backend({.ranks = 4}), {.model = model,
+                                           .transfer = transfer,
+                                           .kv_format = turn == 3 ? KvFormat::kFp8 : KvFormat::kBf16,
+                                           .gathers = true});
+      EXPECT_GT(rig.deployment().capacity.tp_pages, whole.deployment().capacity.tp_pages);
+      const std::vector<Bytes> loaded = read_weights(rig);
+      fill_cache(rig, model.layers);
+      rig.probes().before_exchange = [turn](int rank) {
+        std::this_thread::sleep_for(std::chrono::microseconds(rank == turn % 4 ? 100 : 0));
+      };
+      for (const int boundary : {3, 0, 1, 4, 2, 5, 0, 5}) {
+        SCOPED_TRACE(testing::Message() << "model " << turn << " at " << boundary);
+        rig.switch_to(boundary);
+        EXPECT_EQ(count_wrong_blocks(rig, boundary), 0);
+        EXPECT_TRUE(read_matrices_in_ep(rig, boundary) == read_matrices_in_ep(whole, boundary));
+      }
+      EXPECT_TRUE(read_weights(rig) == loaded);
+    }
+  }
+}
+
+TEST_P(RuntimeSwitch, WeightsAreGatheredAtTheStartAndAfterSleepInEp) {
+  const auto sample = [](bool gathers) {
+    Rig rig(make_backend({.ranks = 8}), {.layout = Layout::kEp, .graphs = !on_cpu(), .gathers = gathers});
+    rig.group().release_kv();
+    rig.group().restore_kv();
+    return rig.generate(4).logprobs;
+  };
+  EXPECT_EQ(sample(true), sample(false));
+
+  Rig rig(make_backend({.ranks = 2}), {.layout = Layout::kEp, .gathers = true});
+  rig.generate(1);
+  const std::vector<Bytes> gathered = read_matrices_in_ep(rig, 0);
+  rig.group().release_weights(true);
+  rig.group().release_kv();
+  rig.group().restore_kv();
+  rig.group().restore_weights();
+  EXPECT_FALSE(read_matrices_in_ep(rig, 0) == gathered);
+  rig.switch_to(0);
+  EXPECT_TRUE(read_matrices_in_ep(rig, 0) == gathered);
+}
+
+TEST_P(RuntimeSwitch, AGatheredWeightCrossesOnceToEachRankThatLacksIt) {
+  Rig rig(make_backend({.ranks = 4}), {.gathers = true});
+  const std::uint64_t to_ep = rig.switch_to(0).weight_bytes;
+  const std::uint64_t gathered_bytes = to_ep - rig.switch_to(3).weight_bytes;
+  // A rank lacks 6 of the 8 heads of queries and outputs, and 1 of the 2 of keys and values.
+  EXPECT_EQ(gathered_bytes, std::uint64_t{3} * 4 * 2 * (6 + 1) * 64 * 128 * sizeof(Bf16));
 }
 
 TEST_P(RuntimeSwitch, ALatentIsBroadcastToTpAndStaysOnItsRankGoingToEp) {

@@ -274,6 +274,22 @@ TEST(Shortage, IsNotBroughtAboutByAnAutomaticSwitch) {
   }
 }
 
+TEST(Shortage, InAnEpThatIsTheSmallerLeadsToTpAndKeepsTheServerThere) {
+  Rig rig(two_ranks_with(&Capacity::tp_pages, 60), Layout::kEp);
+  for (int count = 0; count < 4; ++count) {
+    rig.add(request_of(10, 140));
+  }
+  int steps = 0;
+  for (; !rig.scheduler().needs_tp_room() && rig.scheduler().preemptions() == 0; ++steps) {
+    rig.step();
+  }
+  EXPECT_EQ(steps, 1 + (5 * kPageTokens) - 10);
+  EXPECT_TRUE(std::holds_alternative<PlannedSwitch>(rig.switch_layout(SwitchKind::kAutomatic)));
+  EXPECT_THAT(std::get<Refusal>(rig.switch_layout(SwitchKind::kAutomatic)).reason, HasSubstr("cannot hold the load"));
+  rig.drain();
+  EXPECT_EQ(rig.scheduler().preemptions(), 0);
+}
+
 TEST(LongRequest, KeepsItsKvAsItOutgrowsItsRankAndHoldsTheServerInTp) {
   Rig rig(two_ranks_with(&Capacity::max_request_tokens, 320), Layout::kEp);
   const RequestId id = rig.add(request_of(100, 220));

@@ -335,7 +335,9 @@ TEST(Edits, RequestsWhoseEditsDoNotAllFitAStepTakeTurns) {
 
 void simulate(int ranks, bool has_states, int hard_cases) {
   Coverage coverage;
-  for (int seed = 0; seed < kSeedsPerRankCount / (has_states && ranks > 2 ? 2 : 1); ++seed) {
+  // One rank meets loans least often, and is the quickest to simulate.
+  const int seeds = ranks == 1 ? kSeedsPerRankCount * 6 / 5 : kSeedsPerRankCount / (has_states && ranks > 2 ? 2 : 1);
+  for (int seed = 0; seed < seeds; ++seed) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
     ASSERT_NO_THROW(Simulation(ranks, has_states, false, seed, coverage).run());
   }

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 import transformers
-from serving import Server
+from serving import Server, gathering_flags
 
 MODES = ("tp", "ep", "switching")
 MIN_SWITCHES_IN_A_REPLY = 3
@@ -155,11 +155,15 @@ class Judge:
         max_tokens: int,
         switch_mode: str = "rolling",
         start: Callable[..., Server] = Server,
+        gathers: bool = False,
     ) -> None:
         """One server runs all modes. Its steps are short, so that prompts are prefilled in chunks among decodes."""
         flags = ["--device", device, "--ranks", ranks, "--layout", "tp", "--max-num-batched-tokens", 48]
-        limits = ["--max-model-len", 512, "--max-num-seqs", 32, "--kv-cache-tokens", 8192 if device == "cpu" else 65536]
+        kv_tokens = 8192 if device == "cpu" else 65536
+        length = gathering_flags(self.model, ranks, kv_tokens) if gathers else ["--max-model-len", 512]
+        limits = [*length, "--max-num-seqs", 32, "--kv-cache-tokens", kv_tokens]
         with start(self.model, *flags, *limits, "--switch-mode", switch_mode) as server:
+            assert ("EP gathers" in server.log) == gathers
             replies = {mode: complete_in_mode(server, mode, prompts, max_tokens) for mode in MODES}
             server.wait_until_idle()
         assert {"switching" in reply.layouts for reply in replies["switching"]} == {switch_mode == "rolling"}

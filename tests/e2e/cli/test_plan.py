@@ -6,6 +6,8 @@ import pytest
 from serving import Server, run, strict_json
 from small_models import QWEN3_235B, write_config
 
+HEAD_BYTES = 128 * 4096 * 2  # of one head in one of the 235B's projections
+
 
 def plan(model, *flags):
     result = run("plan", model, *flags, "--json")
@@ -23,19 +25,30 @@ def test_qwen3_235b_on_eight_h200s(tmp_path):
         assert row["weight_bytes"] + row["kv_bytes"] + row["buffer_bytes"] == row["total_bytes"]
         assert row["total_bytes"] == pytest.approx(report["arena_bytes"], rel=1e-3)
     switching = report["switching"]
-    assert switching["ep_tokens"] == 2 * switching["tp_tokens"]  # 4 KV heads on 8 ranks
-    assert switching["kv_bytes"] * 8 == switching["ep_tokens"] * token_bytes * 95 / 94
+    assert switching["gathered_bytes"] == 94 * HEAD_BYTES * (64 + 4 + 4 + 64)
+    ep_bytes = switching["ep_tokens"] * token_bytes / 8 + switching["gathered_bytes"]
+    assert switching["kv_bytes"] == ep_bytes * 95 / 94 == switching["tp_tokens"] * token_bytes / 4 * 95 / 94
     assert switching["tp_tokens"] < report["tp"]["tp_tokens"]
     for layout in ["tp", "ep"]:
         tokens = f"{layout}_tokens"
         share = pytest.approx(switching[tokens] / report[layout][tokens])
         assert report[f"against_{layout}"] == {"tokens_share": share, "max_model_len_share": 1}
-    assert 0 < report["overhead_share"] < 0.01
+    assert 0 < report["overhead_share"] < 0.025
     assert report["switch"] == {
         "weight_bytes": expert_bytes * 7 / 8,
         "kv_bytes_per_token_to_ep": token_bytes,
         "kv_bytes_per_token_to_tp": 2 * token_bytes,
+        "gathered_bytes_to_ep": 94 * 8 * HEAD_BYTES * (56 + 3 + 3 + 56),
     }
+
+
+@pytest.mark.parametrize(("memory", "share"), [("80GB", 0.9), ("141GB", 0.97)])
+def test_switching_costs_qwen3_235b_little_of_static_tps_capacity(tmp_path, memory, share):
+    model = write_config(tmp_path, **QWEN3_235B | {"max_position_embeddings": 262144})
+    report = plan(model, "--ranks", 8, "--gpu-memory", memory)
+    assert report["against_tp"]["tokens_share"] >= share
+    assert report["switching"]["max_model_len"] == report["tp"]["max_model_len"] == 262144
+    assert report["switch"]["gathered_bytes_to_ep"] <= 0.35 * report["switch"]["weight_bytes"]
 
 
 def test_an_fp8_cache_holds_nearly_twice_the_tokens(tmp_path):

@@ -115,7 +115,10 @@ def test_weights_cache_and_switch(tmp_path, name):
     assert moved["kv_bytes_per_token_to_ep"] == large.token_bytes
     assert moved["kv_bytes_per_token_to_tp"] == large.copies_in_tp * large.token_bytes
     assert moved.get("state_bytes_to_ep", 0) == large.state_bytes
-    assert switching["ep_tokens"] == large.copies_in_tp * switching["tp_tokens"]
+    gathered_tokens = 8 * switching.get("gathered_bytes", 0) / large.token_bytes
+    assert (gathered_tokens > 0) == (large.copies_in_tp == 8)  # a latent on every rank leaves TP short
+    in_tp = large.copies_in_tp * switching["tp_tokens"]
+    assert switching["ep_tokens"] + gathered_tokens == pytest.approx(in_tp, abs=8 * 16 if gathered_tokens else 0)
     ep = report["ep"]
     assert 8 * ep["kv_bytes"] == ep["ep_tokens"] * large.token_bytes + ep.get("ep_states", 0) * large.state_bytes
 

@@ -111,6 +111,20 @@ def test_paused_switches_agree_with_transformers(judge_of, device):
     judge.check_server(device, 4, random_prompts(judge), REPLY_TOKENS, "paused")
 
 
+@pytest.mark.parametrize(
+    ("name", "ranks", "mode"),
+    [
+        ("qwen3_moe", 4, "paused"),
+        ("qwen3_next", 4, "rolling"),
+        ("deepseek_v32", 2, "rolling"),
+        ("gpt_oss", 4, "rolling"),
+    ],
+)
+def test_gathered_weights_agree_with_transformers(judge_of, name, ranks, mode):
+    judge = judge_of(name)
+    judge.check_server("cpu", ranks, random_prompts(judge), REPLY_TOKENS, mode, gathers=True)
+
+
 def swap_two_experts(layer):
     down = next(weight for name, weight in layer.named_parameters() if name.endswith("down_proj"))
     down.data[[0, 1]] = down.data[[1, 0]]

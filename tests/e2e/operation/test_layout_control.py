@@ -53,6 +53,14 @@ def test_a_request_too_long_for_a_rank_leaves_a_pinned_ep_and_returns(dummy_mode
         assert "(a request is too long for ep)" in server.log
 
 
+def test_a_shortage_in_an_ep_that_gathers_weights_leads_to_tp(dummy_model):
+    flags = ["--kv-cache-tokens", 512, "--max-model-len", 528, "--hf-overrides", '{"num_key_value_heads": 2}']
+    with Server(*dummy_model, *flags, "--switch-high", 2, "--switch-cooldown", 0) as server:
+        server.post(COMPLETIONS, {"prompt": [[1], [2], [3], [4]], "max_tokens": 160, "ignore_eos": True})
+        assert "switched to tp (ep is short of pages)" in server.log
+        assert server.get("/layout")["preemptions"] == 0
+
+
 def test_policy_follows_the_load_with_the_low_threshold_derived(dummy_model):
     flags = ["--switch-high", 5, "--switch-window", 2, "--switch-cooldown", 0, "--kv-cache-tokens", 2**17]
     with Server(*dummy_model, *flags) as server, holding(server, 3):

@@ -103,6 +103,29 @@ def test_weights_and_memory_change_on_all_processes_or_none(folder, tmp_path, de
         assert scores() == expected
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_gathered_weights_follow_updates_sleep_and_switches(folder, device):
+    def scores():
+        return logprobs_of(generate(server, PROMPT, 8, temperature=0))
+
+    flags = ["--device", device, "--kv-cache-tokens", 4096, "--layout", "ep", "--no-enable-prefix-caching"]
+    with Processes(2, folder, *flags) as server:
+        expected = scores()
+    with Processes(2, folder, *flags, *gathering_flags(folder, 2, 4096), "--load-format", "dummy") as server:
+        assert "EP gathers" in server.log
+        assert scores() != expected
+        server.post("/update_weights_from_disk", {"model_path": str(folder)})
+        assert scores() == expected
+        for layout in ["ep", "tp"]:
+            server.post("/layout", {"layout": layout})
+            server.post("/release_memory_occupation", {})
+            server.post("/resume_memory_occupation", {"tags": ["weights"]})
+            server.post("/update_weights_from_disk", {"model_path": str(folder)})
+            server.post("/resume_memory_occupation", {"tags": ["kv_cache"]})
+            server.post("/layout", {"layout": "ep"})
+            assert scores() == expected
+
+
 def test_calibration_and_idle_switches_run_on_all(dummy_model):
     with Processes(2, *dummy_model, "--max-model-len", 256, "--max-num-seqs", 8, calibrated=True) as server:
         assert len(generate(server, PROMPT, 4)["output_ids"]) == 4
