@@ -211,6 +211,10 @@ void Engine::Loop::launch_steps() {
   while (scheduler_.steps_in_flight() < RankGroup::kMaxStepsInFlight) {
     move_before_step();
     std::optional<StepPlan> plan = scheduler_.plan_step();
+    if (!plan && scheduler_.needs_tp()) {  // planning may have promoted a long request
+      move_before_step();
+      plan = scheduler_.plan_step();
+    }
     if (!plan) {
       break;
     }
