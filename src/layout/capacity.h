@@ -1,6 +1,7 @@
 // What a deployment can hold: the limits that the scheduler plans within and that the arena is sized for.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "base/kv_format.h"
@@ -43,6 +44,9 @@ struct Capacity {
   [[nodiscard]] bool has_states() const { return tp_states > 0 || ep_states > 0; }
   [[nodiscard]] int total_states(Layout layout) const { return layout == Layout::kTp ? tp_states : ep_states * ranks; }
   [[nodiscard]] int pages_per_slot() const { return ceil_div(max_request_tokens, kPageTokens); }
+  [[nodiscard]] int pages_per_slot(Layout layout) const {
+    return std::min(pages_per_slot(), layout == Layout::kTp ? tp_pages : ep_pages);
+  }
 };
 
 }  // namespace moebius

@@ -76,9 +76,8 @@ MemoryMap map_memory(const ModelSpec& model, const Sharding& sharding, const Cap
   map.plan = arena.reserve(reserved.plan_bytes);
   map_activations(model, sharding, capacity, arena, map);
 
-  const std::size_t tables = capacity.switches() ? 2 : 1;
   map.last_tokens = arena.reserve(capacity.slots * sizeof(TokenId));
-  map.page_tables = arena.reserve(tables * capacity.slots * capacity.pages_per_slot() * sizeof(std::int32_t));
+  map.page_tables = arena.reserve(page_table_index(capacity, Layout::kEp, capacity.slots, 0) * sizeof(std::int32_t));
 
   map.weights = arena.used_bytes();
   map.cache = CacheMap(model, sharding, capacity);

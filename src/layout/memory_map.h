@@ -61,10 +61,10 @@ inline Layout held_layout(const Capacity& capacity) { return capacity.runs(Layou
 MemoryMap map_memory(const ModelSpec& model, const Sharding& sharding, const Capacity& capacity,
                      const Reserved& reserved);
 
-// The page tables are one array, [layout that is run][slot][pages_per_slot].
+// The page tables are one array, [layout][slot][pages_per_slot(layout)].
 inline int page_table_index(const Capacity& capacity, Layout layout, int slot, int index) {
-  const int table = capacity.switches() && layout == Layout::kEp ? 1 : 0;
-  return (((table * capacity.slots) + slot) * capacity.pages_per_slot()) + index;
+  const int first = layout == Layout::kEp ? capacity.slots * capacity.pages_per_slot(Layout::kTp) : 0;
+  return first + (slot * capacity.pages_per_slot(layout)) + index;
 }
 
 // Of a tensor that the model has, or, for experts, of the first.

@@ -163,7 +163,7 @@ Branch Forward::mix(const Stage& stage, const MixerWeights& weights, int layer) 
   KvLayer kv{.pages = context_.at(kv_layer_offset(memory_, layer, stage.layout))};
   if (!model_.mixer(layer).has_state()) {
     kv.page_table = context_.at<std::int32_t>(memory_.page_tables) + page_table_index(capacity_, stage.layout, 0, 0);
-    kv.pages_per_slot = capacity_.pages_per_slot();
+    kv.pages_per_slot = capacity_.pages_per_slot(stage.layout);
     kv.format = capacity_.kv_format;
   }
   if (const auto* attention = std::get_if<AttentionWeights>(&weights)) {

@@ -11,7 +11,7 @@ void PageWriter::write(std::span<const PageAssignment> pages) {
   std::size_t count = 0;
   for (const PageAssignment& run : pages) {
     check(run.slot >= 0 && run.slot < capacity.slots && run.count > 0 && run.index >= 0 &&
-              run.index <= capacity.pages_per_slot() - run.count && run.page >= 0 &&
+              run.index <= capacity.pages_per_slot(run.layout) - run.count && run.page >= 0 &&
               run.page <= (run.layout == Layout::kTp ? capacity.tp_pages : capacity.ep_pages) - run.count,
           "pages that exist are assigned to entries that exist");
     const int first = page_table_index(capacity, run.layout, run.slot, run.index);
