@@ -21,13 +21,13 @@ constexpr double kPerGib = 0x1p-30;
 ReportJson row_of(const std::string& system, const Deployment& deployment) {
   const auto& [model, sharding, capacity, memory] = deployment;
   ReportJson row{{"system", system},
-                 {"weight_bytes", memory.kv - memory.weights},
-                 {"kv_bytes", memory.total_bytes - memory.kv},
+                 {"weight_bytes", memory.weight_bytes()},
+                 {"kv_bytes", memory.kv_bytes()},
                  {"buffer_bytes", memory.weights},
                  {"total_bytes", memory.total_bytes},
                  {"max_model_len", capacity.max_request_tokens}};
-  if (memory.cache.room_bytes() > 0) {
-    row["gathered_bytes"] = memory.cache.room_bytes();
+  if (memory.gathered_bytes() > 0) {
+    row["gathered_bytes"] = memory.gathered_bytes();
   }
   for (const Layout layout : kLayouts) {
     if (capacity.runs(layout)) {
@@ -107,9 +107,9 @@ void report_switch(const Deployment& deployment, Report& report) {
       gathered += sharding.gathering.bytes_sent(rank, {0, model.layers});
     }
     report.say(
-        std::format("KV is short, so a rank keeps only TP's share of the other weights. A switch to EP also moves "
-                    "{:.2f} GiB to\ngather them, and they then take {:.2f} GiB of each rank's cache.",
-                    to_gib(gathered), to_gib(memory.cache.room_bytes())));
+        std::format("In TP a rank keeps only its share of the other weights. A switch to EP also moves "
+                    "{:.2f} GiB to gather them,\nand they then take {:.2f} GiB of each rank's cache.",
+                    to_gib(gathered), to_gib(memory.gathered_bytes())));
     moved["gathered_bytes_to_ep"] = gathered;
   }
   report.set("switch", moved);

@@ -59,7 +59,7 @@ void Engine::Loop::cancel_open_requests() {
 
 void Engine::Loop::watch_transfer(const std::function<void()>& work) {
   const MemoryMap& memory = ranks_.deployment().memory;
-  const double bytes = static_cast<double>(memory.kv - memory.weights) * capacity().ranks;
+  const double bytes = static_cast<double>(memory.weight_bytes() + memory.gathered_bytes()) * capacity().ranks;
   watchdog_->watch(
       [&] {
         work();

@@ -219,6 +219,9 @@ std::vector<Option> make_option_table() {
                          {"fp8", KvFormat::kFp8},
                          {"fp8_e4m3", KvFormat::kFp8}},
                         MOEBIUS_FIELD(engine.runtime.deployment.kv_format))},
+      {"--gather-weights", kCapacity, "Keep only TP's share of the weights in TP; auto does where KV is short",
+       choice<std::optional<bool>>({{"auto", std::nullopt}, {"on", true}, {"off", false}},
+                                   MOEBIUS_FIELD(engine.runtime.deployment.gathers))},
       {"--enable-prefix-caching", kCapacity, "Share the KV of equal prefixes (default: on)",
        toggle(MOEBIUS_FIELD(engine.prefix_cache))},
 

@@ -17,21 +17,27 @@ int CacheGroup::tp_blocks(int ranks) const {
 CacheMap::CacheMap(const ModelSpec& model, const Sharding& sharding, const Capacity& capacity)
     : switches_(capacity.switches()) {
   for (const Mixer& mixer : model.mixers) {
+    const auto block_bytes = static_cast<std::size_t>(cache_block_bytes(mixer, capacity.kv_format));
+    const auto room_bytes = [&](Layout layout) {
+      return round_up(sharding.gathering.room_bytes(groups_.size(), layout), block_bytes);
+    };
     groups_.push_back({.holds_states = mixer.has_state(),
                        .split = HeadSplit(mixer, capacity.ranks),
                        .heads = cached_heads(mixer),
-                       .block_bytes = static_cast<std::size_t>(cache_block_bytes(mixer, capacity.kv_format)),
+                       .block_bytes = block_bytes,
                        .tp_entries = mixer.has_state() ? capacity.tp_states : capacity.tp_pages,
                        .ep_entries = mixer.has_state() ? capacity.ep_states : capacity.ep_pages,
-                       .room_bytes = sharding.gathering.room_bytes(groups_.size())});
+                       .tp_room_bytes = room_bytes(Layout::kTp),
+                       .ep_room_bytes = room_bytes(Layout::kEp)});
   }
   for (int layer = 0; layer < model.layers; ++layer) {
     const int group = model.mixer_index(layer);
     places_.push_back({group, groups_[group].layers++});
   }
   for (CacheGroup& group : groups_) {
-    group.layer_bytes = std::max(group.block_bytes * group.tp_entries * group.split.cached_heads_of(0).count,
-                                 group.room_bytes + (group.block_bytes * group.ep_entries * group.heads));
+    group.layer_bytes =
+        std::max(group.tp_room_bytes + (group.block_bytes * group.tp_entries * group.split.cached_heads_of(0).count),
+                 group.ep_room_bytes + (group.block_bytes * group.ep_entries * group.heads));
     if (!sharding.gathering.empty()) {
       group.layer_bytes = round_up(group.layer_bytes, Gathering::kAlignment);
     }
@@ -40,20 +46,19 @@ CacheMap::CacheMap(const ModelSpec& model, const Sharding& sharding, const Capac
   }
 }
 
+std::size_t CacheMap::position_of(int layer, Layout layout) const {
+  const auto [group, index] = places_[layer];
+  return groups_[group].offset + ((index + (switches_ && layout == Layout::kEp ? 1 : 0)) * groups_[group].layer_bytes);
+}
+
 std::size_t CacheMap::offset_of(int layer, Layout layout) const {
-  const CacheGroup& group = groups_[places_[layer].group];
-  const std::size_t shift = switches_ && layout == Layout::kEp ? group.layer_bytes + group.room_bytes : 0;
-  return group.offset + (places_[layer].index * group.layer_bytes) + shift;
+  return position_of(layer, layout) + groups_[places_[layer].group].room_bytes(layout);
 }
 
-std::size_t CacheMap::room_offset(int layer) const {
-  return offset_of(layer, Layout::kEp) - groups_[places_[layer].group].room_bytes;
-}
-
-std::size_t CacheMap::room_bytes() const {
+std::size_t CacheMap::room_bytes(Layout layout) const {
   std::size_t bytes = 0;
   for (const CacheGroup& group : groups_) {
-    bytes += group.room_bytes * group.layers;
+    bytes += group.room_bytes(layout) * group.layers;
   }
   return bytes;
 }

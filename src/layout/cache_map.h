@@ -11,8 +11,9 @@
 
 namespace moebius {
 
-// The layers of one of the model's mixers. Each is an array [page or state][the rank's cached heads] of blocks. A
-// deployment that switches has room for one more of them, which lies at the boundary between TP and EP.
+// The layers of one of the model's mixers. Each has a position, which holds its gathered weights, if any, and then an
+// array [page or state][the rank's cached heads] of blocks. A deployment that switches has one position more, which
+// lies at the boundary between TP and EP.
 struct CacheGroup {
   bool holds_states = false;
   HeadSplit split;
@@ -22,10 +23,14 @@ struct CacheGroup {
 
   int tp_entries = 0;  // the pool's pages or states
   int ep_entries = 0;
-  std::size_t room_bytes = 0;  // for a layer's gathered weights, which come before its array in EP
-  std::size_t layer_bytes = 0;
-  std::size_t offset = 0;  // from the start of the cache
+  std::size_t tp_room_bytes = 0;  // for a layer's gathered weights; whole blocks
+  std::size_t ep_room_bytes = 0;
+  std::size_t layer_bytes = 0;  // of a position
+  std::size_t offset = 0;       // from the start of the cache
 
+  [[nodiscard]] std::size_t room_bytes(Layout layout) const {
+    return layout == Layout::kTp ? tp_room_bytes : ep_room_bytes;
+  }
   // Of all heads and layers.
   [[nodiscard]] std::size_t entry_bytes() const { return block_bytes * heads * layers; }
   // How many blocks of a page or state TP has on all ranks together.
@@ -39,11 +44,11 @@ class CacheMap {
 
   [[nodiscard]] const std::vector<CacheGroup>& groups() const { return groups_; }
   [[nodiscard]] int group_of(int layer) const { return places_[layer].group; }
-  // From the start of the cache.
+  // Of a layer's gathered weights and of its array, from the start of the cache.
+  [[nodiscard]] std::size_t position_of(int layer, Layout layout) const;
   [[nodiscard]] std::size_t offset_of(int layer, Layout layout) const;
-  [[nodiscard]] std::size_t room_offset(int layer) const;
   // Of all layers' gathered weights.
-  [[nodiscard]] std::size_t room_bytes() const;
+  [[nodiscard]] std::size_t room_bytes(Layout layout) const;
   [[nodiscard]] std::size_t bytes() const { return bytes_; }
 
   // Of one whole page or state.

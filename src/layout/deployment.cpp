@@ -16,9 +16,9 @@ namespace {
 
 constexpr int kTpStepTokens = 8192;
 constexpr int kEpStepTokens = 4096;
-constexpr int kMaxJoinedTokens = 1 << 18;  // of all ranks in an EP step
+constexpr int kGatheringEpStepTokens = 2048;  // since TP's cache pays for EP's buffers too
+constexpr int kMaxJoinedTokens = 1 << 18;     // of all ranks in an EP step
 constexpr int kLeastKvOverBuffers = 4;
-constexpr int kLeastKvOverBuffersIfShort = 16;
 // Gathering is worth so much more of TP's cache, if a switch then sends no more than so many bytes more.
 constexpr double kLeastGatheringGain = 0.1;
 constexpr double kMostGatheredOverExperts = 0.35;
@@ -71,13 +71,14 @@ class Fitter {
  public:
   Fitter(const ModelSpec& model, const DeploymentOptions& options, const Hardware& hardware, bool gathers)
       : model_(model), options_(options), hardware_(hardware), sharding_(shard_model(model, hardware.ranks)) {
-    if (gathers && options.switching) {
+    if (gathers && options.switching && hardware.ranks > 1) {
       sharding_.gathering = plan_gathering(model, sharding_);
     }
     const int usual_ep = hardware.ranks == 1 ? kTpStepTokens : kEpStepTokens;
     const std::optional<int> given = options.max_num_batched_tokens;
     tp_step_tokens_ = given.value_or(hardware.uses_host_memory ? kHostStepTokens : kTpStepTokens);
-    ep_step_tokens_ = given.value_or(hardware.uses_host_memory ? kHostStepTokens : usual_ep);
+    const int default_ep = sharding_.gathering.empty() ? usual_ep : kGatheringEpStepTokens;
+    ep_step_tokens_ = given.value_or(hardware.uses_host_memory ? kHostStepTokens : default_ep);
     if (ep_step_tokens_ > usual_ep) {
       ep_step_tokens_ = std::min(ep_step_tokens_, kMaxJoinedTokens / hardware.ranks);
     }
@@ -118,6 +119,19 @@ class Fitter {
     return std::clamp(std::max(modest, ceil_div(options_.max_model_len.value_or(0), kPageTokens)), 1, most_pages);
   }
 
+  // How many pages, or states, TP has where EP has the other ranks' shares of the gathered weights.
+  [[nodiscard]] int entries_in_rooms(bool of_states) const {
+    std::size_t entries = kMaxKvBlocks / model_.paged_mixer().kv_heads;
+    const CacheMap cache(model_, sharding_, {.ranks = hardware_.ranks, .kv_format = options_.kv_format});
+    for (const CacheGroup& group : cache.groups()) {
+      if (group.holds_states == of_states) {
+        const std::size_t entry_bytes = group.block_bytes * group.split.cached_heads_of(0).count;
+        entries = std::min(entries, (group.ep_room_bytes - group.tp_room_bytes) / entry_bytes);
+      }
+    }
+    return static_cast<int>(entries);
+  }
+
  private:
   [[nodiscard]] bool runs(Layout layout) const { return options_.switching || options_.first_layout == layout; }
 
@@ -147,21 +161,7 @@ class Fitter {
 
   [[nodiscard]] bool buffers_crowd_out_kv() const {
     const MemoryMap memory = with_pages(std::max(most_pages(), 1)).memory;
-    const bool is_short = !sharding_.gathering.empty() && !options_.max_num_batched_tokens;
-    return memory.weights * (is_short ? kLeastKvOverBuffersIfShort : kLeastKvOverBuffers) >
-           memory.cache.bytes() - memory.cache.room_bytes();
-  }
-
-  // How many pages, or states, TP has in the rooms where EP has gathered weights.
-  [[nodiscard]] int entries_in_rooms(bool of_states) const {
-    std::size_t entries = kMaxKvBlocks / model_.paged_mixer().kv_heads;
-    const CacheMap cache(model_, sharding_, {.ranks = hardware_.ranks, .kv_format = options_.kv_format});
-    for (const CacheGroup& group : cache.groups()) {
-      if (group.holds_states == of_states) {
-        entries = std::min(entries, group.room_bytes / (group.block_bytes * group.split.cached_heads_of(0).count));
-      }
-    }
-    return static_cast<int>(entries);
+    return memory.weights * kLeastKvOverBuffers > memory.kv_bytes() - memory.gathered_bytes();
   }
 
   [[nodiscard]] Capacity capacity_with(int pages) const {
@@ -213,7 +213,7 @@ class Fitter {
       std::format("the model does not fit: each of {} ranks needs {:.2f} GiB for weights and {:.2f} GiB for buffers, "
                   "and has {:.2f} "
                   "GiB; {}{}, or lower --max-num-batched-tokens",
-                  hardware.ranks, to_gib(smallest.kv - smallest.weights), to_gib(smallest.weights),
+                  hardware.ranks, to_gib(smallest.weight_bytes() + smallest.gathered_bytes()), to_gib(smallest.weights),
                   to_gib(hardware.max_arena_bytes),
                   hardware.uses_host_memory ? "use a smaller model or a machine with more memory"
                                             : "use more GPUs, raise --gpu-memory-utilization",
@@ -225,7 +225,7 @@ std::optional<Deployment> with_gathering(const Deployment& plain, const Deployme
                                          const Hardware& hardware, bool fills) {
   const auto& [model, sharding, capacity, memory] = plain;
   const bool refuses_length = options.max_model_len > capacity.max_request_tokens;
-  if (options.gathers || !options.switching || hardware.ranks == 1 || !(fills || refuses_length)) {
+  if (options.gathers.has_value() || !options.switching || hardware.ranks == 1 || !(fills || refuses_length)) {
     return std::nullopt;
   }
   const Fitter fitter(model, options, hardware, true);
@@ -236,7 +236,8 @@ std::optional<Deployment> with_gathering(const Deployment& plain, const Deployme
   Deployment gathered = fitter.with_pages(std::min(most_pages, fills ? most_pages : capacity.ep_pages));
   const Range layers{0, model.layers};
   const bool is_longer = gathered.capacity.max_request_tokens > capacity.max_request_tokens;
-  const bool gains = gathered.capacity.tp_pages >= (1 + kLeastGatheringGain) * capacity.tp_pages;
+  const bool gains = fitter.entries_in_rooms(false) >= kLeastGatheringGain * capacity.tp_pages &&
+                     gathered.capacity.tp_pages > capacity.tp_pages;
   const bool is_cheap = static_cast<double>(gathered.sharding.gathering.bytes_sent(0, layers)) <=
                         kMostGatheredOverExperts * static_cast<double>(expert_bytes_sent(model, sharding, layers));
   return (refuses_length && is_longer) || (gains && (is_cheap || is_longer)) ? std::optional(std::move(gathered))

@@ -26,10 +26,11 @@ struct Rectangle {
 struct Candidate {
   Role role = Role::kQuery;
   std::array<std::optional<GatherShape>, kPlanes> shapes;
-  std::array<std::size_t, kPlanes> bytes{};
+  std::array<std::array<std::size_t, kPlanes>, kLayouts.size()> bytes{};
 
   [[nodiscard]] std::size_t room_bytes() const {
-    return std::transform_reduce(bytes.begin(), bytes.end(), std::size_t{0}, std::plus(),
+    const auto& whole = bytes[static_cast<std::size_t>(Layout::kEp)];
+    return std::transform_reduce(whole.begin(), whole.end(), std::size_t{0}, std::plus(),
                                  [](std::size_t plane) { return round_up(plane, Gathering::kAlignment); });
   }
 };
@@ -57,7 +58,7 @@ Rectangle entries_of(const Share& share, const Plane& own, const Plane& whole, b
 }
 
 // Nothing if the rectangles cannot be cut into blocks, as with a few runs of block scales.
-std::optional<GatherShape> cut_into_blocks(std::vector<Rectangle> rectangles) {
+std::optional<GatherShape> cut_into_blocks(std::vector<Rectangle> rectangles, int suppliers) {
   std::size_t block_bytes = kLargestBlockBytes;
   for (Rectangle& part : rectangles) {
     if (part.length == part.whole_stride) {
@@ -71,7 +72,7 @@ std::optional<GatherShape> cut_into_blocks(std::vector<Rectangle> rectangles) {
     return std::nullopt;
   }
   const auto blocks = [&](std::size_t bytes) { return static_cast<int>(bytes / block_bytes); };
-  GatherShape shape{.block_bytes = block_bytes, .stride = blocks(rectangles[0].whole_stride)};
+  GatherShape shape{.block_bytes = block_bytes, .stride = blocks(rectangles[0].whole_stride), .suppliers = suppliers};
   for (const Rectangle& part : rectangles) {
     shape.pieces.push_back(
         {blocks(part.first), static_cast<int>(part.lines), blocks(part.length), blocks(part.stride)});
@@ -86,21 +87,21 @@ std::optional<Candidate> candidate_of(const ModelSpec& model, const Sharding& sh
     return std::nullopt;
   }
   const Share whole = padded_share_of(model, sharding, tensor, 0, Layout::kEp);
-  Candidate candidate{.role = tensor.role, .bytes = all.bytes};
+  Candidate candidate{.role = tensor.role, .bytes = {own.bytes, all.bytes}};
   for (int plane = 0; const auto member : {&Packed::codes, &Packed::scales, &Packed::row_scales}) {
     std::vector<Rectangle> rectangles;
+    int suppliers = 0;
     for (int rank = 0; rank < sharding.ranks && all.bytes[plane] > 0; ++rank) {
-      Share share = padded_share_of(model, sharding, tensor, rank, Layout::kTp);
+      const Share share = padded_share_of(model, sharding, tensor, rank, Layout::kTp);
       const bool has_all_runs = share.columns == whole.columns || member == &Packed::row_scales;
-      if (member == &Packed::row_scales && share.columns.first >= tensor.columns) {
-        share.rows.count = 0;  // it is all padding, so no scale was loaded into it
-      }
+      // No row scale is loaded into a share that is all padding.
+      suppliers += member == &Packed::row_scales && share.columns.first >= tensor.columns ? 0 : 1;
       rectangles.push_back(tensor.format.is_quantized()
                                ? entries_of(share, own.packed.*member, all.packed.*member, has_all_runs)
                                : values_of(share, whole));
     }
     if (!rectangles.empty()) {
-      candidate.shapes[plane] = cut_into_blocks(std::move(rectangles));
+      candidate.shapes[plane] = cut_into_blocks(std::move(rectangles), suppliers);
       if (!candidate.shapes[plane]) {
         return std::nullopt;
       }
@@ -123,42 +124,50 @@ std::vector<Candidate> candidates_of(const ModelSpec& model, const Sharding& sha
   return candidates;
 }
 
-// As many as fit the room, plane by plane, so that those which adjoin elsewhere do here.
-std::vector<GatheredTensor> fill_room(const std::vector<Candidate>& candidates, std::size_t room_bytes,
-                                      std::vector<GatherShape>& shapes) {
-  std::vector<const Candidate*> taken;
-  for (const Candidate& candidate : candidates) {
+// As many as fit in `room_bytes`.
+std::vector<Candidate> take_fitting(std::vector<Candidate> candidates, std::size_t room_bytes) {
+  std::vector<Candidate> taken;
+  for (Candidate& candidate : candidates) {
     if (candidate.room_bytes() <= room_bytes) {
       room_bytes -= candidate.room_bytes();
-      taken.push_back(&candidate);
+      taken.push_back(std::move(candidate));
     }
   }
-  std::vector<GatheredTensor> tensors(taken.size());
-  std::size_t end = 0;
+  return taken;
+}
+
+// Plane by plane, so that those which adjoin elsewhere do here.
+void add_layer(const std::vector<Candidate>& taken, int mixer, Gathering& gathering) {
+  std::vector<GatheredTensor>& tensors = gathering.layers.emplace_back(taken.size());
+  std::array<std::size_t, kLayouts.size()> ends{};
   for (int plane = 0; plane < kPlanes; ++plane) {
     for (std::size_t i = 0; i < taken.size(); ++i) {
-      tensors[i].role = taken[i]->role;
-      if (const std::optional<GatherShape>& shape = taken[i]->shapes[plane]) {
-        tensors[i].shapes[plane] = static_cast<int>(std::ranges::find(shapes, *shape) - shapes.begin());
-        if (std::cmp_equal(tensors[i].shapes[plane], shapes.size())) {
-          shapes.push_back(*shape);
-        }
-        tensors[i].offsets[plane] = tensor_kind(taken[i]->role).adjoins ? end : round_up(end, Gathering::kAlignment);
-        end = tensors[i].offsets[plane] + taken[i]->bytes[plane];
+      tensors[i].role = taken[i].role;
+      const std::optional<GatherShape>& shape = taken[i].shapes[plane];
+      if (!shape) {
+        continue;
+      }
+      std::vector<GatherShape>& shapes = gathering.shapes;
+      tensors[i].shapes[plane] = static_cast<int>(std::ranges::find(shapes, *shape) - shapes.begin());
+      if (std::cmp_equal(tensors[i].shapes[plane], shapes.size())) {
+        shapes.push_back(*shape);
+      }
+      for (std::size_t layout = 0; layout < ends.size(); ++layout) {
+        std::size_t& offset = tensors[i].offsets[layout][plane];
+        offset = tensor_kind(taken[i].role).adjoins ? ends[layout] : round_up(ends[layout], Gathering::kAlignment);
+        ends[layout] = offset + taken[i].bytes[layout][plane];
+        gathering.rooms[mixer][layout] = std::max(gathering.rooms[mixer][layout], ends[layout]);
       }
     }
   }
-  return tensors;
 }
 
 }  // namespace
 
 const GatheredTensor* Gathering::find(Role role, int layer) const {
-  if (empty()) {
-    return nullptr;
-  }
-  const auto found = std::ranges::find(layers[layer], role, &GatheredTensor::role);
-  return found == layers[layer].end() ? nullptr : &*found;
+  const std::span<const GatheredTensor> tensors = of(layer);
+  const auto found = std::ranges::find(tensors, role, &GatheredTensor::role);
+  return found == tensors.end() ? nullptr : &*found;
 }
 
 std::size_t Gathering::most_blocks() const {
@@ -176,8 +185,8 @@ std::size_t Gathering::bytes_sent(int rank, Range moved) const {
     of_shape.push_back(shape.block_bytes * shape.pieces[rank].lines * shape.pieces[rank].length * targets);
   }
   std::size_t bytes = 0;
-  for (int layer = moved.first; layer < moved.end() && !empty(); ++layer) {
-    for (const GatheredTensor& tensor : layers[layer]) {
+  for (int layer = moved.first; layer < moved.end(); ++layer) {
+    for (const GatheredTensor& tensor : of(layer)) {
       for (const int shape : tensor.shapes) {
         bytes += shape == GatheredTensor::kNoPlane ? 0 : of_shape[shape];
       }
@@ -197,14 +206,12 @@ Gathering plan_gathering(const ModelSpec& model, const Sharding& sharding) {
       need += candidate.room_bytes();
     }
   }
+  std::ranges::for_each(needs, std::ranges::sort);
   Gathering gathering;
-  for (std::vector<std::size_t>& some : needs) {
-    std::ranges::sort(some);
-    gathering.rooms.push_back(some.empty() ? 0 : some[some.size() / 2]);
-  }
+  gathering.rooms.resize(model.mixers.size());
   for (int layer = 0; layer < model.layers; ++layer) {
-    gathering.layers.push_back(
-        fill_room(candidates[layer], gathering.rooms[model.mixer_index(layer)], gathering.shapes));
+    const int mixer = model.mixer_index(layer);
+    add_layer(take_fitting(std::move(candidates[layer]), needs[mixer][needs[mixer].size() / 2]), mixer, gathering);
   }
   return gathering;
 }

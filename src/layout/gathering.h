@@ -1,21 +1,24 @@
-// The weights of which a rank keeps only its TP share, to leave TP more KV. While a layer is in EP, whole copies of
-// them lie in that layer's part of the cache, gathered from all ranks' shares. A switch sees them as blocks of no
-// format.
+// The matrices that trade places with KV. They lie in a room at the start of their layer's position in the cache: in TP
+// a rank's share of them, and in EP all of them. A switch sees them as blocks of no format.
 #pragma once
 
 #include <algorithm>
 #include <array>
 #include <cstddef>
+#include <span>
 #include <vector>
 
 #include "base/numbers.h"
 #include "base/packed_matrix.h"
+#include "layout/layout.h"
 #include "model/spec.h"
 #include "model/tensors.h"
 
 namespace moebius {
 
 struct Sharding;
+
+using PlaneOffsets = std::array<std::size_t, kPlanes>;
 
 // How the ranks' shares of one plane of a tensor make up the whole. Places and lengths are in blocks.
 struct GatherShape {
@@ -31,29 +34,35 @@ struct GatherShape {
   std::size_t block_bytes = 0;
   int stride = 0;             // in the whole
   std::vector<Piece> pieces;  // [rank]; neighbours may have the same, and none is larger than the first
+  int suppliers = 0;          // the later ranks have a place for their piece, but nothing is loaded into it
 
   bool operator==(const GatherShape&) const = default;
 
-  // The most that one rank sends, or receives.
-  [[nodiscard]] std::size_t most_blocks() const { return pieces.size() * pieces[0].lines * pieces[0].length; }
-  // Ranks that have the same piece each keep their own, and take turns to supply the others.
+  // The most that one rank sends, or receives, in both directions together.
+  [[nodiscard]] std::size_t most_blocks() const { return (pieces.size() + 1) * pieces[0].lines * pieces[0].length; }
+  // Going to EP. Ranks that have the same piece each keep their own, and take turns to supply the others.
   [[nodiscard]] bool sends(int from, int to) const {
-    const auto first = std::ranges::find(pieces, pieces[from]) - pieces.begin();
-    return from == (pieces[to] == pieces[from] ? to : first + (to % std::ranges::count(pieces, pieces[from])));
+    const auto loaded = std::span(pieces).first(suppliers);
+    const auto first = std::ranges::find(loaded, pieces[from]) - loaded.begin();
+    const bool has_own = to < suppliers && pieces[to] == pieces[from];
+    return from < suppliers && from == (has_own ? to : first + (to % std::ranges::count(loaded, pieces[from])));
   }
 
-  // Calls send(source block, target rank, target block) for each block of rank `from`.
+  // Calls send(source block, target rank, target block) for each block of rank `from`. Going to TP, a rank only copies
+  // its own piece out of the whole.
   template <typename Send>
-  void for_each_send(int from, const Send& send) const {
+  void for_each_send(Layout layout, int from, const Send& send) const {
     const Piece piece = pieces[from];
     const auto ranks = static_cast<int>(pieces.size());
+    const bool to_ep = layout == Layout::kEp;
     for (int step = 0; step < ranks; ++step) {
       const int to = (from + step) % ranks;
-      const int blocks = sends(from, to) ? piece.lines * piece.length : 0;
+      const int blocks = (to_ep ? sends(from, to) : to == from) ? piece.lines * piece.length : 0;
       for (int block = 0; block < blocks; ++block) {
         const int line = block / piece.length;
-        const int place = block % piece.length;
-        send((line * piece.stride) + place, to, piece.first + (line * stride) + place);
+        const int in_share = (line * piece.stride) + (block % piece.length);
+        const int in_whole = piece.first + (line * stride) + (block % piece.length);
+        send(to_ep ? in_share : in_whole, to, to_ep ? in_whole : in_share);
       }
     }
   }
@@ -64,7 +73,7 @@ struct GatheredTensor {
 
   Role role = Role::kQuery;
   std::array<int, kPlanes> shapes{kNoPlane, kNoPlane, kNoPlane};
-  std::array<std::size_t, kPlanes> offsets{};  // of the whole copy, in its layer's room
+  std::array<PlaneOffsets, kLayouts.size()> offsets{};  // in its layer's room
 };
 
 // Empty if every rank keeps these weights whole.
@@ -73,10 +82,15 @@ struct Gathering {
 
   std::vector<GatherShape> shapes;
   std::vector<std::vector<GatheredTensor>> layers;
-  std::vector<std::size_t> rooms;  // [mixer]: the bytes that each of its layers takes from the cache in EP
+  std::vector<std::array<std::size_t, kLayouts.size()>> rooms;  // [mixer]: the bytes that each of its layers needs
 
   [[nodiscard]] bool empty() const { return shapes.empty(); }
-  [[nodiscard]] std::size_t room_bytes(std::size_t mixer) const { return empty() ? 0 : rooms[mixer]; }
+  [[nodiscard]] std::size_t room_bytes(std::size_t mixer, Layout layout) const {
+    return empty() ? 0 : rooms[mixer][static_cast<std::size_t>(layout)];
+  }
+  [[nodiscard]] std::span<const GatheredTensor> of(int layer) const {
+    return empty() ? std::span<const GatheredTensor>() : layers[layer];
+  }
   // Null if it is not gathered.
   [[nodiscard]] const GatheredTensor* find(Role role, int layer) const;
   // Of all shapes together.

@@ -50,12 +50,15 @@ void map_tensors(const ModelSpec& model, const Sharding& sharding, Layout held, 
         if (!kind.exists(model, layer) || (kind.scope == Scope::kModel && layer > 0)) {
           continue;
         }
+        if (sharding.gathering.find(kind.role, layer) != nullptr) {
+          end = round_up(end, kAlignment);  // for one that would adjoin it
+          continue;
+        }
         const bool is_expert = kind.scope == Scope::kExpert;
         const auto role = static_cast<std::size_t>(kind.role);
         if (plane == 0) {
-          const bool is_divided = is_expert || sharding.gathering.find(kind.role, layer) != nullptr;
           packings[role] =
-              pack_share(model, sharding, describe_tensor(model, kind.role, layer), is_divided ? Layout::kTp : held);
+              pack_share(model, sharding, describe_tensor(model, kind.role, layer), is_expert ? Layout::kTp : held);
         }
         const std::size_t offset = kind.adjoins ? end : round_up(end, kAlignment);
         map.tensors[layer][role][plane] = offset;
@@ -89,6 +92,23 @@ MemoryMap map_memory(const ModelSpec& model, const Sharding& sharding, const Cap
   map.kv = arena.reserve(map.cache.bytes());
   map.total_bytes = arena.used_bytes();
   return map;
+}
+
+std::vector<std::size_t> part_ends(const MemoryMap& memory) {
+  std::vector ends{memory.weights, memory.kv};
+  for (const CacheGroup& group : memory.cache.groups()) {
+    for (int position = 0; position <= group.layers && group.ep_room_bytes > 0; ++position) {
+      const std::size_t start = memory.kv + group.offset + (position * group.layer_bytes);
+      if (start == ends.back()) {
+        ends.pop_back();
+      } else {
+        ends.push_back(start);
+      }
+      ends.push_back(start + group.ep_room_bytes);
+    }
+  }
+  ends.push_back(memory.total_bytes);
+  return ends;
 }
 
 }  // namespace moebius

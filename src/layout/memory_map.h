@@ -19,8 +19,6 @@ struct Reserved {
   std::size_t plan_bytes = 0;       // for the runtime to upload a rank's part of a plan into
 };
 
-using PlaneOffsets = std::array<std::size_t, kPlanes>;
-
 // Offsets are in bytes. An array that the deployment has no use for is empty.
 struct MemoryMap {
   std::size_t plan = 0;
@@ -44,7 +42,7 @@ struct MemoryMap {
   std::size_t last_tokens = 0;  // [slot]
   std::size_t page_tables = 0;  // see page_table_index
 
-  std::size_t weights = 0;           // all weights but gathered copies lie in [weights, kv)
+  std::size_t weights = 0;           // all weights but gathered ones lie in [weights, kv)
   std::size_t rope_frequencies = 0;  // see rope_offset
   std::size_t kv_scales = 0;  // those that the checkpoint gives an FP8 cache: [layer][KV head][K, V] in BF16, or zeros
   std::vector<std::array<PlaneOffsets, kRoles>> tensors;  // see tensor_offsets
@@ -53,6 +51,14 @@ struct MemoryMap {
   CacheMap cache;  // which lies in [kv, total_bytes)
 
   std::size_t total_bytes = 0;
+
+  // In TP, if the deployment switches.
+  [[nodiscard]] std::size_t weight_bytes() const { return kv - weights + cache.room_bytes(Layout::kTp); }
+  [[nodiscard]] std::size_t kv_bytes() const { return total_bytes - weights - weight_bytes(); }
+  // What EP's weights take of that.
+  [[nodiscard]] std::size_t gathered_bytes() const {
+    return cache.room_bytes(Layout::kEp) - cache.room_bytes(Layout::kTp);
+  }
 };
 
 // Whose share of the weights that never move a rank holds. EP needs all of them, and a TP shard is then a view.
@@ -61,13 +67,17 @@ inline Layout held_layout(const Capacity& capacity) { return capacity.runs(Layou
 MemoryMap map_memory(const ModelSpec& model, const Sharding& sharding, const Capacity& capacity,
                      const Reserved& reserved);
 
+// Where the parts of the arena end that are released separately. The odd ones hold the weights, wherever a layout has
+// them, and so also those of TP's pages that lie in EP's rooms. The even ones hold the buffers and the other pages.
+std::vector<std::size_t> part_ends(const MemoryMap& memory);
+
 // The page tables are one array, [layout][slot][pages_per_slot(layout)].
 inline int page_table_index(const Capacity& capacity, Layout layout, int slot, int index) {
   const int first = layout == Layout::kEp ? capacity.slots * capacity.pages_per_slot(Layout::kTp) : 0;
   return first + (slot * capacity.pages_per_slot(layout)) + index;
 }
 
-// Of a tensor that the model has, or, for experts, of the first.
+// Of a tensor that the model has and does not gather, or, for experts, of the first.
 inline const PlaneOffsets& tensor_offsets(const MemoryMap& memory, Role role, int layer = 0) {
   return memory.tensors[layer][static_cast<std::size_t>(role)];
 }
@@ -81,10 +91,10 @@ inline std::size_t kv_layer_offset(const MemoryMap& memory, int layer, Layout la
   return memory.kv + memory.cache.offset_of(layer, layout);
 }
 
-inline PlaneOffsets gathered_offsets(const MemoryMap& memory, const GatheredTensor& tensor, int layer) {
-  PlaneOffsets offsets = tensor.offsets;
+inline PlaneOffsets gathered_offsets(const MemoryMap& memory, const GatheredTensor& tensor, int layer, Layout layout) {
+  PlaneOffsets offsets = tensor.offsets[static_cast<std::size_t>(layout)];
   for (std::size_t& offset : offsets) {
-    offset += memory.kv + memory.cache.room_offset(layer);
+    offset += memory.kv + memory.cache.position_of(layer, layout);
   }
   return offsets;
 }

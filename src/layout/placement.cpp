@@ -1,26 +1,17 @@
 #include "layout/placement.h"
 
 namespace moebius {
-namespace {
-
-Placement place_share(const Deployment& deployment, const Tensor& tensor, int rank, Layout held,
-                      const PlaneOffsets& offsets) {
-  const auto& [model, sharding, capacity, memory] = deployment;
-  return {.share = share_of(model, sharding, tensor, rank, held),
-          .offsets = offsets,
-          .stride = padded_share_of(model, sharding, tensor, rank, held).columns.count,
-          .packing = pack_share(model, sharding, tensor, held)};
-}
-
-}  // namespace
 
 Placement place_tensor(const Deployment& deployment, const Tensor& tensor, int rank, Layout layout) {
   const auto& [model, sharding, capacity, memory] = deployment;
   const bool is_expert = tensor_kind(tensor.role).scope == Scope::kExpert;
-  const Layout kept =
-      sharding.gathering.find(tensor.role, tensor.layer) != nullptr ? Layout::kTp : held_layout(capacity);
-  Placement placement = place_share(deployment, tensor, rank, is_expert ? layout : kept,
-                                    tensor_offsets(memory, tensor.role, tensor.layer));
+  const GatheredTensor* gathered = sharding.gathering.find(tensor.role, tensor.layer);
+  const Layout held = is_expert || gathered != nullptr ? layout : held_layout(capacity);
+  Placement placement{.share = share_of(model, sharding, tensor, rank, held),
+                      .offsets = gathered != nullptr ? gathered_offsets(memory, *gathered, tensor.layer, layout)
+                                                     : tensor_offsets(memory, tensor.role, tensor.layer),
+                      .stride = padded_share_of(model, sharding, tensor, rank, held).columns.count,
+                      .packing = pack_share(model, sharding, tensor, held)};
   if (is_expert) {
     // An expert's block (j, s) is slice s of local expert j under EP, and this rank's slice of expert j * ranks + s
     // under TP. So the bytes are the same in number and place, and a switch only trades blocks between ranks.
@@ -31,14 +22,6 @@ Placement place_tensor(const Deployment& deployment, const Tensor& tensor, int r
     }
   }
   return placement;
-}
-
-Placement place_for_steps(const Deployment& deployment, const Tensor& tensor, int rank, Layout layout) {
-  const GatheredTensor* gathered = deployment.sharding.gathering.find(tensor.role, tensor.layer);
-  return gathered != nullptr && layout == Layout::kEp
-             ? place_share(deployment, tensor, rank, layout,
-                           gathered_offsets(deployment.memory, *gathered, tensor.layer))
-             : place_tensor(deployment, tensor, rank, layout);
 }
 
 }  // namespace moebius

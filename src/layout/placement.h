@@ -18,10 +18,8 @@ struct Placement {
   [[nodiscard]] Packed packed(std::byte* arena) const { return packing.at(arena, offsets); }
 };
 
-// Where the tensor is loaded to. `layout` is that of its layer, and matters only for experts. Of a gathered tensor a
-// rank holds TP's share, and of any other enough for every layout that the deployment runs.
+// `layout` is that of the tensor's layer. Only experts and gathered tensors move in a switch: of the other weights, a
+// rank holds enough for every layout that the deployment runs.
 Placement place_tensor(const Deployment& deployment, const Tensor& tensor, int rank, Layout layout);
-// Where a step reads it, which is the same place except for a gathered tensor in EP.
-Placement place_for_steps(const Deployment& deployment, const Tensor& tensor, int rank, Layout layout);
 
 }  // namespace moebius

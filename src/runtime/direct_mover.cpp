@@ -1,5 +1,6 @@
 // Experts trade blocks in place, and KV and gathered weights are written straight into peers' caches.
 #include <algorithm>
+#include <array>
 
 #include "base/error.h"
 #include "layout/kv_moves.h"
@@ -18,8 +19,11 @@ class DirectMover final : public Mover {
         gathering_(context.deployment.sharding.gathering),
         most_copies_(max_kv_sends(memory_.cache, ranks_) + gathering_.most_blocks()),
         copies_(backend, most_copies_) {
-    for (const GatherShape& shape : gathering_.shapes) {
-      gathers_.push_back(list([&](const auto& send) { shape.for_each_send(context_.rank, send); }));
+    for (const Layout to : kLayouts) {
+      for (const GatherShape& shape : gathering_.shapes) {
+        gathers_[static_cast<std::size_t>(to)].push_back(
+            list([&](const auto& send) { shape.for_each_send(to, context_.rank, send); }));
+      }
     }
     gather_copies_ = count_;
   }
@@ -42,17 +46,17 @@ class DirectMover final : public Mover {
     context_.device.exchange().transpose_blocks(blocks, array.groups, array.block_bytes);
   }
 
+  void move_gathered(int shape, Layout to, const std::byte* sources, std::byte* targets) override {
+    const Range copies = gathers_[static_cast<std::size_t>(to)][shape];
+    context_.device.exchange().copy_blocks(sources, targets, gathering_.shapes[shape].block_bytes,
+                                           context_.at<BlockCopy>(memory_.plan) + copies.first, copies.count);
+  }
+
   void move_kv(int group, const std::byte* sources, std::byte* targets) override {
     Exchange& exchange = context_.device.exchange();
     exchange.copy_blocks(sources, targets, memory_.cache.groups()[group].block_bytes,
                          context_.at<BlockCopy>(memory_.plan) + lists_[group].first, lists_[group].count);
     exchange.barrier();
-  }
-
-  void gather(int shape, const std::byte* share, std::byte* whole) override {
-    context_.device.exchange().copy_blocks(share, whole, gathering_.shapes[shape].block_bytes,
-                                           context_.at<BlockCopy>(memory_.plan) + gathers_[shape].first,
-                                           gathers_[shape].count);
   }
 
  private:
@@ -75,8 +79,8 @@ class DirectMover final : public Mover {
   HostArray<BlockCopy> copies_;  // those of gathered weights, which never change, then those of KV
   std::size_t gather_copies_ = 0;
   std::size_t count_ = 0;
-  std::vector<Range> gathers_;  // of copies, for each shape
-  std::vector<Range> lists_;    // of copies, for each cache group
+  std::array<std::vector<Range>, kLayouts.size()> gathers_;  // of copies, for each shape
+  std::vector<Range> lists_;                                 // of copies, for each cache group
 };
 
 }  // namespace

@@ -23,11 +23,10 @@ class Mover {
 
   // Ranks must synchronise before the experts are used.
   virtual void move_experts(std::byte* blocks, const ExpertArray& array) = 0;
-  // Afterwards `sources` may be the next layer's `targets`.
+  // One of Gathering::shapes. Ranks must synchronise before `targets` are used, or `sources` are overwritten.
+  virtual void move_gathered(int shape, Layout to, const std::byte* sources, std::byte* targets) = 0;
+  // Afterwards the position that holds `sources` may be the next layer's target, and all of this layer has arrived.
   virtual void move_kv(int group, const std::byte* sources, std::byte* targets) = 0;
-  // Of one of Gathering::shapes. No rank may still read what `whole` replaces, and they must synchronise before its
-  // use.
-  virtual void gather(int shape, const std::byte* share, std::byte* whole) = 0;
 };
 
 // Only while no rank has work queued.

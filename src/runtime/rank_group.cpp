@@ -100,7 +100,6 @@ void RankGroup::launch(std::shared_ptr<const StepPlan> plan) {
   check(plan->tp_layers == state.tp_layers, "a step is planned for the layout that the ranks are in");
   state.announce(RankCall::kLaunch, plan->tp_layers, plan->pages, plan->segments, plan->tokens, plan->logits_rows,
                  plan->processor_words, plan->snapshots);
-  state.gather_if_stale();
 
   const auto slot = static_cast<int>(state.launched % kMaxStepsInFlight);
   auto& [step, ticket] = state.in_flight[slot];
@@ -178,7 +177,6 @@ void RankGroup::launch_move(SwitchPlan plan) {
         "a switch goes from the present boundary to another within the model");
   state.announce(RankCall::kLaunchMove, plan.from_tp_layers, plan.to_tp_layers, plan.pages, plan.moves,
                  plan.state_moves);
-  state.gather_if_stale();
 
   State::Move& move = state.moves[state.moves_launched++ % kMaxMovesInFlight];
   move.plan = std::move(plan);

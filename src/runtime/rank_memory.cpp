@@ -14,6 +14,31 @@
 #include "runtime/startup.h"
 
 namespace moebius {
+namespace {
+
+// See part_ends.
+std::vector<int> parts_of(const MemoryMap& memory, bool of_weights) {
+  std::vector<int> parts;
+  const auto count = static_cast<int>(part_ends(memory).size());
+  for (int part = of_weights ? 1 : 0; part < count; part += 2) {
+    parts.push_back(part);
+  }
+  return parts;
+}
+
+// Calls visit(offset in the arena, offset in a copy without gaps, bytes). Returns the size of that copy.
+template <typename Visit>
+std::size_t for_each_part_of_weights(const MemoryMap& memory, const Visit& visit) {
+  const std::vector<std::size_t> ends = part_ends(memory);
+  std::size_t packed = 0;
+  for (const int part : parts_of(memory, true)) {
+    visit(ends[part - 1], packed, ends[part] - ends[part - 1]);
+    packed += ends[part] - ends[part - 1];
+  }
+  return packed;
+}
+
+}  // namespace
 
 Layout RankGroup::State::settled_layout() const {
   check(launched == collected && moves_launched == moves_collected &&
@@ -39,27 +64,25 @@ void RankGroup::State::load(const std::function<const Checkpoint&()>& open, cons
   } catch (const Error& error) {
     throw WeightsRefused(error.what());
   }
-  gathered_is_stale = true;
   all_or_none(network, [&] {
     load_weights(*checkpoint, deployment, settled_layout(), *backend, progress);
     scales->upload(*backend);
   });
 }
 
-// It waits for the next step or move, since an update may come in many buckets, and while the cache is released.
-void RankGroup::State::gather_if_stale() {
-  const Range in_ep{tp_layers, deployment.model.layers - tp_layers};
-  if (std::exchange(gathered_is_stale, false) && in_ep.count > 0 && !deployment.sharding.gathering.empty()) {
-    threads.post([this, in_ep](int rank) { moves[0].switchers[rank - local.first].gather_again(in_ep); });
-  }
+void RankGroup::State::release_parts(bool of_weights) {
+  all_or_none(network, [&] {
+    for (const int part : parts_of(deployment.memory, of_weights)) {
+      backend->release_part(part);
+    }
+  });
 }
 
-void RankGroup::State::restore_parts(std::initializer_list<int> parts) {
-  gathered_is_stale = true;
+void RankGroup::State::restore_parts(bool of_weights) {
   std::vector<int> restored;
   try {
     all_or_none(network, [&] {
-      for (const int part : parts) {
+      for (const int part : parts_of(deployment.memory, of_weights)) {
         backend->restore_part(part);
         restored.push_back(part);
       }
@@ -110,7 +133,7 @@ void RankGroup::release_weights(bool keep_on_host) {
   state.announce(RankCall::kReleaseWeights, keep_on_host);
   if (keep_on_host) {
     const MemoryMap& memory = deployment().memory;
-    const std::size_t bytes = memory.kv - memory.weights;
+    const std::size_t bytes = for_each_part_of_weights(memory, [](auto... /*places*/) {});
     decltype(state.kept_weights) kept(state.local.count);
     all_or_none(state.network, [&] {
       for (auto& copy : kept) {
@@ -121,19 +144,21 @@ void RankGroup::release_weights(bool keep_on_host) {
       }
       state.threads.run([&](int rank) {
         Device& device = state.backend->device(rank);
-        device.download(kept[rank - state.local.first].get(), state.context(rank).at(memory.weights), bytes);
+        for_each_part_of_weights(memory, [&](std::size_t offset, std::size_t packed, std::size_t length) {
+          device.download(&kept[rank - state.local.first][packed], state.context(rank).at(offset), length);
+        });
         device.wait();
       });
     });
     state.kept_weights = std::move(kept);
   }
-  all_or_none(state.network, [&] { state.backend->release_part(kWeightsPart); });
+  state.release_parts(true);
 }
 
 void RankGroup::restore_weights() {
   State& state = *state_;
   state.announce(RankCall::kRestoreWeights);
-  state.restore_parts({kWeightsPart});
+  state.restore_parts(true);
   all_or_none(state.network, [&, &memory = deployment().memory] {
     if (state.kept_weights.empty()) {
       upload_rope_frequencies(*state.backend, deployment());
@@ -141,8 +166,9 @@ void RankGroup::restore_weights() {
     }
     state.threads.run([&](int rank) {
       Device& device = state.backend->device(rank);
-      device.upload(state.context(rank).at(memory.weights), state.kept_weights[rank - state.local.first].get(),
-                    memory.kv - memory.weights);
+      for_each_part_of_weights(memory, [&](std::size_t offset, std::size_t packed, std::size_t length) {
+        device.upload(state.context(rank).at(offset), &state.kept_weights[rank - state.local.first][packed], length);
+      });
       device.wait();
     });
     state.kept_weights.clear();
@@ -154,16 +180,13 @@ void RankGroup::release_kv() {
   State& state = *state_;
   std::ignore = state.settled_layout();
   state.announce(RankCall::kReleaseKv);
-  all_or_none(state.network, [&] {
-    state.backend->release_part(kKvPart);
-    state.backend->release_part(kBuffersPart);
-  });
+  state.release_parts(false);
   state.expert_counter = 0;
 }
 
 void RankGroup::restore_kv() {
   state_->announce(RankCall::kRestoreKv);
-  state_->restore_parts({kKvPart, kBuffersPart});
+  state_->restore_parts(false);
 }
 
 }  // namespace moebius

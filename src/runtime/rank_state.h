@@ -60,8 +60,8 @@ struct RankGroup::State {
   // In rank_memory.cpp.
   [[nodiscard]] Layout settled_layout() const;
   void load(const std::function<const Checkpoint&()>& open, const Progress& progress);
-  void gather_if_stale();
-  void restore_parts(std::initializer_list<int> parts);
+  void release_parts(bool of_weights);
+  void restore_parts(bool of_weights);
 
   // In rank_processes.cpp. Both leave the leader with the whole, of which each process has its own part.
   void join_results(const StepPlan& plan, StepResult& result);
@@ -84,7 +84,6 @@ struct RankGroup::State {
   std::uint64_t moves_launched = 0;
   std::uint64_t moves_collected = 0;
 
-  bool gathered_is_stale = true;  // the shares have changed, or the cache has been blanked, since the last step or move
   std::vector<std::unique_ptr<std::byte[]>> kept_weights;  // [local rank]  NOLINT(*-avoid-c-arrays)
 
   RankThreads threads;

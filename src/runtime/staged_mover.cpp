@@ -121,9 +121,11 @@ class StagedMover final : public Mover {
         }
       });
     }
-    for (const GatherShape& shape : context.deployment.sharding.gathering.shapes) {
-      gathers_.push_back(
-          plan_route(shape.block_bytes, [&](int from, const auto& send) { shape.for_each_send(from, send); }));
+    for (const Layout to : kLayouts) {
+      for (const GatherShape& shape : context.deployment.sharding.gathering.shapes) {
+        gathers_[static_cast<std::size_t>(to)].push_back(
+            plan_route(shape.block_bytes, [&](int from, const auto& send) { shape.for_each_send(to, from, send); }));
+      }
     }
     weight_copies_ = count_;
   }
@@ -150,11 +152,13 @@ class StagedMover final : public Mover {
     follow(experts_.at({array.block_bytes, array.groups}), blocks, blocks);
   }
 
+  void move_gathered(int shape, Layout to, const std::byte* sources, std::byte* targets) override {
+    follow(gathers_[static_cast<std::size_t>(to)][shape], sources, targets);
+  }
+
   void move_kv(int group, const std::byte* sources, std::byte* targets) override {
     follow(kv_[group], sources, targets);
   }
-
-  void gather(int shape, const std::byte* share, std::byte* whole) override { follow(gathers_[shape], share, whole); }
 
  private:
   // for_each_send(from, send) calls send(source block, target rank, target block) for each block of rank `from`.
@@ -332,8 +336,8 @@ class StagedMover final : public Mover {
   int weight_copies_ = 0;
   int count_ = 0;
   std::map<ArrayShape, Route> experts_;
-  std::vector<Route> gathers_;  // for each shape
-  std::vector<Route> kv_;       // for each cache group
+  std::array<std::vector<Route>, kLayouts.size()> gathers_;  // for each shape
+  std::vector<Route> kv_;                                    // for each cache group
   unsigned turn_ = 0;
 };
 

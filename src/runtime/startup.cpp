@@ -3,7 +3,6 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
-#include <array>
 #include <vector>
 
 #include "layout/kv_moves.h"
@@ -32,11 +31,10 @@ void log_deployment(const Deployment& deployment, const DeploymentOptions& optio
   const Capacity& capacity = deployment.capacity;
   spdlog::info("The weights are {}", describe_formats(deployment.model));
   spdlog::info("Each rank has {:.2f} GiB of weights, {:.2f} GiB of KV cache and {:.2f} GiB of buffers",
-               to_gib(memory.kv - memory.weights), to_gib(memory.total_bytes - memory.kv), to_gib(memory.weights));
-  if (memory.cache.room_bytes() > 0) {
-    spdlog::info(
-        "KV is short, so a rank keeps only TP's share of the weights; EP gathers {:.2f} GiB of them into the cache",
-        to_gib(memory.cache.room_bytes()));
+               to_gib(memory.weight_bytes()), to_gib(memory.kv_bytes()), to_gib(memory.weights));
+  if (memory.gathered_bytes() > 0) {
+    spdlog::info("In TP a rank keeps only its share of the weights; EP gathers {:.2f} GiB more into the cache",
+                 to_gib(memory.gathered_bytes()));
   }
   if (capacity.runs(Layout::kTp)) {
     spdlog::info("TP holds {} tokens of KV, and runs up to {} tokens a step", capacity.tp_pages * kPageTokens,
@@ -98,9 +96,7 @@ Deployment start_backend(Backend& backend, const ModelSpec& model, const Deploym
   }
   Deployment deployment = fit_to_memory(backend, model, options);
   log_deployment(deployment, options);
-  const MemoryMap& memory = deployment.memory;
-  backend.start(dimensions_of(model, deployment.sharding, deployment.capacity),
-                std::array{memory.weights, memory.kv, memory.total_bytes});
+  backend.start(dimensions_of(model, deployment.sharding, deployment.capacity), part_ends(deployment.memory));
   upload_rope_frequencies(backend, deployment);
   return deployment;
 }

@@ -1,16 +1,11 @@
 // The first half of starting up: deciding what the back end can hold, saying so, and giving it its arenas.
 #pragma once
 
-#include <cstdint>
-
 #include "device/backend.h"
 #include "layout/deployment.h"
 #include "model/spec.h"
 
 namespace moebius {
-
-// Of an arena, in order; see Backend::start.
-enum ArenaPart : std::uint8_t { kBuffersPart, kWeightsPart, kKvPart };
 
 // Ranks with links cannot switch directly.
 Transfer transfer_for(const MemoryLimits& limits, const DeploymentOptions& options);

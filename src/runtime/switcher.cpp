@@ -16,7 +16,7 @@ Switcher::Switcher(const RankContext& context, Backend& backend, Transfer transf
                  : make_staged_mover(context, backend, transfer == Transfer::kDoubleBuffered)) {}
 
 void Switcher::prepare() {
-  for (std::unique_ptr<Event>* event : {&started_, &experts_moved_, &kv_moved_, &done_}) {
+  for (std::unique_ptr<Event>* event : {&started_, &experts_moved_, &done_}) {
     *event = context_.device.make_event();
   }
 }
@@ -44,52 +44,49 @@ void Switcher::launch(const SwitchPlan& plan) {
   exchange.barrier();
   experts_moved_->record();
 
-  // Each layer moves into its group's spare slot, and its own becomes the spare.
+  // Each layer moves into its group's spare position, and its own becomes the spare.
+  std::size_t all_kv_bytes = 0;
   for (int i = 0; i < layers.count; ++i) {
     const int layer = to == Layout::kTp ? layers.first + i : layers.end() - 1 - i;
     const int index = memory.cache.group_of(layer);
+    move_gathered(layer, to);
     if (const CacheGroup& group = memory.cache.groups()[index]; !moves_of(plan, group).empty()) {
       cost_.kv_bytes += group.block_bytes * kv_blocks[index];
+      all_kv_bytes += group.block_bytes * group.heads * moves_of(plan, group).size();
       mover_->move_kv(index, context_.at(kv_layer_offset(memory, layer, other(to))),
                       context_.at(kv_layer_offset(memory, layer, to)));
+    } else if (group.ep_room_bytes > 0) {
+      exchange.barrier();
     }
   }
-  kv_moved_->record();
-
-  // Last, since it overwrites TP's pages. Going to TP, the copies are just left behind.
-  if (to == Layout::kEp && !sharding.gathering.empty()) {
-    cost_.weight_bytes += sharding.gathering.bytes_sent(context_.rank, layers);
-    gather(layers);
-  }
   done_->record();
+
+  gathered_share_ = 0.0;
+  if (const std::size_t bytes = to == Layout::kEp ? sharding.gathering.bytes_sent(0, layers) : 0; bytes > 0) {
+    cost_.weight_bytes += sharding.gathering.bytes_sent(context_.rank, layers);
+    gathered_share_ = static_cast<double>(bytes) / static_cast<double>(bytes + (all_kv_bytes / sharding.ranks));
+  }
 }
 
-void Switcher::gather_again(Range layers) {
-  mover_->prepare({});
-  context_.device.exchange().barrier();
-  gather(layers);
-}
-
-void Switcher::gather(Range layers) {
+void Switcher::move_gathered(int layer, Layout to) {
   const auto& [model, sharding, capacity, memory] = context_.deployment;
-  for (int layer = layers.first; layer < layers.end(); ++layer) {
-    for (const GatheredTensor& tensor : sharding.gathering.layers[layer]) {
-      const PlaneOffsets wholes = gathered_offsets(memory, tensor, layer);
-      for (int plane = 0; plane < kPlanes; ++plane) {
-        if (tensor.shapes[plane] != GatheredTensor::kNoPlane) {
-          mover_->gather(tensor.shapes[plane], context_.at(tensor_offsets(memory, tensor.role, layer)[plane]),
-                         context_.at(wholes[plane]));
-        }
+  for (const GatheredTensor& tensor : sharding.gathering.of(layer)) {
+    const PlaneOffsets sources = gathered_offsets(memory, tensor, layer, other(to));
+    const PlaneOffsets targets = gathered_offsets(memory, tensor, layer, to);
+    for (int plane = 0; plane < kPlanes; ++plane) {
+      if (tensor.shapes[plane] != GatheredTensor::kNoPlane) {
+        mover_->move_gathered(tensor.shapes[plane], to, context_.at(sources[plane]), context_.at(targets[plane]));
       }
     }
   }
-  context_.device.exchange().barrier();
 }
 
+// Gathered weights and KV take turns, layer by layer, so their time is divided as their bytes are.
 SwitchCost Switcher::collect() {
   done_->wait();
-  cost_.weights_seconds = experts_moved_->seconds_since(*started_) + done_->seconds_since(*kv_moved_);
-  cost_.kv_seconds = kv_moved_->seconds_since(*experts_moved_);
+  const double seconds = done_->seconds_since(*experts_moved_);
+  cost_.weights_seconds = experts_moved_->seconds_since(*started_) + (seconds * gathered_share_);
+  cost_.kv_seconds = seconds * (1 - gathered_share_);
   return cost_;
 }
 

@@ -21,20 +21,17 @@ class Switcher {
   // Waits for the move, and returns the bytes that this rank sent. Any thread.
   SwitchCost collect();
 
-  // Makes the gathered weights of these layers, which are in EP, anew. No move may be in flight.
-  void gather_again(Range layers);
-
  private:
-  void gather(Range layers);
+  void move_gathered(int layer, Layout to);
 
   RankContext context_;
   PageWriter pages_;
   std::unique_ptr<Mover> mover_;
   std::unique_ptr<Event> started_;
   std::unique_ptr<Event> experts_moved_;
-  std::unique_ptr<Event> kv_moved_;
   std::unique_ptr<Event> done_;
   SwitchCost cost_;
+  double gathered_share_ = 0.0;  // of the bytes that follow the experts; the same on every rank
 };
 
 }  // namespace moebius

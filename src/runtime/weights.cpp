@@ -15,7 +15,7 @@ Matrix view(const RankContext& context, Role role, int layer, Layout layout) {
   }
   const Tensor tensor = describe_tensor(model, role, layer);
   const bool is_expert = tensor_kind(role).scope == Scope::kExpert;
-  const Placement placement = place_for_steps(context.deployment, tensor, context.rank, layout);
+  const Placement placement = place_tensor(context.deployment, tensor, context.rank, layout);
   const Share used = padded_share_of(model, sharding, tensor, context.rank, layout);
   const Share held = is_expert ? used : placement.share;
   const int row = used.rows.first - held.rows.first;

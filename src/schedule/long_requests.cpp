@@ -22,6 +22,9 @@ const Sequence* Scheduler::long_next_in_line() const {
 }
 
 const Sequence* Scheduler::any_long() const {
+  if (capacity_.pages_per_slot() <= capacity_.ep_pages) {
+    return nullptr;
+  }
   const auto found = std::ranges::find_if(waiting_, [this](const Sequence* sequence) { return is_long(*sequence); });
   return found == waiting_.end() ? first_long_running() : *found;
 }

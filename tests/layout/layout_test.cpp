@@ -292,9 +292,11 @@ TEST(Deployment, GathersWeightsOnlyWhereKvIsShort) {
   EXPECT_TRUE(fit({.switching = false}, 8, 16).sharding.gathering.empty());
   EXPECT_FALSE(fit({.max_model_len = 1025, .kv_cache_tokens = 1000}, 2).sharding.gathering.empty());
   const Deployment tight = fit({}, 8, 16);
-  EXPECT_EQ(tight.memory.cache.room_bytes(), std::size_t{48} * 2 * 2048 * 128 * (32 + 4 + 4 + 32));
-  EXPECT_EQ(layer_bytes(tight, 0), layer_bytes(fit({.switching = false}, 8), 0));
-  EXPECT_GT(tight.capacity.tp_pages, 1.2 * fit({.gathers = false}, 8, 16).capacity.tp_pages);
+  const Deployment plain = fit({.gathers = false}, 8, 16);
+  EXPECT_EQ(tight.memory.gathered_bytes(), std::size_t{48} * 2 * 2048 * 128 * (28 + 3 + 3 + 28));
+  EXPECT_NEAR(tight.memory.weight_bytes(), fit({.switching = false}, 8).memory.weight_bytes(), 48 * 1024);
+  EXPECT_GT(tight.capacity.tp_pages, 1.2 * plain.capacity.tp_pages);
+  EXPECT_GT(tight.capacity.ep_pages, 0.98 * plain.capacity.ep_pages);
   EXPECT_LE(tight.memory.total_bytes, 16 * kGib);
 }
 

@@ -194,6 +194,9 @@ class RuntimeQuantized : public BackendTest {
         rig.switch_to(here == 0 ? std::max(there - step - 1, 0) : std::min(step + 1, here));
       }));
       EXPECT_TRUE(all_bytes(rig) == loaded);
+      if (run.gathers) {
+        expect_weights(rig, here, whole);
+      }
     }
     Rig rig(make_backend({.ranks = 1}), {.model = model});
     for (const Transcript& sampled : transcripts) {
@@ -222,7 +225,9 @@ TEST_P(RuntimeQuantized, AWidthThatNeedsPaddingSwitchesInStages) {
 }
 
 TEST_P(RuntimeQuantized, EveryPlaneIsGathered) {
-  check(quantized_model(2, 72), {{2, Transfer::kStaged, Layout::kTp, true}, {8, Transfer::kDirect, Layout::kTp, true}});
+  check(quantized_model(2, 72), {{2, Transfer::kStaged, Layout::kTp, true},
+                                 {8, Transfer::kDirect, Layout::kTp, true},
+                                 {8, Transfer::kStaged, Layout::kEp, true}});
 }
 
 TEST_P(RuntimeQuantized, Width768OverEightRanks) {

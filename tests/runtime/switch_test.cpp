@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <random>
 #include <ranges>
@@ -44,7 +45,8 @@ void for_each_live_block(const Rig& rig, int tp_layers, int rank, Visit visit) {
       for (int head = 0; head < heads.count && (tp || page.owner == rank); ++head) {
         std::uint64_t value = mix_seed(mix_seed(layer, page.tp_page), heads.first + head);
         std::ranges::generate(block, [&] { return value++; });
-        visit(group.offset + ((tp ? before : before + 1) * group.layer_bytes) + (tp ? 0 : group.room_bytes) +
+        visit(group.offset + ((tp ? before : before + 1) * group.layer_bytes) +
+                  (tp ? group.tp_room_bytes : group.ep_room_bytes) +
                   ((((tp ? page.tp_page : page.ep_page) * heads.count) + head) * group.block_bytes),
               std::as_bytes(std::span(block)));
       }
@@ -55,7 +57,14 @@ void for_each_live_block(const Rig& rig, int tp_layers, int rank, Visit visit) {
 void fill_cache(Rig& rig, int tp_layers) {
   const MemoryMap& memory = rig.deployment().memory;
   for (int rank = 0; rank < rig.deployment().capacity.ranks; ++rank) {
-    Bytes cache(memory.total_bytes - memory.kv, std::byte{0xFF});
+    Bytes cache = rig.read(rank, memory.kv, memory.total_bytes - memory.kv);
+    Bytes poisoned(cache.size(), std::byte{0xFF});
+    for (int layer = 0; layer < rig.deployment().model.layers; ++layer) {
+      const Layout layout = layer < tp_layers ? Layout::kTp : Layout::kEp;
+      const std::size_t room = memory.cache.position_of(layer, layout);
+      std::copy_n(&cache[room], memory.cache.offset_of(layer, layout) - room, &poisoned[room]);
+    }
+    cache = std::move(poisoned);
     for_each_live_block(rig, tp_layers, rank,
                         [&](std::size_t offset, auto block) { std::ranges::copy(block, &cache[offset]); });
     rig.write(rank, memory.kv, cache);
@@ -74,17 +83,18 @@ int count_wrong_blocks(Rig& rig, int tp_layers) {
   return wrong;
 }
 
-// What each rank computes with in these layers, of the matrices that are not experts'.
-std::vector<Bytes> read_matrices_in_ep(Rig& rig, int tp_layers) {
+// The rows that each rank holds at this boundary, of the BF16 matrices that are not experts'.
+std::vector<Bytes> read_matrices(Rig& rig, int tp_layers, Layout layout) {
   std::vector<Bytes> matrices;
   for (const Tensor& tensor : list_tensors(rig.deployment().model)) {
     const TensorKind& kind = tensor_kind(tensor.role);
-    if (tensor.layer < tp_layers || !kind.is_linear() || kind.scope == Scope::kExpert) {
+    if ((tensor.layer < tp_layers) != (layout == Layout::kTp) || !kind.is_linear() || kind.scope == Scope::kExpert) {
       continue;
     }
     for (int rank = 0; rank < rig.deployment().capacity.ranks; ++rank) {
-      const Placement placement = place_for_steps(rig.deployment(), tensor, rank, Layout::kEp);
-      matrices.push_back(rig.read(rank, placement.offsets[0], placement.packing.bytes[0]));
+      const Placement placement = place_tensor(rig.deployment(), tensor, rank, layout);
+      matrices.push_back(
+          rig.read(rank, placement.offsets[0], sizeof(Bf16) * placement.share.rows.count * placement.stride));
     }
   }
   return matrices;
@@ -166,6 +176,7 @@ TEST_P(RuntimeSwitch, GatheredWeightsAndTheCacheAroundThemKeepEveryByteAtEveryBo
   with_mlps.dense_width = 1000;
   for (int turn = 0; const ModelSpec& model : {with_mlps, delta_model(), sparse_model(), window_model()}) {
     Rig whole(make_backend({.ranks = 4}), {.model = model});
+    Rig shares(make_backend({.ranks = 4}), {.model = model, .gathers = true});
     for (const Transfer transfer :
          {Transfer::kDirect, ++turn % 2 == 0 ? Transfer::kStaged : Transfer::kDoubleBuffered}) {
       Rig rig(make_backend({.ranks = 4}), {.model = model,
@@ -182,32 +193,54 @@ TEST_P(RuntimeSwitch, GatheredWeightsAndTheCacheAroundThemKeepEveryByteAtEveryBo
         SCOPED_TRACE(testing::Message() << "model " << turn << " at " << boundary);
         rig.switch_to(boundary);
         EXPECT_EQ(count_wrong_blocks(rig, boundary), 0);
-        EXPECT_TRUE(read_matrices_in_ep(rig, boundary) == read_matrices_in_ep(whole, boundary));
+        EXPECT_TRUE(read_matrices(rig, boundary, Layout::kEp) == read_matrices(whole, boundary, Layout::kEp));
+        EXPECT_TRUE(read_matrices(rig, boundary, Layout::kTp) == read_matrices(shares, boundary, Layout::kTp));
       }
       EXPECT_TRUE(read_weights(rig) == loaded);
     }
   }
 }
 
-TEST_P(RuntimeSwitch, WeightsAreGatheredAtTheStartAndAfterSleepInEp) {
+TEST_P(RuntimeSwitch, GatheringChangesNoLogprobWithGraphsOrWithNoKvToMove) {
   const auto sample = [](bool gathers) {
-    Rig rig(make_backend({.ranks = 8}), {.layout = Layout::kEp, .graphs = !on_cpu(), .gathers = gathers});
-    rig.group().release_kv();
-    rig.group().restore_kv();
-    return rig.generate(4).logprobs;
+    Rig rig(make_backend({.ranks = 4}), {.layout = Layout::kEp, .graphs = true, .gathers = gathers});
+    rig.probes().before_exchange = [](int rank) {
+      std::this_thread::sleep_for(std::chrono::microseconds(rank == 1 ? 100 : 0));
+    };
+    rig.group().run_switch({.from_tp_layers = 0, .to_tp_layers = 3});
+    rig.group().run_switch({.from_tp_layers = 3, .to_tp_layers = 0});
+    constexpr std::array kBoundaries{0, 3, 1, 0, 0};
+    return rig.generate(kBoundaries.size(), [&](int step) { rig.switch_to(kBoundaries[step]); }).logprobs;
   };
   EXPECT_EQ(sample(true), sample(false));
+}
 
-  Rig rig(make_backend({.ranks = 2}), {.layout = Layout::kEp, .gathers = true});
-  rig.generate(1);
-  const std::vector<Bytes> gathered = read_matrices_in_ep(rig, 0);
-  rig.group().release_weights(true);
-  rig.group().release_kv();
-  rig.group().restore_kv();
-  rig.group().restore_weights();
-  EXPECT_FALSE(read_matrices_in_ep(rig, 0) == gathered);
-  rig.switch_to(0);
-  EXPECT_TRUE(read_matrices_in_ep(rig, 0) == gathered);
+TEST_P(RuntimeSwitch, GatheredWeightsSleepWithTheOthersAndNotWithTheCache) {
+  for (const Layout layout : kLayouts) {
+    Rig rig(make_backend({.ranks = 2}), {.model = window_model(), .layout = layout, .gathers = true});
+    const int tp_layers = tp_layers_of(layout, 5);
+    const std::vector<Bytes> loaded = read_matrices(rig, tp_layers, layout);
+    const auto holds_them = [&] { return read_matrices(rig, tp_layers, layout) == loaded; };
+
+    fill_cache(rig, tp_layers);
+    rig.group().release_weights(true);
+    rig.group().restore_weights();
+    EXPECT_TRUE(holds_them());
+    EXPECT_EQ(count_wrong_blocks(rig, tp_layers), 0);
+
+    rig.group().release_kv();
+    EXPECT_TRUE(holds_them());
+    rig.group().release_weights(true);
+    rig.group().restore_kv();
+    rig.group().restore_weights();
+    EXPECT_TRUE(holds_them());
+
+    rig.group().release_weights(false);
+    rig.group().restore_weights();
+    for (const Bytes& matrix : read_matrices(rig, tp_layers, layout)) {
+      EXPECT_EQ(matrix, Bytes(matrix.size()));  // which loading counts on for its padding
+    }
+  }
 }
 
 TEST_P(RuntimeSwitch, AGatheredWeightCrossesOnceToEachRankThatLacksIt) {

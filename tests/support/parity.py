@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 import transformers
-from serving import Server, gathering_flags
+from serving import Server
 
 MODES = ("tp", "ep", "switching")
 MIN_SWITCHES_IN_A_REPLY = 3
@@ -159,9 +159,8 @@ class Judge:
     ) -> None:
         """One server runs all modes. Its steps are short, so that prompts are prefilled in chunks among decodes."""
         flags = ["--device", device, "--ranks", ranks, "--layout", "tp", "--max-num-batched-tokens", 48]
-        kv_tokens = 8192 if device == "cpu" else 65536
-        length = gathering_flags(self.model, ranks, kv_tokens) if gathers else ["--max-model-len", 512]
-        limits = [*length, "--max-num-seqs", 32, "--kv-cache-tokens", kv_tokens]
+        flags += ["--gather-weights", "on"] if gathers else []
+        limits = ["--max-model-len", 512, "--max-num-seqs", 32, "--kv-cache-tokens", 8192 if device == "cpu" else 65536]
         with start(self.model, *flags, *limits, "--switch-mode", switch_mode) as server:
             assert ("EP gathers" in server.log) == gathers
             replies = {mode: complete_in_mode(server, mode, prompts, max_tokens) for mode in MODES}

@@ -31,13 +31,6 @@ def run(*arguments: object, env: dict[str, str] | None = None) -> subprocess.Com
     )
 
 
-def gathering_flags(model: object, ranks: int, kv_tokens: int) -> list[object]:
-    """Asks for a page more than TP has with this `--kv-cache-tokens`, which makes the server gather its weights."""
-    overrides = ["--hf-overrides", '{"max_position_embeddings": 131072}']
-    planned = run("plan", model, "--ranks", ranks, "--gpu-memory", "80GB", "--kv-cache-tokens", kv_tokens, "--json")
-    return [*overrides, "--max-model-len", strict_json(planned.stdout.encode())["systems"][0]["tp_tokens"] + 16]
-
-
 def events(response: http.client.HTTPResponse) -> Iterator[Any]:
     """Yields a streamed reply's events, and fails unless it ends with [DONE]."""
     assert response.status == 200, response.read()

@@ -16,6 +16,7 @@ LaunchOptions fit_to_cases(const BenchStepOptions& options, const std::vector<La
   launch.engine.policy.high = 1;  // a threshold that is given needs no calibration
   deployment.first_layout = layouts[0];
   deployment.switching = std::ranges::count(layouts, layouts[0]) < std::ssize(layouts);
+  deployment.gathers = deployment.gathers.value_or(false);
   int most = 1;
   for (const auto* loads : {&options.decodes, &options.prefills}) {
     for (const Load& load : *loads) {

@@ -65,9 +65,10 @@ Restart report_phases(Systems& systems, const BenchSwitchOptions& options, doubl
     }
     if (!wanted.kv_cache_tokens) {
       wanted.transfer = transfer;
-      const Capacity most = fit_to_memory(*hardware, systems.model(), wanted).capacity;
+      const Deployment most = fit_to_memory(*hardware, systems.model(), wanted);
+      runtime.deployment.gathers = wanted.gathers = !most.sharding.gathering.empty();
       // Free memory wanders a little from start to start.
-      const std::int64_t tokens = most.total_pages(Layout::kEp) * kPageTokens * 99 / 100;
+      const std::int64_t tokens = most.capacity.total_pages(Layout::kEp) * kPageTokens * 99 / 100;
       runtime.deployment.kv_cache_tokens = std::min(tokens, runtime.deployment.kv_cache_tokens.value_or(tokens));
     }
     RankGroup ranks(std::move(hardware), systems.model(), runtime);

@@ -25,15 +25,16 @@ def test_qwen3_235b_on_eight_h200s(tmp_path):
         assert row["weight_bytes"] + row["kv_bytes"] + row["buffer_bytes"] == row["total_bytes"]
         assert row["total_bytes"] == pytest.approx(report["arena_bytes"], rel=1e-3)
     switching = report["switching"]
-    assert switching["gathered_bytes"] == 94 * HEAD_BYTES * (64 + 4 + 4 + 64)
-    ep_bytes = switching["ep_tokens"] * token_bytes / 8 + switching["gathered_bytes"]
-    assert switching["kv_bytes"] == ep_bytes * 95 / 94 == switching["tp_tokens"] * token_bytes / 4 * 95 / 94
+    assert switching["gathered_bytes"] == 94 * HEAD_BYTES * (56 + 3 + 3 + 56)
+    in_ep = switching["ep_tokens"] * token_bytes / 8 + switching["gathered_bytes"]
+    spare_share = HEAD_BYTES * (8 + 1 + 1 + 8)
+    assert switching["kv_bytes"] - spare_share == in_ep * 95 / 94 == switching["tp_tokens"] * token_bytes / 4 * 95 / 94
     assert switching["tp_tokens"] < report["tp"]["tp_tokens"]
     for layout in ["tp", "ep"]:
         tokens = f"{layout}_tokens"
         share = pytest.approx(switching[tokens] / report[layout][tokens])
         assert report[f"against_{layout}"] == {"tokens_share": share, "max_model_len_share": 1}
-    assert 0 < report["overhead_share"] < 0.025
+    assert 0 < report["overhead_share"] < 0.01
     assert report["switch"] == {
         "weight_bytes": expert_bytes * 7 / 8,
         "kv_bytes_per_token_to_ep": token_bytes,
@@ -49,6 +50,9 @@ def test_switching_costs_qwen3_235b_little_of_static_tps_capacity(tmp_path, memo
     assert report["against_tp"]["tokens_share"] >= share
     assert report["switching"]["max_model_len"] == report["tp"]["max_model_len"] == 262144
     assert report["switch"]["gathered_bytes_to_ep"] <= 0.35 * report["switch"]["weight_bytes"]
+    whole = plan(model, "--ranks", 8, "--gpu-memory", memory, "--gather-weights", "off")["switching"]
+    assert "gathered_bytes" not in whole
+    assert report["switching"]["ep_tokens"] >= 0.9 * whole["ep_tokens"]
 
 
 def test_an_fp8_cache_holds_nearly_twice_the_tokens(tmp_path):

@@ -111,7 +111,7 @@ def test_gathered_weights_follow_updates_sleep_and_switches(folder, device):
     flags = ["--device", device, "--kv-cache-tokens", 4096, "--layout", "ep", "--no-enable-prefix-caching"]
     with Processes(2, folder, *flags) as server:
         expected = scores()
-    with Processes(2, folder, *flags, *gathering_flags(folder, 2, 4096), "--load-format", "dummy") as server:
+    with Processes(2, folder, *flags, "--gather-weights", "on", "--load-format", "dummy") as server:
         assert "EP gathers" in server.log
         assert scores() != expected
         server.post("/update_weights_from_disk", {"model_path": str(folder)})
