@@ -62,6 +62,7 @@ void report_overhead(const Deployment& switching, const MemoryLimits& limits, De
   options.first_layout = Layout::kEp;
   options.switching = false;
   options.max_num_batched_tokens = switching.capacity.ep_step_tokens;
+  options.max_model_len = std::min(switching.capacity.max_request_tokens, switching.capacity.ep_pages * kPageTokens);
   options.kv_cache_tokens = switching.capacity.total_pages(Layout::kEp) * kPageTokens;
   if (switching.capacity.has_states()) {
     options.state_cache_size = switching.capacity.total_states(Layout::kEp);

@@ -55,6 +55,13 @@ def test_switching_costs_qwen3_235b_little_of_static_tps_capacity(tmp_path, memo
     assert report["switching"]["ep_tokens"] >= 0.9 * whole["ep_tokens"]
 
 
+def test_a_length_that_only_tp_can_hold_is_planned(tmp_path):
+    report = plan(write_config(tmp_path, **QWEN3_235B), "--ranks", 8, "--gpu-memory", "80GB", "--max-model-len", 40000)
+    assert report["switching"]["max_model_len"] == 40000 > report["switching"]["ep_tokens"] / 8
+    assert "error" in report["ep"]
+    assert report["overhead_bytes"] > 0
+
+
 def test_an_fp8_cache_holds_nearly_twice_the_tokens(tmp_path):
     flags = [write_config(tmp_path, **QWEN3_235B), "--ranks", 8, "--gpu-memory", "141GB", "--kv-cache-dtype"]
     bf16, fp8 = plan(*flags, "bf16"), plan(*flags, "fp8_e4m3")
