@@ -1,5 +1,6 @@
 #include "layout/gathering.h"
 
+#include <algorithm>
 #include <functional>
 #include <numeric>
 #include <optional>
@@ -164,6 +165,20 @@ void add_layer(const std::vector<Candidate>& taken, int mixer, Gathering& gather
 
 }  // namespace
 
+GatherShape::Turns GatherShape::sent(Layout layout, int from, int to) const {
+  const int blocks = pieces[from].lines * pieces[from].length;
+  if (layout == Layout::kTp || (to < suppliers && pieces[to] == pieces[from])) {
+    return {.end = from == to ? blocks : 0};
+  }
+  if (from >= suppliers) {
+    return {};
+  }
+  const auto loaded = std::span(pieces).first(suppliers);
+  return {.first = from - static_cast<int>(std::ranges::find(loaded, pieces[from]) - loaded.begin()),
+          .end = blocks,
+          .step = static_cast<int>(std::ranges::count(loaded, pieces[from]))};
+}
+
 const GatheredTensor* Gathering::find(Role role, int layer) const {
   const std::span<const GatheredTensor> tensors = of(layer);
   const auto found = std::ranges::find(tensors, role, &GatheredTensor::role);
@@ -178,11 +193,12 @@ std::size_t Gathering::most_blocks() const {
 std::size_t Gathering::bytes_sent(int rank, Range moved) const {
   std::vector<std::size_t> of_shape;
   for (const GatherShape& shape : shapes) {
-    int targets = 0;
+    std::size_t blocks = 0;
     for (int to = 0; to < std::ssize(shape.pieces); ++to) {
-      targets += to != rank && shape.sends(rank, to) ? 1 : 0;
+      const GatherShape::Turns turns = shape.sent(Layout::kEp, rank, to);
+      blocks += to == rank ? 0 : ceil_div(std::max(turns.end - turns.first, 0), turns.step);
     }
-    of_shape.push_back(shape.block_bytes * shape.pieces[rank].lines * shape.pieces[rank].length * targets);
+    of_shape.push_back(shape.block_bytes * blocks);
   }
   std::size_t bytes = 0;
   for (int layer = moved.first; layer < moved.end(); ++layer) {

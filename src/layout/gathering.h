@@ -2,7 +2,6 @@
 // a rank's share of them, and in EP all of them. A switch sees them as blocks of no format.
 #pragma once
 
-#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <span>
@@ -40,13 +39,15 @@ struct GatherShape {
 
   // The most that one rank sends, or receives, in both directions together.
   [[nodiscard]] std::size_t most_blocks() const { return (pieces.size() + 1) * pieces[0].lines * pieces[0].length; }
-  // Going to EP. Ranks that have the same piece each keep their own, and take turns to supply the others.
-  [[nodiscard]] bool sends(int from, int to) const {
-    const auto loaded = std::span(pieces).first(suppliers);
-    const auto first = std::ranges::find(loaded, pieces[from]) - loaded.begin();
-    const bool has_own = to < suppliers && pieces[to] == pieces[from];
-    return from < suppliers && from == (has_own ? to : first + (to % std::ranges::count(loaded, pieces[from])));
-  }
+  // Every `step`-th block of a piece from `first` on, up to `end`.
+  struct Turns {
+    int first = 0;
+    int end = 0;
+    int step = 1;
+  };
+  // Ranks that have the same piece each keep their own, and take turns to supply the others. They do so by block, so
+  // that a block has one source, and need cross to another node only once.
+  [[nodiscard]] Turns sent(Layout layout, int from, int to) const;
 
   // Calls send(source block, target rank, target block) for each block of rank `from`. Going to TP, a rank only copies
   // its own piece out of the whole.
@@ -57,8 +58,8 @@ struct GatherShape {
     const bool to_ep = layout == Layout::kEp;
     for (int step = 0; step < ranks; ++step) {
       const int to = (from + step) % ranks;
-      const int blocks = (to_ep ? sends(from, to) : to == from) ? piece.lines * piece.length : 0;
-      for (int block = 0; block < blocks; ++block) {
+      const Turns turns = sent(layout, from, to);
+      for (int block = turns.first; block < turns.end; block += turns.step) {
         const int line = block / piece.length;
         const int in_share = (line * piece.stride) + (block % piece.length);
         const int in_whole = piece.first + (line * stride) + (block % piece.length);

@@ -370,5 +370,21 @@ TEST(RuntimeSwitchTraffic, ABlockCrossesOnceToEachNodeThatNeedsIt) {
   }
 }
 
+TEST(RuntimeSwitchTraffic, SoDoesAGatheredWeight) {
+  const Topology topology{8, 4, 4};
+  LinkCounts counts;
+  Rig rig(make_counted_backend(topology, counts), {.gathers = true});
+  counts.take_across_nodes();
+  rig.switch_to(0);
+  // Each of the two nodes lacks half of a layer's 8 heads of queries and outputs, and of its 2 of keys and values.
+  const std::size_t least =
+      least_bytes_across_nodes(rig, topology, Layout::kEp) + (std::size_t{3} * 2 * (8 + 2) * 64 * 128 * sizeof(Bf16));
+  EXPECT_GE(counts.across_nodes, least);
+  EXPECT_LE(counts.across_nodes, least + 1024);
+
+  Rig whole(make_counted_backend(topology, counts), {});
+  EXPECT_TRUE(read_matrices(rig, 0, Layout::kEp) == read_matrices(whole, 0, Layout::kEp));
+}
+
 }  // namespace
 }  // namespace moebius
