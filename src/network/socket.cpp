@@ -82,8 +82,8 @@ Address parse_address(std::string_view text) {
   const bool in_brackets = host.starts_with('[') && host.ends_with(']');
   host = in_brackets ? host.substr(1, host.size() - 2) : host;
   int port = 0;
-  const char* end = digits.data() + digits.size();
-  if (std::from_chars(digits.data(), end, port).ptr != end || port < 1 || port > 65535 || host.empty() ||
+  const char* end = std::from_chars(digits.data(), digits.data() + digits.size(), port).ptr;
+  if (end != digits.data() + digits.size() || port < 1 || port > 65535 || host.empty() ||
       host.find_first_of(in_brackets ? "[]/ " : "[]/ :") != std::string_view::npos) {
     throw Error("expected a host and a port, such as node-a:20000 or [fd00::1]:20000");
   }
