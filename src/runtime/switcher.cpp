@@ -64,7 +64,8 @@ void Switcher::launch(const SwitchPlan& plan) {
   gathered_share_ = 0.0;
   if (const std::size_t bytes = to == Layout::kEp ? sharding.gathering.bytes_sent(0, layers) : 0; bytes > 0) {
     cost_.weight_bytes += sharding.gathering.bytes_sent(context_.rank, layers);
-    gathered_share_ = static_cast<double>(bytes) / static_cast<double>(bytes + (all_kv_bytes / sharding.ranks));
+    const std::size_t all_bytes = bytes * sharding.ranks;
+    gathered_share_ = static_cast<double>(all_bytes) / static_cast<double>(all_bytes + all_kv_bytes);
   }
 }
 
