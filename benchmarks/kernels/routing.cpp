@@ -21,7 +21,7 @@ void time_routing(std::string_view family, int hidden, int experts, int per_toke
   const std::int32_t* positions = rank.put(std::vector<std::int32_t>(kMaxRows));
   for (const int rows : {1, 32, 256, kMaxRows}) {
     const double time = rank.microseconds(
-        [&](int layer) { rank.ops().route(inputs, routers[layer], {.rows = rows, .positions = positions}); });
+        [&](int layer) { rank.ops().route(inputs, routers[layer], {}, {.rows = rows, .positions = positions}); });
     std::cout << std::format(R"({{"kernel":"routing","case":"{}, {} tokens","us":{:.1f}}})"
                              "\n",
                              family, rows, time);

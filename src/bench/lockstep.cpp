@@ -11,6 +11,15 @@
 namespace moebius {
 namespace {
 
+void keep_to_first_tokens(Request& request, int count) {
+  for (TokenId& token : request.prompt) {
+    token %= count;
+  }
+  for (TokenId token = 0; token < count; ++token) {
+    request.logit_bias.push_back({token, 100.0F});
+  }
+}
+
 std::vector<Request> make_requests(const Engine& engine, const Load& load, int max_tokens) {
   if (load.requests > engine.capacity().slots) {
     throw Error(
@@ -21,6 +30,9 @@ std::vector<Request> make_requests(const Engine& engine, const Load& load, int m
     Request& request = requests.emplace_back(random_request(engine.model(), i, load.prompt_tokens, max_tokens));
     request.sampling = load.sampling;
     request.sampling.seed = i;
+    if (load.distinct_tokens > 0) {
+      keep_to_first_tokens(request, std::min(load.distinct_tokens, engine.model().vocabulary));
+    }
   }
   engine.validate(requests[0]);
   return requests;

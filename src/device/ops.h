@@ -7,6 +7,12 @@
 
 namespace moebius {
 
+// What follows a router's choice. Both have Dimensions::experts entries.
+struct Slotting {
+  const std::int32_t* slots = nullptr;  // each expert's index in ExpertWeights, all distinct; null for its own number
+  std::uint32_t* tokens = nullptr;      // if given, each expert's grows by the rows that chose it
+};
+
 class Ops {
  public:
   virtual ~Ops() = default;
@@ -22,8 +28,9 @@ class Ops {
                             const Batch& batch) = 0;
 
   // The best experts_per_token experts, as Routing says, best first. Ties go to the lowest id, among groups too.
-  // Padding rows choose -1; any other row, even of NaNs, chooses distinct valid experts.
-  virtual Routed route(const Bf16* inputs, const Router& router, const Batch& batch) = 0;
+  // Padding rows choose -1; any other row, even of NaNs, chooses distinct valid experts. The result has their slots,
+  // and Router::choices the experts themselves.
+  virtual Routed route(const Bf16* inputs, const Router& router, const Slotting& slotting, const Batch& batch) = 0;
 
   // Before a dispatch of `all_rows` tokens over all ranks: turns the inputs into FP8 if experts() would.
   virtual Routed narrow_inputs(const Routed& routed, const ExpertWeights& /*weights*/, int /*all_rows*/) {

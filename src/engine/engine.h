@@ -21,6 +21,8 @@
 
 namespace moebius {
 
+struct ExpertLoad;
+
 enum class SwitchMode : std::uint8_t {
   kRolling,  // a few layers move between one step and the next
   kPaused,   // all layers move at once
@@ -61,6 +63,7 @@ struct MemoryParts {
 struct EngineOptions {
   RuntimeOptions runtime;
   bool prefix_cache = true;
+  bool balance_experts = true;  // if EP is ever run; their tokens are counted anyway
   std::string weight_version = "default";
   bool pinned = false;  // stay in the first layout until set_layout says otherwise
   PolicyOptions policy;
@@ -97,6 +100,7 @@ struct EngineStatus {
   int states_used = 0;                     // all three are 0 if the model has none
   int states_cached = 0;
   int states_total = 0;
+  std::shared_ptr<const ExpertLoad> expert_load;  // see schedule/expert_balancer.h
   bool paused = false;
   std::shared_ptr<const std::string> weight_version;
   std::uint64_t weight_updates = 0;

@@ -31,6 +31,7 @@ Engine::Loop::Loop(std::unique_ptr<Backend> backend, ModelSpec model, EngineOpti
           options_.stall_seconds.value_or(backend->uses_host_memory() ? kCpuStallSeconds : kGpuStallSeconds)),
       ranks_(std::move(backend), model_, options_.runtime),
       scheduler_(capacity(), options_.runtime.deployment.first_layout, options_.prefix_cache),
+      balancer_(model_, capacity().ranks, options_.balance_experts && capacity().runs(Layout::kEp)),
       status_{.layout = scheduler_.layout(),
               .pinned = options_.pinned || !capacity().switches(),
               .weight_version = std::make_shared<const std::string>(options_.weight_version)} {
@@ -73,6 +74,7 @@ bool Engine::Loop::stop() {
 void Engine::Loop::run() {
   try {
     start_policy();
+    start_balancing();
     publish();
     started_ = true;
     starting_.set_value();
@@ -118,7 +120,7 @@ void Engine::Loop::serve() {
       settle();  // a switch that was asked for meanwhile
       mailbox_.wait(std::nullopt);
     } else if (scheduler_.load() == 0 && in_flight_.empty() && !scheduler_.rolling() && !is_off_pin() &&
-               updates_.empty()) {
+               updates_.empty() && !balancer_.has_work()) {
       sleep_while_idle();
     }
     obey_commands();
@@ -210,6 +212,7 @@ void Engine::Loop::obey(Command& command) {
 void Engine::Loop::launch_steps() {
   while (scheduler_.steps_in_flight() < RankGroup::kMaxStepsInFlight) {
     move_before_step();
+    balance_before_step();
     std::optional<StepPlan> plan = scheduler_.plan_step();
     if (!plan && scheduler_.needs_tp()) {  // planning may have promoted a long request
       move_before_step();
@@ -236,6 +239,10 @@ bool Engine::Loop::collect_next() {
     collect_move(*move);
     return false;
   }
+  if (std::holds_alternative<BalancingInFlight>(next)) {
+    collect_balancing();
+    return false;
+  }
   collect_step(std::get<StepInFlight>(next));
   return true;
 }
@@ -249,6 +256,7 @@ void Engine::Loop::collect_step(const StepInFlight& step) {
   status_.experts_used += result.experts_used;
   deliver();
   last_step_seconds_ = result.device_seconds;
+  balancer_.observe_step(result.device_seconds);
   // While a layout is pinned the other is never tried, and nothing would keep the rule's idea of it from drifting.
   if (policy_decides() && step.layout) {
     policy_->rule().observe_step(*step.layout, {step.work, result.device_seconds});

@@ -18,6 +18,7 @@
 #include "engine/engine.h"
 #include "engine/mailbox.h"
 #include "engine/watchdog.h"
+#include "schedule/expert_balancer.h"
 #include "schedule/policy.h"
 #include "schedule/scheduler.h"
 
@@ -60,6 +61,7 @@ class Engine::Loop {
     int layers = 0;
     bool ends_switch = false;
   };
+  struct BalancingInFlight {};
   // From its first move's launch until its last has been collected.
   struct OpenSwitch {
     SwitchReport report;
@@ -113,6 +115,11 @@ class Engine::Loop {
   void launch_move(SwitchPlan plan, double plan_start_seconds);
   void collect_move(const MoveInFlight& move);
 
+  // In balancing.cpp.
+  void start_balancing();
+  void balance_before_step();
+  void collect_balancing();
+
   // In training.cpp.
   using Outcome = std::optional<std::string>;  // a refusal
   [[nodiscard]] bool runs() const { return !status_.paused && !status_.unavailable_reason && !open_update_; }
@@ -154,9 +161,10 @@ class Engine::Loop {
   RankGroup ranks_;
   Scheduler scheduler_;
   std::optional<SwitchPolicy> policy_;  // none if switching is off, or could gain nothing
+  ExpertBalancer balancer_;
   Mailbox mailbox_;
 
-  std::deque<std::variant<StepInFlight, MoveInFlight>> in_flight_;
+  std::deque<std::variant<StepInFlight, MoveInFlight, BalancingInFlight>> in_flight_;
   std::deque<OpenSwitch> switches_;  // only the last can have moves still to plan
   double last_step_seconds_ = 0.0;
   std::optional<Layout> pin_;

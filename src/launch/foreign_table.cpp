@@ -90,7 +90,7 @@ constexpr auto kForeignFlags = std::to_array<ForeignFlag>({
      "--dbo-decode-token-threshold --dbo-prefill-token-threshold --decode-context-parallel-size -dcp "
      "--prefill-context-parallel-size -pcp --attention-context-parallel-size --attn-cp-size --nsa-prefill-cp-mode",
      kOne, "", kIgnored, kOwnExchanges},
-    {"--enable-eplb --enable-deepep-moe --enable-dp-lm-head --enable-dbo --enable-two-batch-overlap "
+    {"--enable-deepep-moe --enable-dp-lm-head --enable-dbo --enable-two-batch-overlap "
      "--enable-single-batch-overlap --disable-custom-all-reduce --enable-flashinfer-allreduce-fusion "
      "--enable-aiter-allreduce-fusion --enable-symm-mem --enable-torch-symm-mem --enable-nccl-nvls "
      "--enable-mscclpp --enable-nsa-prefill-context-parallel --disable-nccl-for-dp-synchronization",

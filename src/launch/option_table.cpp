@@ -228,6 +228,8 @@ std::vector<Option> make_option_table() {
       {"--layout", kLayout, "auto starts in TP and follows the load", layout_choice()},
       {"--no-switching", kLayout, "Fix the layout for life, and spend the spare memory on KV",
        opposite_toggle(MOEBIUS_FIELD(engine.runtime.deployment.switching))},
+      {"--enable-eplb", kLayout, "Move experts among the ranks to even out their load (default: on)",
+       toggle(MOEBIUS_FIELD(engine.balance_experts))},
 
       {"--switch-mode", kSwitching, "rolling moves a few layers between steps; paused, all at once",
        choice<SwitchMode>({{"rolling", SwitchMode::kRolling}, {"paused", SwitchMode::kPaused}},

@@ -23,6 +23,23 @@ std::vector<ExpertArray> expert_arrays(const ModelSpec& model, const Sharding& s
   return arrays;
 }
 
+std::vector<SlotArray> slot_arrays(const ModelSpec& model, const Sharding& sharding, int layer) {
+  std::vector<SlotArray> arrays;
+  for (const TensorKind& kind : tensor_kinds()) {
+    const bool is_divided = kind.scope == Scope::kExpert;
+    if (!(is_divided || kind.by_slots()) || !kind.exists(model, layer)) {
+      continue;
+    }
+    const Packing packing = pack_share(model, sharding, describe_tensor(model, kind.role, layer), Layout::kTp);
+    for (int plane = 0; plane < kPlanes; ++plane) {
+      if (const std::size_t bytes = packing.bytes[plane]; bytes > 0) {
+        arrays.push_back({kind.role, plane, is_divided ? bytes : bytes / sharding.experts, is_divided});
+      }
+    }
+  }
+  return arrays;
+}
+
 std::size_t expert_bytes_sent(const ModelSpec& model, const Sharding& sharding, Range layers) {
   std::size_t bytes = 0;
   for (int layer = layers.first; layer < layers.end(); ++layer) {

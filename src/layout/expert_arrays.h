@@ -20,6 +20,17 @@ struct ExpertArray {
 // Empty for a dense layer.
 std::vector<ExpertArray> expert_arrays(const ModelSpec& model, const Sharding& sharding, int layer);
 
+// One plane of a tensor that has an entry for each slot. See layout/expert_slots.h.
+struct SlotArray {
+  Role role = Role::kGate;
+  int plane = 0;
+  std::size_t bytes = 0;   // of one slot on one rank, under TP
+  bool is_divided = true;  // or else every rank has it whole, in both layouts
+};
+
+// All that moves with an expert.
+std::vector<SlotArray> slot_arrays(const ModelSpec& model, const Sharding& sharding, int layer);
+
 // What one rank sends of these layers' experts in a switch.
 std::size_t expert_bytes_sent(const ModelSpec& model, const Sharding& sharding, Range layers);
 

@@ -36,6 +36,7 @@ void map_activations(const ModelSpec& model, const Sharding& sharding, const Cap
   map.expert_counter = arena.reserve((1 + own_logits_rows) * sizeof(TokenLogprob));
   map.chosen = map.expert_counter + sizeof(TokenLogprob);
   map.top = arena.reserve(own_logits_rows * sizeof(TopTokens));
+  map.expert_tokens = arena.reserve(sizeof(std::uint32_t) * model.layers * sharding.experts);
   map.routed_experts = arena.reserve(rows * capacity.routed_experts_per_row * sizeof(std::int32_t));
 }
 
@@ -87,6 +88,7 @@ MemoryMap map_memory(const ModelSpec& model, const Sharding& sharding, const Cap
   map.rope_frequencies = arena.reserve(map.cache.groups().size() * (kMaxHeadSize / 2) * sizeof(float));
   const std::size_t scaled_heads = capacity.kv_format == KvFormat::kFp8 ? model.paged_mixer().kv_heads : 0;
   map.kv_scales = arena.reserve(sizeof(Bf16) * model.layers * scaled_heads * 2);
+  map.expert_slots = arena.reserve(sizeof(std::int32_t) * model.layers * sharding.experts);
   map_tensors(model, sharding, held_layout(capacity), arena, map);
 
   map.kv = arena.reserve(map.cache.bytes());

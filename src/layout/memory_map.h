@@ -23,7 +23,7 @@ struct Reserved {
 struct MemoryMap {
   std::size_t plan = 0;
 
-  std::size_t residual = 0;  // [rows][hidden]
+  std::size_t residual = 0;  // [rows][hidden]; between steps, experts that swap pass through this and the next
   std::size_t normed = 0;
   std::size_t kept_residual = 0;  // a rank's own rows, past the boundary between TP and EP layers
   std::size_t kept_normed = 0;
@@ -37,6 +37,7 @@ struct MemoryMap {
   std::size_t expert_counter = 0;
   std::size_t chosen = 0;
   std::size_t top = 0;
+  std::size_t expert_tokens = 0;   // [layer][expert], as the router counts them
   std::size_t routed_experts = 0;  // see runtime/routed_experts.h
 
   std::size_t last_tokens = 0;  // [slot]
@@ -44,6 +45,7 @@ struct MemoryMap {
 
   std::size_t weights = 0;           // all weights but gathered ones lie in [weights, kv)
   std::size_t rope_frequencies = 0;  // see rope_offset
+  std::size_t expert_slots = 0;      // [layer][expert]; see layout/expert_slots.h
   std::size_t kv_scales = 0;  // those that the checkpoint gives an FP8 cache: [layer][KV head][K, V] in BF16, or zeros
   std::vector<std::array<PlaneOffsets, kRoles>> tensors;  // see tensor_offsets
 

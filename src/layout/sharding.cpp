@@ -103,8 +103,9 @@ Share share_of(const ModelSpec& model, const Sharding& sharding, const Tensor& t
 Share padded_share_of(const ModelSpec& model, const Sharding& sharding, const Tensor& tensor, int rank, Layout layout) {
   const TensorKind& kind = tensor_kind(tensor.role);
   const Mixer& mixer = model.mixer(tensor.layer);
+  const int rows = kind.by_slots() ? sharding.experts : tensor.rows;
   return {
-      .rows = part_of(tensor.transposed ? kind.columns : kind.rows, tensor.rows, mixer, sharding, rank, layout),
+      .rows = part_of(tensor.transposed ? kind.columns : kind.rows, rows, mixer, sharding, rank, layout),
       .columns = part_of(tensor.transposed ? kind.rows : kind.columns, tensor.columns, mixer, sharding, rank, layout)};
 }
 

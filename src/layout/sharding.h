@@ -14,7 +14,7 @@
 
 namespace moebius {
 
-// Sizes after padding, which is zeros. Under EP, expert e is on rank e % ranks, at index e / ranks.
+// Sizes after padding, which is zeros. Under EP, the expert in slot s is on rank s % ranks, at index s / ranks.
 struct Sharding {
   int ranks = 1;
   int experts = 0;

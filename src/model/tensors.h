@@ -136,6 +136,8 @@ struct TensorKind {
     return role == Role::kHead || purpose == Purpose::kProjection || purpose == Purpose::kQueryOrKey ||
            purpose == Purpose::kBranch || purpose == Purpose::kExpertBranch;
   }
+  // Whether its rows belong to the experts, and so lie in the order of their slots. A router's do not.
+  [[nodiscard]] bool by_slots() const { return rows == Axis::kExperts && !is_linear(); }
   [[nodiscard]] bool is_fp32() const { return purpose == Purpose::kShift || purpose == Purpose::kDecayRate; }
 };
 

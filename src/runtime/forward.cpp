@@ -185,7 +185,7 @@ Routed Forward::route(const Block& block) const {
                      route_offset(model_, block.shape, context_.rank, block.layer) +
                      (std::ptrdiff_t{block.stage.first_row} * model_.experts_per_token);
   }
-  return ops_.route(block.stage.hidden.normed, router, block.stage.batch);
+  return ops_.route(block.stage.hidden.normed, router, block.weights.slotting, block.stage.batch);
 }
 
 Routed Forward::enter(const Block& block, const Branch& mixed) const {

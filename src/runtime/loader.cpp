@@ -32,7 +32,8 @@ struct Read {
 };
 
 // Cuts large tensors up, joins small ones, and leaves out what none of `ranks` holds.
-std::vector<Read> plan_reads(const Checkpoint& checkpoint, const Deployment& deployment, Layout layout, Range ranks) {
+std::vector<Read> plan_reads(const Checkpoint& checkpoint, const Deployment& deployment, const ExpertSlots& slots,
+                             Layout layout, Range ranks) {
   std::vector<Read> reads;
   for (const StoredTensor& stored : checkpoint.tensors()) {
     const std::vector<TensorPiece> pieces = cut_into_pieces(stored, kReadBytes);
@@ -43,7 +44,7 @@ std::vector<Read> plan_reads(const Checkpoint& checkpoint, const Deployment& dep
     for (const TensorPiece& piece : pieces) {
       std::size_t room_bytes = 0;
       for (int rank = ranks.first; rank < ranks.end(); ++rank) {
-        const Placement placement = place_tensor(deployment, stored.tensor, rank, layout);
+        const Placement placement = place_tensor(deployment, in_slot(slots, stored.tensor), rank, layout);
         const std::optional<Share> part = overlap_of(piece, placement.share);
         room_bytes = std::max(room_bytes, part ? rearranged_bytes(piece, placement, *part) : 0);
       }
@@ -65,8 +66,8 @@ std::vector<Read> plan_reads(const Checkpoint& checkpoint, const Deployment& dep
 // One thread's buffers: what was read, and room for the same elements rearranged.
 class Reader {
  public:
-  Reader(const Deployment& deployment, Layout layout, Backend& backend, std::size_t bytes)
-      : raw_(backend, bytes), uploader_(deployment, layout, backend, bytes) {}
+  Reader(const Deployment& deployment, const ExpertSlots& slots, Layout layout, Backend& backend, std::size_t bytes)
+      : raw_(backend, bytes), uploader_(deployment, slots, layout, backend, bytes) {}
 
   // Even if it throws, no upload is left reading the buffers.
   void load(const Read& read) {
@@ -91,9 +92,9 @@ class Reader {
 
 }  // namespace
 
-void load_weights(const Checkpoint& checkpoint, const Deployment& deployment, Layout layout, Backend& backend,
-                  const Progress& progress) {
-  const std::vector<Read> reads = plan_reads(checkpoint, deployment, layout, backend.local_ranks());
+void load_weights(const Checkpoint& checkpoint, const Deployment& deployment, const ExpertSlots& slots, Layout layout,
+                  Backend& backend, const Progress& progress) {
+  const std::vector<Read> reads = plan_reads(checkpoint, deployment, slots, layout, backend.local_ranks());
   if (reads.empty()) {
     return;
   }
@@ -108,7 +109,7 @@ void load_weights(const Checkpoint& checkpoint, const Deployment& deployment, La
       std::clamp<std::size_t>(kReaders * kReadBytes / longest_bytes, 1, std::min(kReaders, reads.size()));
   std::deque<Reader> readers;
   for (std::size_t i = 0; i < reader_count; ++i) {
-    readers.emplace_back(deployment, layout, backend, longest_bytes);
+    readers.emplace_back(deployment, slots, layout, backend, longest_bytes);
   }
 
   std::atomic<std::size_t> next = 0;

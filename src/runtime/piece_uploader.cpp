@@ -158,7 +158,7 @@ void PieceUploader::start_values(const TensorPiece& piece, const Bf16* values, b
     stay = true;
   }
   for (int rank = backend_.local_ranks().first; rank < backend_.local_ranks().end(); ++rank) {
-    const Placement placement = place_tensor(deployment_, piece.stored->tensor, rank, layout_);
+    const Placement placement = place(piece, rank);
     const std::optional<Share> part = overlap_of(piece, placement.share);
     if (!part) {
       continue;
@@ -175,9 +175,11 @@ void PieceUploader::start_values(const TensorPiece& piece, const Bf16* values, b
     }
     Device& device = backend_.device(rank);
     auto* target = reinterpret_cast<Bf16*>(&device.arena()[placement.offsets[0]]);
-    const std::ptrdiff_t rows_at_once = placement.stride == columns ? rows : 1;  // padding stays zero
+    const bool by_slots = tensor_kind(piece.stored->tensor.role).by_slots();
+    const std::ptrdiff_t rows_at_once = placement.stride == columns && !by_slots ? rows : 1;  // padding stays zero
     for (std::ptrdiff_t row = 0; row < rows; row += rows_at_once) {
-      device.upload(target + ((part->rows.first - placement.share.rows.first + row) * placement.stride),
+      const std::ptrdiff_t own_row = part->rows.first - placement.share.rows.first + row;
+      device.upload(target + ((by_slots ? slots_[piece.stored->tensor.layer][own_row] : own_row) * placement.stride),
                     source + (row * columns), rows_at_once * columns * sizeof(Bf16));
     }
   }
@@ -191,7 +193,7 @@ void PieceUploader::start_floats(const TensorPiece& piece, std::span<std::byte> 
   require_finite(stored, convert_to_bf16(bytes, stored.dtype));
   for (int rank = backend_.local_ranks().first; rank < backend_.local_ranks().end(); ++rank) {
     Device& device = backend_.device(rank);
-    const Placement placement = place_tensor(deployment_, stored.tensor, rank, layout_);
+    const Placement placement = place(piece, rank);
     device.upload(&device.arena()[placement.offsets[0]], floats.data(), floats.size_bytes());
   }
 }
@@ -201,7 +203,7 @@ void PieceUploader::start_quantized(const TensorPiece& piece) {
   Share last;
   Packed packed;
   for (int rank = backend_.local_ranks().first; rank < backend_.local_ranks().end(); ++rank) {
-    const Placement placement = place_tensor(deployment_, piece.stored->tensor, rank, layout_);
+    const Placement placement = place(piece, rank);
     const std::optional<Share> part = overlap_of(piece, placement.share);
     if (!part) {
       continue;

@@ -6,11 +6,20 @@
 #include <span>
 #include <vector>
 
+#include "layout/expert_slots.h"
 #include "layout/placement.h"
 #include "model/quantized/piece.h"
 #include "runtime/host_array.h"
 
 namespace moebius {
+
+// The tensor as place_tensor takes it, which knows an expert by its slot.
+inline Tensor in_slot(const ExpertSlots& slots, Tensor tensor) {
+  if (tensor_kind(tensor.role).scope == Scope::kExpert) {
+    tensor.expert = slots[tensor.layer][tensor.expert];
+  }
+  return tensor;
+}
 
 // The part of a piece that lies in a share. Nothing if there is none.
 std::optional<Share> overlap_of(const TensorPiece& piece, const Share& share);
@@ -21,8 +30,10 @@ std::size_t rearranged_bytes(const TensorPiece& piece, const Placement& placemen
 // For one thread.
 class PieceUploader {
  public:
-  PieceUploader(const Deployment& deployment, Layout layout, Backend& backend, std::size_t room_bytes)
+  PieceUploader(const Deployment& deployment, const ExpertSlots& slots, Layout layout, Backend& backend,
+                std::size_t room_bytes)
       : deployment_(deployment),
+        slots_(slots),
         layout_(layout),
         backend_(backend),
         room_(backend, room_bytes),
@@ -34,6 +45,9 @@ class PieceUploader {
   void wait();
 
  private:
+  [[nodiscard]] Placement place(const TensorPiece& piece, int rank) const {
+    return place_tensor(deployment_, in_slot(slots_, piece.stored->tensor), rank, layout_);
+  }
   // Valid until the next call.
   std::byte* take_room(std::size_t bytes);
   // `values` are in a HostArray if they `stay` until the next wait.
@@ -42,6 +56,7 @@ class PieceUploader {
   void start_quantized(const TensorPiece& piece);
 
   const Deployment& deployment_;
+  const ExpertSlots& slots_;
   Layout layout_;
   Backend& backend_;
   HostArray<std::byte> room_;

@@ -38,6 +38,7 @@ void RankGroup::State::prepare(const RuntimeOptions& options) {
 
   for (int rank = local.first; rank < local.end(); ++rank) {
     steppers.emplace_back(context(rank), *backend, kMaxStepsInFlight);
+    swappers.emplace_back(context(rank), *backend).upload_slots(slots);
     for (Move& move : moves) {
       move.switchers.emplace_back(context(rank), *backend, transfer_for(*backend, options.deployment));
     }
@@ -47,6 +48,7 @@ void RankGroup::State::prepare(const RuntimeOptions& options) {
     for (Move& move : moves) {
       move.switchers[rank - local.first].prepare();
     }
+    swapper(rank).prepare();
     stepper(rank).prepare(options.graphs && backend->has_graphs());
     backend->device(rank).wait();
   });

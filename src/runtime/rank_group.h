@@ -14,6 +14,7 @@
 #include "device/backend.h"
 #include "layout/capacity.h"
 #include "layout/deployment.h"
+#include "layout/expert_slots.h"
 #include "layout/plans.h"
 #include "model/checkpoint.h"
 #include "model/spec.h"
@@ -62,6 +63,12 @@ class RankGroup {
   SwitchCost collect_move();
   // Both at once. No other move may be in flight.
   SwitchCost run_switch(SwitchPlan plan);
+
+  // The same for balancing the experts, in any layout or between two, with one plan in flight at most.
+  void launch_balancing(BalancePlan plan);
+  BalanceResult collect_balancing();
+  // Once all that has been launched has run. They outlast updates and the release of the weights.
+  [[nodiscard]] const ExpertSlots& expert_slots() const;
 
   // These need nothing in flight and all layers in one layout. An Error from them is not final.
 

@@ -41,7 +41,7 @@ std::size_t for_each_part_of_weights(const MemoryMap& memory, const Visit& visit
 }  // namespace
 
 Layout RankGroup::State::settled_layout() const {
-  check(launched == collected && moves_launched == moves_collected &&
+  check(launched == collected && moves_launched == moves_collected && !balancing &&
             (tp_layers == 0 || tp_layers == deployment.model.layers),
         "weights and memory change hands only while the ranks are idle in one layout");
   return tp_layers == 0 ? Layout::kEp : Layout::kTp;
@@ -65,7 +65,7 @@ void RankGroup::State::load(const std::function<const Checkpoint&()>& open, cons
     throw WeightsRefused(error.what());
   }
   all_or_none(network, [&] {
-    load_weights(*checkpoint, deployment, settled_layout(), *backend, progress);
+    load_weights(*checkpoint, deployment, slots, settled_layout(), *backend, progress);
     scales->upload(*backend);
   });
 }
@@ -162,6 +162,7 @@ void RankGroup::restore_weights() {
   all_or_none(state.network, [&, &memory = deployment().memory] {
     if (state.kept_weights.empty()) {
       upload_rope_frequencies(*state.backend, deployment());
+      state.threads.run([&](int rank) { state.swapper(rank).upload_slots(state.slots); });
       return;
     }
     state.threads.run([&](int rank) {

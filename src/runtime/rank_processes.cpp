@@ -101,6 +101,15 @@ void RankGroup::follow() {
       case RankCall::kCollectMove:
         collect_move();
         break;
+      case RankCall::kLaunchBalancing: {
+        BalancePlan plan;
+        reader.read_into(plan.layer, plan.swaps);
+        launch_balancing(std::move(plan));
+        break;
+      }
+      case RankCall::kCollectBalancing:
+        collect_balancing();
+        break;
       case RankCall::kLoad: {
         std::optional<Checkpoint> checkpoint;
         const auto open = [&]() -> const Checkpoint& {

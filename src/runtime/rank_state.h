@@ -6,9 +6,11 @@
 #include <deque>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "network/orders.h"
+#include "runtime/expert_swapper.h"
 #include "runtime/rank_group.h"
 #include "runtime/rank_threads.h"
 #include "runtime/stepper.h"
@@ -22,6 +24,8 @@ enum class RankCall : std::uint8_t {
   kCollect,
   kLaunchMove,
   kCollectMove,
+  kLaunchBalancing,
+  kCollectBalancing,
   kLoad,
   kReleaseWeights,
   kRestoreWeights,
@@ -47,6 +51,7 @@ struct RankGroup::State {
 
   [[nodiscard]] RankContext context(int rank) const { return {deployment, backend->device(rank), rank}; }
   [[nodiscard]] Stepper& stepper(int rank) { return steppers[rank - local.first]; }
+  [[nodiscard]] ExpertSwapper& swapper(int rank) { return swappers[rank - local.first]; }
 
   template <typename... Arguments>
   void announce(RankCall call, const Arguments&... arguments) const {
@@ -83,6 +88,11 @@ struct RankGroup::State {
   std::array<Move, kMaxMovesInFlight> moves;
   std::uint64_t moves_launched = 0;
   std::uint64_t moves_collected = 0;
+
+  ExpertSlots slots =
+      first_slots(deployment.model.layers, deployment.sharding.experts);  // once all that is queued has run
+  std::deque<ExpertSwapper> swappers;                                     // [local rank]
+  std::optional<RankThreads::Ticket> balancing;                           // of the plan in flight
 
   std::vector<std::unique_ptr<std::byte[]>> kept_weights;  // [local rank]  NOLINT(*-avoid-c-arrays)
 

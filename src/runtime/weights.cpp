@@ -69,6 +69,7 @@ class LayerView {
                         .routing = model_.routing,
                         .bias = floats(Role::kRouterBias),
                         .choice_bias = floats(Role::kChoiceBias)};
+      weights.slotting = slotting();
       weights.experts = experts();
     }
     if (model_.mlp_width(layer_) > 0) {
@@ -150,6 +151,15 @@ class LayerView {
             .first_head = first_query_head_,
             .norm = norm_of(Role::kDeltaNorm),
             .output = matrix(Role::kDeltaOutput)};
+  }
+
+  // Under TP every rank routes every row, and the first counts them.
+  [[nodiscard]] Slotting slotting() const {
+    const MemoryMap& memory = context_.deployment.memory;
+    const int first = layer_ * context_.deployment.sharding.experts;
+    const bool counts = layout_ == Layout::kEp || context_.rank == 0;
+    return {.slots = context_.at<std::int32_t>(memory.expert_slots) + first,
+            .tokens = counts ? context_.at<std::uint32_t>(memory.expert_tokens) + first : nullptr};
   }
 
   [[nodiscard]] ExpertWeights experts() const {

@@ -15,7 +15,8 @@ using MixerWeights = std::variant<AttentionWeights, LatentWeights, DeltaWeights>
 struct LayerWeights {
   MixerWeights mixer;
   Norm expert_norm;
-  Router router;  // these two only in a layer with experts
+  Router router;  // these three only in a layer with experts
+  Slotting slotting;
   ExpertWeights experts;
   std::optional<MlpWeights> mlp;
   Norm next_norm;  // the next layer's first, or the final one

@@ -20,6 +20,7 @@
 #include "server/admin/layout_control.h"
 #include "server/admin/trainer_control.h"
 #include "server/admin/trainer_info.h"
+#include "server/monitor/expert_table.h"
 #include "server/monitor/page.h"
 
 namespace moebius {
@@ -51,6 +52,8 @@ void get_version(const Call& call) { reply(call, R"({"version":")" MOEBIUS_VERSI
 void get_page(const Call& call) { send_page(*call.responder); }
 
 void get_stats(const Call& call) { reply(call, stats_json(call.service, call.input)); }
+
+void get_experts(const Call& call) { reply(call, experts_json(*call.service.engine)); }
 
 void get_metrics(const Call& call) {
   call.responder->respond_as(HttpStatus::kOk, "Content-Type: text/plain; version=0.0.4; charset=utf-8\r\n",
@@ -182,6 +185,7 @@ constexpr std::array kRoutes = {
     Route{"POST", "/detokenize", Need::kService, if_still_wanted<post_detokenize>, kClients},
     Route{"GET", "/layout", Need::kModel, get_layout, kClients},
     Route{"POST", "/layout", Need::kService, post_layout, kControllers},
+    Route{"GET", "/experts", Need::kModel, get_experts, kControllers},  // exact counts betray other clients' text
 
     Route{"POST", "/generate", Need::kRoom, if_still_wanted<post_generation<read_generate_request>>, kClients},
     Route{"GET", "/server_info", Need::kModel, get_info<server_info_json>, kClientsAndTrainers},

@@ -110,7 +110,7 @@ class OpsQuantizedRoute : public QuantizedTest {
     }
     const Batch batch{
         .rows = rows, .decode_rows = rows, .positions = rig.put(positions).on(), .slots = rig.put(Indices(rows)).on()};
-    const Routed routed = rig.ops().route(rig.put(inputs.bits(kinds)).on(), {router, false}, batch);
+    const Routed routed = rig.ops().route(rig.put(inputs.bits(kinds)).on(), {router, false}, {}, batch);
     const Indices experts = download(rig.device(), routed.experts, std::size_t{1} * rows * kPerToken);
     const Floats weights = download(rig.device(), routed.weights, experts.size());
     // Logits are of size 1, and a probability is off by as much as two of them.

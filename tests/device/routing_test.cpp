@@ -31,12 +31,13 @@ class OpsRoute : public DeviceTest {
     Floats weights;
   };
 
-  static Chosen route(Rig& rig, const std::vector<Bf16>& inputs, const Router& router, const Indices& positions) {
+  static Chosen route(Rig& rig, const std::vector<Bf16>& inputs, const Router& router, const Indices& positions,
+                      const Slotting& slotting = {}) {
     const int rows = static_cast<int>(positions.size());
     const Batch batch{
         .rows = rows, .decode_rows = rows, .positions = rig.put(positions).on(), .slots = rig.put(Indices(rows)).on()};
     const Bf16* on_device = rig.put(inputs).on();
-    const Routed routed = rig.ops().route(on_device, router, batch);
+    const Routed routed = rig.ops().route(on_device, router, slotting, batch);
     EXPECT_EQ(routed.inputs, on_device);
     EXPECT_EQ(routed.rows, rows);
     const std::size_t count = positions.size() * rig.dimensions().experts_per_token;
@@ -108,6 +109,39 @@ TEST_P(OpsRoute, TiesPaddingAndNans) {
   EXPECT_EQ(experts(3), route(rig, Inputs(shape.hidden, 1.0).bits({0}), router, {0}).experts) << "beside NaN";
   EXPECT_EQ(experts(4), (Indices{0, 1, 2, 3})) << "a tie of all";
   EXPECT_TRUE(route(rig, {}, router, {}).experts.empty());
+}
+
+TEST_P(OpsRoute, GivesSlotsAndRecordsAndCountsExperts) {
+  for (const ExpertShape shape : {ExpertShape{64, 5, 2}, {128, 128, 8}, {128, kMaxExperts, 10}}) {
+    Rig rig = make_rig(shape.dimensions());
+    const int padded = rig.dimensions().experts;
+    const Indices slots = shuffled(padded, 1);
+    const auto tokens = rig.put(std::vector<std::uint32_t>(padded));
+    std::vector<std::uint32_t> expected_tokens(padded);
+    Router router{Tensor(1, shape.experts, shape.hidden, 0.2F).put(rig)};
+    const Inputs inputs(shape.hidden, 1.0);
+    for (const int rows : {1, 32, 33, 130}) {
+      SCOPED_TRACE(shape.with_rows(rows));
+      const std::vector<Bf16> bits = inputs.bits(inputs.sample_kinds(rows, rows));
+      Indices positions(rows);
+      positions[rows / 2] = rows > 1 ? kPadding : 0;
+      router.choices = nullptr;
+      Chosen expected = route(rig, bits, router, positions);
+
+      router.choices = rig.put(Indices(expected.experts.size())).on();
+      const Chosen slotted = route(rig, bits, router, positions, {rig.put(slots).on(), tokens.on()});
+      EXPECT_EQ(download(rig.device(), router.choices, expected.experts.size()), expected.experts);
+      for (std::int32_t& expert : expected.experts) {
+        if (expert >= 0) {
+          ++expected_tokens[expert];
+          expert = slots[expert];
+        }
+      }
+      EXPECT_EQ(slotted.experts, expected.experts);
+      EXPECT_EQ(slotted.weights, expected.weights);
+      EXPECT_EQ(download(rig.device(), tokens.on(), padded), expected_tokens);
+    }
+  }
 }
 
 struct RoutingCase {

@@ -87,13 +87,13 @@ class Arenas {
                                    .max_num_batched_tokens = 16,
                                    .kv_cache_tokens = 256})) {}
 
-  void load(const Checkpoint& checkpoint) { load_weights(checkpoint, deployment_, layout_, *backend_, {}); }
+  void load(const Checkpoint& checkpoint) { load_weights(checkpoint, deployment_, slots_, layout_, *backend_, {}); }
 
   // As a large model's tensors are.
   void load_in_pieces(const Checkpoint& checkpoint, std::size_t most_bytes) {
     constexpr std::size_t kRoomBytes = 4 << 20;
     const HostArray<std::byte> raw(*backend_, kRoomBytes);
-    PieceUploader uploader(deployment_, layout_, *backend_, kRoomBytes);
+    PieceUploader uploader(deployment_, slots_, layout_, *backend_, kRoomBytes);
     for (const StoredTensor& stored : checkpoint.tensors()) {
       const bool has_one_scale = stored.spelling == nullptr && stored.tensor.format.encoding == Encoding::kFp8Tensor;
       for (const TensorPiece& piece : cut_into_pieces(stored, most_bytes)) {
@@ -158,6 +158,7 @@ class Arenas {
   std::unique_ptr<Backend> backend_;
   Layout layout_;
   Deployment deployment_;
+  ExpertSlots slots_ = first_slots(deployment_.model.layers, deployment_.sharding.experts);
 };
 
 RandomArray random_values(std::uint64_t rows, std::uint64_t columns, std::mt19937& random) {

@@ -65,13 +65,23 @@ void choose_experts(const Router& router, std::span<float> logits, std::span<std
   }
 }
 
+void count_and_slot(const Slotting& slotting, std::span<std::int32_t> chosen) {
+  for (std::int32_t& expert : chosen) {
+    if (expert >= 0 && slotting.tokens != nullptr) {
+      ++slotting.tokens[expert];
+    }
+    if (expert >= 0 && slotting.slots != nullptr) {
+      expert = slotting.slots[expert];
+    }
+  }
+}
+
 }  // namespace
 
-Routed CpuOps::route(const Bf16* inputs, const Router& router, const Batch& batch) {
+Routed CpuOps::route(const Bf16* inputs, const Router& router, const Slotting& slotting, const Batch& batch) {
   check(batch.rows <= rank_.workspace.max_rows, "a step has no more rows than the workspace was sized for");
   const int per_row = rank_.dimensions.experts_per_token;
-  Choices choices = rank_.workspace.routed;
-  choices.experts = router.choices != nullptr ? router.choices : choices.experts;
+  const Choices choices = rank_.workspace.routed;
   project(rank_, inputs, batch.rows, router.weights, router.weights.rows,
           [&](int row, int /*column*/, std::span<float> logits) {
             const std::span experts(row_of(choices.experts, row, per_row), per_row);
@@ -83,6 +93,11 @@ Routed CpuOps::route(const Bf16* inputs, const Router& router, const Batch& batc
               choose_experts(router, logits, experts, weights);
             }
           });
+  const std::span chosen(choices.experts, std::size_t{1} * batch.rows * per_row);
+  if (router.choices != nullptr) {
+    std::ranges::copy(chosen, router.choices);
+  }
+  count_and_slot(slotting, chosen);
   return {.inputs = inputs, .experts = choices.experts, .weights = choices.weights, .rows = batch.rows};
 }
 

@@ -45,15 +45,14 @@ class CudaOps final : public Ops {
     return run_delta_rule(linears_, inputs, weights, states, batch);
   }
 
-  Routed route(const Bf16* inputs, const Router& router, const Batch& batch) override {
-    memory_.check_own(
-        {inputs, router.weights.start(), router.bias, router.choice_bias, router.choices, batch.positions});
+  Routed route(const Bf16* inputs, const Router& router, const Slotting& slotting, const Batch& batch) override {
+    memory_.check_own({inputs, router.weights.start(), router.bias, router.choice_bias, router.choices, slotting.slots,
+                       slotting.tokens, batch.positions});
     linears_.check_rows(batch.rows);
     linears_.run(
         {.weights = {router.weights}, .inputs = inputs, .rows = batch.rows, .float_outputs = workspace_.router_logits},
         {});
-    std::int32_t* choices = router.choices != nullptr ? router.choices : workspace_.choices;
-    const Routed routed{inputs, choices, workspace_.routing_weights, batch.rows};
+    const Routed routed{inputs, workspace_.choices, workspace_.routing_weights, batch.rows};
     grouped_ = grouping(routed, dimensions_.experts, choose_experts(queue_, last_experts_, mean_tokens(routed.rows)));
     choose_and_group(queue_,
                      {.logits = workspace_.router_logits,
@@ -63,8 +62,11 @@ class CudaOps final : public Ops {
                       .bias = router.bias,
                       .choice_bias = router.choice_bias,
                       .positions = batch.positions,
-                      .choices = choices,
-                      .weights = workspace_.routing_weights},
+                      .choices = workspace_.choices,
+                      .weights = workspace_.routing_weights,
+                      .slots = slotting.slots,
+                      .tokens = slotting.tokens,
+                      .record = router.choices},
                      grouped_);
     return routed;
   }

@@ -2,6 +2,7 @@
 #include <format>
 #include <sstream>
 
+#include "cli/bench/balance.h"
 #include "cli/bench/comparison.h"
 #include "cli/bench/machine/machine.h"
 #include "cli/bench/machine/projection.h"
@@ -42,6 +43,15 @@ void add_loads_flag(CLI::App& command, const std::string& flag, std::vector<Load
     }
   };
   with_commas(command.add_option_function<std::vector<std::string>>(flag, parse, help))->type_name("NxTOKENS,...");
+}
+
+void add_decoding_flag(CLI::App& command, Load& load) {
+  command
+      .add_option_function<std::string>(
+          "--decode", [&load](const std::string& text) { load = parse_load("--decode", text); },
+          "The batch that decodes while gaps are timed, and its context")
+      ->type_name("NxTOKENS")
+      ->default_str(std::format("{}x{}", load.requests, load.prompt_tokens));
 }
 
 void add_engine_flags(CLI::App& command, LaunchOptions& options) {
@@ -153,12 +163,18 @@ void add_bench_switch_flags(CLI::App& command, BenchSwitchOptions& options) {
                         "How full the cache is, in percent"));
   add_value(command, "--rounds", options.rounds, within(1, 1000, "a number from 1 to 1000"),
             "Switches to take the median of");
-  command
-      .add_option_function<std::string>(
-          "--decode", [&options](const std::string& text) { options.decoding = parse_load("--decode", text); },
-          "The batch that decodes while gaps are timed, and its context")
-      ->type_name("NxTOKENS")
-      ->default_str("256x1024");
+  add_decoding_flag(command, options.decoding);
+  add_json_flag(command, options.json);
+}
+
+void add_balance_flags(CLI::App& command, BenchBalanceOptions& options) {
+  add_engine_flags(command, options.launch);
+  command.option_defaults()->group("Cases");
+  with_commas(add_value(command, "--layouts", options.layouts, CLI::IsMember({"tp", "ep"}), "In which experts swap"));
+  add_decoding_flag(command, options.decoding);
+  add_value(command, "--distinct-tokens", options.distinct_tokens, within(1, 1024, "a number from 1 to 1024"),
+            "In prompts and replies; the fewer, the more skewed the routing");
+  add_value(command, "--steps", options.steps, within(1, 1e6, "a number from 1 to 1000000"), "Steps to decode for");
   add_json_flag(command, options.json);
 }
 
@@ -198,6 +214,8 @@ void add_bench_commands(CLI::App& app, Action& action) {
   add_spanning_command(bench, "prefix", "Compare the prefix cache on and off", action, add_prefix_flags, bench_prefix);
   add_spanning_command(bench, "switch", "Time switches by phase, and the gaps that they leave", action,
                        add_bench_switch_flags, bench_switch);
+  add_spanning_command(bench, "balance", "Time the gaps that balancing the experts leaves", action, add_balance_flags,
+                       bench_balance);
   add_command(bench, "projection", "Estimate steps on eight GPUs from one", action, add_projection_flags,
               bench_projection);
   add_spanning_command(bench, "machine", "Test this machine, repeat the paper's benchmarks and write a report", action,

@@ -5,11 +5,13 @@
 #include <prometheus/registry.h>
 #include <prometheus/text_serializer.h>
 
+#include <algorithm>
 #include <array>
 #include <utility>
 #include <vector>
 
 #include "frontend/generation/reply_format.h"
+#include "schedule/expert_balancer.h"
 
 namespace moebius {
 namespace {
@@ -77,6 +79,16 @@ std::vector<MetricFamily> read_engine(const Engine& engine) {
   for (int rank = 0; rank < engine.capacity().ranks; ++rank) {
     gauge("moebius:rank_kv_cache_usage_ratio", "The share of a rank's KV pages in use.",
           status.kv_share_by_rank.at(rank), {{"rank", std::to_string(rank)}});
+  }
+  if (const ExpertLoad& load = *status.expert_load; engine.model().experts > 0) {
+    for (int rank = 0; rank < engine.capacity().ranks; ++rank) {
+      add(MetricType::Counter, "moebius:expert_tokens_total", "Tokens routed to the experts that a rank has in EP.",
+          load.rank_tokens.at(rank), {{"rank", std::to_string(rank)}});
+    }
+    gauge("moebius:expert_imbalance_ratio", "The busiest rank's recent load over the mean, averaged over the layers.",
+          load.imbalance);
+    gauge("moebius:expert_worst_imbalance_ratio", "The same in the worst layer.", std::ranges::max(load.imbalances));
+    counter("moebius:expert_swaps_total", "Pairs of experts that have traded places.", load.swaps);
   }
   return families;
 }

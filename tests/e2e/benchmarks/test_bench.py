@@ -44,6 +44,16 @@ def test_the_ratio_is_to_the_time_that_the_models_arithmetic_needs(dummy_model):
         assert case["ratio"] == pytest.approx(case["seconds"] / expected_seconds)
 
 
+def test_balancing_evens_out_skewed_routing(dummy_model):
+    flags = ["--layouts", "ep", "--decode", "128x8", "--steps", 200, "--distinct-tokens", 2, "--max-model-len", 256]
+    result = run("bench", "balance", *dummy_model, *flags, "--kv-cache-tokens", 32768, "--json")
+    assert result.returncode == 0, result.stderr
+    (case,) = json.loads(result.stdout)["cases"]
+    assert case["swaps"] >= case["moves"] > 0
+    assert case["imbalance_after"] < case["imbalance_before"]
+    assert case["longest_gap_over_step"] >= case["median_gap_over_step"] > 0
+
+
 def test_the_table_has_a_row_for_a_case(dummy_model):
     *_, heading, row = bench(dummy_model, "--layout", "ep", "--decode", "2X16").stdout.splitlines()
     assert heading.split()[:4] == ["layout", "phase", "requests", "tokens"]

@@ -15,6 +15,7 @@ USER, ADMIN = "secret-of-users", "secret-of-admins"
 # In an order that an open server takes, with its answers.
 CONTROL = [
     ("POST", "/layout", {"layout": "ep"}, 200),
+    ("GET", "/experts", None, 200),
     ("POST", "/pause_generation", {}, 200),
     ("POST", "/continue_generation", {}, 200),
     ("POST", "/abort_request", {"abort_all": True, "rid": "any"}, 200),

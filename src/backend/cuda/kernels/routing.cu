@@ -1,5 +1,6 @@
 // A warp chooses for a token; a block counts its tokens' pairs by expert and appends them to the experts' lists; the
 // last block to finish cuts the lists into tiles. The order within a list varies, and no result depends on it.
+// Once a choice is made, an expert here means its slot.
 #include <algorithm>
 #include <bit>
 
@@ -11,8 +12,9 @@ namespace {
 constexpr int kMaxThreads = 1024;
 static_assert(kMaxExperts <= kMaxThreads && kMaxExpertsPerToken <= 32);
 
-// Each thread brings one pair, or a negative expert. `counts` is zero, and thread e looks after expert e.
-__device__ void group_pairs(const Grouping& grouping, int* counts, int expert, int pair) {
+// Each thread brings one pair, or a negative expert. `counts` is zero, and thread e looks after expert e. Returns
+// that expert's pairs in the block that finishes last, and 0 in the others.
+__device__ int group_pairs(const Grouping& grouping, int* counts, int expert, int pair) {
   __shared__ bool is_last;
   int place = expert >= 0 ? atomicAdd(&counts[expert], 1) : 0;
   __syncthreads();
@@ -37,7 +39,7 @@ __device__ void group_pairs(const Grouping& grouping, int* counts, int expert, i
   }
   if (gridDim.x > 1) {
     if (!is_last) {
-      return;
+      return 0;
     }
     count = has_expert ? atomicExch(&grouping.counters[threadIdx.x], 0) : 0;
   }
@@ -56,6 +58,7 @@ __device__ void group_pairs(const Grouping& grouping, int* counts, int expert, i
   if (threadIdx.x == 0) {
     *grouping.groups.totals = {scan.total, experts};
   }
+  return count;
 }
 
 __device__ int* zeroed_counts() {
@@ -67,24 +70,36 @@ __device__ int* zeroed_counts() {
 
 template <typename Chooser>
 __global__ __launch_bounds__(kMaxThreads) void choose_kernel(const Choosing choosing, const Grouping grouping) {
+  __shared__ std::int16_t slots[kMaxExperts];
+  __shared__ std::int16_t experts_in_slots[kMaxExperts];
   release_next_kernel();
-  int* counts = zeroed_counts();
   const int row = (blockIdx.x * (blockDim.x / 32)) + warp_index();
   const bool padding = row < grouping.rows && choosing.positions[row] == kPadding;
+  if (const int expert = threadIdx.x; expert < grouping.experts) {  // fetched early, so that a choice need not wait
+    const int slot = choosing.slots != nullptr ? choosing.slots[expert] : expert;
+    slots[expert] = static_cast<std::int16_t>(slot);
+    experts_in_slots[slot] = static_cast<std::int16_t>(expert);
+  }
+  int* counts = zeroed_counts();
   const int pair = (row * grouping.experts_per_token) + lane_index();
   Chooser::prefetch(choosing);
   await_inputs();
-  Choice choice;
+  int slot = -1;
   if (row < grouping.rows) {
-    if (!padding) {
-      choice = Chooser::choose(choosing, row, grouping.experts_per_token);
-    }
+    const Choice choice = padding ? Choice{} : Chooser::choose(choosing, row, grouping.experts_per_token);
+    slot = choice.expert >= 0 ? slots[choice.expert] : -1;
     if (lane_index() < grouping.experts_per_token) {
-      choosing.choices[pair] = choice.expert;
+      choosing.choices[pair] = slot;
       choosing.weights[pair] = choice.weight;
+      if (choosing.record != nullptr) {
+        choosing.record[pair] = choice.expert;
+      }
     }
   }
-  group_pairs(grouping, counts, choice.expert, pair);
+  if (const int count = group_pairs(grouping, counts, slot, pair); count > 0 && choosing.tokens != nullptr) {
+    atomicAdd(&choosing.tokens[experts_in_slots[threadIdx.x]],
+              static_cast<unsigned>(count));  // which waits for no read
+  }
 }
 
 __global__ __launch_bounds__(kMaxThreads) void group_kernel(const Grouping grouping) {

@@ -27,8 +27,11 @@ struct Choosing {
   const float* bias = nullptr;  // as in Router
   const float* choice_bias = nullptr;
   const std::int32_t* positions = nullptr;
-  std::int32_t* choices = nullptr;
+  std::int32_t* choices = nullptr;  // slots
   float* weights = nullptr;
+  const std::int32_t* slots = nullptr;  // as in Slotting
+  std::uint32_t* tokens = nullptr;
+  std::int32_t* record = nullptr;  // if given, like `choices` but of experts
 };
 
 // grouping.choices must be choosing.choices.
