@@ -1,6 +1,8 @@
 #include "backend/cuda/queue.h"
 
+#include <algorithm>
 #include <array>
+#include <limits>
 #include <vector>
 
 #include "backend/cuda/api.h"
@@ -13,6 +15,19 @@ std::vector<const void*>& kernels() {
   return all;
 }
 
+// The oldest architecture that any card's loaded code was compiled for, such as 80. Only from 90 on do kernels await
+// their inputs, so older code must not overlap, whatever the card could do.
+constexpr int kNothingLoaded = std::numeric_limits<int>::max();
+std::atomic<int>& oldest_architecture() {
+  static std::atomic<int> architecture = kNothingLoaded;
+  return architecture;
+}
+
+bool kernels_overlap() {
+  const int architecture = oldest_architecture();
+  return architecture >= 90 && architecture != kNothingLoaded;
+}
+
 }  // namespace
 
 void Queue::launch(const void* kernel, const Launch& launch, void** arguments) {
@@ -21,7 +36,7 @@ void Queue::launch(const void* kernel, const Launch& launch, void** arguments) {
   }
   std::array<cudaLaunchAttribute, 2> attributes{};
   unsigned count = 0;
-  if (hopper() && !launch.alone && !last_was_alone_) {
+  if (kernels_overlap() && !launch.alone && !last_was_alone_) {
     attributes.at(count++) = {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
                               .val = {.programmaticStreamSerializationAllowed = 1}};
   }
@@ -55,6 +70,7 @@ void load_kernels(int card) {
   for (const void* kernel : kernels()) {
     cudaFuncAttributes attributes{};
     must(cudaFuncGetAttributes(&attributes, kernel));
+    oldest_architecture() = std::min(oldest_architecture().load(), attributes.ptxVersion);
     must(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                               shared_limit - static_cast<int>(attributes.sharedSizeBytes)));
     // Kernels that divide L1 and shared memory differently cannot share a multiprocessor, and so cannot overlap.
