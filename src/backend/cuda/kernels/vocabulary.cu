@@ -36,7 +36,9 @@ __global__ __launch_bounds__(kMaxRowThreads, 2) void gather_kernel(const __grid_
   rank_barriers.barrier();
 }
 
-constexpr int kPieceVectors = 2 * kMaxRowThreads;
+// Neighbouring threads store neighbouring quads of floats, so that every sector crosses a link once, and whole.
+constexpr int kThreadQuads = 4;
+constexpr int kPieceQuads = kThreadQuads * kMaxRowThreads;
 
 __global__ __launch_bounds__(kMaxRowThreads, 2) void scatter_kernel(const __grid_constant__ Peers peers,
                                                                     const float* shard, int columns,
@@ -44,24 +46,28 @@ __global__ __launch_bounds__(kMaxRowThreads, 2) void scatter_kernel(const __grid
   release_next_kernel();
   await_inputs();
   RankBarriers rank_barriers(peers);
-  const int vectors = columns / 8;
-  const int pieces = ceil_div(vectors, kPieceVectors);
+  const int quads = columns / 4;
+  const int pieces = ceil_div(quads, kPieceQuads);
   for (int task = blockIdx.x; task < rows * pieces; task += gridDim.x) {
     const int row = (task / pieces + (rows / peers.ranks * peers.rank)) % rows;  // ranks start at different owners
     const Owner owner = owners[row];
     if (owner.rank < 0) {
       continue;
     }
-    float* target = on_rank(peers, owner.rank, row_of(logits, (owner.index * peers.ranks) + peers.rank, columns));
-    const int first = (task % pieces * kPieceVectors) + threadIdx.x;
-    const int second = first + kMaxRowThreads;
-    const Floats a = Floats::load(row_of(shard, row, columns), min(first, vectors - 1));
-    const Floats b = Floats::load(row_of(shard, row, columns), min(second, vectors - 1));
-    if (first < vectors) {
-      a.store(target, first);
+    const auto* source = reinterpret_cast<const float4*>(row_of(shard, row, columns));
+    auto* target = reinterpret_cast<float4*>(
+        on_rank(peers, owner.rank, row_of(logits, (owner.index * peers.ranks) + peers.rank, columns)));
+    const int first = (task % pieces * kPieceQuads) + threadIdx.x;
+    float4 loaded[kThreadQuads];
+#pragma unroll
+    for (int i = 0; i < kThreadQuads; ++i) {
+      loaded[i] = source[min(first + (i * kMaxRowThreads), quads - 1)];
     }
-    if (second < vectors) {
-      b.store(target, second);
+#pragma unroll
+    for (int i = 0; i < kThreadQuads; ++i) {
+      if (const int quad = first + (i * kMaxRowThreads); quad < quads) {
+        target[quad] = loaded[i];
+      }
     }
   }
   rank_barriers.barrier();
@@ -96,7 +102,7 @@ void gather_rows(Queue& queue, const Peers& peers, const Bf16* inputs, const Row
 
 void scatter_logits(Queue& queue, const Peers& peers, const float* shard, int shard_columns, const Owner* owners,
                     int rows, float* logits) {
-  const int tasks = rows * ceil_div(shard_columns / 8, kPieceVectors);
+  const int tasks = rows * ceil_div(shard_columns / 4, kPieceQuads);
   launch<scatter_kernel>(queue, barrier_blocks(queue, peers, tasks, kMaxRowThreads), peers, shard, shard_columns,
                          owners, rows, logits);
 }
