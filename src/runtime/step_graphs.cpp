@@ -9,9 +9,8 @@ namespace moebius {
 bool spans_pay(const Backend& backend, const Deployment& deployment) {
   constexpr std::size_t kLightLayerBytes = std::size_t{16} << 20U;  // on each rank
   const MemoryMap& memory = deployment.memory;
-  return backend.uses_host_memory() && !backend.has_links() &&
-         ((backend.ranks() > 1 && backend.has_card_for_each_rank()) ||
-          memory.kv - memory.weights <= kLightLayerBytes * deployment.model.layers);
+  return !backend.has_links() && ((backend.ranks() > 1 && backend.has_card_for_each_rank()) ||
+                                  memory.kv - memory.weights <= kLightLayerBytes * deployment.model.layers);
 }
 
 // Capturing runs nothing, so it does not matter which layout the weights are in.
