@@ -42,6 +42,15 @@ ModelSpec model_with_mlps() {
   return model;
 }
 
+ModelSpec dense_latent_model() {
+  ModelSpec model = sparse_model();
+  model.layers = 2;
+  model.mixers.resize(1);
+  model.mixers[0].indexer = {};
+  model.layer_mixers = {0, 0};
+  return model;
+}
+
 class RuntimeLaunch : public BackendTest {
  protected:
   // Rounding makes about a quarter of this.
@@ -60,6 +69,7 @@ TEST_P(RuntimeLaunch, SpansRunPromptsOfEveryMixerAtAnyBoundary) {
   for (RigOptions options : std::vector<RigOptions>{{.model = model_with_mlps()},
                                                     {.model = delta_model()},
                                                     {.model = sparse_model()},
+                                                    {.model = dense_latent_model()},
                                                     {.model = window_model()},
                                                     {.kv_format = KvFormat::kFp8}}) {
     const Transcript expected = plain(options);
