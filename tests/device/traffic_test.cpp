@@ -181,6 +181,11 @@ TEST_P(ExchangeBytes, AScoredRowCrossesOnceToEachNode) {
       other_nodes * topology.ranks * 2 * kRowBytes);
 }
 
+TEST_P(ExchangeBytes, ATableOfSampledTokensCrossesOnceToEachNode) {
+  EXPECT_EQ(bytes_of([](Exchange& exchange, int /*rank*/) { exchange.share_tokens({}, nullptr); }),
+            other_nodes * topology.ranks * kRows * sizeof(TableWrite));
+}
+
 TEST_P(ExchangeBytes, LogitsCrossOnlyToTheirOwnersNodeOrInAGraphOnceToEach) {
   constexpr int kScored = 6;
   std::vector<Owner> owners;
