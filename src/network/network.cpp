@@ -233,6 +233,10 @@ void Network::carry(const std::stop_token& stop) {
 }
 
 bool Network::deliver(int from, Message message) {
+  if (message.empty() || static_cast<Channel>(message.back()) > Channel::kGoodbye) {
+    fail(name_of(from) + " sent a malformed message");
+    return true;
+  }
   const auto channel = static_cast<Channel>(message.back());
   message.pop_back();
   if (channel == Channel::kFailure) {

@@ -156,6 +156,18 @@ TEST(Rendezvous, NoBytesFromACallerStopIt) {
   EXPECT_EQ(warnings, 32);
 }
 
+TEST(Rendezvous, AMessageWithoutAKnownChannelFailsTheNetworkAndNamesItsSender) {
+  for (const Message& message : {Message(), Message{std::byte{200}}}) {
+    const Rendezvous first = first_of(2);
+    auto second = start_meeting(as_node(1, first));
+    std::unique_ptr<Wire> own = meet(first);
+    const std::unique_ptr<Wire> theirs = second.get();
+    theirs->send({0, std::make_shared<Message>(message)});
+    EXPECT_THAT([&] { Network(std::move(own), kPatience.count()); },
+                ThrowsMessage<Error>(HasSubstr("node 1 sent a malformed message")));
+  }
+}
+
 TEST(Rendezvous, ANodeThatVanishesFailsTheOthersAtOnce) {
   const Rendezvous first = first_of(2);
   auto second =
