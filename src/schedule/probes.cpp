@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdint>
 #include <numeric>
 #include <utility>
 
@@ -55,7 +56,8 @@ class Prober {
     return std::min(capacity_.tp_step_tokens, capacity_.ep_step_tokens * capacity_.ranks);
   }
   [[nodiscard]] int most_requests() const {
-    const int most = std::min({capacity_.slots, capacity_.tp_pages, most_rows()});
+    const auto pages = static_cast<int>(std::min<std::int64_t>(capacity_.tp_pages, capacity_.total_pages(Layout::kEp)));
+    const int most = std::min({capacity_.slots, pages, most_rows()});
     return capacity_.has_states() ? std::min({most, capacity_.tp_states, capacity_.total_states(Layout::kEp)}) : most;
   }
 

@@ -54,14 +54,15 @@ TEST(Calibration, KeepsToTheLimitsOfAnyCapacity) {
     Capacity& capacity = hardware.capacity;
     capacity.ranks = 1 << between(1, 3);
     capacity.ep_pages = between(1, 1 << between(0, 10));
-    capacity.tp_pages = capacity.ep_pages * between(1, capacity.ranks);
-    capacity.max_request_tokens = between(1, capacity.ep_pages * kPageTokens);
+    capacity.tp_pages = capacity.ep_pages * between(1, 2 * capacity.ranks);  // gathering can make TP the larger
+    capacity.max_request_tokens = between(1, capacity.tp_pages * kPageTokens);
     capacity.slots = between(1, 300);
     capacity.tp_step_tokens = capacity.ep_step_tokens = between(1, 1 << between(0, 10));
 
     const Calibration calibration = hardware.calibration();
     for (const auto& steps : {calibration.of(Layout::kEp).decodes, calibration.of(Layout::kEp).others}) {
       for (const TimedStep& step : steps) {
+        EXPECT_GT(step.work.all.rows(), 0.0) << "seed " << seed;
         EXPECT_LE(step.work.all.rows(), capacity.tp_step_tokens) << "seed " << seed;
         EXPECT_LE(step.work.indivisible.rows(), capacity.ep_step_tokens) << "seed " << seed;
         EXPECT_LE(step.work.indivisible.context_tokens, capacity.ep_pages * kPageTokens) << "seed " << seed;

@@ -61,6 +61,13 @@ def test_a_shortage_in_an_ep_that_gathers_weights_leads_to_tp(dummy_model):
         assert server.get("/layout")["preemptions"] == 0
 
 
+def test_calibration_fits_an_ep_with_fewer_pages_than_there_are_slots(dummy_model):
+    flags = ["--kv-cache-tokens", 128, "--gather-weights", "on", "--hf-overrides", '{"num_key_value_heads": 2}']
+    with Server(*dummy_model, *flags, calibrated=True) as server:
+        reply = server.post(COMPLETIONS, {"prompt": [[1]] * 16, "max_tokens": 20, "ignore_eos": True})
+        assert reply["usage"]["completion_tokens"] == 16 * 20
+
+
 def test_policy_follows_the_load_with_the_low_threshold_derived(dummy_model):
     flags = ["--switch-high", 5, "--switch-window", 2, "--switch-cooldown", 0, "--kv-cache-tokens", 2**17]
     with Server(*dummy_model, *flags) as server, holding(server, 3):
