@@ -1,11 +1,13 @@
 #include "check/checkup.h"
 
+#include <array>
 #include <cmath>
 #include <format>
 #include <utility>
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "bench/exchange_timing.h"
 #include "bench/lockstep.h"
 #include "bench/statistics.h"
 #include "check/link_findings.h"
@@ -24,6 +26,7 @@ constexpr std::string_view kCpuConfig = R"({"model_type": "qwen3_moe", "num_hidd
 
 constexpr int kReplyTokens = 48;
 constexpr int kTokensPerSwitch = 8;
+constexpr std::array kTimedTokens{8, 128, 2048};
 // For the median error of a reply's logprobs, which a flipped expert does not move. One wrong page of KV exceeds it.
 constexpr double kTolerance = 0.03;
 
@@ -39,10 +42,9 @@ class Checkup {
       std::unique_ptr<Backend> backend = examine_hardware();
       const int ranks = backend->ranks();
       std::vector<std::pair<std::string, Replies>> runs = exercise(std::move(backend), stress_seconds);
-      subject_ = "one rank alone";
-      Engine alone(make_backend_(1), model_, options());
-      for (const auto& [subject, replies] : runs) {
-        compare(alone, subject, replies, ranks);
+      compare_with_one_rank(runs, ranks);
+      if (ranks > 1) {
+        time_each_exchange();
       }
     } catch (const Error& error) {
       find(false, error.what());
@@ -152,6 +154,14 @@ class Checkup {
     return replies;
   }
 
+  void compare_with_one_rank(const std::vector<std::pair<std::string, Replies>>& runs, int ranks) {
+    subject_ = "one rank alone";
+    Engine alone(make_backend_(1), model_, options());
+    for (const auto& [subject, replies] : runs) {
+      compare(alone, subject, replies, ranks);
+    }
+  }
+
   void compare(Engine& alone, const std::string& subject, const Replies& replies, int ranks) {
     std::vector<Request> wholes;
     for (std::size_t i = 0; i < replies.size(); ++i) {
@@ -175,6 +185,20 @@ class Checkup {
          std::format(
              "logprobs on {} ranks differ from those on one by a median of {:.4f} in the worst reply; {} is allowed",
              ranks, worst, kTolerance));
+  }
+
+  void time_each_exchange() {
+    subject_ = "timing the exchanges";
+    const std::vector<ExchangeTiming> timings = time_exchanges(*make_backend_(0), model_, kTimedTokens);
+    for (const auto& [subject, seconds] : {std::pair{"all-reduce (tp), timed", &ExchangeTiming::all_reduce_seconds},
+                                           {"dispatch and combine (ep), timed", &ExchangeTiming::all_to_all_seconds}}) {
+      std::string detail = std::format("at a hidden size of {}", model_.hidden);
+      for (const ExchangeTiming& timing : timings) {
+        detail += std::format(", {} tokens take {:.1f} us", timing.tokens, timing.*seconds * 1e6);
+      }
+      subject_ = subject;
+      find(true, std::move(detail));
+    }
   }
 
   const BackendMaker& make_backend_;

@@ -80,9 +80,12 @@ def test_check_passes(device, ranks):
     print(result.stdout)
     *findings, verdict = result.stdout.splitlines()
     assert (result.returncode, verdict) == (0, "This machine passed.")
-    assert [line.split()[0] for line in findings] == ["ok"] * (8 + ranks + math.comb(ranks, 2))
+    assert [line.split()[0] for line in findings] == ["ok"] * (10 + ranks + math.comb(ranks, 2))
     assert f"{ranks} ranks" in findings[0]
     assert sum("a pattern arrived whole" in line for line in findings) == math.comb(ranks, 2)
+    for exchange, line in zip(["all-reduce", "dispatch and combine"], findings[-2:], strict=True):
+        micros = [float(part.split()[-2]) for part in line.split(", ")[-3:]]
+        assert exchange in line and min(micros) > 0
 
 
 def nccl_version():

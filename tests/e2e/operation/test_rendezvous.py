@@ -111,6 +111,7 @@ def test_the_launch_lines_of_vllm_join_nodes_that_drain_together(dummy_model):
 def test_check_spans_nodes():
     output = run_on_two_nodes("check", "--device", "cpu", "--ranks", 4, "--seconds", 0)
     assert "4 ranks in 2 processes on 2 nodes" in output and "FAILED" not in output
+    assert "dispatch and combine (ep), timed" in output
     assert (
         "ranks 2 and 3: a pattern arrived whole" in output and "logprobs on 4 ranks differ from those on one" in output
     )
