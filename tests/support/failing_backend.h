@@ -43,11 +43,12 @@ class FailingDevice final : public Device {
     fault_.wait(Fault::kStuckInSteps);
     inner_.download(host, source, bytes);
     // On the CPU a step's results are there by now: a counter, and then the tokens.
+    // The experts' counts come this way too, and are never negative.
     const std::span results(static_cast<TokenLogprob*>(host), bytes / sizeof(TokenLogprob));
     for (std::size_t i = 1; i < results.size(); ++i) {
       if (fault_ == Fault::kSkews) {
         results[i].logprob += 0.1F;
-      } else if (fault_ == Fault::kFlipsABit && !std::exchange(flipped_, true)) {
+      } else if (fault_ == Fault::kFlipsABit && results[i].logprob < 0 && !std::exchange(flipped_, true)) {
         results[i].logprob = std::nextafter(results[i].logprob, 0.0F);
       }
     }
