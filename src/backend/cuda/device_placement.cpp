@@ -10,6 +10,7 @@
 #include <string_view>
 
 #include "backend/cuda/api.h"
+#include "backend/cuda/nccl_library.h"
 #include "backend/cuda/pair_probe.h"
 #include "backend/cuda/transport_choice.h"
 #include "base/error.h"
@@ -65,6 +66,13 @@ DevicePlacement place_threads(const BackendOptions& options, int visible_cards) 
     throw Error(std::format("{}NCCL needs a GPU for each rank, and {} ranks would share {}; lower --ranks{}",
                             placement.why_collective.empty() ? "" : placement.why_collective + ", but ", ranks, cards,
                             placement.why_collective.empty() ? ", or use --transport direct" : ""));
+  }
+  if (placement.collective) {
+    try {
+      nccl();
+    } catch (const Error& error) {
+      throw Error(explain_missing_nccl(choice, error.what()));
+    }
   }
   return placement;
 }

@@ -28,6 +28,7 @@ TransportChoice choose_transport(Transport asked, int cards, std::span<const Pee
     choice.why = std::format("GPU {} cannot reach the memory of GPU {}", missing->card, missing->peer);
   } else if (asked == Transport::kAuto && cards > kMostCardsOverPcie && weak != links.end()) {
     choice.why = std::format("the link from GPU {} to GPU {} has no native atomics", weak->card, weak->peer);
+    choice.could_be_direct = true;
   } else {
     return {};
   }
@@ -35,6 +36,14 @@ TransportChoice choose_transport(Transport asked, int cards, std::span<const Pee
     throw Error(choice.why + "; leave out --transport direct, or set CUDA_VISIBLE_DEVICES to other cards");
   }
   return choice;
+}
+
+std::string explain_missing_nccl(const TransportChoice& choice, const std::string& error) {
+  if (choice.why.empty()) {
+    return error;
+  }
+  return std::format("{}, so NCCL is needed: {}{}", choice.why, error,
+                     choice.could_be_direct ? ", or pass --transport direct" : "");
 }
 
 }  // namespace moebius::cuda

@@ -1,5 +1,7 @@
 #include "cli/bench/systems.h"
 
+#include <spdlog/spdlog.h>
+
 #include <algorithm>
 
 #include "base/error.h"
@@ -19,6 +21,20 @@ std::optional<Layout> static_layout(const std::string& system) {
 std::vector<std::string> statics_first(std::vector<std::string> systems) {
   std::ranges::stable_partition(systems, [](const std::string& system) { return static_layout(system).has_value(); });
   return systems;
+}
+
+std::unique_ptr<Backend> make_collective_if_possible(const LaunchOptions& launch) {
+  BackendOptions collective = launch.backend;
+  collective.transport = Transport::kCollective;
+  try {
+    return launch.backend_maker(launch.device, collective);
+  } catch (const Error& error) {
+    if (collective.network != nullptr) {
+      throw;
+    }
+    spdlog::warn("a staged transfer goes without NCCL: {}", error.what());
+  }
+  return launch.backend_maker(launch.device, launch.backend);
 }
 
 Systems::Systems(LaunchOptions launch, const std::string& benchmark, Report& report) : launch_(std::move(launch)) {
@@ -41,11 +57,9 @@ Systems::Systems(LaunchOptions launch, const std::string& benchmark, Report& rep
 }
 
 std::unique_ptr<Backend> Systems::make_hardware_for(Transfer transfer) const {
-  BackendOptions options = launch_.backend;
-  if (transfer != Transfer::kDirect && has_card_for_each_rank_ && options.transport == Transport::kAuto) {
-    options.transport = Transport::kCollective;
-  }
-  return make_backend(launch_.device, options);
+  const bool wants_links =
+      transfer != Transfer::kDirect && has_card_for_each_rank_ && launch_.backend.transport == Transport::kAuto;
+  return wants_links ? make_collective_if_possible(launch_) : make_hardware();
 }
 
 std::unique_ptr<Engine> Systems::start(const std::string& system) const {

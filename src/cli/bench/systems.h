@@ -18,6 +18,9 @@ std::optional<Layout> static_layout(const std::string& system);
 // The order in which to run them, so that the others can be compared with the static ones as they come.
 std::vector<std::string> statics_first(std::vector<std::string> systems);
 
+// Cards that exchange directly need no NCCL, so their owner may have none.
+std::unique_ptr<Backend> make_collective_if_possible(const LaunchOptions& launch);
+
 class Systems {
  public:
   // Fetches the model, and opens the report by naming the benchmark and the hardware.

@@ -41,6 +41,16 @@ TEST(TransportChoice, CardsWithoutPeerAccessTakeNccl) {
   EXPECT_EQ(choice.why, "GPU 0 cannot reach the memory of GPU 1");
 }
 
+TEST(TransportChoice, AMachineWithoutNcclIsToldWhyItNeedsIt) {
+  const auto explain = [](Transport asked, bool reachable) {
+    return explain_missing_nccl(choose_transport(asked, 4, table_of(4, reachable, false)), "none; get it");
+  };
+  EXPECT_THAT(explain(Transport::kAuto, true),
+              testing::EndsWith("no native atomics, so NCCL is needed: none; get it, or pass --transport direct"));
+  EXPECT_THAT(explain(Transport::kAuto, false), testing::EndsWith("of GPU 1, so NCCL is needed: none; get it"));
+  EXPECT_EQ(explain(Transport::kCollective, true), "none; get it");
+}
+
 TEST(TransportChoice, ABrokenLinkIsNamed) {
   std::vector<PeerLink> links = table_of(8, true, true);
   links.back().fault = "a word was lost";
