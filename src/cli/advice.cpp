@@ -54,4 +54,12 @@ std::string fit_advice(const std::string& error, const CLI::App& app) {
   });
 }
 
+std::function<std::string(const std::string& error)> advice_fitter(const CLI::App& command) {
+  const CLI::App* app = &command;
+  while (app->get_parent() != nullptr) {
+    app = app->get_parent();
+  }
+  return [app](const std::string& error) { return fit_advice(error, *app); };
+}
+
 }  // namespace moebius

@@ -13,4 +13,7 @@ std::string drop_advice(const std::string& error, const std::function<bool(const
 // For the command that `app` has parsed.
 std::string fit_advice(const std::string& error, const CLI::App& app);
 
+// The same, for a command that reports some errors itself.
+std::function<std::string(const std::string& error)> advice_fitter(const CLI::App& command);
+
 }  // namespace moebius

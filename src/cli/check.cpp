@@ -17,7 +17,10 @@ bool print_checkup(const CheckOptions& options, const std::function<void(const F
     }
     return make_backend(options.launch.device, backend);
   };
-  const auto print = [&tell](const Finding& finding) {
+  const auto print = [&](Finding finding) {
+    if (!finding.good) {
+      finding.detail = options.fit_advice(finding.detail);
+    }
     std::cout << (finding.good ? "ok      " : "FAILED  ") << finding.subject << ": " << finding.detail << '\n'
               << std::flush;
     tell(finding);

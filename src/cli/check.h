@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <string>
 
 #include "check/checkup.h"
 #include "launch/launch.h"
@@ -11,6 +12,7 @@ namespace moebius {
 struct CheckOptions {
   LaunchOptions launch;   // for its device and its back end
   double seconds = 30.0;  // of repeated runs
+  std::function<std::string(const std::string& error)> fit_advice = std::identity();
 };
 
 // Prints each finding to standard output and tells it. Returns whether all were good.

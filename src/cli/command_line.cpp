@@ -127,6 +127,7 @@ void add_demo_flags(CLI::App& command, DemoOptions& options) {
 }
 
 void add_check_flags(CLI::App& command, CheckOptions& options) {
+  options.fit_advice = advice_fitter(command);
   add_launch_flag(command, "--device", options.launch);
   add_launch_flag(command, "--ranks", options.launch)->description("Default: every visible GPU, or two on the CPU");
   add_launch_flag(command, "--transport", options.launch);

@@ -2,6 +2,7 @@
 #include <format>
 #include <sstream>
 
+#include "cli/advice.h"
 #include "cli/bench/balance.h"
 #include "cli/bench/comparison.h"
 #include "cli/bench/machine/machine.h"
@@ -192,6 +193,7 @@ void add_projection_flags(CLI::App& command, ProjectionOptions& options) {
 }
 
 void add_machine_flags(CLI::App& command, MachineOptions& options) {
+  options.fit_advice = advice_fitter(command);
   command.add_option("--output", options.output, "The report, a web page")->type_name("FILE")->capture_default_str();
   add_value(command, "--minutes", options.minutes, within(0, 1440, "from 0 to 1440 minutes"),
             "The time to aim for; the rollout's replies are shortened to fit");

@@ -74,7 +74,7 @@ class MachineRun {
       add("switch", "Timing switches", &MachineRun::switches);
       add("rollout", "Timing a rollout", &MachineRun::rollout);
     } catch (const Error& error) {
-      document_["failure"] = error.what();
+      document_["failure"] = options_.fit_advice(error.what());
       save();
       throw Error(std::format("{}; what came before is in {}", error.what(), options_.output.string()));
     }
@@ -116,11 +116,12 @@ class MachineRun {
 
   [[nodiscard]] ReportJson check() const {
     ReportJson findings = ReportJson::array();
-    const bool passed =
-        print_checkup({.launch = launch_, .seconds = std::min(options_.minutes, 30.0)}, [&](const Finding& finding) {
-          findings.push_back(
-              {{"result", finding.good ? "ok" : "FAILED"}, {"subject", finding.subject}, {"detail", finding.detail}});
-        });
+    const CheckOptions asked{
+        .launch = launch_, .seconds = std::min(options_.minutes, 30.0), .fit_advice = options_.fit_advice};
+    const bool passed = print_checkup(asked, [&](const Finding& finding) {
+      findings.push_back(
+          {{"result", finding.good ? "ok" : "FAILED"}, {"subject", finding.subject}, {"detail", finding.detail}});
+    });
     return {{"passed", passed}, {"findings", findings}};
   }
 

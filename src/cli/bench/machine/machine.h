@@ -2,6 +2,8 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
+#include <string>
 
 #include "launch/launch.h"
 
@@ -12,6 +14,7 @@ struct MachineOptions {
   std::filesystem::path output = "moebius-report.html";
   double minutes = 10.0;
   int requests = 2048;
+  std::function<std::string(const std::string& error)> fit_advice = std::identity();
 };
 
 // Prints its progress to standard output. If a part fails, the report has the parts before it and the cause, which is
