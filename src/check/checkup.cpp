@@ -91,6 +91,7 @@ class Checkup {
   [[nodiscard]] EngineOptions options() const {
     const auto slots = static_cast<int>(requests_.size());
     return {.runtime = {.deployment = {.max_num_seqs = slots, .kv_cache_tokens = (512 * slots) + (8 * 1024)}},
+            .balance_experts = false,  // a new placement changes EP's sums, which the repeats would take for a fault
             .pinned = true,
             .policy = {.high = 1}};  // a threshold that is given needs no calibration
   }
