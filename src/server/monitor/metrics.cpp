@@ -7,6 +7,8 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
+#include <cstdint>
 #include <utility>
 #include <vector>
 
@@ -29,6 +31,10 @@ const Histogram::BucketBoundaries kLatencyBuckets{0.001, 0.0025, 0.005, 0.0075, 
                                                   5,     7.5,    10,    20,     40,   80,    160,  640,   2560};
 const Histogram::BucketBoundaries kTokenBuckets{1,    2,    5,    10,    20,    50,    100,    200,   500,
                                                 1000, 2000, 5000, 10000, 20000, 50000, 100000, 200000};
+
+// Anyone may read the metrics, and with exact loads could confirm a guess at what a client of a quiet server sent.
+constexpr std::uint64_t kExpertTokensGrain = 10'000;
+double coarse_ratio(double ratio) { return std::round(ratio * 100) / 100; }
 
 // The engine keeps these numbers itself, so they are read at each scrape and cost nothing between.
 std::vector<MetricFamily> read_engine(const Engine& engine) {
@@ -83,11 +89,12 @@ std::vector<MetricFamily> read_engine(const Engine& engine) {
   if (const ExpertLoad& load = *status.expert_load; engine.model().experts > 0) {
     for (int rank = 0; rank < engine.capacity().ranks; ++rank) {
       add(MetricType::Counter, "moebius:expert_tokens_total", "Tokens routed to the experts that a rank has in EP.",
-          load.rank_tokens.at(rank), {{"rank", std::to_string(rank)}});
+          load.rank_tokens.at(rank) / kExpertTokensGrain * kExpertTokensGrain, {{"rank", std::to_string(rank)}});
     }
     gauge("moebius:expert_imbalance_ratio", "The busiest rank's recent load over the mean, averaged over the layers.",
-          load.imbalance);
-    gauge("moebius:expert_worst_imbalance_ratio", "The same in the worst layer.", std::ranges::max(load.imbalances));
+          coarse_ratio(load.imbalance));
+    gauge("moebius:expert_worst_imbalance_ratio", "The same in the worst layer.",
+          coarse_ratio(std::ranges::max(load.imbalances)));
     counter("moebius:expert_swaps_total", "Pairs of experts that have traded places.", load.swaps);
   }
   return families;

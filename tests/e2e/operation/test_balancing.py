@@ -65,15 +65,19 @@ def balance(server):
         ("cpu", "switching"),
         ("cpu", "static"),
         pytest.param("cpu", "processes", marks=pytest.mark.skipif(MPIEXEC is None, reason="needs mpiexec")),
+        pytest.param("cpu", "gathering nodes", marks=pytest.mark.skipif(MPIEXEC is None, reason="needs mpiexec")),
         pytest.param("cuda", "switching", marks=pytest.mark.gpu),
     ],
 )
 def test_replies_and_routes_are_right_after_balancing(folder, device, start):
     flags = [folder, "--device", device, *FLAGS, "--layout", "tp" if start == "switching" else "ep"]
     flags += ["--no-switching"] if start == "static" else ["--enable-eplb"]
+    flags += ["--ranks", 4, *(["--gather-weights", "on"] if start == "gathering nodes" else [])]
+    processes = {"processes": 4, "gathering nodes": 2}.get(start)
     judge = Judge(folder)
     prompts = [random.Random(length).choices(range(500), k=length) for length in [1, 17, 70, 150]]
-    with Processes(4, *flags) if start == "processes" else Server(*flags, "--ranks", 4) as server:
+    with Processes(processes, *flags) if processes else Server(*flags) as server:
+        assert start != "gathering nodes" or "EP gathers" in server.log
         table = balance(server)
         assert any(layer["ranks"] != [expert % 4 for expert in range(EXPERTS)] for layer in table["layers"])
 
@@ -84,17 +88,22 @@ def test_replies_and_routes_are_right_after_balancing(folder, device, start):
             added = [now - before for before, now in zip(old["tokens"], new["tokens"], strict=True)]
             assert added == [sum(expert in row[index] for row in routes) for expert in range(EXPERTS)]
 
+        if start == "gathering nodes":  # each process reads only the experts that its ranks have now
+            server.post("/release_memory_occupation", {})
+            server.post("/resume_memory_occupation", {})
+            server.post("/update_weights_from_disk", {"model_path": str(folder)})
         for mode in ["ep"] if start == "static" else ["ep", "switching", "tp"]:
             assert not judge.failures(f"{start} {mode}", complete_in_mode(server, mode, prompts, 16))
 
 
-@pytest.mark.parametrize("quantization", ["none", "fp8"])
-def test_updates_and_sleep_keep_the_placement(folder, quantization):
+@pytest.mark.parametrize(("quantization", "gathers"), [("none", "on"), ("fp8", "off")])
+def test_updates_and_sleep_keep_the_placement(folder, quantization, gathers):
     def observed():
         reply = server.post("/generate", request(PROMPT, 8, temperature=0) | {"return_routed_experts": True})
         return logprobs_of(reply), reply["meta_info"]["routed_experts"]
 
     flags = [folder, "--device", "cpu", "--ranks", 4, *FLAGS, "--quantization", quantization, "--layout", "tp"]
+    flags += ["--gather-weights", gathers]
     with Server(*flags) as server:
         expected = observed()
     with Server(*flags) as server:
@@ -115,13 +124,35 @@ def test_updates_and_sleep_keep_the_placement(folder, quantization):
         ]
 
 
+def test_swaps_among_steps_in_flight_change_no_bit_in_tp(folder):
+    flags = [folder, "--device", "cpu", "--ranks", 4, *FLAGS, "--layout", "tp"]
+    with Server(*flags) as server:
+        body = request(PROMPT, 400, temperature=0)
+        expected = logprobs_of(server.post("/generate", body))
+        counted(server, len(PROMPT) + 399)
+        # So that the second window ends at a reading in the middle of the reply.
+        server.post("/generate", {"input_ids": WINDOW, "sampling_params": {"max_new_tokens": 1}})
+        counted(server, len(PROMPT) + 399 + WINDOW_TOKENS)
+        server.post("/generate", {"input_ids": WINDOW[:85], "sampling_params": {"max_new_tokens": 1}})
+        assert counted(server, len(PROMPT) + 399 + WINDOW_TOKENS + 85 * 128)["swaps"] == 0
+        assert logprobs_of(server.post("/generate", body)) == expected
+        assert server.get("/experts")["swaps"] > 0
+
+
 def test_turned_off_it_still_counts(folder):
     with Server(folder, "--device", "cpu", "--ranks", 4, *FLAGS, "--layout", "ep", "--no-enable-eplb") as server:
-        table = skew(server)
-        generate(server, PROMPT, 8)
-        assert server.get("/experts")["swaps"] == 0 and not is_balanced(table)
+        skew(server)
+        generate(server, PROMPT, 1)
+        table = counted(server, 2 * WINDOW_TOKENS + len(PROMPT))
+        assert table["swaps"] == 0 and not is_balanced(table)
         with server.send("GET", "/metrics") as connection:
             text = connection.getresponse().read().decode()
-    by_rank = re.findall(r'^moebius:expert_tokens_total\{.*rank="\d"\} (\d+)', text, re.MULTILINE)
-    assert len(by_rank) == 4 and sum(map(int, by_rank)) >= 2 * WINDOW_TOKENS * CHOSEN * LAYERS
-    assert float(re.findall(r"^moebius:expert_imbalance_ratio\S* (\S+)", text, re.MULTILINE)[0]) > 1.1
+    by_rank = re.findall(r'^moebius:expert_tokens_total\{.*rank="\d"\} (\S+)', text, re.MULTILINE)
+    exact = [0] * 4
+    for layer in table["layers"]:
+        for rank, tokens in zip(layer["ranks"], layer["tokens"], strict=True):
+            exact[rank] += tokens
+    assert [*map(float, by_rank)] == [tokens // 10_000 * 10_000 for tokens in exact]  # anyone may read these
+    ratios = [*map(float, re.findall(r"^moebius:expert_\w*imbalance_ratio\S* (\S+)", text, re.MULTILINE))]
+    worst = max(layer["imbalance"] for layer in table["layers"])
+    assert ratios == [round(table["imbalance"], 2), round(worst, 2)] and ratios[0] > 1.1
