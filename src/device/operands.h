@@ -67,14 +67,14 @@ struct Chunk {
   std::int32_t rows = 0;
 };
 
-// The rows of a step as attention sees them: first requests with one token each (or padding), then prefill chunks.
+// A step's rows as attention sees them: first requests with one token each, then prefill chunks, each with any padding.
 struct Batch {
   int rows = 0;
   int decode_rows = 0;
   int chunk_count = 0;
   const std::int32_t* positions = nullptr;  // [rows]
   const std::int32_t* slots = nullptr;      // [rows]: the request's row of the page table
-  const Chunk* chunks = nullptr;            // [chunk_count], in row order, covering every row past the decode rows
+  const Chunk* chunks = nullptr;            // [chunk_count]: any padding ones, {decode_rows, 0}, then in row order
 
   // [rows], if the model has states. A decode row or a chunk starts from the state that its first row reads, or at
   // position 0 from none. Its last row writes a state, and so may others that end a page; the rest have -1. Only the
@@ -82,7 +82,7 @@ struct Batch {
   const std::int32_t* read_states = nullptr;
   const std::int32_t* written_states = nullptr;
 
-  // The host's copies, if there are chunks. A mixer may read them while it is called, to plan its work on those.
+  // The host's copies, or null in a graph. A mixer may read them while it is called, to plan its work on long chunks.
   const std::int32_t* host_positions = nullptr;
   const Chunk* host_chunks = nullptr;
 };
