@@ -121,6 +121,9 @@ std::optional<Message> Door::answer(Caller& caller, const Message& message, cons
   }
   std::string reason;
   try {
+    if (key_.empty() && !caller.address.is_private()) {
+      throw Error("it is not on a private network; to let it join, set MOEBIUS_JOIN_KEY on every node");
+    }
     judge(*request);
   } catch (const Error& error) {
     reason = plain_line(error.what());

@@ -1,5 +1,6 @@
 // How one node calls another on a port that anyone may reach. Each proves that it has the shared key, without sending
-// it, and the one that is called then admits the caller's request or says why not.
+// it, and the one that is called then admits the caller's request or says why not. Without a key, it admits only
+// callers on a private network.
 #pragma once
 
 #include <chrono>

@@ -1,5 +1,6 @@
 #include "network/socket.h"
 
+#include <arpa/inet.h>
 #include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
@@ -7,6 +8,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <charconv>
 #include <format>
@@ -71,6 +73,30 @@ std::optional<std::size_t> bytes_moved(ssize_t result) {
 
 std::string Address::text() const {
   return host.find(':') == std::string::npos ? std::format("{}:{}", host, port) : std::format("[{}]:{}", host, port);
+}
+
+bool Address::is_private() const {
+  const std::string numbers = host.substr(0, host.find('%'));  // which an interface's name may follow
+  in6_addr address{};
+  if (inet_pton(AF_INET6, numbers.c_str(), &address) != 1 &&
+      inet_pton(AF_INET6, ("::ffff:" + numbers).c_str(), &address) != 1) {
+    return false;
+  }
+  if (!IN6_IS_ADDR_V4MAPPED(&address)) {
+    return IN6_IS_ADDR_LOOPBACK(&address) || IN6_IS_ADDR_LINKLOCAL(&address) || (address.s6_addr[0] & 0xFEU) == 0xFCU;
+  }
+  struct Block {
+    int first;
+    int lowest_second;
+    int highest_second;
+  };
+  constexpr std::array<Block, 6> kBlocks{
+      {{10, 0, 255}, {100, 64, 127}, {127, 0, 255}, {169, 254, 254}, {172, 16, 31}, {192, 168, 168}}};
+  const int first = address.s6_addr[12];
+  const int second = address.s6_addr[13];
+  return std::ranges::any_of(kBlocks, [&](const Block& block) {
+    return first == block.first && second >= block.lowest_second && second <= block.highest_second;
+  });
 }
 
 Address parse_address(std::string_view text) {

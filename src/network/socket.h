@@ -16,6 +16,8 @@ struct Address {
   int port = 0;
 
   [[nodiscard]] std::string text() const;
+  // Whether the host is in numbers, and in a range that the internet does not route.
+  [[nodiscard]] bool is_private() const;
   bool operator==(const Address&) const = default;
 };
 

@@ -56,6 +56,17 @@ TEST(Addresses, AreReadAsTheyAreWritten) {
   }
 }
 
+TEST(Address, IsPrivateOnlyInTheReservedRanges) {
+  for (const char* host : {"10.0.0.1", "100.64.0.0", "100.127.255.255", "127.0.0.1", "169.254.3.3", "172.16.0.0",
+                           "172.31.255.255", "192.168.1.1", "::1", "::ffff:10.1.2.3", "fd12::1", "fe80::1%eth0"}) {
+    EXPECT_TRUE(Address{host}.is_private()) << host;
+  }
+  for (const char* host : {"9.255.255.255", "11.0.0.0", "100.63.255.255", "100.128.0.0", "172.15.255.255", "172.32.0.0",
+                           "192.169.0.0", "::ffff:192.0.2.1", "2001:db8::a00:1", "unknown", "10.example.com", ""}) {
+    EXPECT_FALSE(Address{host}.is_private()) << host;
+  }
+}
+
 // Some are longer than a socket holds, so both sides must write and read in turns.
 TEST(Rendezvous, EveryPairThenCarriesMessagesAndSwapsOfAnyLength) {
   constexpr int kNodes = 4;

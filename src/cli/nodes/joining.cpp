@@ -114,8 +114,16 @@ std::unique_ptr<Network> join_nodes(const NodeOptions& options) {
                               .note = [](const std::string& text) { spdlog::info("{}", text); },
                               .warn = [](const std::string& text) { spdlog::warn("{}", text); }};
   if (rendezvous.key.empty() && options.node == 0) {
-    spdlog::warn("whoever reaches {} can join as a node and read the prompts; set MOEBIUS_JOIN_KEY on every node",
-                 rendezvous.leader.text());
+    if (options.has_api_keys) {
+      throw Error(
+          "this server asks clients for a key, but a stranger could join it as a node; set MOEBIUS_JOIN_KEY to the "
+          "same "
+          "secret on every node");
+    }
+    spdlog::warn(
+        "whoever reaches {} over a private network can join as a node and read the prompts; set MOEBIUS_JOIN_KEY on "
+        "every node",
+        rendezvous.leader.text());
   }
   return std::make_unique<Network>(meet(rendezvous), options.silence_seconds);
 }

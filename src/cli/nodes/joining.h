@@ -20,8 +20,9 @@ struct NodeOptions {
   bool joins_launcher = true;
   std::optional<double> join_seconds;
   double silence_seconds = 10.0;
-  Facts flags;          // as given, less those that may differ between machines
-  bool drains = false;  // whether the leader winds down in order when any process is told to stop
+  Facts flags;                // as given, less those that may differ between machines
+  bool has_api_keys = false;  // then a node must not be easier to become than a client
+  bool drains = false;        // whether the leader winds down in order when any process is told to stop
 };
 
 // Null if this process is alone. Throws an Error if they cannot be one deployment. It may fork.

@@ -137,6 +137,8 @@ void serve(const ServeOptions& options) {
   log_to_standard_error(options.launch.log_level);
   NodeOptions nodes = options.nodes;
   nodes.drains = true;
+  const auto access = with_keys_from_environment(options.server).access;
+  nodes.has_api_keys = !access.api_keys.empty() || access.admin_api_key;
   LaunchOptions launch = options.launch;
   run_across_nodes(nodes, launch, [&] { lead(options, launch); });
 }

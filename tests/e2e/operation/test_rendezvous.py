@@ -64,6 +64,13 @@ def test_those_that_do_not_belong_are_told_why_and_keep_nobody_out(dummy_model):
         assert [each.wait() for each in [leader, *late]] == [0] * 4
 
 
+@pytest.mark.parametrize("flag", ["--api-key", "--admin-api-key"])
+def test_a_server_with_keys_needs_one_for_joining(dummy_model, flag):
+    result = run("serve", *dummy_model, *node_flags(2, 0, free_address()), flag, "secret", "--port", 0)
+    assert result.returncode == 1
+    assert "set MOEBIUS_JOIN_KEY" in result.stderr
+
+
 def test_nobody_waits_past_the_deadline(dummy_model):
     def node(rank, address, seconds):
         flags = [*node_flags(4, rank, address), "--dist-timeout", seconds, "--port", 0]
