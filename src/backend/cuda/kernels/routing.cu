@@ -126,7 +126,10 @@ void choose_and_group(Queue& queue, const Choosing& choosing, const Grouping& gr
   const auto run = [&]<typename Chooser>(Chooser) { launch<choose_kernel<Chooser>>(queue, shape, choosing, grouping); };
   if (routing == Routing{.renormalize = routing.renormalize} && choosing.bias == nullptr &&
       choosing.choice_bias == nullptr) {
-    return choosing.experts <= 128 ? run(PlainChooser<4>()) : run(PlainChooser<kMaxExperts / 32>());
+    if (choosing.experts <= 128) {
+      return run(PlainChooser<4>());
+    }
+    return choosing.experts <= 256 ? run(PlainChooser<8>()) : run(PlainChooser<kMaxExperts / 32>());
   }
   // Groups whose number is no power of two leave up to half of the lanes idle.
   const int per_lane = ceil_div(choosing.experts / routing.groups, 32 / std::bit_ceil<unsigned>(routing.groups));

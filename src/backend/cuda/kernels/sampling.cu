@@ -3,6 +3,8 @@
 // the plain sample, and samples again from only the likelier tokens if that lies outside the nucleus; each token's
 // noise stays the same, so the result is exactly the nucleus's own winner. A row with logits processors is surveyed as
 // the model gave it, for its logprobs, and then edited in place.
+#include <algorithm>
+#include <bit>
 #include <cuda/std/utility>
 
 #include "backend/cuda/kernels/reduce.cuh"
@@ -13,7 +15,7 @@ namespace moebius::cuda {
 namespace {
 
 constexpr int kThreads = 1024;
-constexpr int kSurveyThreads = 128;
+constexpr int kLeastSurveyThreads = 128;
 
 // Orders by score, then by lowest id. 0 is below every token.
 using Candidate = unsigned long long;
@@ -154,8 +156,8 @@ __device__ Outcome race(const Tokens& tokens, const SampleRow& sample_row, Candi
   return {best_of_block(candidate(best_score, winner)), sum_of_block(mass)};
 }
 
-__global__ __launch_bounds__(kSurveyThreads) void survey_kernel(const float* logits, int stride, int vocabulary,
-                                                                const SampleBatch samples, Survey* surveys) {
+__global__ __launch_bounds__(kThreads) void survey_kernel(const float* logits, int stride, int vocabulary,
+                                                          const SampleBatch samples, Survey* surveys) {
   release_next_kernel();
   await_inputs();
   const int index = blockIdx.x / kSurveySlices;
@@ -386,8 +388,11 @@ __global__ __launch_bounds__(kThreads) void sample_kernel(float* logits, int str
 }  // namespace
 
 void sample(Queue& queue, float* logits, int stride, int vocabulary, const SampleBatch& samples, Survey* surveys) {
-  launch<survey_kernel>(queue, {kSurveySlices * samples.max_count, kSurveyThreads}, logits, stride, vocabulary, samples,
-                        surveys);
+  // A thread's tokens come one after another, so few rows get as many threads as the card holds.
+  const int blocks = kSurveySlices * samples.max_count;
+  const int threads = std::bit_floor<unsigned>(kThreads * queue.multiprocessors() / std::max(blocks, 1));
+  launch<survey_kernel>(queue, {blocks, std::clamp(threads, kLeastSurveyThreads, kThreads)}, logits, stride, vocabulary,
+                        samples, surveys);
   launch<sample_kernel>(queue, {samples.max_count, kThreads}, logits, stride, vocabulary, samples, surveys);
 }
 
