@@ -42,8 +42,7 @@ AttentionBuffers allocate_attention(BumpAllocator& allocator, const Dimensions& 
               allocator.take<float>(rows, most([&](const Mixer& m) { return m.norms_span_heads ? qkv_width(m) : 0; })),
           .qkv = allocator.take<Bf16>(rows, most(qkv_width)),
           .attended = allocator.take<Bf16>(rows, most(&Mixer::output_width)),
-          .partials = {.split_heads = allocator.take<SplitHead>(decode_blocks),
-                       .outputs = allocator.take<float>(2 * decode_blocks * kMaxHeadGroup, most(&Mixer::value_size)),
+          .partials = {.outputs = allocator.take<float>(2 * decode_blocks * kMaxHeadGroup, most(&Mixer::value_size)),
                        .log_sums = allocator.take<float>(2 * decode_blocks * kMaxHeadGroup)}};
 }
 

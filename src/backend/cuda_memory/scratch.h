@@ -16,18 +16,10 @@ namespace moebius::cuda {
 inline constexpr int kMaxHeadGroup = 16;
 inline constexpr int kDecodeBlocksPerMultiprocessor = 3;
 
-// A decode row's KV head whose pages were shared out to the blocks of consecutive stretches; 0 parts for none.
-struct alignas(16) SplitHead {
-  std::int32_t row = 0;
-  std::int32_t first_stretch = 0;
-  std::int32_t parts = 0;
-};
-
 // Block b leaves the first part of a head in partial 2 * b + 1, and any other in partial 2 * b.
 struct DecodePartials {
-  SplitHead* split_heads = nullptr;  // [block]: the head that runs past the block's end
-  float* outputs = nullptr;          // [partial][kMaxHeadGroup][head_size]
-  float* log_sums = nullptr;         // [partial][kMaxHeadGroup], base 2
+  float* outputs = nullptr;   // [partial][kMaxHeadGroup][head_size]
+  float* log_sums = nullptr;  // [partial][kMaxHeadGroup], base 2
 };
 
 inline constexpr int kThinTokens = 8;  // the smallest tile

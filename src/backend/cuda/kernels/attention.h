@@ -80,7 +80,7 @@ void specialize(const Attention& attention, bool plain, const auto& run) {
   }
 }
 
-// Everything for the batch's decode rows. Must follow the QKV projection with at most finish_rows between.
+// Everything for the batch's decode rows.
 void attend_decode(Queue& queue, const Attention& attention, const DecodePartials& partials);
 // Its second half, on the same grid as the first.
 void merge_split_heads(Queue& queue, dim3 blocks, const Attention& attention, const DecodePartials& partials);

@@ -7,14 +7,13 @@
 #include <algorithm>
 
 #include "backend/cuda/kernels/decode_fp8_pages.cuh"
+#include "backend/cuda/kernels/decode_stretches.cuh"
 
 namespace moebius::cuda {
 namespace {
 
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * 32;
-constexpr int kHeadOverheadPages = 4;  // what starting and finishing a head costs
-constexpr int kMinStretchPages = kWarps;
 
 template <typename H, typename Pages>
 struct Shared {
@@ -32,52 +31,6 @@ struct Shared {
 
 // Wide heads take the registers of a third block.
 constexpr int blocks_that_fit(int head_size) { return head_size > 128 ? 2 : kDecodeBlocksPerMultiprocessor; }
-
-template <typename H>
-__device__ int first_page(const Attention& attention, int position) {
-  return first_seen<H>(attention, position) / kPageTokens;
-}
-template <typename H>
-__device__ int pages_seen(const Attention& attention, int position) {
-  return position == kPadding ? 0 : (position / kPageTokens) + 1 - first_page<H>(attention, position);
-}
-template <typename H>
-__device__ int head_length(const Attention& attention, int position) {
-  return position == kPadding ? 0 : pages_seen<H>(attention, position) + kHeadOverheadPages;
-}
-
-struct Stretch {
-  int length;  // of every one
-  int row;     // in which this block's begins; past the last if it is empty
-  int row_start;
-};
-
-template <typename H>
-__device__ Stretch find_stretch(const Attention& attention, int index, int count) {
-  __shared__ int2 found;
-  const Batch& batch = attention.batch;
-  const auto row_length = [&](int row) { return head_length<H>(attention, batch.positions[row]); };
-  const int rows_a_thread = ceil_div(batch.decode_rows, kThreads);
-  int row = threadIdx.x * rows_a_thread;
-  int mine = 0;
-  for (int i = row; i < min(row + rows_a_thread, batch.decode_rows); ++i) {
-    mine += row_length(i);
-  }
-  if (threadIdx.x == 0) {
-    found = {batch.decode_rows, 0};
-  }
-  const Scan scan = scan_block(mine);
-  const int length = max(kMinStretchPages, ceil_div(scan.total, count));
-  const int begin = index * length;
-  if (int start = scan.before; start <= begin && begin < start + mine) {
-    for (; start + row_length(row) <= begin; ++row) {
-      start += row_length(row);
-    }
-    found = {row, start};
-  }
-  __syncthreads();
-  return {length, found.x, found.y};
-}
 
 // Some pages of one row's KV head.
 template <typename H, typename Pages>
@@ -260,7 +213,6 @@ class Piece {
   const SharedAddress ring_ = base_ + (warp_index() * S::kRingBytes);
 };
 
-// Everything before the QKV projection has finished when this starts, so split_heads may be written without waiting.
 template <typename H, typename Pages>
 __global__ __launch_bounds__(kThreads,
                              blocks_that_fit(H::kKey)) void decode_kernel(const __grid_constant__ Attention attention,
@@ -272,7 +224,6 @@ __global__ __launch_bounds__(kThreads,
   const Stretch stretch = find_stretch<H>(attention, index, gridDim.y);
   const int begin = index * stretch.length;
   const int end = begin + stretch.length;
-  SplitHead split;
 
   for (int row = stretch.row, start = stretch.row_start; row < attention.batch.decode_rows && start < end; ++row) {
     const int position = attention.batch.positions[row];
@@ -283,15 +234,8 @@ __global__ __launch_bounds__(kThreads,
                             {first_page<H>(attention, position) + mine.first, mine.count});
       piece.attend();
       piece.write(partials, mine.count == pages ? -1 : (2 * block) + (first == 0 ? 1 : 0));
-      if (mine.end() < pages) {
-        const int first_stretch = start / stretch.length;
-        split = {row, first_stretch, ((start + pages - 1) / stretch.length) - first_stretch + 1};
-      }
     }
     start += head_length<H>(attention, position);
-  }
-  if (threadIdx.x == 0) {
-    partials.split_heads[block] = split;
   }
   if (block == 0) {
     await_inputs();

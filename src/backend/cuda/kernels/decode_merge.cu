@@ -1,9 +1,28 @@
 // Joins the parts of the heads that decode attention split among its blocks.
-#include "backend/cuda/kernels/attention.h"
-#include "backend/cuda/kernels/common.cuh"
+#include "backend/cuda/kernels/decode_stretches.cuh"
 
 namespace moebius::cuda {
 namespace {
+
+// A row whose pages were shared out to consecutive stretches; 0 parts for none.
+struct SplitHead {
+  int row = 0;
+  int first_stretch = 0;
+  int parts = 0;
+};
+
+// The one that runs past the end of this block's stretch.
+__device__ SplitHead find_split_head(const Attention& attention) {
+  using H = Heads<128, 128, true>;  // of which only the window counts
+  const int index = blockIdx.y + 1;
+  const Stretch next = find_stretch<H>(attention, index, gridDim.y);
+  if (next.row >= attention.batch.decode_rows) {
+    return {};
+  }
+  const int first = next.row_start / next.length;
+  const int last = (next.row_start + pages_seen<H>(attention, attention.batch.positions[next.row]) - 1) / next.length;
+  return {next.row, first, first < index && index <= last ? last - first + 1 : 0};
+}
 
 // The parts of a split head are shared out to `lanes` neighbouring lanes for every four of its group's numbers, and
 // those threads to the first `lanes` of the blocks that it runs past the end of. So many parts take no longer than few.
@@ -16,12 +35,15 @@ __global__ __launch_bounds__(kMaxHeadGroup* kMaxHeadSize /
     return (stretch * static_cast<int>(gridDim.x)) + static_cast<int>(blockIdx.x);
   };
   const int head_shift = __ffs(attention.value_size / 4) - 1;
-  await_inputs();
-  const SplitHead split = partials.split_heads[block_of(blockIdx.y)];
+  const SplitHead split = find_split_head(attention);
   const int lane_shift = min(32 - __clz((split.parts - 1) / kAtOnce), 5);
   const int lanes = 1 << lane_shift;
   const int slice = blockIdx.y - split.first_stretch;
-  if (split.parts == 0 || slice >= lanes) {
+  const bool idle = split.parts == 0 || slice >= lanes;
+  if (!idle || block_of(blockIdx.y) == 0) {
+    await_inputs();
+  }
+  if (idle) {
     return;
   }
   const int thread = (slice * blockDim.x) + threadIdx.x;
