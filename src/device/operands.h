@@ -47,6 +47,16 @@ struct Branch {
   const Bf16* terms = nullptr;            // [rows][terms_per_row][hidden]
   const std::int32_t* present = nullptr;  // [rows][terms_per_row]: a term counts unless negative; null if all do
   int terms_per_row = 1;
+
+  // More terms, which lie elsewhere and always count: a shared expert's, or a bias. EP's combine takes none.
+  const Bf16* extras = nullptr;  // a row's are [extras_per_row][hidden]
+  int extras_per_row = 0;
+  int extras_stride = 0;  // elements from one row's to the next's
+
+  // This with the terms of `other`, all of which count, as its extras.
+  [[nodiscard]] constexpr Branch plus(const Branch& other, int hidden) const {
+    return {terms, present, terms_per_row, other.terms, other.terms_per_row, other.terms_per_row * hidden};
+  }
 };
 
 // The second half of every block: residual += scale * branch, then normed = norm(residual).

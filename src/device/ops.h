@@ -41,9 +41,9 @@ class Ops {
   // and its input is not read.
   virtual Branch experts(const Routed& routed, const ExpertWeights& weights) = 0;
 
-  // For each row, down(silu(gate(x)) * up(x)), times sigmoid(scale(x)) if there is a scale. If `added` has terms,
-  // they are what experts() made of the same rows, and are part of the result.
-  virtual Branch mlp(const Bf16* inputs, int rows, const MlpWeights& weights, const Branch& added) = 0;
+  // For each row, down(silu(gate(x)) * up(x)), times sigmoid(scale(x)) if there is a scale. A shared expert
+  // is called between route() and experts(). It spoils nothing of theirs, and its result outlasts them.
+  virtual Branch mlp(const Bf16* inputs, int rows, const MlpWeights& weights) = 0;
 
   virtual void add_norm(const AddNorm& step) = 0;
 

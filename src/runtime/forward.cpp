@@ -200,21 +200,25 @@ Routed Forward::enter(const Block& block, const Branch& mixed) const {
   const Routed arrived = exchange_.dispatch(
       ops_.narrow_inputs(route(block), weights.experts, sum_of(stage.rows_by_rank)), stage.rows_by_rank);
   if (weights.mlp) {  // a shared expert runs where its rows are, which may be overwritten now that they are sent
-    add(stage, with_mlp(stage, weights, {}), weights.next_norm);
+    add(stage, run_mlp(block), weights.next_norm);
   }
   return arrived;
 }
 
 Branch Forward::compute(const Block& block, const Routed& arrived) const {
   if (!model_.has_experts(block.layer)) {
-    return with_mlp(block.stage, block.weights, {});
+    return run_mlp(block);
   }
   ExpertWeights experts = block.weights.experts;
   if (block.stage.is_second_half) {
     experts.expert_counter = nullptr;  // the first half has counted them
   }
-  return block.dispatches ? ops_.experts(arrived, experts)
-                          : with_mlp(block.stage, block.weights, ops_.experts(route(block), experts));
+  if (block.dispatches) {
+    return ops_.experts(arrived, experts);
+  }
+  const Routed routed = route(block);
+  const Branch shared = run_mlp(block);
+  return ops_.experts(routed, experts).plus(shared, model_.hidden);
 }
 
 void Forward::leave(const Block& block, const Branch& branch) const {
@@ -227,8 +231,10 @@ void Forward::leave(const Block& block, const Branch& branch) const {
   }
 }
 
-Branch Forward::with_mlp(const Stage& stage, const LayerWeights& weights, const Branch& branch) const {
-  return weights.mlp ? ops_.mlp(stage.hidden.normed, stage.hidden.rows, *weights.mlp, branch) : branch;
+Branch Forward::run_mlp(const Block& block) const {
+  const Hidden& hidden = block.stage.hidden;
+  const std::optional<MlpWeights>& mlp = block.weights.mlp;
+  return mlp ? ops_.mlp(hidden.normed, hidden.rows, *mlp) : Branch{.terms_per_row = 0};
 }
 
 void Forward::add(const Stage& stage, const Branch& branch, const Norm& norm) const {

@@ -65,8 +65,7 @@ class Forward {
   [[nodiscard]] Routed enter(const Block& block, const Branch& mixed) const;
   [[nodiscard]] Branch compute(const Block& block, const Routed& arrived) const;
   void leave(const Block& block, const Branch& branch) const;
-  // `branch` plus the output of the layer's MLP, if it has one.
-  [[nodiscard]] Branch with_mlp(const Stage& stage, const LayerWeights& weights, const Branch& branch) const;
+  [[nodiscard]] Branch run_mlp(const Block& block) const;  // of no terms if the layer has none
   // Adds a branch of the stage's own rows to their residual: under TP, that of every rank.
   void add(const Stage& stage, const Branch& branch, const Norm& norm) const;
   void compute_logits(const StepShape& shape, const StepInputs& inputs, const Hidden& hidden) const;

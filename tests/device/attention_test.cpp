@@ -487,6 +487,11 @@ TEST_P(OpsAttention, NormsAcrossHeads) {
   }
 }
 
+// A GPU cuts a projection with so few features by depth.
+TEST_P(OpsAttention, DeepProjections) {
+  run({.hidden = 4096, .head_size = 64, .kv_heads = 1, .group = 2, .biases = true}, {decodes(3, 20), decodes(48, 20)});
+}
+
 TEST_P(OpsAttention, RealShapes) {
   std::vector<Step> steps = mixed_steps();
   steps.insert(

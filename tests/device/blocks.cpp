@@ -164,13 +164,16 @@ void TestHidden::expect_same_on_all_ranks() const {
 TestBranch::TestBranch(Rig& rig, int rows, int terms_per_row)
     : rig_(&rig),
       terms_per_row_(terms_per_row),
+      extras_per_row_(std::max(terms_per_row - 7, 0)),
       terms_(rig.reserve<Bf16>(std::size_t{1} * rows * terms_per_row, rig.dimensions().hidden)),
+      extras_(rig.reserve<Bf16>(std::size_t{1} * rows * extras_per_row_, rig.dimensions().hidden)),
       present_(rig.reserve<std::int32_t>(rows, terms_per_row)) {}
 
 Floats TestBranch::reset(std::uint64_t seed) const {
   const int width = rig_->dimensions().hidden;
   const int count = static_cast<int>(present_.size());
   const Tensor values(seed, count * rig_->ranks(), width);
+  const int extra_count = count / terms_per_row_ * extras_per_row_;
   Floats sums(terms_.size() / terms_per_row_);
   for (int rank = 0; rank < rig_->ranks(); ++rank) {
     std::vector<Bf16> terms = values.bits({rank * count, count});
@@ -186,14 +189,22 @@ Floats TestBranch::reset(std::uint64_t seed) const {
     }
     terms_.write(terms, rank);
     present_.write(present, rank);
+
+    const Tensor extras(mix_seed(seed, rank), extra_count, width);
+    extras_.write(extras.bits(), rank);
+    for (int extra = 0; extra < extra_count; ++extra) {
+      const std::span sum(&sums[std::size_t{1} * (extra / extras_per_row_) * width], width);
+      std::ranges::transform(sum, extras.row(extra), sum.begin(), std::plus());
+    }
   }
   return sums;
 }
 
 Branch TestBranch::on(int rank) const {
-  return {.terms = terms_.on(rank),
-          .present = terms_per_row_ > 1 ? present_.on(rank) : nullptr,
-          .terms_per_row = terms_per_row_};
+  const Branch own{.terms = terms_.on(rank),
+                   .present = terms_per_row_ > 1 ? present_.on(rank) : nullptr,
+                   .terms_per_row = terms_per_row_};
+  return own.plus({.terms = extras_.on(rank), .terms_per_row = extras_per_row_}, rig_->dimensions().hidden);
 }
 
 }  // namespace moebius

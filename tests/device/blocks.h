@@ -127,7 +127,8 @@ class TestHidden {
   Floats start_;
 };
 
-// A branch with random terms, different on each rank. With several terms a row, some are absent and hold NaN.
+// A branch with random terms, different on each rank. With several terms a row, some are absent and hold NaN. With
+// eight or more it also has extras.
 class TestBranch {
  public:
   TestBranch(Rig& rig, int rows, int terms_per_row);
@@ -139,7 +140,9 @@ class TestBranch {
  private:
   Rig* rig_;
   int terms_per_row_;
+  int extras_per_row_;
   Buffer<Bf16> terms_;
+  Buffer<Bf16> extras_;
   Buffer<std::int32_t> present_;
 };
 

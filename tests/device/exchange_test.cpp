@@ -62,7 +62,7 @@ TEST_P(ExchangeStep, ReduceFewRows) {
   for (const int hidden : {64, 320, 4096}) {
     for_every_size(hidden, [](Rig& rig) {
       play(rig, {reduce_scene(rig, 1, 1), reduce_scene(rig, 1, 4), reduce_scene(rig, 3, 1), reduce_scene(rig, 17, 4),
-                 reduce_scene(rig, 8, 1)});
+                 reduce_scene(rig, 8, 1), reduce_scene(rig, 2, 9)});
     });
   }
 }

@@ -70,14 +70,14 @@ class OpsMlp : public DeviceTest {
     const double products = 3.0 * shape.intermediate * shape.hidden;
     const Inputs inputs(shape.hidden, products);
     const TestMlp mlp(rig, shape, inputs);
-    rig.ops().mlp(mlp.weights().gate.data, 0, mlp.weights(), {});
+    rig.ops().mlp(mlp.weights().gate.data, 0, mlp.weights());
     for (const int rows : kRowCounts) {
       if (affordable(products * rows)) {
         Indices kinds = inputs.sample_kinds(rows, rows);
         if (rows > 1) {
           kinds[rows / 2] = -1;
         }
-        const Branch branch = rig.ops().mlp(rig.put(inputs.bits(kinds)).on(), rows, mlp.weights(), {});
+        const Branch branch = rig.ops().mlp(rig.put(inputs.bits(kinds)).on(), rows, mlp.weights());
         expect_rows(describe({{"rows", rows}, {"hidden", shape.hidden}, {"neurons", shape.intermediate}}),
                     mlp.apply(kinds), read_branch(rig, branch, rows), shape.hidden, kRoundedStages);
       }
@@ -93,12 +93,15 @@ TEST_P(OpsMlp, Narrow) {
   run_dense({.hidden = 64, .intermediate = 192, .scaled = true, .margin = 64});
 }
 
+// A GPU cuts gate and up by depth, and the scale with them.
+TEST_P(OpsMlp, Deep) { run_dense({.hidden = 2048, .intermediate = 64, .scaled = true}); }
+
 TEST_P(OpsMlp, RealShapes) {
   run_dense({.hidden = on_cpu() ? 128 : 2048, .intermediate = 704, .scaled = true, .margin = 704});
   run_dense({.hidden = on_cpu() ? 64 : 4096, .intermediate = 14336});
 }
 
-TEST_P(OpsMlp, AddsWhatTheExpertsMade) {
+TEST_P(OpsMlp, OutlastsTheExperts) {
   const MlpShape shape{.hidden = 192, .intermediate = 320, .scaled = true};
   const Dimensions dimensions = dimensions_for(shape);
   Rig rig = make_rig(dimensions);
@@ -115,7 +118,8 @@ TEST_P(OpsMlp, AddsWhatTheExpertsMade) {
     const Choices choices = experts.choose(rows, rows % 2 == 0 ? Traffic::kSparse : Traffic::kUniform, rows);
     buffers.write(experts, choices);
     const Routed routed = buffers.on(0, rows);
-    const Branch branch = rig.ops().mlp(routed.inputs, rows, mlp.weights(), rig.ops().experts(routed, weights));
+    const Branch shared = rig.ops().mlp(routed.inputs, rows, mlp.weights());
+    const Branch branch = rig.ops().experts(routed, weights).plus(shared, shape.hidden);
     Floats expected = experts.apply(choices);
     std::ranges::transform(expected, mlp.apply(choices.kinds), expected.begin(), std::plus());
     expect_rows(describe({{"rows", rows}}), expected, read_branch(rig, branch, rows), shape.hidden, kRoundedStages);

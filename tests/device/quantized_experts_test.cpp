@@ -243,7 +243,7 @@ class OpsQuantizedMlp : public QuantizedTest {
       if (rows > 2) {
         kinds[rows / 2] = -1;
       }
-      const Branch branch = rig.ops().mlp(rig.put(block.inputs().bits(kinds)).on(), rows, weights, {});
+      const Branch branch = rig.ops().mlp(rig.put(block.inputs().bits(kinds)).on(), rows, weights);
       expect_rows(describe({{"rows", rows}}), rows_of_kinds(outputs, kinds), read_branch(rig, branch, rows),
                   rig.dimensions().hidden, block.tolerance());
     }

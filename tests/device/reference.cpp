@@ -199,6 +199,16 @@ Floats read_branch(Rig& rig, const Branch& branch, int rows) {
       sum[i] += to_float(terms[(term * hidden) + i]);
     }
   }
+  if (branch.extras_per_row > 0 && rows > 0) {
+    const std::size_t stride = branch.extras_stride;
+    const std::size_t length = branch.extras_per_row * hidden;
+    const std::vector<Bf16> extras = download(rig.device(), branch.extras, ((rows - 1) * stride) + length);
+    for (int row = 0; row < rows; ++row) {
+      for (std::size_t i = 0; i < length; ++i) {
+        sums[(row * hidden) + (i % hidden)] += to_float(extras[(row * stride) + i]);
+      }
+    }
+  }
   return sums;
 }
 

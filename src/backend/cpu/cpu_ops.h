@@ -18,7 +18,7 @@ class CpuOps final : public Ops {
                     const Batch& batch) override;
   Routed route(const Bf16* inputs, const Router& router, const Slotting& slotting, const Batch& batch) override;
   Branch experts(const Routed& routed, const ExpertWeights& weights) override;
-  Branch mlp(const Bf16* inputs, int rows, const MlpWeights& weights, const Branch& added) override;
+  Branch mlp(const Bf16* inputs, int rows, const MlpWeights& weights) override;
   void sample(float* logits, const SampleBatch& samples) override;
 
   void add_norm(const AddNorm& step) override;

@@ -33,7 +33,7 @@ void activate_mlp(Rank& rank, const Bf16* inputs, int rows, const MlpWeights& we
 
 }  // namespace
 
-Branch CpuOps::mlp(const Bf16* inputs, int rows, const MlpWeights& weights, const Branch& added) {
+Branch CpuOps::mlp(const Bf16* inputs, int rows, const MlpWeights& weights) {
   const Dimensions& dimensions = rank_.dimensions;
   const Workspace& workspace = rank_.workspace;
   check(rows <= workspace.max_rows && weights.gate.rows <= std::max(dimensions.tp_mlp_width, dimensions.ep_mlp_width),
@@ -48,9 +48,6 @@ Branch CpuOps::mlp(const Bf16* inputs, int rows, const MlpWeights& weights, cons
   activate_mlp(rank_, inputs, rows, weights);
   project(rank_, workspace.mlp_activations, rows, weights.down, 32, [&](int row, int column, std::span<float> values) {
     multiply_by(workspace.mlp_scales[row], values);
-    if (added.terms != nullptr) {
-      add_terms(added, row, dimensions.hidden, column, values);
-    }
     narrow(values, row_of(workspace.mlp_terms, row, dimensions.hidden) + column);
   });
   return {.terms = workspace.mlp_terms};

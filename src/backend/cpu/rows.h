@@ -49,18 +49,17 @@ inline void apply_norm(const Norm& norm, std::span<float> values) {
   apply_norm_weights(norm, 0, inverse_rms(values, norm.epsilon), values);
 }
 
-// Adds some columns of a row's terms, from `column` on, to `sums`.
-inline void add_terms(const Branch& branch, int row, int hidden, int column, std::span<float> sums) {
+inline void sum_terms(const Branch& branch, int row, std::span<float> sum) {
+  const int hidden = static_cast<int>(sum.size());
+  std::ranges::fill(sum, 0.0F);
   for (int term = row * branch.terms_per_row; term < (row + 1) * branch.terms_per_row; ++term) {
     if (branch.present == nullptr || branch.present[term] >= 0) {
-      add_widened(row_of(branch.terms, term, hidden) + column, sums);
+      add_widened(row_of(branch.terms, term, hidden), sum);
     }
   }
-}
-
-inline void sum_terms(const Branch& branch, int row, std::span<float> sum) {
-  std::ranges::fill(sum, 0.0F);
-  add_terms(branch, row, static_cast<int>(sum.size()), 0, sum);
+  for (int extra = 0; extra < branch.extras_per_row; ++extra) {
+    add_widened(row_of(row_of(branch.extras, row, branch.extras_stride), extra, hidden), sum);
+  }
 }
 
 inline void write_normed(const Hidden& hidden, int row, int width, const Norm& norm) {

@@ -127,7 +127,8 @@ class DirectExchange final : public Exchange {
   [[nodiscard]] std::int32_t* sent_at(Place place) const { return workspace_.sent + (place.row * peers_.ranks); }
 
   void check_own(const AddNorm& step) const {
-    memory_.check_own({step.hidden.residual, step.hidden.normed, step.branch.terms, step.norm.weight});
+    memory_.check_own(
+        {step.hidden.residual, step.hidden.normed, step.branch.terms, step.branch.extras, step.norm.weight});
   }
 
   // Both inboxes are free once the ranks have passed a barrier, as they do at the end of every step. So each step

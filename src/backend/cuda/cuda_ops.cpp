@@ -15,6 +15,9 @@
 namespace moebius::cuda {
 namespace {
 
+// More keep the card busy, so an MLP's first GEMM gains nothing by starting early or by being cut by depth.
+constexpr int kFewMlpRows = 512;
+
 class CudaOps final : public Ops {
  public:
   CudaOps(Queue& queue, const RankMemory& memory)
@@ -68,6 +71,7 @@ class CudaOps final : public Ops {
                       .tokens = slotting.tokens,
                       .record = router.choices},
                      grouped_);
+    routed_inputs_ = inputs;
     return routed;
   }
 
@@ -96,6 +100,7 @@ class CudaOps final : public Ops {
       group(queue_, groups);
     }
     last_experts_ = weights;
+    routed_inputs_ = nullptr;
     check(inputs.fp8 == (choice.gate_up.kernel == GemmKernel::kFp8),
           "tokens arrive in FP8 only for experts that take them so");
     const int max_pairs = routed.rows * std::min(k, weights.count);
@@ -104,6 +109,7 @@ class CudaOps final : public Ops {
     const auto run = [&](const GemmChoice& kernel, Gemm gemm) {
       gemm.rows = routed.rows;
       gemm.counter = workspace_.tile_counter;
+      gemm.reads_once = 2.0 * mean_tokens(routed.rows) <= choice.tile_tokens;
       gemm.experts = weights.count;
       gemm.experts_per_token = k;
       gemm.routing_weights = routed.weights;
@@ -132,36 +138,44 @@ class CudaOps final : public Ops {
   }
 
   // Two linears. As one expert it would save a kernel, but an expert's down projection is not cut by depth, which few
-  // rows need, and its tiles do not share weights in L2, which many need.
-  Branch mlp(const Bf16* inputs, int rows, const MlpWeights& weights, const Branch& added) override {
-    memory_.check_own(
-        {inputs, weights.gate.start(), weights.up.start(), weights.down.start(), weights.scale.start(), added.terms});
+  // rows need, and its tiles do not share weights in L2, which many need. A shared expert's first runs beside the
+  // router and the choosing, which leave memory idle.
+  Branch mlp(const Bf16* inputs, int rows, const MlpWeights& weights) override {
+    memory_.check_own({inputs, weights.gate.start(), weights.up.start(), weights.down.start(), weights.scale.start()});
     linears_.check_rows(rows);
     const int intermediate = weights.gate.rows;
-    const int hidden = dimensions_.hidden;
     const bool scaled = weights.scale.rows > 0;
+    const std::size_t width = (2 * intermediate) + (scaled ? kMlpScaleColumns : 0);
     const std::size_t room_per_row = workspace_.mlp_elements / std::max(rows, 1);
-    check(room_per_row >= (2U * intermediate) + kMlpScaleColumns, "an MLP's intermediate channels fit the workspace");
+    check(room_per_row >= width, "an MLP's intermediate channels fit the workspace");
+    const auto most_splits = [&](std::size_t features, std::size_t limit) {
+      return static_cast<int>(std::min(limit, room_per_row / features));
+    };
     const auto [first, second] = workspace_.mlp_stages;
 
-    linears_.run(
-        {.weights = {weights.gate, weights.up, weights.scale}, .inputs = inputs, .rows = rows, .outputs = first},
-        workspace_.mlp_narrowed);
-    activate(queue_,
-             {.products = first, .outputs = second, .rows = rows, .intermediate = intermediate, .scaled = scaled});
-    const int splits = linears_.run_split({.weights = {weights.down}, .inputs = second, .rows = rows, .outputs = first},
-                                          workspace_.mlp_narrowed,
-                                          static_cast<int>(std::min<std::size_t>(kMaxSplits, room_per_row / hidden)));
-    const Branch branch{.terms = first, .terms_per_row = splits};
-    if (added.terms == nullptr) {
-      return branch;
+    Gemm gate_up{
+        .weights = {weights.gate, weights.up, weights.scale}, .inputs = inputs, .rows = rows, .outputs = first};
+    const Format& format = weights.gate.packed.format;
+    const bool one_gemm = weights.up.packed.format == format && (!scaled || weights.scale.packed.format == format);
+    const bool few = rows <= kFewMlpRows;
+    gate_up.early = std::exchange(routed_inputs_, nullptr) == inputs && one_gemm && few;
+    int splits = 1;
+    if (one_gemm) {
+      splits = linears_.run_split(gate_up, workspace_.mlp_narrowed,
+                                  few && rows > kThinTokens ? most_splits(width, kMostActivatedSplits) : 1);
+    } else {
+      linears_.run(gate_up, workspace_.mlp_narrowed);
     }
-    sum_branches(queue_, added, branch, rows, hidden, second);
-    return {.terms = second};
+    activate(queue_, {first, second, rows, intermediate, scaled, splits});
+    const int terms = linears_.run_split({.weights = {weights.down}, .inputs = second, .rows = rows, .outputs = first},
+                                         workspace_.mlp_narrowed, most_splits(dimensions_.hidden, kMaxSplits));
+    return {.terms = first, .terms_per_row = terms};
   }
 
   void add_norm(const AddNorm& step) override {
-    memory_.check_own({step.hidden.residual, step.hidden.normed, step.branch.terms, step.norm.weight});
+    memory_.check_own(
+        {step.hidden.residual, step.hidden.normed, step.branch.terms, step.branch.extras, step.norm.weight});
+    routed_inputs_ = nullptr;
     cuda::add_norm(queue_, step, dimensions_.hidden);
   }
 
@@ -220,6 +234,7 @@ class CudaOps final : public Ops {
   // they are dispatched, or this layer's format wants others.
   Grouping grouped_;
   ExpertWeights last_experts_;
+  const Bf16* routed_inputs_ = nullptr;  // that the router has waited for, until the experts run
 };
 
 }  // namespace

@@ -3,9 +3,7 @@
 #include <algorithm>
 #include <functional>
 #include <numeric>
-#include <tuple>
 
-#include "backend/cuda/gemm_rules.h"
 #include "backend/cuda/kernels/epilogues.h"
 
 namespace moebius::cuda {
@@ -14,6 +12,17 @@ namespace {
 int features_of(std::span<const Matrix> matrices) {
   return round_up(std::transform_reduce(matrices.begin(), matrices.end(), 0, std::plus(), std::mem_fn(&Matrix::rows)),
                   8);
+}
+
+std::size_t narrowed_elements(const Gemm& gemm) {
+  const Matrix& matrix = gemm.weights[0];
+  return std::size_t{1} * gemm.rows * fp8_row_bytes(matrix.columns, matrix.packed.scales.run) / sizeof(Bf16);
+}
+
+LinearShape shape_of(const Gemm& gemm, std::span<Bf16> scratch, int max_splits) {
+  Format format = gemm.weights[0].packed.format;
+  format.fp8_inputs = format.fp8_inputs && narrowed_elements(gemm) <= scratch.size();
+  return {gemm.rows, features_of(gemm.weights), gemm.weights[0].columns, max_splits, format};
 }
 
 }  // namespace
@@ -43,26 +52,15 @@ void Linears::run(const Gemm& whole, std::span<Bf16> scratch) const {
     } else {
       gemm.outputs += first_feature;
     }
-    std::ignore = run_split(gemm, scratch, 1);
+    run_whole(gemm, scratch);
     first_feature += features_of(alike);
     rest = rest.subspan(alike.size());
   }
 }
 
-int Linears::run_split(Gemm gemm, std::span<Bf16> scratch, int max_splits) const {
-  const Packed& packed = gemm.weights[0].packed;
-  gemm.features = features_of(gemm.weights);
-  gemm.depth = gemm.weights[0].columns;
-  gemm.counter = memory_.workspace.tile_counter;
-  Format format = packed.format;
-  format.fp8_inputs = format.fp8_inputs &&
-                      std::size_t{1} * gemm.rows * fp8_row_bytes(gemm.depth, packed.scales.run) <= scratch.size_bytes();
-  const GemmChoice choice = choose_linear(queue_, {gemm.rows, gemm.features, gemm.depth, max_splits, format});
-  if (choice.kernel == GemmKernel::kFp8) {
-    narrow_rows(queue_, {gemm.inputs, gemm.rows, gemm.depth, packed.scales.run, scratch.data()});
-    gemm.inputs = scratch.data();
-  }
-  run_gemm(queue_, gemm, choice);
+int Linears::run_split(const Gemm& gemm, std::span<Bf16> scratch, int max_splits) const {
+  const GemmChoice choice = choose_linear(queue_, shape_of(gemm, scratch, max_splits));
+  run_as(choice, gemm, scratch);
   return choice.splits;
 }
 
@@ -72,16 +70,40 @@ Branch Linears::project_output(const Bf16* inputs, int rows, const Matrix& outpu
   // Few rows leave it too few tiles for the card, so it is cut by depth into terms.
   const int splits = run_split({.weights = {output}, .inputs = inputs, .rows = rows, .outputs = terms}, scratch,
                                std::min(kMaxSplits, memory_.workspace.term_rows / std::max(rows, 1)));
-  if (bias != nullptr) {  // to each row's first term
-    const int hidden = memory_.dimensions.hidden;
-    finish_rows<Bf16>(queue_, {.inputs = terms,
-                               .input_stride = splits * hidden,
-                               .outputs = terms,
-                               .output_stride = splits * hidden,
-                               .rows = rows,
-                               .parts = {RowPart{.columns = hidden, .bias = bias, .kept = {0, hidden}}}});
+  return {.terms = terms, .terms_per_row = splits, .extras = bias, .extras_per_row = bias != nullptr ? 1 : 0};
+}
+
+// Whatever FP8 inputs leave of `scratch` may take the products of splits.
+void Linears::run_whole(const Gemm& gemm, std::span<Bf16> scratch) const {
+  LinearShape shape = shape_of(gemm, scratch, 1);
+  const std::span<Bf16> room = scratch.subspan(shape.format.fp8_inputs ? narrowed_elements(gemm) : 0);
+  if (gemm.float_outputs == nullptr && gemm.rows > 0) {
+    shape.max_splits =
+        static_cast<int>(std::clamp<std::size_t>(room.size() / gemm.rows / shape.features, 1, kMaxSplits));
+    shape.sums_apart = true;
   }
-  return {.terms = terms, .terms_per_row = splits};
+  const GemmChoice choice = choose_linear(queue_, shape);
+  if (choice.splits == 1) {
+    run_as(choice, gemm, scratch);
+    return;
+  }
+  Gemm split = gemm;
+  split.outputs = room.data();
+  split.output_stride = 0;
+  run_as(choice, split, scratch);
+  sum_splits(queue_, {room.data(), gemm.rows, choice.splits, shape.features, gemm.outputs, gemm.output_stride});
+}
+
+void Linears::run_as(const GemmChoice& choice, Gemm gemm, std::span<Bf16> scratch) const {
+  gemm.features = features_of(gemm.weights);
+  gemm.depth = gemm.weights[0].columns;
+  gemm.counter = memory_.workspace.tile_counter;
+  if (choice.kernel == GemmKernel::kFp8) {
+    narrow_rows(queue_, {gemm.inputs, gemm.rows, gemm.depth, gemm.weights[0].packed.scales.run, scratch.data()});
+    gemm.inputs = scratch.data();
+    gemm.early = false;
+  }
+  run_gemm(queue_, gemm, choice);
 }
 
 }  // namespace moebius::cuda

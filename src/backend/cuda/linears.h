@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "backend/cuda/kernels/gemm/gemm.h"
+#include "backend/cuda/gemm_rules.h"
 #include "backend/cuda/queue.h"
 #include "backend/cuda/rank_memory.h"
 
@@ -24,17 +24,20 @@ class Linears {
   [[nodiscard]] std::span<Bf16> all_terms() const;
 
   // Takes the shape from the weights, whose products lie side by side. Neighbours in one format share a GEMM.
-  // `scratch` may take the inputs as FP8, if they fit.
+  // `scratch` may take the inputs as FP8, and parts of the sums, if they fit.
   void run(const Gemm& whole, std::span<Bf16> scratch) const;
 
-  // For one matrix, which may be cut by depth. Returns the number of parts.
-  [[nodiscard]] int run_split(Gemm gemm, std::span<Bf16> scratch, int max_splits) const;
+  // For matrices in one format, which may be cut by depth. Returns the number of parts.
+  [[nodiscard]] int run_split(const Gemm& gemm, std::span<Bf16> scratch, int max_splits) const;
 
   // A mixer's last step. `scratch` is as above, and lies apart from the inputs and the terms.
   [[nodiscard]] Branch project_output(const Bf16* inputs, int rows, const Matrix& output, std::span<Bf16> scratch,
                                       const Bf16* bias = nullptr) const;
 
  private:
+  void run_whole(const Gemm& gemm, std::span<Bf16> scratch) const;
+  void run_as(const GemmChoice& choice, Gemm gemm, std::span<Bf16> scratch) const;
+
   Queue& queue_;
   const RankMemory& memory_;
 };

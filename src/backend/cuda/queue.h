@@ -4,9 +4,9 @@
 // await_inputs() it may read only what no kernel of a step writes: weights, page tables, the step's inputs and
 // earlier steps' KV. Kernels that write those things are launched `alone`, and overlap with neither neighbour.
 //
-// Most kernels release the next one at once. A GEMM does so only after its own wait, so the kernel after it may also
-// count on everything before that GEMM having finished, as may any later one. The down projection, its biases, decode
-// attention and the narrowing of routed tokens do.
+// Most kernels release the next one at once. A GEMM that is not Gemm::early does so only after its own wait, so the
+// kernel after it may also count on everything before that GEMM having finished, as may any later one. The down
+// projection, its biases, add_norm, a shared expert and the narrowing of routed tokens do.
 #pragma once
 
 #include <cuda_runtime_api.h>

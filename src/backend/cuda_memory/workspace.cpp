@@ -61,8 +61,7 @@ Workspace allocate_workspace(std::byte* base, const Dimensions& dimensions, int 
 
   if (const std::size_t intermediate = std::max(tp_rows * d.tp_mlp_width, ep_rows * d.ep_mlp_width); intermediate > 0) {
     w.mlp_elements = std::max((2 * intermediate) + (rows * kMlpScaleColumns), rows * d.hidden);
-    w.mlp_stages = {allocator.take<Bf16>(w.mlp_elements),
-                    allocator.take<Bf16>(std::max(intermediate, rows * d.hidden))};
+    w.mlp_stages = {allocator.take<Bf16>(w.mlp_elements), allocator.take<Bf16>(intermediate)};
     const auto narrowed = [&](std::size_t count, int width) {
       return d.fp8_inputs ? count * fp8_row_bytes(std::max(width, d.hidden), kBand) / sizeof(Bf16) : 0;
     };

@@ -35,7 +35,7 @@ struct Workspace {
   std::int32_t* group_counters = nullptr;
   Bf16* activations = nullptr;
 
-  // An MLP's stages take turns at these: gate and up, their activations, the down projection's terms, and a sum.
+  // An MLP's stages take turns at these: gate and up, their activations, and the down projection's terms.
   std::array<Bf16*, 2> mlp_stages{};
   std::size_t mlp_elements = 0;  // of the first
 

@@ -3,18 +3,20 @@
 #include "backend/cuda/kernels/epilogues.h"
 #include "backend/cuda/kernels/gemm/gemm.cuh"
 #include "backend/cuda/kernels/norm.cuh"
+#include "base/error.h"
 
 namespace moebius::cuda {
 namespace {
 
-constexpr int kActivateThreads = 256;
+constexpr int kVectorThreads = 256;
+constexpr int kFinishThreads = 1024;
 
 __device__ Floats load_floats(const Bf16* row, int vector) { return Floats::of(load_vector(row, vector)); }
 __device__ Floats load_floats(const float* row, int vector) { return Floats::load(row, vector); }
 
-// A block for each row and part.
+// Blocks for each row and part, which share out what is kept of it.
 template <typename Input>
-__global__ __launch_bounds__(kMaxRowThreads) void finish_kernel(const __grid_constant__ Finishing<Input> finishing) {
+__global__ __launch_bounds__(kFinishThreads) void finish_kernel(const __grid_constant__ Finishing<Input> finishing) {
   release_next_kernel();
   const RowPart& part = finishing.parts[blockIdx.y];
   const Input* inputs = row_of(finishing.inputs, blockIdx.x, finishing.input_stride);
@@ -23,19 +25,25 @@ __global__ __launch_bounds__(kMaxRowThreads) void finish_kernel(const __grid_con
     inputs += finishing.parts[before].columns;
     outputs += finishing.parts[before].kept.count;
   }
+  const int first = (blockIdx.z * blockDim.x) + threadIdx.x;
   if (part.bias != nullptr && threadIdx.x * 64 < part.columns) {
     prefetch_line(part.bias + (threadIdx.x * 64));
   }
   if (part.norm.weight != nullptr) {
     prefetch_norm(part.norm, part.columns);
   }
+  const auto weights_of = [&](int i) {
+    return part.norm.weight != nullptr && i < part.kept.count / 8
+               ? load_vector(part.norm.weight, (part.kept.first / 8) + i)
+               : uint4{};
+  };
+  uint4 weights = weights_of(first);
   await_inputs();
 
   const auto biased = [&](int vector) {
+    const uint4 bias = part.bias != nullptr ? load_vector(part.bias, vector) : uint4{};
     Floats x = load_floats(inputs, vector);
-    if (part.bias != nullptr) {
-      x.add(Floats::of(load_vector(part.bias, vector)));
-    }
+    x.add(Floats::of(bias));
     return x;
   };
   float scale = 1.0F;
@@ -46,30 +54,37 @@ __global__ __launch_bounds__(kMaxRowThreads) void finish_kernel(const __grid_con
     }
     scale = rsqrtf((reduce_block(squares, 0.0F, Sum{}) / part.columns) + part.norm.epsilon);
   }
-  for (int i = threadIdx.x; i < part.kept.count / 8; i += blockDim.x) {
-    const int vector = (part.kept.first / 8) + i;
-    Floats x = biased(vector);
+  const int step = gridDim.z * blockDim.x;
+  for (int i = first; i < part.kept.count / 8; i += step) {
+    Floats x = biased((part.kept.first / 8) + i);
     if (part.norm.weight != nullptr) {
-      x = x.times(Floats::of(load_vector(part.norm.weight, vector)).plus(part.norm.offset), scale);
+      x = x.times(Floats::of(weights).plus(part.norm.offset), scale);
     }
+    weights = weights_of(i + step);
     store_vector(outputs, i, x.packed());
   }
 }
 
-// A thread for each vector of the outputs.
-__global__ __launch_bounds__(kActivateThreads) void activate_kernel(const Activation activation) {
+// A thread for each vector of the outputs. Splits take registers that many rows cannot spare.
+template <bool kSplit>
+__global__ __launch_bounds__(kVectorThreads, kSplit ? 1 : 8) void activate_kernel(const Activation activation) {
   release_next_kernel();
   const int vectors = activation.intermediate / 8;
   const int vector = (blockIdx.y * blockDim.x) + threadIdx.x;
-  const Bf16* products = row_of(activation.products, blockIdx.x,
-                                (2 * activation.intermediate) + (activation.scaled ? kMlpScaleColumns : 0));
+  const int width = (2 * activation.intermediate) + (activation.scaled ? kMlpScaleColumns : 0);
+  const Bf16* products = row_of(activation.products, blockIdx.x * activation.splits, width);
+  const unsigned splits = (1U << activation.splits) - 1;
   await_inputs();
   if (vector >= vectors) {
     return;
   }
-  Floats x = Floats::of(load_vector(products, vector));
-  const Floats up = Floats::of(load_vector(products, vectors + vector));
-  const float scale = activation.scaled ? 1.0F / (1.0F + __expf(-low_of(load_vector(products, 2 * vectors).x))) : 1.0F;
+  using Terms = TermVectors<kSplit ? kMostActivatedSplits : 1>;
+  const Terms gates(products, splits, width, vector);
+  const Terms ups(products, splits, width, vectors + vector);
+  const Terms logits(products, activation.scaled ? splits : 0, width, 2 * vectors);
+  Floats x = gates.sum();
+  const Floats up = ups.sum();
+  const float scale = activation.scaled ? fast_sigmoid(logits.sum().at[0]) : 1.0F;
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
     x.at[i] = swiglu(x.at[i], up.at[i]) * scale;
@@ -77,18 +92,21 @@ __global__ __launch_bounds__(kActivateThreads) void activate_kernel(const Activa
   store_vector(row_of(activation.outputs, blockIdx.x, activation.intermediate), vector, x.packed());
 }
 
-__global__ __launch_bounds__(kMaxRowThreads) void sum_kernel(const Branch first, const Branch second, int hidden,
-                                                             Bf16* sums) {
+// Likewise a thread for each vector.
+__global__ __launch_bounds__(kVectorThreads, 1) void splits_kernel(const SplitSums job) {
   release_next_kernel();
+  const int vector = (blockIdx.y * blockDim.x) + threadIdx.x;
   await_inputs();
-  const int row = blockIdx.x;
-  const unsigned first_present = terms_present(first, row);
-  const unsigned second_present = terms_present(second, row);
-  for (int vector = threadIdx.x; vector < hidden / 8; vector += blockDim.x) {
-    Floats sum = sum_terms(first, first_present, row, hidden, vector);
-    sum.add(sum_terms(second, second_present, row, hidden, vector));
-    store_vector(row_of(sums, row, hidden), vector, sum.packed());
+  if (vector < job.features / 8) {
+    const TermVectors<kTermsAtOnce> terms(row_of(job.products, blockIdx.x * job.splits, job.features),
+                                          (1U << job.splits) - 1, job.features, vector);
+    store_vector(row_of(job.outputs, blockIdx.x, job.output_stride), vector, terms.sum().packed());
   }
+}
+
+Launch thread_a_vector(int rows, int columns) {
+  const int blocks = ceil_div(columns / 8, kVectorThreads);
+  return {dim3(rows, blocks), round_up(ceil_div(columns / 8, blocks), 32)};
 }
 
 // A block for each row, which adds all of its experts' biases to its first term. The choices are complete by the time
@@ -135,24 +153,36 @@ template <typename Input>
 void finish_rows(Queue& queue, const Finishing<Input>& finishing) {
   const auto parts = std::count_if(finishing.parts.begin(), finishing.parts.end(),
                                    [](const RowPart& part) { return part.columns > 0; });
-  launch<finish_kernel<Input>>(queue, {dim3(finishing.rows, parts), row_threads(finishing.parts[0].columns)},
-                               finishing);
+  // Few rows are done soonest with a thread for each vector. A norm keeps a part in one block.
+  const RowPart& widest = finishing.parts[0];
+  const bool few = finishing.rows <= queue.multiprocessors() / 2;
+  const bool normed =
+      std::ranges::any_of(finishing.parts, [](const RowPart& part) { return part.norm.weight != nullptr; });
+  const int threads =
+      few && normed ? std::min(round_up(widest.columns / 8, 32), kFinishThreads) : row_threads(widest.columns);
+  const int blocks = few && !normed ? ceil_div(widest.kept.count / 8, threads) : 1;
+  launch<finish_kernel<Input>>(queue, {dim3(finishing.rows, parts, blocks), threads}, finishing);
 }
 template void finish_rows(Queue&, const Finishing<Bf16>&);
 template void finish_rows(Queue&, const Finishing<float>&);
 
 void activate(Queue& queue, const Activation& activation) {
-  const int vectors = activation.intermediate / 8;
-  const int blocks = ceil_div(vectors, kActivateThreads);
-  launch<activate_kernel>(queue, {dim3(activation.rows, blocks), round_up(ceil_div(vectors, blocks), 32)}, activation);
+  check(activation.splits <= kMostActivatedSplits, "a thread holds all splits at once");
+  const Launch shape = thread_a_vector(activation.rows, activation.intermediate);
+  if (activation.splits > 1) {
+    launch<activate_kernel<true>>(queue, shape, activation);
+  } else {
+    launch<activate_kernel<false>>(queue, shape, activation);
+  }
 }
 
 void add_expert_biases(Queue& queue, const ExpertBiases& job) {
   launch<bias_kernel>(queue, {job.routed.rows, row_threads(job.hidden)}, job);
 }
 
-void sum_branches(Queue& queue, const Branch& first, const Branch& second, int rows, int hidden, Bf16* sums) {
-  launch<sum_kernel>(queue, {rows, row_threads(hidden)}, first, second, hidden, sums);
+void sum_splits(Queue& queue, const SplitSums& job) {
+  check(job.splits <= kTermsAtOnce, "a thread holds all splits at once");
+  launch<splits_kernel>(queue, thread_a_vector(job.rows, job.features), job);
 }
 
 }  // namespace moebius::cuda

@@ -33,13 +33,16 @@ struct Finishing {
 template <typename Input>
 void finish_rows(Queue& queue, const Finishing<Input>& finishing);
 
-// A row of `products` is gate, up and, if `scaled`, kMlpScaleColumns more.
+inline constexpr int kMostActivatedSplits = 4;
+
+// A row of `products` is, for each split of their GEMM, gate, up and, if `scaled`, kMlpScaleColumns more.
 struct Activation {
   const Bf16* products = nullptr;
   Bf16* outputs = nullptr;  // [rows][intermediate channels]: silu(gate) * up * sigmoid(scale)
   int rows = 0;
   int intermediate = 0;
   bool scaled = false;
+  int splits = 1;
 };
 
 void activate(Queue& queue, const Activation& activation);
@@ -56,7 +59,16 @@ struct ExpertBiases {
 
 void add_expert_biases(Queue& queue, const ExpertBiases& job);
 
-// `sums` is [rows][hidden], and apart from both branches.
-void sum_branches(Queue& queue, const Branch& first, const Branch& second, int rows, int hidden, Bf16* sums);
+// For a GEMM that was cut by depth, though what comes next takes no terms.
+struct SplitSums {
+  const Bf16* products = nullptr;  // [rows][splits][features]
+  int rows = 0;
+  int splits = 0;
+  int features = 0;
+  Bf16* outputs = nullptr;
+  int output_stride = 0;
+};
+
+void sum_splits(Queue& queue, const SplitSums& job);
 
 }  // namespace moebius::cuda

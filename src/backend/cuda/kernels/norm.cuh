@@ -16,30 +16,55 @@ inline int row_threads(int hidden) { return std::min(round_up(hidden / 8, 32), k
 // Bit i says whether term i of the row counts. The whole warp must call this.
 __device__ inline unsigned terms_present(const Branch& branch, int row) {
   const int lane = lane_index();
-  return __ballot_sync(kAllLanes,
-                       lane < branch.terms_per_row &&
-                           (branch.present == nullptr || branch.present[(row * branch.terms_per_row) + lane] >= 0));
+  return __ballot_sync(
+      kAllLanes, lane < branch.terms_per_row &&
+                     (branch.present == nullptr || __ldcg(branch.present + (row * branch.terms_per_row) + lane) >= 0));
 }
+
+inline constexpr int kTermsAtOnce = 8;
+
+// One vector of several terms, which are asked for together.
+template <int kCount>
+struct TermVectors {
+  uint4 loaded[kCount];
+
+  __device__ TermVectors(const Bf16* terms, unsigned present, int hidden, int vector) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      loaded[i] = (present >> i & 1U) != 0 ? load_vector(terms + (i * hidden), vector) : uint4{};
+    }
+  }
+
+  __device__ Floats sum(Floats sum = {}) const {
+#pragma unroll
+    for (const uint4& term : loaded) {
+      sum.add(Floats::of(term));
+    }
+    return sum;
+  }
+};
 
 // In order, so that every rank that sums the same terms gets the same bits.
 __device__ inline Floats sum_terms(const Branch& branch, unsigned present, int row, int hidden, int vector) {
-  constexpr int kAtOnce = 8;
+  constexpr int kAtOnce = kTermsAtOnce;
   const Bf16* terms = row_of(branch.terms, row * branch.terms_per_row, hidden);
-  if (branch.terms_per_row == 1) {
+  if (branch.terms_per_row == 1 && branch.extras_per_row == 0) {
     return Floats::of(present != 0 ? load_vector(terms, vector) : uint4{});
   }
-  Floats sum;
-  for (; present != 0; present >>= kAtOnce, terms += kAtOnce * hidden) {
-    uint4 loaded[kAtOnce];
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      loaded[i] = (present >> i & 1U) != 0 ? load_vector(terms + (i * hidden), vector) : uint4{};
+  // A row seldom has more than these, and so takes one trip to memory.
+  const Bf16* extras = row_of(branch.extras, row, branch.extras_stride);
+  const uint4 first_extra = branch.extras_per_row > 0 ? load_vector(extras, vector) : uint4{};
+  Floats sum = TermVectors<kAtOnce>(terms, present, hidden, vector).sum();
+  sum.add(Floats::of(first_extra));
+
+  const auto add_rest = [&](const Bf16* rest, unsigned wanted) {
+#pragma unroll 1
+    for (; wanted != 0; wanted >>= kAtOnce, rest += kAtOnce * hidden) {
+      sum = TermVectors<kAtOnce>(rest, wanted, hidden, vector).sum(sum);
     }
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      sum.add(Floats::of(loaded[i]));
-    }
-  }
+  };
+  add_rest(row_of(terms, kAtOnce, hidden), present >> kAtOnce);
+  add_rest(row_of(extras, 1, hidden), ((1U << branch.extras_per_row) - 1) >> 1U);
   return sum;
 }
 
@@ -81,13 +106,15 @@ __device__ void write_hidden(const Hidden& state, const Norm& norm, int row, int
 }
 
 // AddNorm on one row, with `branch` in place of the step's own.
-__device__ inline void add_norm_row(const AddNorm& step, const Branch& branch, int row, int hidden) {
-  const unsigned present = terms_present(branch, row);
+__device__ inline void add_norm_row(const AddNorm& step, const Branch& branch, unsigned present, int row, int hidden) {
   write_hidden(step.hidden, step.norm, row, hidden, [&](int vector) {
     Floats x = Floats::load(row_of(step.hidden.residual, row, hidden), vector);
     x.add(sum_terms(branch, present, row, hidden, vector), step.scale);
     return x;
   });
+}
+__device__ inline void add_norm_row(const AddNorm& step, const Branch& branch, int row, int hidden) {
+  add_norm_row(step, branch, terms_present(branch, row), row, hidden);
 }
 
 }  // namespace moebius::cuda

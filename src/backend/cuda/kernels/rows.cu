@@ -4,11 +4,15 @@
 namespace moebius::cuda {
 namespace {
 
-__global__ __launch_bounds__(kMaxRowThreads, 2) void add_norm_kernel(const AddNorm step, int hidden) {
+// Which terms are present was settled before the GEMM that makes them. With one block a multiprocessor there are
+// registers enough to ask for all of them at once.
+template <int kBlocks>
+__global__ __launch_bounds__(kMaxRowThreads, kBlocks) void add_norm_kernel(const AddNorm step, int hidden) {
   release_next_kernel();
   prefetch_norm(step.norm, hidden);
+  const unsigned present = terms_present(step.branch, blockIdx.x);
   await_inputs();
-  add_norm_row(step, step.branch, blockIdx.x, hidden);
+  add_norm_row(step, step.branch, present, blockIdx.x, hidden);
 }
 
 __global__ void select_kernel(const Hidden from, const std::int32_t* rows, const Hidden to, int hidden) {
@@ -26,7 +30,12 @@ __global__ void select_kernel(const Hidden from, const std::int32_t* rows, const
 }  // namespace
 
 void add_norm(Queue& queue, const AddNorm& step, int hidden) {
-  launch<add_norm_kernel>(queue, {step.hidden.rows, row_threads(hidden)}, step, hidden);
+  const Launch shape{step.hidden.rows, row_threads(hidden)};
+  if (step.hidden.rows * shape.threads <= queue.multiprocessors() * kMaxRowThreads) {
+    launch<add_norm_kernel<1>>(queue, shape, step, hidden);
+  } else {
+    launch<add_norm_kernel<2>>(queue, shape, step, hidden);
+  }
 }
 
 void select_rows(Queue& queue, const Hidden& from, const std::int32_t* rows, const Hidden& to, int hidden) {

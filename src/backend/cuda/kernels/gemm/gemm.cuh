@@ -61,6 +61,24 @@ __device__ inline Range steps_of_split(int depth, int splits, int split, int ste
   return {first, (steps * (split + 1) / splits) - first};
 }
 
+__device__ inline int block_number() { return blockIdx.x + (gridDim.x * (blockIdx.y + (gridDim.y * blockIdx.z))); }
+
+template <GemmKind kKind>
+__device__ void await_tokens(const Gemm& gemm) {
+  if (kKind != GemmKind::kLinear || !gemm.early) {
+    await_inputs();
+  }
+  release_next_kernel();
+}
+
+// For a kernel's end: even an early one must not finish before the one before it.
+template <GemmKind kKind>
+__device__ void keep_order(const Gemm& gemm) {
+  if (kKind == GemmKind::kLinear && gemm.early && block_number() == 0) {
+    await_inputs();
+  }
+}
+
 template <GemmKind kKind>
 __device__ void keep_count(const Gemm& gemm) {
   if (kKind == GemmKind::kDown && blockIdx.x + blockIdx.y == 0 && threadIdx.x == blockDim.x - 1 &&

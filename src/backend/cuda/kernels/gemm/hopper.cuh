@@ -358,8 +358,7 @@ __global__ __launch_bounds__(128 * (kConsumers + 1), 1) void gemm_kernel(const _
 
   // Only gate-up must wait to learn which weights it needs: the groups are complete when it releases down.
   if (kKind == GemmKind::kGateUp || warp_index() > 0) {
-    await_inputs();
-    release_next_kernel();
+    await_tokens<kKind>(problem.gemm);
   }
   const int group = warpgroup_index();
   if (group == 0) {
@@ -389,6 +388,7 @@ __global__ __launch_bounds__(128 * (kConsumers + 1), 1) void gemm_kernel(const _
   if constexpr (kClustered) {
     sync_cluster();
   }
+  keep_order<kKind>(problem.gemm);
 #else
   __trap();
 #endif

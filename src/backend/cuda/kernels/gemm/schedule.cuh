@@ -95,7 +95,7 @@ class Schedule {
   __device__ void keep_in_step(int round) const {
     constexpr int kMaxPolls = 32;
     const int whole_rounds = token_tiles() * columns() / gridDim.x;
-    if (round == 0 || round >= whole_rounds) {
+    if (round == 0 || round >= whole_rounds || gemm_.early) {  // an earlier GEMM may still have the counter
       return;
     }
     const unsigned arrivals = round * gridDim.x;

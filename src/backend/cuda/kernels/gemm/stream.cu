@@ -228,8 +228,7 @@ __device__ void multiply_tile(const Gemm& gemm, const TokenTile& tile, int split
                     (lane_index() % 4 * 8);
   }
   if constexpr (!B::kGated) {
-    await_inputs();
-    release_next_kernel();
+    await_tokens<kKind>(gemm);
   } else {
     GateAdjuster(gemm, tile.expert).prefetch((blockIdx.x * B::kFeatures) + (lane_index() % kStrip));
   }
@@ -270,6 +269,7 @@ __global__ __maxnreg__(B::kTokenBlocks > 1 ? 128 : 96) void gemm_kernel(const __
   TokenTile tile = token_tile<B::kKind>(gemm, blockIdx.y, B::kTokens);
   if constexpr (B::kKind == GemmKind::kLinear) {
     multiply_tile<B>(gemm, tile, split_depth);
+    keep_order<B::kKind>(gemm);
   } else {
     const int tiles = gemm.groups.totals->tiles;
     keep_count<B::kKind>(gemm);

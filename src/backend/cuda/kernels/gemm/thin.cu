@@ -15,13 +15,27 @@ constexpr int kPatchBytes = 8192;
 constexpr int kMaxWarps = 12;  // whose patches fit the least shared memory that an Ampere card has
 
 // A patch is sixteen copies. Asked for all at once, a matrix queues in memory ahead of the few loads of the kernel that
-// is still running, and holds that up for as long as the whole matrix takes. This keeps just enough in flight.
-__device__ inline void pace(int copy) {
+// is still running, and holds that up for as long as the whole matrix takes. So the blocks that can start beside that
+// kernel keep just enough of their first patch in flight.
+constexpr int kPatchCopies = 16;
+struct Pacing {
+  int blocks = 0;                // the first ones, that pace themselves
+  int in_flight = kPatchCopies;  // of a warp's copies
+};
+
+__device__ inline void pace(int copy, int in_flight) {
 #if __CUDA_ARCH__ >= 900
-  constexpr int kInFlight = 3;
-  if (copy < 15) {
+  if (copy < kPatchCopies - 1 && in_flight < kPatchCopies) {
     commit_copies();
-    await_copies<kInFlight - 1>();
+    if (in_flight < 4) {
+      await_copies<2>();
+    } else if (in_flight < 6) {
+      await_copies<3>();
+    } else if (in_flight < 8) {
+      await_copies<5>();
+    } else {
+      await_copies<7>();
+    }
   }
 #endif
 }
@@ -48,25 +62,13 @@ class RowPatch {
   }
 
   // Odd rows have their 64-byte pieces swapped in pairs, so that two rows read together use different banks.
-  __device__ void fetch(SharedAddress patch, int start) const {
+  __device__ void fetch(SharedAddress patch, int start, int in_flight = kPatchCopies) const {
     const int k = start + (lane_index() * 8);
 #pragma unroll
     for (int row = 0; row < 16; ++row) {
       copy_async_once(((patch + (lane_index() * 16)) ^ (row % 2 * 64)) + (row * kRowBytes),
                       row_of((row < 8 ? upper_ : lower_) + k, row % 8, stride_), k < depth_ && row < rows_);
-      if constexpr (kKind == GemmKind::kLinear) {  // nothing runs beside gate-up
-        pace(row);
-      }
-    }
-  }
-
-  __device__ void prefetch(int start) const {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = lane_index() / 4;
-      if (const int k = start + (lane_index() % 4 * 64); k < depth_ && row + (half * 8) < rows_) {
-        prefetch_line(row_of((half == 0 ? upper_ : lower_) + k, row, stride_));
-      }
+      pace(row, in_flight);
     }
   }
 
@@ -115,20 +117,14 @@ class SquarePatch {
         column_(row_of(gemm.weights[0].data, expert * depth_, stride_) +
                 min(first_feature + (lane_index() % 8 * 8), gemm.features - 8)) {}
 
-  __device__ void fetch(SharedAddress patch, int start) const {
+  __device__ void fetch(SharedAddress patch, int start, int in_flight = kPatchCopies) const {
     const int first = start + (lane_index() / 8);
     const Bf16* source = row_of(column_, first, stride_);
     const SharedAddress target = patch + tile_offset<kDepth>(lane_index() / 8, lane_index() % 8);
 #pragma unroll
     for (int line = 0; line < kDepth; line += 4) {
       copy_async_once(tile_step<kDepth>(target, line, 0), row_of(source, line, stride_), line < depth_ - first);
-      pace(line / 4);
-    }
-  }
-
-  __device__ void prefetch(int start) const {
-    for (int k = start + lane_index(); k < min(start + kDepth, depth_); k += 32) {
-      prefetch_line(row_of(column_, k, stride_));
+      pace(line / 4, in_flight);
     }
   }
 
@@ -211,7 +207,7 @@ __device__ void write_product(const Gemm& gemm, SharedAddress sums, int first_fe
 }
 
 template <GemmKind kKind>
-__device__ void multiply_tile(const Gemm& gemm, const TokenTile& tile) {
+__device__ void multiply_tile(const Gemm& gemm, const TokenTile& tile, const Pacing& pacing, bool paced) {
   using P = Patch<kKind>;
   const int warps = blockDim.x / 32;
   const int first_feature = blockIdx.x * P::kFeatures;
@@ -223,16 +219,16 @@ __device__ void multiply_tile(const Gemm& gemm, const TokenTile& tile) {
   const P weights(gemm, tile.expert, first_feature);
   const int row = output_row<kKind>(gemm, tile, min(lane_index() / 4, tile.count - 1));
   if (first < end) {
-    weights.fetch(patch, first);
+    if (kKind != GemmKind::kGateUp && paced) {  // nothing runs beside gate-up
+      weights.fetch(patch, first, pacing.in_flight);
+    } else {
+      weights.fetch(patch, first);
+    }
   }
   commit_copies();
-  if (const int next = first + (warps * P::kDepth); next < end) {
-    weights.prefetch(next);
-  }
   const Bf16* token = row_of(gemm.inputs, input_row<kKind>(gemm, row), gemm.depth);
   if constexpr (kKind != GemmKind::kGateUp) {
-    await_inputs();
-    release_next_kernel();
+    await_tokens<kKind>(gemm);
   } else {
     GateAdjuster(gemm, tile.expert).prefetch(first_feature);
   }
@@ -260,7 +256,8 @@ __device__ void multiply_tile(const Gemm& gemm, const TokenTile& tile) {
 }
 
 template <GemmKind kKind>
-__global__ __launch_bounds__(kMaxWarps * 32, 2) void gemm_kernel(const __grid_constant__ Gemm gemm) {
+__global__ __launch_bounds__(kMaxWarps * 32, 2) void gemm_kernel(const __grid_constant__ Gemm gemm,
+                                                                 const Pacing pacing) {
   // The groups come from the kernel before gate-up, and are complete when gate-up releases down.
   if constexpr (kKind == GemmKind::kGateUp) {
     await_inputs();
@@ -273,22 +270,36 @@ __global__ __launch_bounds__(kMaxWarps * 32, 2) void gemm_kernel(const __grid_co
     await_inputs();
   }
   for (int index = blockIdx.y; index < tiles;) {
-    multiply_tile<kKind>(gemm, tile);
+    multiply_tile<kKind>(gemm, tile, pacing, block_number() < pacing.blocks && index == blockIdx.y);
     index += gridDim.y;
     if (kKind != GemmKind::kLinear && index < tiles) {
       tile = token_tile<kKind>(gemm, index, kThinTokens);
       __syncthreads();
     }
   }
+  keep_order<kKind>(gemm);
 }
 
 template <GemmKind kKind>
 void run(Queue& queue, const Gemm& gemm, int tiles) {
   using P = Patch<kKind>;
-  const int patches = ceil_div(ceil_div(gemm.depth, P::kDepth), gemm.splits);
-  const int warps = ceil_div(patches, ceil_div(patches, kMaxWarps));
+  constexpr int kResidentWarps = 2 * kMaxWarps;     // of a multiprocessor
+  constexpr int kPacedCopies = 3 * kResidentWarps;  // likewise
   const dim3 grid(ceil_div(gemm.features, P::kFeatures), tiles, gemm.splits);
-  launch<gemm_kernel<kKind>>(queue, {grid, warps * 32, (std::size_t{kPatchBytes} * warps) + kSharedSlack}, gemm);
+  const int blocks = std::max<int>(grid.x * grid.y * grid.z, 1);
+  const int patches = ceil_div(ceil_div(gemm.depth, P::kDepth), gemm.splits);
+  const bool all_fit = std::int64_t{blocks} * patches <= kResidentWarps * queue.multiprocessors();
+  // Each block of gate-up starts by looking its tile up, so there are better fewer waves of them.
+  const int least_rounds = kKind == GemmKind::kGateUp && !all_fit ? 2 : 1;
+  const int warps = ceil_div(patches, std::max(ceil_div(patches, kMaxWarps), least_rounds));
+
+  Pacing pacing{.blocks = std::min(blocks, kResidentWarps / warps * queue.multiprocessors())};
+  // The down projection has only gate-up to hold up, so one that can fetch everything ahead does.
+  if (kKind != GemmKind::kDown || !all_fit || warps < patches) {
+    pacing.in_flight = kPacedCopies * queue.multiprocessors() / (pacing.blocks * warps);
+  }
+  launch<gemm_kernel<kKind>>(queue, {grid, warps * 32, (std::size_t{kPatchBytes} * warps) + kSharedSlack}, gemm,
+                             pacing);
 }
 
 }  // namespace
