@@ -65,6 +65,30 @@ TEST_P(OpsLatentAttention, MoreHeadsThanFitAtOnce) {
   run({.heads = 70}, {{.chunks = {{0, 65}}}, {.chunks = {{1, 9}, {0, 12}}}, {.decodes = {{0}, {}, {1}}}},
       std::array{KvFormat::kBf16});
 }
+// Enough short chunks and decodes that a GPU's blocks each take several rows, whole and in part, of many lengths.
+TEST_P(OpsLatentAttention, ManyRowsOnASharedContext) {
+  const int forks = on_cpu() ? 3 : 140;
+  Script script{{.chunks = {{.request = 0, .tokens = on_cpu() ? 40 : 410, .snapshots = true}}}, {}, {}};
+  for (int i = 1; i <= forks; ++i) {
+    const int pages = 1 + (i * 7 % (on_cpu() ? 2 : 25));
+    script[1].chunks.push_back(
+        {.request = i, .tokens = 1 + (i % 11 == 0 ? 14 : i % 3), .fork_of = 0, .fork_at = pages * 16});
+    script[2].decodes.push_back({i});
+    if (i % 50 == 0) {
+      script[2].decodes.emplace_back();
+    }
+  }
+  run({.heads = 20, .plain_size = 32, .value_size = 64}, script, std::array{KvFormat::kFp8});
+  run({.heads = on_cpu() ? 2 : 66, .plain_size = 32, .value_size = 64}, script, std::array{KvFormat::kBf16});
+}
+TEST_P(OpsLatentAttention, FewDecodesInManyParts) {
+  run({.heads = 17},
+      {{.chunks = {{0, on_cpu() ? 50 : 1800}, {1, 7}}},
+       {.decodes = {{0}}},
+       {.decodes = {{1}, {0}}},
+       {.decodes = {{}, {0}}}},
+      std::array{KvFormat::kBf16});
+}
 TEST_P(OpsLatentAttention, UnpublishedSizes) {
   run({.plain_size = 64, .value_size = 192}, brief());
   run({.heads = 1, .plain_size = 256, .value_size = 64, .query_rank = 2112}, brief());
@@ -208,6 +232,10 @@ TEST_P(OpsSparseAttention, MoreDecodesThanBlocks) {
 
 TEST_P(OpsSparseAttention, LongerContext) {
   run_with_two_classes({.heads = 2, .indexer = {.tokens = 272, .heads = 4}}, 530);
+}
+
+TEST_P(OpsSparseAttention, ManyHeads) {
+  run_with_two_classes({.heads = 33, .indexer = {.tokens = on_cpu() ? 20 : 100, .heads = 4}}, on_cpu() ? 40 : 230);
 }
 
 TEST_P(OpsSparseAttention, RealShapes) {

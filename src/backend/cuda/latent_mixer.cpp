@@ -1,6 +1,7 @@
 // Latent attention as a sequence of kernels.
 #include <algorithm>
 #include <numbers>
+#include <utility>
 
 #include "backend/cuda/latent_plan.h"
 #include "backend/cuda/mixers.h"
@@ -74,9 +75,11 @@ void choose(const Linears& linears, const Bf16* inputs, const IndexerWeights& we
 }
 
 void run_absorbed(Queue& queue, const Layer& layer, const Plan& plan, const AbsorbedBuffers& buffers) {
+  // Only the attention kernel for many heads takes so long to start that it gains by starting sooner.
+  bool follows_gemm = layer.mixer.query_rank > 0 && layer.mixer.indexer.heads == 0 && layer.mixer.query_heads > 16;
   for (const Run& run : plan.absorbed()) {
     for (const Run& part : plan.cut(run, buffers.lines / layer.mixer.query_heads)) {
-      absorb_queries(queue, layer, part.rows, buffers.queries);
+      absorb_queries(queue, layer, part.rows, buffers.queries, std::exchange(follows_gemm, false));
       attend_absorbed(queue, layer, part, buffers);
       project_values(queue, layer, part.rows, buffers.attended);
     }

@@ -27,7 +27,7 @@ struct AbsorbedBuffers {
   int lines = 0;
   Bf16* queries = nullptr;      // [lines][kAbsorbedSize]
   Bf16* attended = nullptr;     // [lines][kLatentSize]
-  SplitUnit* splits = nullptr;  // [unit]
+  SplitUnit* splits = nullptr;  // [unit], or [stretch] if those are fewer
   Bf16* partials = nullptr;     // [stretch][2][a unit's lines][kLatentSize]
   float* log_sums = nullptr;    // for each line of those, base 2
 };

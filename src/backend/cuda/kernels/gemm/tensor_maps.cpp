@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "backend/cuda/api.h"
+#include "backend/cuda/kernels/gemm/row_maps.h"
 #include "base/random.h"
 
 namespace moebius::cuda {
@@ -87,6 +88,13 @@ CUtensorMap map_codes(const Matrix& matrix, int experts, int box_pieces) {
                            {kBand / 8, 128, kBand / 8},
                            {ceil_div(matrix.rows, kBand), codes.band_stride, 64 / kBand},
                            {experts, experts > 1 ? codes.expert_stride : 16, 1}}}});
+}
+
+CUtensorMap map_eight_rows(const void* data, int columns) {
+  return remembered_map({data,
+                         CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+                         CU_TENSOR_MAP_SWIZZLE_128B,
+                         {{{64, 2, 64}, {8, std::int64_t{2} * columns, 8}, {INT32_MAX, 128, columns / 64}}}});
 }
 
 }  // namespace moebius::cuda

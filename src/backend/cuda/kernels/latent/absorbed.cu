@@ -1,38 +1,18 @@
-// Absorbed attention, for decode rows, chunks and chosen tokens alike.
-//
-// A unit's lines are its rows' heads. If they are more than a block takes, its neighbours in the grid take the rest,
-// and find the same tokens in L2. A unit that spans stretches is merged by a second kernel.
+// Absorbed attention, for decode rows, chunks and chosen tokens alike: the portable kernel, which Hopper too uses for a
+// few lines, and the merging of units that span stretches.
 #include <algorithm>
 #include <bit>
 
 #include "backend/cuda/kernels/latent/absorbed.cuh"
-#include "backend/cuda/kernels/latent/stretches.cuh"
+#include "backend/cuda/kernels/latent/problem.cuh"
 
 namespace moebius::cuda::latent {
 namespace {
 
 constexpr int kOverheadSteps = 2;
 constexpr int kMergeThreads = 256;
-constexpr int kPartsAtOnce = 8;
-
-struct Problem {
-  Layer layer;
-  Units units;
-  AbsorbedBuffers buffers;
-  int stages;
-
-  __device__ int tokens_seen(int context) const {
-    return layer.mixer.indexer.tokens > 0 ? min(context, layer.mixer.indexer.tokens) : context;
-  }
-  __device__ Range lines_of(Range rows) const {
-    return {(rows.first - units.run.rows.first) * layer.mixer.query_heads, rows.count * layer.mixer.query_heads};
-  }
-  constexpr int unit_lines() const { return units.most_rows * layer.mixer.query_heads; }
-  // A stretch has at most one unit's first part and one other.
-  __device__ int first_partial(int stretch, bool is_first_part) const {
-    return ((2 * stretch) + (is_first_part ? 1 : 0)) * unit_lines();
-  }
-};
+constexpr int kMergeBlocks = 4;  // on a multiprocessor
+constexpr int kPartsAtOnce = 6;
 
 template <int kBands, KvFormat kFormat>
 __device__ void attend_piece(const Problem& problem, int unit, Range steps) {
@@ -47,7 +27,8 @@ __device__ void attend_piece(const Problem& problem, int unit, Range steps) {
   const Range lines = problem.lines_of(rows);
   const int skipped = blockIdx.x * Block::kLines;
   const bool is_whole = steps.count == ceil_div(tokens, kStepTokens);
-  const int first_output = (is_whole ? lines.first : problem.first_partial(blockIdx.y, steps.first == 0)) + skipped;
+  const int first_output =
+      (is_whole ? lines.first : first_partial(blockIdx.y, steps.first == 0, problem.unit_lines())) + skipped;
   await_inputs();
 
   Block block(shared_base(), row_of(problem.buffers.queries, lines.first + skipped, kAbsorbedSize),
@@ -67,88 +48,82 @@ template <int kBands, KvFormat kFormat>
 __global__ __launch_bounds__(BlockAttention<kBands>::kWarps * 32,
                              kBands == 1 ? 2 : 1) void absorbed_kernel(const __grid_constant__ Problem problem) {
   release_next_kernel();
-  const Batch& batch = problem.layer.batch;
-  const auto steps_of = [&](int unit) {
-    return ceil_div(problem.tokens_seen(context_of(batch, problem.units.rows(batch, unit))), kStepTokens);
-  };
-  const Stretch<kOverheadSteps, decltype(steps_of)> stretch(problem.units.count(), steps_of);
-  if (blockIdx.x == 0 && blockIdx.y == gridDim.y - 1) {
-    stretch.survey([&](int unit, Range stretches) {
-      problem.buffers.splits[unit] = {problem.lines_of(problem.units.rows(batch, unit)), stretches};
-    });
-  }
+  const auto stretch = divide_work<kStepTokens, kOverheadSteps>(problem);
   stretch.for_each([&](int unit, Range steps) { attend_piece<kBands, kFormat>(problem, unit, steps); });
   await_inputs();
 }
 
-// `lanes` neighbouring lanes share the parts of each vector of a unit's outputs.
-__global__ __launch_bounds__(kMergeThreads) void merge_kernel(const __grid_constant__ Problem problem, int lanes) {
-  release_next_kernel();
-  const AbsorbedBuffers& buffers = problem.buffers;
-  const int thread = (blockIdx.x * kMergeThreads) + threadIdx.x;
-  const int vector = thread / lanes % kLatentVectors;
-  const int line = thread / lanes / kLatentVectors;
-  await_inputs();
-  for (int unit = blockIdx.y; unit < problem.units.count(); unit += gridDim.y) {
-    const SplitUnit split = buffers.splits[unit];
-    const int parts = split.stretches.count;
-    if (parts < 2 || line >= split.lines.count) {
-      continue;
-    }
-    Floats total;
-    float highest = -1e30F;
-    float sum = 0.0F;
-    const auto raise = [&](float top) {
-      const float decay = fast_exp2(highest - top);
-      Floats decayed;
-      decayed.add(total, decay);
-      total = decayed;
-      sum *= decay;
-      highest = top;
-    };
-    for (int first = thread % lanes; first < parts; first += kPartsAtOnce * lanes) {
-      uint4 outputs[kPartsAtOnce];
-      float log_sums[kPartsAtOnce];
-      float top = highest;
+// One vector of one of its lines, whose parts are shared among `lanes` neighbouring lanes. For whole warps.
+__device__ void merge_parts(const AbsorbedBuffers& buffers, const SplitUnit& split, int unit_lines, int line,
+                            int vector, int lanes) {
+  const int parts = split.stretches.count;
+  const int lane = lane_index() & (lanes - 1);
+  Floats total;
+  float highest = -1e30F;
+  float sum = 0.0F;
+  const auto raise = [&](float top) {
+    const float decay = fast_exp2(highest - top);
+    Floats decayed;
+    decayed.add(total, decay);
+    total = decayed;
+    sum *= decay;
+    highest = top;
+  };
+  for (int first = lane; first < parts; first += kPartsAtOnce * lanes) {
+    uint4 outputs[kPartsAtOnce];
+    float log_sums[kPartsAtOnce];
+    float top = highest;
 #pragma unroll
-      for (int i = 0; i < kPartsAtOnce; ++i) {
-        const int part = first + (i * lanes);
-        const int partial = problem.first_partial(split.stretches.first + part, part == 0) + line;
-        outputs[i] = part < parts ? load_vector(row_of(buffers.partials, partial, kLatentSize), vector) : uint4{};
-        log_sums[i] = part < parts ? buffers.log_sums[partial] : -INFINITY;
-        top = fmaxf(top, log_sums[i]);
-      }
-      raise(top);
+    for (int i = 0; i < kPartsAtOnce; ++i) {
+      const int part = first + (i * lanes);
+      const int partial = first_partial(split.stretches.first + part, part == 0, unit_lines) + line;
+      outputs[i] = part < parts ? load_vector(row_of(buffers.partials, partial, kLatentSize), vector) : uint4{};
+      log_sums[i] = part < parts ? buffers.log_sums[partial] : -INFINITY;
+      top = fmaxf(top, log_sums[i]);
+    }
+    raise(top);
 #pragma unroll
-      for (int i = 0; i < kPartsAtOnce; ++i) {
-        const float weight = fast_exp2(log_sums[i] - top);
-        total.add(Floats::of(outputs[i]), weight);
-        sum += weight;
-      }
+    for (int i = 0; i < kPartsAtOnce; ++i) {
+      const float weight = fast_exp2(log_sums[i] - top);
+      total.add(Floats::of(outputs[i]), weight);
+      sum += weight;
     }
-    for (int distance = 1; distance < lanes; distance *= 2) {
-      raise(fmaxf(highest, __shfl_xor_sync(kAllLanes, highest, distance)));
-      sum += __shfl_xor_sync(kAllLanes, sum, distance);
+  }
+  for (int distance = 1; distance < lanes; distance *= 2) {
+    raise(fmaxf(highest, __shfl_xor_sync(kAllLanes, highest, distance)));
+    sum += __shfl_xor_sync(kAllLanes, sum, distance);
 #pragma unroll
-      for (float& value : total.at) {
-        value += __shfl_xor_sync(kAllLanes, value, distance);
-      }
+    for (float& value : total.at) {
+      value += __shfl_xor_sync(kAllLanes, value, distance);
     }
-    if (thread % lanes == 0) {
-      Floats output;
-      output.add(total, __frcp_rn(sum));
-      store_vector(row_of(buffers.attended, split.lines.first + line, kLatentSize), vector, output.packed());
-    }
+  }
+  if (lane == 0) {
+    Floats output;
+    output.add(total, __frcp_rn(sum));
+    store_vector(row_of(buffers.attended, split.lines.first + line, kLatentSize), vector, output.packed());
   }
 }
 
-// Hopper's shared memory holds two narrow blocks or a wide one's longer ring. Other cards may have only 99 KiB.
+// A row of the grid takes a split.
+__global__ __launch_bounds__(kMergeThreads, kMergeBlocks) void merge_kernel(const AbsorbedBuffers buffers,
+                                                                            int unit_lines, int lanes) {
+  release_next_kernel();
+  await_inputs();
+  const SplitUnit split = buffers.splits[blockIdx.y];
+  const int vectors = split.stretches.count > 1 ? split.lines.count * kLatentVectors : 0;
+  const int stride = gridDim.x * kMergeThreads / lanes;
+  for (int index = ((blockIdx.x * kMergeThreads) + threadIdx.x) / lanes; index < vectors; index += stride) {
+    merge_parts(buffers, split, unit_lines, index / kLatentVectors, index % kLatentVectors, lanes);
+  }
+}
+
+// Hopper's shared memory holds two narrow blocks. Other cards may have only 99 KiB. Returns the number of stretches.
 template <int kBands, KvFormat kFormat>
-void run(Queue& queue, Problem problem) {
+int run(Queue& queue, Problem problem) {
   using Block = BlockAttention<kBands>;
   using Ring = TokenRing<Block::kWarps, kFormat>;
   constexpr int kHopperBlocks = kBands == 1 ? 2 : 1;
-  constexpr int kHopperStages = kBands > 1 ? 4 : (kFormat == KvFormat::kFp8 ? 3 : 2);
+  constexpr int kHopperStages = kFormat == KvFormat::kFp8 ? 3 : 2;
   constexpr int kOtherBytes = Block::kBytes + kSharedSlack;
   static_assert(kOtherBytes + Ring::bytes(2) <= 98 * 1024);
   static_assert((kOtherBytes + Ring::bytes(kHopperStages) + 2048) * kHopperBlocks <= 228 * 1024);
@@ -160,11 +135,16 @@ void run(Queue& queue, Problem problem) {
   launch<absorbed_kernel<kBands, kFormat>>(
       queue, {dim3(groups, stretches), Block::kWarps * 32, std::size_t{1} * kOtherBytes + Ring::bytes(problem.stages)},
       problem);
+  return stretches;
+}
 
+void merge(Queue& queue, const Problem& problem, int stretches) {
   const int units = problem.units.count();
   const int lanes = std::min<int>(std::bit_ceil<unsigned>(ceil_div(stretches, units * kPartsAtOnce)), 16);
-  const dim3 grid(ceil_div(problem.unit_lines() * kLatentVectors * lanes, kMergeThreads), std::min(units, stretches));
-  launch<merge_kernel>(queue, {grid, kMergeThreads}, problem, lanes);
+  const int splits = std::min(units, stretches);
+  const int blocks = std::min(ceil_div(problem.unit_lines() * kLatentVectors * lanes, kMergeThreads),
+                              kMergeBlocks * queue.multiprocessors() / splits);
+  launch<merge_kernel>(queue, {dim3(blocks, splits), kMergeThreads}, problem.buffers, problem.unit_lines(), lanes);
 }
 
 }  // namespace
@@ -174,12 +154,11 @@ void attend_absorbed(Queue& queue, const Layer& layer, const Run& rows, const Ab
   const bool share_tokens = rows.chunks.count > 0 && layer.mixer.indexer.tokens == 0;
   const int unit_rows = share_tokens ? std::max(kMostBlockLines / layer.mixer.query_heads, 1) : 1;
   const Problem problem{layer, {rows, unit_rows}, buffers, 0};
-  const bool narrow = problem.unit_lines() <= 16;
-  if (layer.kv.format == KvFormat::kFp8) {
-    (narrow ? run<1, KvFormat::kFp8> : run<kWide, KvFormat::kFp8>)(queue, problem);
-  } else {
-    (narrow ? run<1, KvFormat::kBf16> : run<kWide, KvFormat::kBf16>)(queue, problem);
-  }
+  const bool fp8 = layer.kv.format == KvFormat::kFp8;
+  const auto narrow = fp8 ? run<1, KvFormat::kFp8> : run<1, KvFormat::kBf16>;
+  const auto portable = fp8 ? run<kWide, KvFormat::kFp8> : run<kWide, KvFormat::kBf16>;
+  const auto wide = queue.hopper() ? attend_with_wgmma : portable;
+  merge(queue, problem, (problem.unit_lines() <= 16 ? narrow : wide)(queue, problem));
 }
 
 }  // namespace moebius::cuda::latent

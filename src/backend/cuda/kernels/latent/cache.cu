@@ -129,11 +129,22 @@ __device__ void norm_query_inputs(const Bf16* raw, const Norm& norm, int rank, B
   });
 }
 
-// A block takes a row, and each of its warps one part of it.
+__device__ void prefetch_key_weights(const Layer& layer, int head) {
+  constexpr int kRowLines = kLatentSize * 2 / 128;
+  for (int row = threadIdx.x / kRowLines; row < layer.plain_size(); row += kThreads / kRowLines) {
+    prefetch_line(row_of(layer.latent_up.data, (head * layer.up_rows()) + row, layer.latent_up.stride) +
+                  (threadIdx.x % kRowLines * 64));
+  }
+}
+
+// A block takes a row, and each of its warps one part of it. Any further blocks each prefetch for a head.
 __global__ __launch_bounds__(kThreads) void cache_kernel(const __grid_constant__ Layer layer, const NewTokens tokens) {
   release_next_kernel();
   const Mixer& mixer = layer.mixer;
   const int row = blockIdx.x;
+  if (row >= layer.batch.rows) {
+    return prefetch_key_weights(layer, row - layer.batch.rows);
+  }
   const int position = layer.batch.positions[row];
   if (position == kPadding) {
     return await_inputs();
@@ -141,6 +152,9 @@ __global__ __launch_bounds__(kThreads) void cache_kernel(const __grid_constant__
   prefetch_norm(tokens.query_norm, mixer.query_rank);
   const Bf16* raw = row_of(tokens.projected, row, tokens.stride);
   const CachedToken token(layer, place_of(table_of(layer, row), position));
+  if (const int page = threadIdx.x * 32; row < layer.batch.decode_rows && page <= position / kPageTokens) {
+    prefetch_line(table_of(layer, row) + page);  // for attention
+  }
   const bool indexes = mixer.indexer.heads > 0;
   if (const int part = warp_index(); part == 0) {
     cache_latent(raw, tokens.latent_norm, layer.kv.format, token);
@@ -188,7 +202,10 @@ __global__ __launch_bounds__(kThreads) void gather_kernel(const __grid_constant_
 }  // namespace
 
 void cache_tokens(Queue& queue, const Layer& layer, const NewTokens& tokens) {
-  launch<cache_kernel>(queue, {layer.batch.rows, kThreads}, layer, tokens);
+  // With more heads, the queries' own weights would push these out of L2 again. More rows gain nothing by it.
+  const int heads = layer.mixer.query_heads;
+  const bool prefetches = layer.batch.decode_rows > 0 && layer.batch.rows <= 16 && heads <= 32;
+  launch<cache_kernel>(queue, {layer.batch.rows + (prefetches ? heads : 0), kThreads}, layer, tokens);
 }
 
 void gather_tokens(Queue& queue, const Layer& layer, const Pass& pass, const ExpandedBuffers& buffers) {

@@ -10,7 +10,8 @@ namespace moebius::cuda::latent {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kBlocksPerMultiprocessor = 3;
+constexpr int kAbsorbBlocks = 4;  // on a multiprocessor
+constexpr int kValueBlocks = 3;
 constexpr int kBlockRows = kThreads / 32 * 16;
 constexpr int kKeyColumns = 128;  // of a slab of key weights
 constexpr int kKeySlabs = kLatentSize / kKeyColumns;
@@ -21,10 +22,11 @@ constexpr int kValueRows = 32;  // of a slab of value weights
 __device__ int weight_row(int line) { return (line / 32 * 32) + (line % 8 / 2 * 8) + (line % 32 / 8 * 2) + (line % 2); }
 
 // Calls visit(upper, lower) with the lane's two rows, counted from the first. Past the last they repeat it, and so
-// write the same bits.
+// write the same bits. Each `sharers` warps have the same rows.
 template <typename Visit>
-__device__ void for_own_rows(int count, Visit visit) {
-  for (int first = (blockIdx.z * kBlockRows) + (warp_index() * 16); first < count; first += gridDim.z * kBlockRows) {
+__device__ void for_own_rows(int count, int sharers, Visit visit) {
+  for (int first = (blockIdx.z * kBlockRows) + (warp_index() / sharers * 16); first < count;
+       first += gridDim.z * kBlockRows) {
     const int upper = first + (lane_index() / 4);
     visit(min(upper, count - 1), min(upper + 8, count - 1));
   }
@@ -40,18 +42,27 @@ __device__ const Bf16* own_weights(const Layer& layer, int row) {
 
 __device__ int own_line(const Layer& layer, int row) { return (row * layer.mixer.query_heads) + blockIdx.y; }
 
-__device__ void turn_query(const Layer& layer, int row, Bf16* target) {
+// Four lanes take a row.
+__device__ void turn_queries(const Layer& layer, Range rows, Bf16* absorbed) {
   const int quarter = lane_index() % 4;
-  const Bf16* source = own_query(layer, row) + layer.plain_size();
-  uint4 parts[2] = {load_vector(source, quarter), load_vector(source, quarter + 4)};
-  Turner(layer, layer.batch.positions[row], layer.mixer.rope.interleaved).turn(parts[0], parts[1]);
-  store_transposed(target, quarter, parts[0]);
-  store_transposed(target, quarter + 4, parts[1]);
+#pragma unroll 1
+  for (int row = (blockIdx.z * kThreads / 4) + (threadIdx.x / 4); row < rows.count; row += gridDim.z * kThreads / 4) {
+    const Turner turner(layer, layer.batch.positions[rows.first + row], layer.mixer.rope.interleaved);
+    const Bf16* source = own_query(layer, rows.first + row) + layer.plain_size();
+    Bf16* target = row_of(absorbed, own_line(layer, row), kAbsorbedSize) + kLatentSize;
+    await_inputs();
+    release_next_kernel();
+    uint4 parts[2] = {load_vector(source, quarter), load_vector(source, quarter + 4)};
+    turner.turn(parts[0], parts[1]);
+    store_transposed(target, quarter, parts[0]);
+    store_transposed(target, quarter + 4, parts[1]);
+  }
 }
 
 // One more block than there are slabs turns the rest of the query.
-__global__ __launch_bounds__(kThreads, kBlocksPerMultiprocessor) void absorb_kernel(const __grid_constant__ Layer layer,
-                                                                                    const Range rows, Bf16* absorbed) {
+__global__ __launch_bounds__(kThreads, kAbsorbBlocks) void absorb_kernel(const __grid_constant__ Layer layer,
+                                                                         const Range rows, Bf16* absorbed,
+                                                                         bool follows_gemm) {
   constexpr int kVectors = kKeyColumns / 8;
   constexpr int kGroupBytes = 32 * kKeyColumns * 2;
   const int lane = lane_index();
@@ -60,14 +71,11 @@ __global__ __launch_bounds__(kThreads, kBlocksPerMultiprocessor) void absorb_ker
   const auto target = [&](int row) {
     return row_of(absorbed, own_line(layer, row), kAbsorbedSize) + (blockIdx.x * kKeyColumns);
   };
-  if (blockIdx.x == kKeySlabs) {
-    prefetch_line(layer.rope_frequencies);
-    await_inputs();
+  if (follows_gemm) {
     release_next_kernel();
-    return for_own_rows(rows.count, [&](int upper, int lower) {
-      turn_query(layer, rows.first + upper, target(upper));
-      turn_query(layer, rows.first + lower, target(lower));
-    });
+  }
+  if (blockIdx.x == kKeySlabs) {
+    return turn_queries(layer, rows, absorbed);
   }
 
   for (int line = threadIdx.x / kVectors; line < plain; line += kThreads / kVectors) {
@@ -80,7 +88,9 @@ __global__ __launch_bounds__(kThreads, kBlocksPerMultiprocessor) void absorb_ker
   await_copies<0>();
   __syncthreads();
 
-  for_own_rows(rows.count, [&](int upper, int lower) {
+  // Warps that few rows would leave idle share the columns.
+  const int sharers = rows.count <= 16 ? 4 : (rows.count <= 32 ? 2 : 1);
+  for_own_rows(rows.count, sharers, [&](int upper, int lower) {
     uint4 queries[kMaxPlainGroups][2];
 #pragma unroll
     for (int group = 0; group < kMaxPlainGroups; ++group) {
@@ -89,7 +99,7 @@ __global__ __launch_bounds__(kThreads, kBlocksPerMultiprocessor) void absorb_ker
       queries[group][1] = vector < plain / 8 ? load_vector(own_query(layer, rows.first + lower), vector) : uint4{};
     }
 #pragma unroll 1
-    for (int first = 0; first < kVectors; first += 4) {
+    for (int first = warp_index() % sharers * 4; first < kVectors; first += sharers * 4) {
       float sums[16] = {};
       const SharedAddress lines = slab + tile_offset<32>(lane, first);
 #pragma unroll
@@ -109,9 +119,8 @@ __global__ __launch_bounds__(kThreads, kBlocksPerMultiprocessor) void absorb_ker
   });
 }
 
-__global__ __launch_bounds__(kThreads, kBlocksPerMultiprocessor) void values_kernel(const __grid_constant__ Layer layer,
-                                                                                    const Range rows,
-                                                                                    const Bf16* attended) {
+__global__ __launch_bounds__(kThreads, kValueBlocks) void values_kernel(const __grid_constant__ Layer layer,
+                                                                        const Range rows, const Bf16* attended) {
   constexpr int kGroups = kLatentSize / 32;
   release_next_kernel();
   const int lane = lane_index();
@@ -128,7 +137,7 @@ __global__ __launch_bounds__(kThreads, kBlocksPerMultiprocessor) void values_ker
   __syncthreads();
 
   const SharedAddress lines = slab + tile_offset<kValueRows>(lane % 8, lane / 8);
-  for_own_rows(rows.count, [&](int upper, int lower) {
+  for_own_rows(rows.count, 1, [&](int upper, int lower) {
     uint4 latents[kGroups][2];
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
@@ -155,23 +164,24 @@ __global__ __launch_bounds__(kThreads, kBlocksPerMultiprocessor) void values_ker
   });
 }
 
-// Rows are divided among no more blocks than fill the card, since each fetches its slab again.
-dim3 grid_for(const Queue& queue, const Layer& layer, int slabs, Range rows) {
+// Rows are divided among no more blocks than the card holds at once, since each fetches its slab again.
+dim3 grid_for(const Queue& queue, const Layer& layer, int slabs, Range rows, int blocks_each) {
   const int heads = layer.mixer.query_heads;
-  const int wanted = ceil_div(kBlocksPerMultiprocessor * queue.multiprocessors(), slabs * heads);
-  return dim3(slabs, heads, std::min(wanted, ceil_div(rows.count, kBlockRows)));
+  const int room = std::max(blocks_each * queue.multiprocessors() / (slabs * heads), 1);
+  return dim3(slabs, heads, std::min(room, ceil_div(rows.count, kBlockRows)));
 }
 
 }  // namespace
 
-void absorb_queries(Queue& queue, const Layer& layer, Range rows, Bf16* absorbed) {
+void absorb_queries(Queue& queue, const Layer& layer, Range rows, Bf16* absorbed, bool follows_gemm) {
   const std::size_t slab_bytes = layer.plain_size() * kKeyColumns * sizeof(Bf16);
-  launch<absorb_kernel>(queue, {grid_for(queue, layer, kKeySlabs + 1, rows), kThreads, slab_bytes + kSharedSlack},
-                        layer, rows, absorbed);
+  launch<absorb_kernel>(
+      queue, {grid_for(queue, layer, kKeySlabs + 1, rows, kAbsorbBlocks), kThreads, slab_bytes + kSharedSlack}, layer,
+      rows, absorbed, follows_gemm);
 }
 
 void project_values(Queue& queue, const Layer& layer, Range rows, const Bf16* attended) {
-  const dim3 grid = grid_for(queue, layer, layer.mixer.value_size / kValueRows, rows);
+  const dim3 grid = grid_for(queue, layer, layer.mixer.value_size / kValueRows, rows, kValueBlocks);
   launch<values_kernel>(queue, {grid, kThreads, (kValueRows * kLatentSize * sizeof(Bf16)) + kSharedSlack}, layer, rows,
                         attended);
 }

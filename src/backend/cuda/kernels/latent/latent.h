@@ -53,9 +53,10 @@ struct NewTokens {
 // Norms, RoPE and the write to the cache, for all rows.
 void cache_tokens(Queue& queue, const Layer& layer, const NewTokens& tokens);
 
-// The absorbed form's three stages, whose buffers start at the run's first row. The second must follow the first
-// directly, which releases it only after its own wait, as a GEMM does.
-void absorb_queries(Queue& queue, const Layer& layer, Range rows, Bf16* absorbed);
+// The absorbed form's three stages, whose buffers start at the run's first row. They must follow each other directly.
+// The second uses the cache and its buffers without waiting, so the first releases it only after its own wait, unless
+// it `follows_gemm` and so knows that those are ready.
+void absorb_queries(Queue& queue, const Layer& layer, Range rows, Bf16* absorbed, bool follows_gemm);
 void attend_absorbed(Queue& queue, const Layer& layer, const Run& run, const AbsorbedBuffers& buffers);
 void project_values(Queue& queue, const Layer& layer, Range rows, const Bf16* attended);
 

@@ -46,7 +46,39 @@ __device__ inline int context_of(const Batch& batch, Range rows) {
   return rows.count == 0 ? 0 : batch.positions[rows.end() - 1] + 1;
 }
 
-// `StepsOf` gives a unit's steps. One that has any takes kOverhead more, for starting and finishing it.
+// A unit that has any steps takes kOverhead more, for starting and finishing it.
+template <int kOverhead>
+__device__ int padded_steps(int steps) {
+  return steps == 0 ? 0 : steps + kOverhead;
+}
+
+struct Piece {
+  int unit = 0;
+  Range steps;
+};
+
+// What is left of a stretch.
+template <int kOverhead>
+struct Walk {
+  int unit;
+  int skipped;  // steps of that unit
+  int left;     // from its start
+
+  // Has no steps if the stretch is over.
+  template <typename StepsOf>
+  __device__ Piece next(StepsOf steps_of) {
+    Piece piece;
+    while (left > 0 && piece.steps.count == 0) {
+      const int steps = steps_of(unit);
+      piece = {unit++, {skipped, max(min(left, steps) - skipped, 0)}};
+      left -= padded_steps<kOverhead>(steps);
+      skipped = 0;
+    }
+    return piece;
+  }
+};
+
+// `StepsOf` gives a unit's steps.
 template <int kOverhead, typename StepsOf>
 class Stretch {
  public:
@@ -84,22 +116,19 @@ class Stretch {
     });
   }
 
+  __device__ Walk<kOverhead> walk() const { return {first_.x, begin_ - first_.y, end_ - first_.y}; }
+
   // Calls visit(unit, steps) in all threads, for each piece of a unit that this stretch has.
   template <typename Visit>
   __device__ void for_each(Visit visit) const {
-    for (int unit = first_.x, start = first_.y; start < end_; ++unit) {
-      const int steps = steps_of_(unit);
-      const int first = max(begin_ - start, 0);
-      const int count = min(end_ - start, steps) - first;
-      start += padded(steps);
-      if (count > 0) {
-        visit(unit, Range{first, count});
-      }
+    Walk<kOverhead> rest = walk();
+    for (Piece piece; (piece = rest.next(steps_of_)).steps.count > 0;) {
+      visit(piece.unit, piece.steps);
     }
   }
 
  private:
-  __device__ static int padded(int steps) { return steps == 0 ? 0 : steps + kOverhead; }
+  __device__ static int padded(int steps) { return padded_steps<kOverhead>(steps); }
 
   template <typename Visit>
   __device__ void for_own_units(Visit visit) const {

@@ -37,7 +37,7 @@ class TokenRing {
  public:
   static constexpr int bytes(int stages) { return kStages + (stages * kStageBytes); }
 
-  // The row sees `tokens` tokens: those in `chosen`, or if that is null its first. There are two to four stages.
+  // The row sees `tokens` tokens: those in `chosen`, or if that is null its first. There are two or three stages.
   __device__ TokenRing(const Layer& layer, SharedAddress base, int stages, int row, const std::int32_t* chosen,
                        int tokens, Range steps)
       : layer_(layer),
@@ -55,7 +55,7 @@ class TokenRing {
 
   // For each step in turn, counted from the first. The block synchronises, and is then done with the last one's tiles.
   __device__ TokenTiles next(int step) {
-    stages_ == 2 ? await_copies<0>() : (stages_ == 3 ? await_copies<1>() : await_copies<2>());
+    stages_ == 2 ? await_copies<0>() : await_copies<1>();
     __syncthreads();
     fetch(step + stages_ - 1, (stage_ == 0 ? stages_ : stage_) - 1);
     const SharedAddress stage = address_of(stage_);
