@@ -102,7 +102,7 @@ struct Router {
   Routing routing;
   const float* bias = nullptr;         // [experts], added to the logits, or null
   const float* choice_bias = nullptr;  // [experts], or null
-  std::int32_t* choices = nullptr;     // if given, Routed::experts lies here, where it outlasts the layer
+  std::int32_t* choices = nullptr;     // if given, gets the chosen experts, where they outlast the layer
 };
 
 // A row of FP8 activations is its codes, then an FP32 scale for each `run` of them, padded to whole cache lines.
