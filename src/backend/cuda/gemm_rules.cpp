@@ -54,8 +54,7 @@ template <typename Visit>
 void estimate_linear(const Queue& queue, const LinearShape& shape, Visit visit) {
   constexpr double kSumBytesPerNs = 1500.0;  // for writing a split's products and reading them back
   constexpr double kNarrowingNs = 2000.0;
-  constexpr double kSumKernelNs = 3500.0;
-  const auto [rows, features, depth, max_splits, format, sums_apart] = shape;
+  const auto [rows, features, depth, max_splits, format] = shape;
   for (const Option& option : options_for(queue, format)) {
     GemmChoice choice = option.choice;
     if (choice.kernel == kFp8 && !format.fp8_inputs) {
@@ -65,13 +64,10 @@ void estimate_linear(const Queue& queue, const LinearShape& shape, Visit visit) 
     for (int splits = 1; splits == 1 || (splits <= max_splits && depth / splits >= option.min_split_depth);
          splits *= 2) {
       const int rounds = ceil_div(tiles * splits, queue.multiprocessors());
-      if (sums_apart && splits > 1 && rounds > 1) {  // that kernel pays only for multiprocessors that would idle
-        break;
-      }
       choice.splits = splits;
       visit(choice, (rounds * (option.ns_per_tile + (option.ns_per_depth * depth / splits))) +
                         ((splits - 1) * 2.0 * rows * features / kSumBytesPerNs) +
-                        (splits > 1 && sums_apart ? kSumKernelNs : 0.0) + (choice.kernel == kFp8 ? kNarrowingNs : 0.0));
+                        (choice.kernel == kFp8 ? kNarrowingNs : 0.0));
     }
   }
 }
@@ -117,7 +113,7 @@ GemmChoice choose_linear(const Queue& queue, const LinearShape& shape) {
   // Only the thin kernel's blocks are small enough to move in beside the previous kernel's, and to spread any matrix
   // evenly over the card.
   if (shape.rows <= kThinTokens) {
-    const int splits = shape.sums_apart ? 1 : std::max(std::min(shape.depth / kThinDepth, shape.max_splits), 1);
+    const int splits = std::max(std::min(shape.depth / kThinDepth, shape.max_splits), 1);
     const bool tall = shape.format.is_quantized() && shape.features * splits > 16 * queue.multiprocessors();
     return {.tall = tall, .splits = splits};
   }

@@ -29,7 +29,6 @@ struct LinearShape {
   int depth = 0;
   int max_splits = 1;
   Format format;
-  bool sums_apart = false;  // if splits would need a kernel of their own to add them up
 };
 
 // Every way to run a linear, and the one expected to be fastest.

@@ -52,7 +52,7 @@ void Linears::run(const Gemm& whole, std::span<Bf16> scratch) const {
     } else {
       gemm.outputs += first_feature;
     }
-    run_whole(gemm, scratch);
+    run_as(choose_linear(queue_, shape_of(gemm, scratch, 1)), gemm, scratch);
     first_feature += features_of(alike);
     rest = rest.subspan(alike.size());
   }
@@ -71,27 +71,6 @@ Branch Linears::project_output(const Bf16* inputs, int rows, const Matrix& outpu
   const int splits = run_split({.weights = {output}, .inputs = inputs, .rows = rows, .outputs = terms}, scratch,
                                std::min(kMaxSplits, memory_.workspace.term_rows / std::max(rows, 1)));
   return {.terms = terms, .terms_per_row = splits, .extras = bias, .extras_per_row = bias != nullptr ? 1 : 0};
-}
-
-// Whatever FP8 inputs leave of `scratch` may take the products of splits.
-void Linears::run_whole(const Gemm& gemm, std::span<Bf16> scratch) const {
-  LinearShape shape = shape_of(gemm, scratch, 1);
-  const std::span<Bf16> room = scratch.subspan(shape.format.fp8_inputs ? narrowed_elements(gemm) : 0);
-  if (gemm.float_outputs == nullptr && gemm.rows > 0) {
-    shape.max_splits =
-        static_cast<int>(std::clamp<std::size_t>(room.size() / gemm.rows / shape.features, 1, kMaxSplits));
-    shape.sums_apart = true;
-  }
-  const GemmChoice choice = choose_linear(queue_, shape);
-  if (choice.splits == 1) {
-    run_as(choice, gemm, scratch);
-    return;
-  }
-  Gemm split = gemm;
-  split.outputs = room.data();
-  split.output_stride = 0;
-  run_as(choice, split, scratch);
-  sum_splits(queue_, {room.data(), gemm.rows, choice.splits, shape.features, gemm.outputs, gemm.output_stride});
 }
 
 void Linears::run_as(const GemmChoice& choice, Gemm gemm, std::span<Bf16> scratch) const {

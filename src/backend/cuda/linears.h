@@ -24,7 +24,8 @@ class Linears {
   [[nodiscard]] std::span<Bf16> all_terms() const;
 
   // Takes the shape from the weights, whose products lie side by side. Neighbours in one format share a GEMM.
-  // `scratch` may take the inputs as FP8, and parts of the sums, if they fit.
+  // `scratch` may take the inputs as FP8, if they fit. Nothing is cut by depth, since the parts would each be
+  // rounded to BF16, and keys and values are to be rounded only once.
   void run(const Gemm& whole, std::span<Bf16> scratch) const;
 
   // For matrices in one format, which may be cut by depth. Returns the number of parts.
@@ -35,7 +36,6 @@ class Linears {
                                       const Bf16* bias = nullptr) const;
 
  private:
-  void run_whole(const Gemm& gemm, std::span<Bf16> scratch) const;
   void run_as(const GemmChoice& choice, Gemm gemm, std::span<Bf16> scratch) const;
 
   Queue& queue_;

@@ -92,18 +92,6 @@ __global__ __launch_bounds__(kVectorThreads, kSplit ? 1 : 8) void activate_kerne
   store_vector(row_of(activation.outputs, blockIdx.x, activation.intermediate), vector, x.packed());
 }
 
-// Likewise a thread for each vector.
-__global__ __launch_bounds__(kVectorThreads, 1) void splits_kernel(const SplitSums job) {
-  release_next_kernel();
-  const int vector = (blockIdx.y * blockDim.x) + threadIdx.x;
-  await_inputs();
-  if (vector < job.features / 8) {
-    const TermVectors<kTermsAtOnce> terms(row_of(job.products, blockIdx.x * job.splits, job.features),
-                                          (1U << job.splits) - 1, job.features, vector);
-    store_vector(row_of(job.outputs, blockIdx.x, job.output_stride), vector, terms.sum().packed());
-  }
-}
-
 Launch thread_a_vector(int rows, int columns) {
   const int blocks = ceil_div(columns / 8, kVectorThreads);
   return {dim3(rows, blocks), round_up(ceil_div(columns / 8, blocks), 32)};
@@ -178,11 +166,6 @@ void activate(Queue& queue, const Activation& activation) {
 
 void add_expert_biases(Queue& queue, const ExpertBiases& job) {
   launch<bias_kernel>(queue, {job.routed.rows, row_threads(job.hidden)}, job);
-}
-
-void sum_splits(Queue& queue, const SplitSums& job) {
-  check(job.splits <= kTermsAtOnce, "a thread holds all splits at once");
-  launch<splits_kernel>(queue, thread_a_vector(job.rows, job.features), job);
 }
 
 }  // namespace moebius::cuda

@@ -59,16 +59,4 @@ struct ExpertBiases {
 
 void add_expert_biases(Queue& queue, const ExpertBiases& job);
 
-// For a GEMM that was cut by depth, though what comes next takes no terms.
-struct SplitSums {
-  const Bf16* products = nullptr;  // [rows][splits][features]
-  int rows = 0;
-  int splits = 0;
-  int features = 0;
-  Bf16* outputs = nullptr;
-  int output_stride = 0;
-};
-
-void sum_splits(Queue& queue, const SplitSums& job);
-
 }  // namespace moebius::cuda
