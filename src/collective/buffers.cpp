@@ -27,9 +27,8 @@ CollectiveBuffers::CollectiveBuffers(const Dimensions& dimensions, const Topolog
   const std::size_t logit_bytes = std::min<std::size_t>(nodes, 2) * ranks * dimensions.vocabulary_shard * sizeof(float);
   const std::size_t large_bytes =
       std::max({ranks * brought_bytes, std::max(tp_rows + ranks, ranks * one_swap_rows) * row_bytes, logit_bytes});
-  const std::size_t gathered_sums = nodes == 2 && topology.node_ranks > 1 ? 2 : 1;
   const std::size_t slice_rows = ceil_div(tp_rows, topology.node_ranks > 1 ? topology.node_ranks : topology.ranks);
-  const std::size_t small_bytes = std::max(nodes * brought_bytes, gathered_sums * slice_rows * row_bytes);
+  const std::size_t small_bytes = std::max(nodes * brought_bytes, slice_rows * row_bytes);
   logit_rows = static_cast<int>(std::min<std::size_t>(large_bytes / logit_bytes, std::max(dimensions.max_samples, 1)));
 
   BumpAllocator allocator(base, 1024);
@@ -38,7 +37,7 @@ CollectiveBuffers::CollectiveBuffers(const Dimensions& dimensions, const Topolog
     return std::span(data, base == nullptr ? 0 : size);
   };
   whole = take(large_bytes);
-  inbox = take(std::max(large_bytes, gathered_sums * (tp_rows + ranks) * row_bytes));
+  inbox = take(large_bytes);
   relayed = take(small_bytes);
   spare = take(small_bytes);
   tokens = allocator.take<std::int32_t>(ep_rows);

@@ -15,16 +15,15 @@ namespace moebius {
 
 // Several ranks' terms of the same rows. They are summed in that order, in FP32.
 struct Shares {
-  std::array<const Bf16*, kMaxRanks> terms{};  // [count], each [rows][hidden] unless places or slices are given
+  std::array<const Bf16*, kMaxRanks> terms{};  // [count], each [rows][hidden] unless one of the last two is given
   int count = 1;
   int rows = 0;
   const std::int32_t* places = nullptr;  // [count][rows]: where a share has a row, or negative if it has none
-  int slice_rows = 0;                    // each share has only one slice of this many rows, in their order
-  int shares_per_slice = 1;
+  int slice_rows = 0;                    // share i has only the i-th slice of this many rows
 
   // Null if it is absent.
   [[nodiscard]] constexpr const Bf16* term(int share, int row, int hidden) const {
-    const int place = places != nullptr ? places[(share * rows) + row] : row - (share / shares_per_slice * slice_rows);
+    const int place = places != nullptr ? places[(share * rows) + row] : row - (share * slice_rows);
     const bool is_absent = place < 0 || (slice_rows > 0 && place >= slice_rows);
     return is_absent ? nullptr : terms[share] + (std::ptrdiff_t{place} * hidden);
   }

@@ -75,33 +75,10 @@ Shares Patterns::sum_for_all(int rows) {
     return sum_within(rail_.size == 1 ? node_ : rail_, buffers_.whole, rows);
   }
   const Shares of_node = scatter_slices(node_, buffers_.whole, rows);
-  if (rail_.size == 2) {
-    return gather_both_nodes(of_node, rows);
-  }
   Bf16* slice = courier_.claim<Bf16>(buffers_.relayed);
   packer_.sum_shares(of_node, slice, nullptr);
   packer_.sum_shares(sum_within(rail_, buffers_.relayed, of_node.rows), slice, nullptr);
   return gather_slices(node_, buffers_.relayed, rows);
-}
-
-// Two nodes' sums go round the node unadded. That takes more bytes there, but saves a kernel, and a sum is rounded no
-// more often than on one node.
-Shares Patterns::gather_both_nodes(const Shares& of_node, int rows) {
-  const int slice_rows = ceil_div(rows, node_.size);
-  const std::size_t sum_bytes = slice_rows * row_bytes_;
-  std::byte* sums = courier_.claim(buffers_.relayed);
-  packer_.sum_shares(of_node, reinterpret_cast<Bf16*>(sums + (rail_.own * sum_bytes)), nullptr);
-  courier_.pass(rail_, buffers_.relayed, [&](int from, int /*to*/) {
-    return Packet{.offset = from * sum_bytes, .bytes = of_node.rows * row_bytes_, .landing = sums + (from * sum_bytes)};
-  });
-  const Packets packets = courier_.pass(node_, buffers_.relayed, [&](int from, int /*to*/) {
-    return Packet{.bytes = slice_of(node_, rows, from).count > 0 ? 2 * sum_bytes : 0};
-  });
-  Shares shares{.count = 2 * node_.size, .rows = rows, .slice_rows = slice_rows, .shares_per_slice = 2};
-  for (int share = 0; share < shares.count; ++share) {
-    shares.terms[share] = reinterpret_cast<const Bf16*>(packets[share / 2] + (share % 2 * sum_bytes));
-  }
-  return shares;
 }
 
 // Between two, sending whole rows takes no more bytes than summing slices does. All ranks must choose alike, and

@@ -50,7 +50,6 @@ class Patterns {
   [[nodiscard]] int rank_at(int node, int member) const { return (node * node_.size) + member; }
 
  private:
-  Shares gather_both_nodes(const Shares& of_node, int rows);
   Shares sum_within(const Circle& circle, std::span<std::byte> terms, int rows);
   Shares scatter_slices(const Circle& circle, std::span<std::byte> terms, int rows);
   Shares gather_slices(const Circle& circle, std::span<std::byte> slice, int rows);
