@@ -161,6 +161,26 @@ void TestHidden::expect_same_on_all_ranks() const {
   }
 }
 
+namespace {
+
+// On one node the sum is exact. A node's sum crosses the network in BF16, and where two of them cancel, that rounding
+// is all that is left. So across nodes the reference rounds wherever the exchange must.
+Floats sum_over_ranks(const std::vector<Floats>& by_rank, const Topology& topology) {
+  const auto as_sent = [&](const Floats& sums) { return topology.nodes() > 1 ? widen(narrow(sums)) : sums; };
+  Floats total(by_rank[0].size());
+  for (int node = 0; node < topology.nodes(); ++node) {
+    Floats of_node(total.size());
+    const Range ranks = topology.ranks_of_node(node);
+    for (int rank = ranks.first; rank < ranks.end(); ++rank) {
+      add_scaled(1.0F, as_sent(by_rank[rank]), of_node);
+    }
+    add_scaled(1.0F, as_sent(of_node), total);
+  }
+  return total;
+}
+
+}  // namespace
+
 TestBranch::TestBranch(Rig& rig, int rows, int terms_per_row)
     : rig_(&rig),
       terms_per_row_(terms_per_row),
@@ -174,8 +194,9 @@ Floats TestBranch::reset(std::uint64_t seed) const {
   const int count = static_cast<int>(present_.size());
   const Tensor values(seed, count * rig_->ranks(), width);
   const int extra_count = count / terms_per_row_ * extras_per_row_;
-  Floats sums(terms_.size() / terms_per_row_);
+  std::vector by_rank(rig_->ranks(), Floats(terms_.size() / terms_per_row_));
   for (int rank = 0; rank < rig_->ranks(); ++rank) {
+    Floats& sums = by_rank[rank];
     std::vector<Bf16> terms = values.bits({rank * count, count});
     Indices present(count);
     for (int term = 0; term < count; ++term) {
@@ -197,7 +218,7 @@ Floats TestBranch::reset(std::uint64_t seed) const {
       std::ranges::transform(sum, extras.row(extra), sum.begin(), std::plus());
     }
   }
-  return sums;
+  return sum_over_ranks(by_rank, rig_->backend().topology());
 }
 
 Branch TestBranch::on(int rank) const {

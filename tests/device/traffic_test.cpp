@@ -46,6 +46,17 @@ TEST_P(ExchangeNodes, AreRightWithSeveralRanksInAProcess) {
   }
 }
 
+TEST_P(ExchangeNodes, OneNodeReducesManyRowsCloseToTheExactSum) {
+  for (const int ranks : {4, 8}) {
+    Dimensions dimensions = small_dimensions(ranks);
+    dimensions.hidden = on_cpu() ? 64 : 2048;
+    dimensions.experts_per_token = 4;
+    Rig rig(make_backend({.ranks = ranks, .pretended = Topology{ranks, ranks, 1}}), dimensions, kGiB);
+    play(rig, {reduce_scene(rig, 48, 1), reduce_scene(rig, 2500, 1), reduce_scene(rig, 1, 1), reduce_scene(rig, 701, 4),
+               reduce_scene(rig, 200, 1)});
+  }
+}
+
 // No kernel waits for a peer here, so compute-sanitizer can run it.
 TEST_P(ExchangeNodes, AreRightWithAProcessForEachRank) {
   for (const Topology& topology : {Topology{4, 2, 1}, Topology{4, 1, 1}, Topology{8, 8, 1}}) {
