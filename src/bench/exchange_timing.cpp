@@ -114,9 +114,10 @@ class ExchangeTimer {
     device.wait();
   }
 
-  // Many in a row, as in a step, so that the time to launch them does not count.
+  // Many in a row, as in a step, so that the time to launch them does not count. Each starts before the one before it
+  // ends, though, and a card runs at most 128 kernels at once: ranks that share it must leave each other some.
   double seconds(const Work& work) {
-    const int repeats = backend_.has_graphs() ? 32 : 2;
+    const int repeats = backend_.has_card_for_each_rank() ? 32 : 4;
     const auto step = [&](int rank) {
       Exchange& exchange = backend_.device(rank).exchange();
       for (int i = 0; i < repeats; ++i) {
@@ -125,23 +126,23 @@ class ExchangeTimer {
       exchange.barrier();
     };
     std::vector<std::unique_ptr<Graph>> graphs(sizes_.ranks);
-    std::vector<std::array<std::unique_ptr<Event>, kRounds + 1>> marks(sizes_.ranks);
+    std::vector<std::array<std::unique_ptr<Event>, 2>> marks(sizes_.ranks);
     threads_.run([&](int rank) {
       Device& device = backend_.device(rank);
       std::ranges::generate(marks[rank], [&] { return device.make_event(); });
       graphs[rank] = backend_.has_graphs() ? device.capture([&] { step(rank); }) : nullptr;
     });
-    threads_.run([&](int rank) {
-      for (const std::unique_ptr<Event>& mark : marks[rank]) {
-        graphs[rank] ? graphs[rank]->launch() : step(rank);
-        mark->record();
-      }
-      backend_.device(rank).wait();
-    });
-    const auto& own = marks[backend_.local_ranks().first];
-    std::vector<double> rounds(kRounds);
-    for (int i = 0; i < kRounds; ++i) {
-      rounds[i] = own[i + 1]->seconds_since(*own[i]) / repeats;
+    std::vector<double> rounds(backend_.has_graphs() ? kRounds : 1);
+    for (double& round : rounds) {
+      threads_.run([&](int rank) {
+        for (const std::unique_ptr<Event>& mark : marks[rank]) {  // the first step brings the ranks together
+          graphs[rank] ? graphs[rank]->launch() : step(rank);
+          mark->record();
+        }
+        backend_.device(rank).wait();
+      });
+      const auto& [start, end] = marks[backend_.local_ranks().first];
+      round = end->seconds_since(*start) / repeats;
     }
     return quantile(rounds, 0.5);
   }

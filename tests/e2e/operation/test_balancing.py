@@ -92,8 +92,9 @@ def test_replies_and_routes_are_right_after_balancing(folder, device, start):
             server.post("/release_memory_occupation", {})
             server.post("/resume_memory_occupation", {})
             server.post("/update_weights_from_disk", {"model_path": str(folder)})
+        tokens = 16 if device == "cpu" else 240  # a reply must last for several switches
         for mode in ["ep"] if start == "static" else ["ep", "switching", "tp"]:
-            assert not judge.failures(f"{start} {mode}", complete_in_mode(server, mode, prompts, 16))
+            assert not judge.failures(f"{start} {mode}", complete_in_mode(server, mode, prompts, tokens))
 
 
 @pytest.mark.parametrize(("quantization", "gathers"), [("none", "on"), ("fp8", "off")])
