@@ -1,6 +1,7 @@
 #include "device/quantized.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <utility>
 
@@ -80,7 +81,9 @@ class MatrixWriter {
     const bool is_negative = traits_.element == Element::kInt4 && random_bits(seed, 2) % 2 == 0;
     const int zero = format_.encoding == Encoding::kInt4Wide ? static_cast<int>(random_bits(seed, 3) % 16) : 8;
     // Codes lie further from a zero point that is off center.
-    return {(is_negative ? -scale : scale) / std::hypot(1.0F, static_cast<float>(zero - 8) / 4.6F), zero};
+    const float whole = (is_negative ? -scale : scale) / std::hypot(1.0F, static_cast<float>(zero - 8) / 4.6F);
+    return {shape_.short_scales ? std::bit_cast<float>(std::bit_cast<std::uint32_t>(whole) & 0xFFF00000U) : whole,
+            zero};
   }
 
   [[nodiscard]] float scale_of_row(int row) const {

@@ -26,6 +26,7 @@ struct MatrixShape {
   // In FP8 only: all rows are zero but one in each kLongestRun. That one has the signs of exact inputs, since a
   // result that stands alone must not come from terms that cancel.
   bool lone_rows = false;
+  bool short_scales = false;  // of four bits, so that a weight times its scale is exact in BF16
 };
 
 class TestMatrix {

@@ -16,6 +16,13 @@ Tensor two_class_keys(int hidden) {
   return {std::move(weights), hidden};
 }
 
+// A choice of tokens is compared unless the activations' roundings could tip it. That leaves no room for the rounding
+// of scaled weights, which a back end may do, so a layer with an indexer gets weights that need none.
+TestProjection projection(Rig& rig, const LatentCase& shape, int rows, int columns, std::uint64_t seed,
+                          bool sliced = false) {
+  return {rig, shape.format, rows, columns, seed, sliced, /*short_scales=*/shape.indexer.heads > 0};
+}
+
 }  // namespace
 
 Mixer LatentCase::mixer() const {
@@ -33,9 +40,9 @@ Mixer LatentCase::mixer() const {
 TestIndexer::TestIndexer(Rig& rig, const LatentCase& shape, const TestRope& rope, IndexScores scores)
     : indexer_(shape.indexer),
       rope_(rope),
-      query_(rig, shape.format, indexer_.heads * 128, shape.query_rank, 20),
+      query_(projection(rig, shape, indexer_.heads * 128, shape.query_rank, 20)),
       key_(scores == IndexScores::kTwoClasses ? TestProjection(rig, two_class_keys(shape.hidden))
-                                              : TestProjection(rig, shape.format, 128, shape.hidden, 21)),
+                                              : projection(rig, shape, 128, shape.hidden, 21)),
       weights_(rig, Tensor(22, indexer_.heads, shape.hidden, scores == IndexScores::kAllZero ? 0.0F : 0.1F)),
       key_norm_(rig, 128, 23),
       key_bias_(24, 1, 128, scores == IndexScores::kTwoClasses ? 0.0F : 0.5F),
@@ -92,11 +99,11 @@ TestLatent::TestLatent(Rig& rig, const Story& story, const LatentCase& shape, Kv
                        IndexScores scores, const TestLatent* chooser)
     : TestMixer(rig, story, shape.mixer(), format, inputs),
       chooser_(chooser),
-      query_down_(rig, shape.format, std::max(shape.query_rank, 32), shape.hidden, 2),
-      query_(rig, shape.format, mixer_.query_width(), shape.query_rank > 0 ? shape.query_rank : shape.hidden, 3),
-      latent_down_(rig, shape.format, 512 + 64, shape.hidden, 4),
+      query_down_(projection(rig, shape, std::max(shape.query_rank, 32), shape.hidden, 2)),
+      query_(projection(rig, shape, mixer_.query_width(), shape.query_rank > 0 ? shape.query_rank : shape.hidden, 3)),
+      latent_down_(projection(rig, shape, 512 + 64, shape.hidden, 4)),
       latent_up_(rig, Tensor(5, shape.heads * (shape.plain_size + shape.value_size), 512, 0.044F)),
-      output_(rig, shape.format, shape.hidden, mixer_.output_width(), 6, true),
+      output_(projection(rig, shape, shape.hidden, mixer_.output_width(), 6, true)),
       query_norm_(rig, query_down_.matrix.rows, 7),
       latent_norm_(rig, 512, 8),
       rope_(rig, mixer_.rope),

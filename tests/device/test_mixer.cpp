@@ -8,12 +8,14 @@
 
 namespace moebius {
 
-TestProjection::TestProjection(Rig& rig, const Format& format, int rows, int columns, std::uint64_t seed, bool sliced)
+TestProjection::TestProjection(Rig& rig, const Format& format, int rows, int columns, std::uint64_t seed, bool sliced,
+                               bool short_scales)
     : TestProjection(TestMatrix(rig, format,
                                 {.rows = rows,
                                  .columns = columns,
                                  .cut = sliced ? columns : (format.is_quantized() ? 0 : 8),
-                                 .first_column = sliced ? columns : 0},
+                                 .first_column = sliced ? columns : 0,
+                                 .short_scales = short_scales},
                                 seed)) {}
 
 TestRope::TestRope(Rig& rig, const RopeSettings& settings) : gain_(settings.gain), frequencies_(settings.size / 2) {

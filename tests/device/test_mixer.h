@@ -19,7 +19,8 @@ inline constexpr Tolerance kRoundedManyStages{.of_value = 0.008F, .of_row = 0.05
 // A matrix on the device, whose products with inputs of size 1 have size 1.
 struct TestProjection {
   // If it is in BF16 or is `sliced` by columns, as TP's output projections are, it is a view into a wider one.
-  TestProjection(Rig& rig, const Format& format, int rows, int columns, std::uint64_t seed, bool sliced = false);
+  TestProjection(Rig& rig, const Format& format, int rows, int columns, std::uint64_t seed, bool sliced = false,
+                 bool short_scales = false);
   TestProjection(Rig& rig, Tensor tensor) : values(std::move(tensor)), matrix(values.put(rig, 8)) {}
 
   Tensor values;
