@@ -256,6 +256,9 @@ TEST_P(Requests, AFailureFromOutsideDoesNotWaitForAStuckRank) {
 }
 
 TEST(EngineStart, ThrowsWhereverARankIsStuck) {
+  // This also sets up the logger in a thread that ends. The thread sanitizer cannot see spdlog's own guard on that.
+  EXPECT_NO_THROW(Engine(make_cpu_backend({.ranks = 2}), tiny_model(), pinned_to(Layout::kTp)));
+
   static std::array<std::atomic<Fault>, 3> faults{Fault::kStuck, Fault::kStuckInCapture, Fault::kStuckInSteps};
   for (const std::atomic<Fault>& fault : faults) {  // the ranks that are left behind go on reading them
     EngineOptions options = pinned_to(Layout::kTp);
