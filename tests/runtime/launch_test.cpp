@@ -21,17 +21,6 @@ std::vector<std::vector<TokenId>> uneven_prompts() {
   return prompts;
 }
 
-double mean_gap(const Transcript& first, const Transcript& second) {
-  double sum = 0.0;
-  int count = 0;
-  for (std::size_t request = 0; request < first.logprobs.size(); ++request) {
-    for (std::size_t i = 0; i < first.logprobs[request].size(); ++i, ++count) {
-      sum += std::abs(first.logprobs[request][i] - second.logprobs.at(request).at(i));
-    }
-  }
-  return sum / count;
-}
-
 ModelSpec model_with_mlps() {
   ModelSpec model = tiny_model();
   model.layers = 9;
@@ -81,7 +70,7 @@ TEST_P(RuntimeLaunch, SpansRunPromptsOfEveryMixerAtAnyBoundary) {
                                       << layers << " layers in TP");
       rig.switch_to(tp_layers);
       rig.probes().graph_launches = 0;
-      EXPECT_LT(mean_gap(rig.logits_row(expected.tokens), expected), kMostGap);
+      EXPECT_LT(mean_difference(rig.logits_row(expected.tokens), expected), kMostGap);
       const int cut_spans = tp_layers < layers && tp_layers % kSpanLayers != 0 ? 1 : 0;
       EXPECT_EQ(rig.probes().graph_launches, kRanks * kPromptSteps * (ceil_div(layers, kSpanLayers) - cut_spans));
     }
@@ -97,8 +86,9 @@ TEST_P(RuntimeLaunch, SpansDecodeInMidSwitch) {
     EXPECT_EQ(rig.probes().graph_launches, 2 * 12 * 2);
     return transcript;
   }();
-  EXPECT_LT(mean_gap(sampled, Rig(make_backend({.ranks = 1}), {.model = options.model}).logits_row(sampled.tokens)),
-            kMostGap);
+  EXPECT_LT(
+      mean_difference(sampled, Rig(make_backend({.ranks = 1}), {.model = options.model}).logits_row(sampled.tokens)),
+      kMostGap);
 }
 
 TEST_P(RuntimeLaunch, HalvesAgreeWithWholeStepsAtAnyBoundary) {
@@ -109,7 +99,8 @@ TEST_P(RuntimeLaunch, HalvesAgreeWithWholeStepsAtAnyBoundary) {
     for (const int tp_layers : {9, 4, 0}) {
       rig.switch_to(tp_layers);
       rig.probes().overlaps = 0;
-      EXPECT_LT(mean_gap(rig.logits_row(expected.tokens), expected), kMostGap) << ranks << " ranks, " << tp_layers;
+      EXPECT_LT(mean_difference(rig.logits_row(expected.tokens), expected), kMostGap)
+          << ranks << " ranks, " << tp_layers;
       EXPECT_EQ(rig.probes().overlaps, ranks * 5 * 2 * (tp_layers > 1 ? 9 : 8));
     }
   }

@@ -1,6 +1,7 @@
 #include "rig.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 #include <random>
 
@@ -263,6 +264,17 @@ void Rig::write(int rank, std::size_t offset, std::span<const std::byte> bytes) 
   Device& device = backend_->device(rank);
   device.upload(&device.arena()[offset], bytes.data(), bytes.size());
   device.wait();
+}
+
+double mean_difference(const Transcript& first, const Transcript& second) {
+  double sum = 0.0;
+  int count = 0;
+  for (std::size_t request = 0; request < first.logprobs.size(); ++request) {
+    for (std::size_t i = 0; i < first.logprobs[request].size(); ++i, ++count) {
+      sum += std::abs(first.logprobs[request][i] - second.logprobs.at(request).at(i));
+    }
+  }
+  return sum / count;
 }
 
 }  // namespace moebius

@@ -36,6 +36,9 @@ struct Transcript {
   std::vector<std::vector<float>> logprobs;
 };
 
+// Between their logprobs.
+double mean_difference(const Transcript& first, const Transcript& second);
+
 class Rig {
  public:
   static constexpr int kRequests = 8;

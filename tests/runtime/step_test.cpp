@@ -20,17 +20,6 @@ constexpr int kSteps = 40;
 // Rounding makes about a quarter of this. NoticesALostLayerOfKv shows what a fault makes.
 constexpr double kTolerance = 0.03;
 
-double mean_difference(const Transcript& first, const Transcript& second) {
-  double sum = 0.0;
-  int count = 0;
-  for (std::size_t request = 0; request < first.logprobs.size(); ++request) {
-    for (std::size_t i = 0; i < first.logprobs[request].size(); ++i, ++count) {
-      sum += std::abs(first.logprobs[request][i] - second.logprobs.at(request).at(i));
-    }
-  }
-  return sum / count;
-}
-
 // Every tensor's elements, put together from the ranks' shares.
 std::vector<std::vector<std::byte>> assemble_weights(Rig& rig, Layout layout) {
   std::vector<std::vector<std::byte>> tensors;
