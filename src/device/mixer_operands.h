@@ -103,6 +103,9 @@ struct DeltaWeights {
 
   Norm norm;      // [value_size]
   Matrix output;  // [hidden][output_width]
+
+  // If the batch has drafts: where their inputs wait, in a form of the back end's own, until some are accepted.
+  std::byte* draft_inputs = nullptr;
 };
 
 }  // namespace moebius

@@ -82,6 +82,9 @@ struct Batch {
   int rows = 0;
   int decode_rows = 0;
   int chunk_count = 0;
+  // Whether a decode row may be followed by drafts: more decode rows of its request, at the next positions. All of
+  // those rows then read and write one state.
+  bool has_drafts = false;
   const std::int32_t* positions = nullptr;  // [rows]
   const std::int32_t* slots = nullptr;      // [rows]: the request's row of the page table
   const Chunk* chunks = nullptr;            // [chunk_count]: any padding ones, {decode_rows, 0}, then in row order
