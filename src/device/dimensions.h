@@ -30,6 +30,12 @@ struct Dimensions {
   int ep_mlp_width = 0;
   bool fp8_inputs = false;  // whether any matrix's format has them
 
+  // Of exact mode, which device/exact.h describes. The last three are 0 unless TP runs on several ranks.
+  bool exact = false;
+  int hidden_slice = 0;  // the rows that a rank has of a block's last projection: a multiple of kBand
+  int joined_width = 0;  // the most values of one token that a Join makes
+  int joined_share = 0;  // the most of those that one rank brings
+
   // The largest size that any mixer gives.
   [[nodiscard]] int most(const auto& size_of) const {
     int largest = 0;

@@ -20,6 +20,9 @@ class Links;
 // How many rows each rank brings to an exchange. Joined, they lie in rank order.
 using RowCounts = std::array<int, kMaxRanks>;
 
+// Rank r has the columns from entry r up to entry r + 1.
+using ColumnCuts = std::array<int, kMaxRanks + 1>;
+
 class Exchange {
  public:
   virtual ~Exchange() = default;

@@ -42,6 +42,7 @@ struct AttentionWeights {
   // goes on with its own, which start at these. Such a mixer is not gated.
   int first_query_head = 0;
   int first_kv_head = 0;
+  const Join* join = nullptr;
 
   // What an FP8 cache takes off the keys' slow channels, and off those that RoPE leaves alone; see is_slow_channel. A
   // norm leaves no constant to take off, and a sink would notice.
@@ -75,6 +76,7 @@ struct LatentWeights {
   IndexerWeights indexer;  // if indexer.heads is not 0
   // [rows][indexer.tokens], in a form of the back end's own. A layer with an indexer writes it, and later ones read it.
   std::int32_t* chosen_tokens = nullptr;
+  const Join* join = nullptr;
 };
 
 // Queries, keys and values pass a causal convolution, whose last tap is on the row's own token, and SiLU. Queries and
@@ -106,6 +108,7 @@ struct DeltaWeights {
 
   // If the batch has drafts: where their inputs wait, in a form of the back end's own, until some are accepted.
   std::byte* draft_inputs = nullptr;
+  const Join* join = nullptr;
 };
 
 }  // namespace moebius

@@ -126,16 +126,21 @@ struct Routed {
 
 inline constexpr float kClampedSlope = 1.702F;
 
+// Given with a block's weights in exact mode's TP, and otherwise null. See device/exact.h.
+struct Join;
+
 // The matrices are the first expert's, and the others' follow: densely in BF16, or else by Plane::expert_stride. TP has
 // a slice of every expert, EP every intermediate channel of a few. Any range of those channels is contiguous in all
 // three matrices, because the down projection is transposed in BF16, and lies by columns if it is quantized.
+// In exact mode it is neither, and TP has a slice of its rows.
 struct ExpertWeights {
   Matrix gate;  // [width][hidden]
   Matrix up;    // as gate, and in its format
   Matrix down;  // [width][hidden] in BF16, and otherwise [hidden][width]
   int count = 0;
   int width = 0;
-  std::uint32_t* expert_counter = nullptr;  // if given, grows by `width` for each expert that has tokens, and wraps
+  // If given, it grows by the down projection's channels for each expert that has tokens, and wraps.
+  std::uint32_t* expert_counter = nullptr;
 
   // Null if there are none. Each expert's lie a stride after the one before's, and are finite for padding channels.
   const Bf16* gate_up_bias = nullptr;  // [width][gate, up]
@@ -145,6 +150,7 @@ struct ExpertWeights {
   // If it is not 0, gates are at most this and ups within it either way, and the activation is
   // (up + 1) * gate * sigmoid(kClampedSlope * gate).
   float swiglu_limit = 0.0F;
+  const Join* join = nullptr;
 };
 
 // Intermediate channels that every token takes: a dense layer's, or a shared expert's. Their number is a multiple
@@ -154,6 +160,7 @@ struct MlpWeights {
   Matrix up;     // as gate
   Matrix down;   // [hidden][intermediate channels]
   Matrix scale;  // [1][hidden], or empty
+  const Join* join = nullptr;
 };
 
 // A row's token is given, or is the one last sampled for a slot, which the host has not seen yet.

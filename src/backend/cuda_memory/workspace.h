@@ -45,6 +45,7 @@ struct Workspace {
   int term_rows = 0;
 
   Survey* surveys = nullptr;
+  std::byte* exact = nullptr;  // where exact mode's own buffers start
 
   std::size_t bytes = 0;
 };
