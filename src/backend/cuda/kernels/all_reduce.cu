@@ -15,7 +15,7 @@ __global__ __launch_bounds__(kMaxRowThreads, 2) void broadcast_kernel(const __gr
     const unsigned present = terms_present(step.branch, row);
     Bf16* slot = row_of(inbox, (row * peers.ranks) + peers.rank, hidden);
     for (int vector = threadIdx.x; vector < hidden / 8; vector += blockDim.x) {
-      const uint4 mine = sum_terms(step.branch, present, row, hidden, vector).packed();
+      const uint4 mine = sum_terms<Rows::kFew>(step.branch, present, row, hidden, vector).packed();
       for (int i = 0; i < peers.ranks; ++i) {
         store_vector(on_rank(peers, nth_peer(peers, i), slot), vector, mine);
       }

@@ -44,28 +44,41 @@ struct TermVectors {
   }
 };
 
+// Adds those of some consecutive terms whose bits are set in `present`.
+__device__ inline Floats add_terms(Floats sum, const Bf16* terms, unsigned present, int hidden, int vector) {
+#pragma unroll 1
+  for (; present != 0; present >>= kTermsAtOnce, terms += kTermsAtOnce * hidden) {
+    sum = TermVectors<kTermsAtOnce>(terms, present, hidden, vector).sum(sum);
+  }
+  return sum;
+}
+
+// A kernel for few rows asks for the first extra along with the terms, which saves a trip to memory. One for many rows
+// has no registers to spare for that, and spilling them costs a prefill 5%.
+enum class Rows : std::uint8_t { kFew, kMany };
+
 // In order, so that every rank that sums the same terms gets the same bits.
-__device__ inline Floats sum_terms(const Branch& branch, unsigned present, int row, int hidden, int vector) {
-  constexpr int kAtOnce = kTermsAtOnce;
+template <Rows kRows = Rows::kMany>
+__device__ Floats sum_terms(const Branch& branch, unsigned present, int row, int hidden, int vector) {
   const Bf16* terms = row_of(branch.terms, row * branch.terms_per_row, hidden);
   if (branch.terms_per_row == 1 && branch.extras_per_row == 0) {
     return Floats::of(present != 0 ? load_vector(terms, vector) : uint4{});
   }
-  // A row seldom has more than these, and so takes one trip to memory.
   const Bf16* extras = row_of(branch.extras, row, branch.extras_stride);
-  const uint4 first_extra = branch.extras_per_row > 0 ? load_vector(extras, vector) : uint4{};
-  Floats sum = TermVectors<kAtOnce>(terms, present, hidden, vector).sum();
-  sum.add(Floats::of(first_extra));
-
-  const auto add_rest = [&](const Bf16* rest, unsigned wanted) {
+  if constexpr (kRows == Rows::kMany) {
+    Floats sum = add_terms({}, terms, present, hidden, vector);
 #pragma unroll 1
-    for (; wanted != 0; wanted >>= kAtOnce, rest += kAtOnce * hidden) {
-      sum = TermVectors<kAtOnce>(rest, wanted, hidden, vector).sum(sum);
+    for (int extra = 0; extra < branch.extras_per_row; ++extra) {
+      sum.add(Floats::of(load_vector(row_of(extras, extra, hidden), vector)));
     }
-  };
-  add_rest(row_of(terms, kAtOnce, hidden), present >> kAtOnce);
-  add_rest(row_of(extras, 1, hidden), ((1U << branch.extras_per_row) - 1) >> 1U);
-  return sum;
+    return sum;
+  } else {
+    const uint4 first_extra = branch.extras_per_row > 0 ? load_vector(extras, vector) : uint4{};
+    Floats sum = TermVectors<kTermsAtOnce>(terms, present, hidden, vector).sum();
+    sum = add_terms(sum, row_of(terms, kTermsAtOnce, hidden), present >> kTermsAtOnce, hidden, vector);
+    sum.add(Floats::of(first_extra));
+    return add_terms(sum, row_of(extras, 1, hidden), ((1U << branch.extras_per_row) - 1) >> 1U, hidden, vector);
+  }
 }
 
 // For before await_inputs(): a norm's weights are never still in L2 from the previous step.
@@ -106,10 +119,11 @@ __device__ void write_hidden(const Hidden& state, const Norm& norm, int row, int
 }
 
 // AddNorm on one row, with `branch` in place of the step's own.
-__device__ inline void add_norm_row(const AddNorm& step, const Branch& branch, unsigned present, int row, int hidden) {
+template <Rows kRows = Rows::kMany>
+__device__ void add_norm_row(const AddNorm& step, const Branch& branch, unsigned present, int row, int hidden) {
   write_hidden(step.hidden, step.norm, row, hidden, [&](int vector) {
     Floats x = Floats::load(row_of(step.hidden.residual, row, hidden), vector);
-    x.add(sum_terms(branch, present, row, hidden, vector), step.scale);
+    x.add(sum_terms<kRows>(branch, present, row, hidden, vector), step.scale);
     return x;
   });
 }

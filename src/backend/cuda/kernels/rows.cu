@@ -6,13 +6,14 @@ namespace {
 
 // Which terms are present was settled before the GEMM that makes them. With one block a multiprocessor there are
 // registers enough to ask for all of them at once.
-template <int kBlocks>
-__global__ __launch_bounds__(kMaxRowThreads, kBlocks) void add_norm_kernel(const AddNorm step, int hidden) {
+template <Rows kRows>
+__global__ __launch_bounds__(kMaxRowThreads, kRows == Rows::kFew ? 1 : 2) void add_norm_kernel(const AddNorm step,
+                                                                                               int hidden) {
   release_next_kernel();
   prefetch_norm(step.norm, hidden);
   const unsigned present = terms_present(step.branch, blockIdx.x);
   await_inputs();
-  add_norm_row(step, step.branch, present, blockIdx.x, hidden);
+  add_norm_row<kRows>(step, step.branch, present, blockIdx.x, hidden);
 }
 
 __global__ void select_kernel(const Hidden from, const std::int32_t* rows, const Hidden to, int hidden) {
@@ -32,9 +33,9 @@ __global__ void select_kernel(const Hidden from, const std::int32_t* rows, const
 void add_norm(Queue& queue, const AddNorm& step, int hidden) {
   const Launch shape{step.hidden.rows, row_threads(hidden)};
   if (step.hidden.rows * shape.threads <= queue.multiprocessors() * kMaxRowThreads) {
-    launch<add_norm_kernel<1>>(queue, shape, step, hidden);
+    launch<add_norm_kernel<Rows::kFew>>(queue, shape, step, hidden);
   } else {
-    launch<add_norm_kernel<2>>(queue, shape, step, hidden);
+    launch<add_norm_kernel<Rows::kMany>>(queue, shape, step, hidden);
   }
 }
 
