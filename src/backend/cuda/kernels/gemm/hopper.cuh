@@ -33,7 +33,10 @@ struct Shape {
   static constexpr int kFeatures = kConsumers * kConsumerFeatures;
   static constexpr int kWeightBytes = kConsumers * Weights::kConsumerBytes;
   static constexpr int kStageBytes = kWeightBytes + (kMaxTokens * kSlab * 2);
-  static constexpr int kStages = (225 * 1024 - (kConsumers * (kStagingBytes + (kMaxTokens * 4)))) / kStageBytes;
+  static constexpr int kRingRoom =
+      (227 * 1024) - (kConsumers * (kStagingBytes + (kMaxTokens * 4))) - kScheduleBytes - kSharedSlack;
+  static constexpr int kStages = kRingRoom / (kStageBytes + 16);
+  static_assert(kStages >= 4, "with three stages, a large product takes 8% longer");
 
   // After the ring: each consumer's pieces of output, then its table of one word a token, then the barriers.
   static constexpr int kStaging = kStages * kStageBytes;
