@@ -12,6 +12,8 @@
 
 namespace moebius {
 
+class Intake;
+
 // Recorded operations, to be queued again with the same pointers and sizes.
 class Graph {
  public:
@@ -43,6 +45,7 @@ class Device {
 
   virtual Ops& ops() = 0;
   virtual Exchange& exchange() = 0;
+  virtual Intake& intake() = 0;
 
   // Any thread may copy and wait. Host memory must stay untouched until the copy has been waited for, and should
   // come from Backend::allocate_host, or the copy may block. A copy that is not small may wait behind those of other

@@ -123,6 +123,10 @@ void Engine::update_weights(std::shared_ptr<const Checkpoint> weights, UpdateOpt
       ControlCommand{BeginUpdateCommand{++last_update_, std::move(options), std::move(weights)}, std::move(done)});
 }
 
+void Engine::update_from_trainer(TrainerCall call, DoneCallback done) {
+  loop_->mailbox().post(ControlCommand{std::move(call), std::move(done)});
+}
+
 void Engine::read_embedding(UpdateId id, std::uint64_t offset, std::span<std::byte> target, DoneCallback done) {
   loop_->mailbox().post(ControlCommand{ReadEmbeddingCommand{id, offset, target}, std::move(done)});
 }

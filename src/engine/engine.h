@@ -9,6 +9,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "device/backend.h"
 #include "layout/capacity.h"
@@ -55,6 +56,14 @@ struct UpdateOptions {
   bool pause_afterwards = false;       // a paused engine stays so anyway
 };
 
+// One request of a trainer in another process. See Engine::update_from_trainer.
+struct TrainerCall {
+  bool begins = false;
+  std::vector<std::shared_ptr<const DeviceBucket>> buckets;  // see runtime/bucket.h
+  bool commits = false;
+  UpdateOptions options;  // the last version that an update's calls give counts
+};
+
 struct MemoryParts {
   bool weights = false;
   bool kv_cache = false;  // and the buffers of a step
@@ -70,6 +79,8 @@ struct EngineOptions {
   SwitchMode switch_mode = SwitchMode::kRolling;
   // A rank that takes longer over one step or move has failed. By default 20 on GPUs, and 300 on the CPU.
   std::optional<double> stall_seconds;
+  // A trainer that is silent for longer, within a bucket or between two calls, has abandoned its update.
+  double update_timeout_seconds = 120.0;
   // Called after each switch, once the status shows it.
   std::function<void(const SwitchReport&)> on_switch;
   // Called once, if a rank fails. Open requests have ended with Finish::kFailed by then.
@@ -177,6 +188,10 @@ class Engine {
   void abandon_update(UpdateId id, DoneCallback done);
   // The whole transaction, for one bucket.
   void update_weights(std::shared_ptr<const Checkpoint> weights, UpdateOptions options, DoneCallback done);
+  // The same transaction for a trainer that has no ids, with buckets in device memory. Calls run in the order given.
+  // A bucket begins an update if none is open, and the end of the pause then commits it, or, outside a pause, the end
+  // of the call. Any other beginning abandons it. Every bucket is delivered, even after a refusal.
+  void update_from_trainer(TrainerCall call, DoneCallback done);
   // Bytes of the embedding, in BF16, for an open update to compare a tied head with. All ranks must be in this process.
   void read_embedding(UpdateId id, std::uint64_t offset, std::span<std::byte> target, DoneCallback done);
 

@@ -118,7 +118,7 @@ void Engine::Loop::serve() {
   while (!stopping_) {
     if (!runs()) {
       settle();  // a switch that was asked for meanwhile
-      mailbox_.wait(std::nullopt);
+      await_command();
     } else if (scheduler_.load() == 0 && in_flight_.empty() && !scheduler_.rolling() && !is_off_pin() &&
                updates_.empty() && !balancer_.has_work()) {
       sleep_while_idle();

@@ -5,6 +5,7 @@
 #include <deque>
 #include <functional>
 #include <future>
+#include <limits>
 #include <memory>
 #include <optional>
 #include <set>
@@ -46,6 +47,8 @@ class Engine::Loop {
   void fail_from_outside(std::string cause);
 
  private:
+  static constexpr UpdateId kTrainersUpdate = std::numeric_limits<UpdateId>::max();
+
   struct Client {
     OutputSink sink;
     int prompt_tokens = 0;
@@ -77,7 +80,11 @@ class Engine::Loop {
     UpdateId id = 0;
     UpdateOptions options;
     double start_seconds = 0.0;
-    std::set<TensorKey> written;  // wholly or in part
+    std::vector<TensorKey> written;  // wholly or in part, and perhaps twice
+    // The rest are for kTrainersUpdate.
+    bool is_implicit = false;
+    bool has_device_buckets = false;
+    double deadline_seconds = 0.0;
   };
   struct Loss {
     std::string cause;
@@ -127,7 +134,7 @@ class Engine::Loop {
   void control(ControlCommand& command);
   void answer(ControlCommand& command);
   void cancel_open_requests();
-  void watch_transfer(const std::function<void()>& work);
+  void watch_transfer(const std::function<void()>& work, double extra_seconds = 0.0);
   void note_availability();
   void turn_away_if_unavailable();
   Outcome carry_out(const PauseCommand& action);
@@ -147,9 +154,22 @@ class Engine::Loop {
   Outcome carry_out(const WriteWeightsCommand& action);
   Outcome carry_out(const ReadEmbeddingCommand& action);
   Outcome carry_out(const AbandonUpdateCommand& action);
-  Outcome write_bucket(const std::shared_ptr<const Checkpoint>& bucket);
+  // `bucket` is what `load` writes, by the time that it writes any of it.
+  Outcome write_with(const std::function<void()>& load, const std::shared_ptr<const Checkpoint>& bucket,
+                     double extra_seconds = 0.0);
   void commit();
+  // Returns the refusal.
+  std::string fail_update(const std::string& failure);
+  void abandon(const std::string& why);
   void end_uncommitted(std::string cause);
+
+  // In trainer_updates.cpp.
+  Outcome carry_out(const TrainerCall& call);
+  Outcome write_bucket(const std::shared_ptr<const DeviceBucket>& bucket);
+  void drop_bucket(const std::shared_ptr<const DeviceBucket>& bucket);
+  Outcome commit_trainers_update();
+  // While nothing runs.
+  void await_command();
 
   void publish();
   void deliver();

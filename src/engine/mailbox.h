@@ -70,7 +70,7 @@ struct AbandonUpdateCommand {
 
 struct ControlCommand {
   std::variant<PauseCommand, ResumeCommand, CancelAllCommand, FlushCommand, ReleaseCommand, RestoreCommand,
-               BeginUpdateCommand, WriteWeightsCommand, ReadEmbeddingCommand, AbandonUpdateCommand>
+               BeginUpdateCommand, WriteWeightsCommand, ReadEmbeddingCommand, AbandonUpdateCommand, TrainerCall>
       action;
   DoneCallback done;
 };

@@ -28,8 +28,9 @@ void Engine::Loop::settle() {
 }
 
 void Engine::Loop::control(ControlCommand& command) {
-  if (const auto* begin = std::get_if<BeginUpdateCommand>(&command.action)) {
-    if (begin->options.abort_requests) {
+  const auto* begin = std::get_if<BeginUpdateCommand>(&command.action);
+  if (const auto* call = std::get_if<TrainerCall>(&command.action); begin != nullptr || call != nullptr) {
+    if ((begin != nullptr ? begin->options : call->options).abort_requests) {
       cancel_open_requests();
     }
     updates_.push_back(std::move(command));
@@ -57,7 +58,7 @@ void Engine::Loop::cancel_open_requests() {
   }
 }
 
-void Engine::Loop::watch_transfer(const std::function<void()>& work) {
+void Engine::Loop::watch_transfer(const std::function<void()>& work, double extra_seconds) {
   const MemoryMap& memory = ranks_.deployment().memory;
   const double bytes = static_cast<double>(memory.weight_bytes() + memory.gathered_bytes()) * capacity().ranks;
   watchdog_->watch(
@@ -65,7 +66,7 @@ void Engine::Loop::watch_transfer(const std::function<void()>& work) {
         work();
         return true;
       },
-      bytes / kSlowestBytesPerSecond);
+      extra_seconds + (bytes / kSlowestBytesPerSecond));
 }
 
 void Engine::Loop::note_availability() {
@@ -105,8 +106,9 @@ Engine::Loop::Outcome Engine::Loop::carry_out(const PauseCommand& action) {
 }
 
 Engine::Loop::Outcome Engine::Loop::carry_out(const ResumeCommand& /*order*/) {
+  Outcome refusal = is_open(kTrainersUpdate) && open_update_->is_implicit ? commit_trainers_update() : std::nullopt;
   status_.paused = false;
-  return std::nullopt;
+  return refusal;
 }
 
 Engine::Loop::Outcome Engine::Loop::carry_out(const CancelAllCommand& /*order*/) {

@@ -17,7 +17,8 @@ constexpr const char* kUpdateNotOpen = "the update has not begun, or has ended";
 }  // namespace
 
 void Engine::Loop::begin_due_updates() {
-  for (; !open_update_ && !updates_.empty() && (!runs() || scheduler_.load() == 0); updates_.pop_front()) {
+  for (; (!open_update_ || is_open(kTrainersUpdate)) && !updates_.empty() && (!runs() || scheduler_.load() == 0);
+       updates_.pop_front()) {
     settle();
     answer(updates_.front());
   }
@@ -65,6 +66,9 @@ void Engine::Loop::cancel_held(Command& held) {
 }
 
 Engine::Loop::Outcome Engine::Loop::carry_out(const BeginUpdateCommand& action) {
+  if (open_update_) {
+    abandon("another began");
+  }
   if (status_.released.weights) {
     return "the weights' memory has been released; take it back first";
   }
@@ -78,13 +82,8 @@ Engine::Loop::Outcome Engine::Loop::carry_out(const WriteWeightsCommand& action)
     return kUpdateNotOpen;
   }
   if (action.bucket) {
-    if (const Outcome failure = write_bucket(action.bucket)) {
-      const bool kept_weights = open_update_->written.empty();
-      end_uncommitted("an update failed halfway");
-      std::string outcome =
-          *failure + (kept_weights ? "; nothing has changed" : "; serving has stopped until an update succeeds");
-      spdlog::error("an update failed: {:?}", outcome);
-      return outcome;
+    if (const Outcome failure = write_with([this, bucket = action.bucket] { ranks_.load(*bucket); }, action.bucket)) {
+      return fail_update(*failure);
     }
   }
   if (action.commits) {
@@ -103,13 +102,11 @@ Engine::Loop::Outcome Engine::Loop::carry_out(const ReadEmbeddingCommand& action
 
 Engine::Loop::Outcome Engine::Loop::carry_out(const AbandonUpdateCommand& action) {
   const auto is_this = [&](const ControlCommand& waiting) {
-    return std::get<BeginUpdateCommand>(waiting.action).id == action.id;
+    const auto* begin = std::get_if<BeginUpdateCommand>(&waiting.action);
+    return begin != nullptr && begin->id == action.id;
   };
   if (is_open(action.id)) {
-    if (!open_update_->written.empty()) {
-      spdlog::error("an update was abandoned halfway; serving has stopped until an update succeeds");
-    }
-    end_uncommitted("an update was abandoned halfway");
+    abandon("its caller gave up");
   } else if (const auto waiting = std::ranges::find_if(updates_, is_this); waiting != updates_.end()) {
     waiting->done("the update was withdrawn");
     updates_.erase(waiting);
@@ -117,18 +114,22 @@ Engine::Loop::Outcome Engine::Loop::carry_out(const AbandonUpdateCommand& action
   return std::nullopt;
 }
 
-Engine::Loop::Outcome Engine::Loop::write_bucket(const std::shared_ptr<const Checkpoint>& bucket) {
+Engine::Loop::Outcome Engine::Loop::write_with(const std::function<void()>& load,
+                                               const std::shared_ptr<const Checkpoint>& bucket, double extra_seconds) {
   Outcome failure;
   try {
-    watch_transfer([this, bucket] { ranks_.load(*bucket); });
+    watch_transfer(load, extra_seconds);
   } catch (const WeightsRefused& error) {
     return error.what();
   } catch (const Error& error) {
     failure = error.what();
   }
+  if (!bucket) {
+    return failure;
+  }
   scheduler_.flush_prefix_cache();
   for (const StoredTensor& stored : bucket->tensors()) {
-    open_update_->written.insert(key_of(stored.tensor));
+    open_update_->written.push_back(key_of(stored.tensor));
   }
   return failure;
 }
@@ -146,11 +147,27 @@ void Engine::Loop::commit() {
                now_seconds() - update.start_seconds);
 }
 
+std::string Engine::Loop::fail_update(const std::string& failure) {
+  const bool kept_weights = open_update_->written.empty();
+  end_uncommitted("an update failed halfway");
+  std::string outcome =
+      failure + (kept_weights ? "; nothing has changed" : "; serving has stopped until an update succeeds");
+  spdlog::error("an update failed: {:?}", outcome);
+  return outcome;
+}
+
+void Engine::Loop::abandon(const std::string& why) {
+  if (!open_update_->written.empty()) {
+    spdlog::error("an update was abandoned halfway, since {}; serving has stopped until an update succeeds", why);
+  }
+  end_uncommitted("an update was abandoned halfway");
+}
+
 // What it wrote belongs to no version.
 void Engine::Loop::end_uncommitted(std::string cause) {
-  OpenUpdate update = std::exchange(open_update_, std::nullopt).value();
+  const OpenUpdate update = std::exchange(open_update_, std::nullopt).value();
   if (!update.written.empty()) {
-    lost_tensors_.merge(update.written);
+    lost_tensors_.insert(update.written.begin(), update.written.end());
     loss_ = {.cause = std::move(cause), .by_update = true};
   }
 }

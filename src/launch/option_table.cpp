@@ -257,6 +257,8 @@ std::vector<Option> make_option_table() {
 
       {"--watchdog-timeout", kOperation, "Seconds that a step may take (default: 20; 300 on the CPU)",
        watchdog_timeout()},
+      {"--weight-update-timeout", kOperation, "Seconds that a trainer may be silent in the middle of an update",
+       number({0.001, 86'400, "from 0.001 to 86400 seconds"}, MOEBIUS_FIELD(engine.update_timeout_seconds))},
       {"--seed", kOperation, "Makes the replies to a series of requests repeatable", server_seed()},
       {"--log-level", kOperation, "The least that is logged", log_level_choice()},
   };

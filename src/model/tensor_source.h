@@ -3,12 +3,18 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 namespace moebius {
+
+struct DeviceAddress {
+  const std::byte* data = nullptr;  // null if the bytes are not in device memory
+  std::optional<int> card;          // none if they have been brought within the rank's reach
+};
 
 class TensorSource {
  public:
@@ -19,6 +25,8 @@ class TensorSource {
     std::vector<std::uint64_t> shape;
     std::uint64_t offset = 0;
     std::uint64_t bytes = 0;
+
+    bool operator==(const Entry&) const = default;
   };
 
   virtual ~TensorSource() = default;
@@ -28,6 +36,8 @@ class TensorSource {
 
   // Any thread. One read may span entries that touch.
   virtual void read(std::uint64_t offset, std::span<std::byte> target) const = 0;
+  // Where a rank finds the same bytes without the host.
+  [[nodiscard]] virtual DeviceAddress on_device(std::uint64_t /*offset*/, int /*rank*/) const { return {}; }
 
   // Throws an Error if the entries, or what has been read, may no longer be the source's.
   virtual void verify_unchanged() const {}

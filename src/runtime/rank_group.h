@@ -8,6 +8,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "base/error.h"
 #include "base/progress.h"
@@ -20,6 +21,8 @@
 #include "model/spec.h"
 
 namespace moebius {
+
+struct DeviceBucket;
 
 struct RuntimeOptions {
   DeploymentOptions deployment;
@@ -35,6 +38,12 @@ struct RuntimeOptions {
 class WeightsRefused : public Error {
  public:
   using Error::Error;
+};
+
+struct BucketTerms {
+  double seconds = 0.0;     // that a sender may be silent
+  bool is_first = false;    // of its update
+  bool is_dropped = false;  // once it has been delivered
 };
 
 // One thread at a time may call it. A rank's failure is thrown when something is collected, and is final.
@@ -74,6 +83,10 @@ class RankGroup {
 
   // Writes over the weights. After an Error other than WeightsRefused, any of the tensors may be half written.
   void load(const Checkpoint& checkpoint);
+  // The same. It sets `found` to the bucket's tensors before it writes any.
+  void load(const DeviceBucket& bucket, const BucketTerms& terms, std::shared_ptr<const Checkpoint>& found);
+  // After an update's last bucket. Throws an Error if a tensor has come without another that it needs.
+  void finish_buckets() const;
   // Bytes of the embedding, as if it were one BF16 matrix. All ranks must be in this process.
   void read_embedding(std::uint64_t offset, std::span<std::byte> target);
   // Nothing may run until both parts are restored. They come back as zeros, but for weights kept on the host.
@@ -95,6 +108,9 @@ class RankGroup {
 
  private:
   struct State;
+
+  void follow_bucket(const BucketTerms& terms, std::vector<std::byte> bucket);
+
   std::unique_ptr<State> state_;
 };
 

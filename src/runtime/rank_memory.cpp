@@ -47,7 +47,8 @@ Layout RankGroup::State::settled_layout() const {
   return tp_layers == 0 ? Layout::kEp : Layout::kTp;
 }
 
-void RankGroup::State::load(const std::function<const Checkpoint&()>& open, const Progress& progress) {
+void RankGroup::State::load(const std::function<const Checkpoint&()>& open, const Progress& progress,
+                            bool /*screens*/) {
   const Checkpoint* checkpoint = nullptr;
   std::optional<GivenScales> scales;
   try {

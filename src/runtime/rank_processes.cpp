@@ -118,6 +118,11 @@ void RankGroup::follow() {
         attempt([&] { state.load(open, {}); });
         break;
       }
+      case RankCall::kLoadBucket: {
+        const auto terms = reader.read<BucketTerms>();
+        attempt([&] { follow_bucket(terms, reader.read<Message>()); });
+        break;
+      }
       case RankCall::kReleaseWeights:
         attempt([&] { release_weights(reader.read<bool>()); });
         break;

@@ -18,6 +18,10 @@
 
 namespace moebius {
 
+class BucketReader;
+class Delivery;
+class DeviceLoader;
+
 // Which call to repeat. Its arguments follow in the message.
 enum class RankCall : std::uint8_t {
   kLaunch,
@@ -27,6 +31,7 @@ enum class RankCall : std::uint8_t {
   kLaunchBalancing,
   kCollectBalancing,
   kLoad,
+  kLoadBucket,
   kReleaseWeights,
   kRestoreWeights,
   kReleaseKv,
@@ -64,9 +69,13 @@ struct RankGroup::State {
 
   // In rank_memory.cpp.
   [[nodiscard]] Layout settled_layout() const;
-  void load(const std::function<const Checkpoint&()>& open, const Progress& progress);
+  void load(const std::function<const Checkpoint&()>& open, const Progress& progress, bool screens = true);
   void release_parts(bool of_weights);
   void restore_parts(bool of_weights);
+
+  // In rank_buckets.cpp.
+  std::unique_ptr<Delivery> open_delivery(const DeviceBucket& bucket, double seconds);
+  void attempt_on_ranks(const RankThreads::Job& job);
 
   // In rank_processes.cpp. Both leave the leader with the whole, of which each process has its own part.
   void join_results(const StepPlan& plan, StepResult& result);
@@ -94,7 +103,9 @@ struct RankGroup::State {
   std::deque<ExpertSwapper> swappers;                                     // [local rank]
   std::optional<RankThreads::Ticket> balancing;                           // of the plan in flight
 
-  std::vector<std::unique_ptr<std::byte[]>> kept_weights;  // [local rank]  NOLINT(*-avoid-c-arrays)
+  std::vector<std::unique_ptr<std::byte[]>> kept_weights;     // [local rank]  NOLINT(*-avoid-c-arrays)
+  std::shared_ptr<BucketReader> buckets;                      // from the first on
+  std::vector<std::shared_ptr<DeviceLoader>> device_loaders;  // [local rank], likewise
 
   RankThreads threads;
 };

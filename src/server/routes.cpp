@@ -202,6 +202,8 @@ constexpr std::array kRoutes = {
     Route{"GET", "/flush_cache", Need::kModel, flush_cache, kControllers},
     Route{"POST", "/flush_cache", Need::kModel, flush_cache, kControllers},
     Route{"POST", "/update_weights_from_disk", Need::kModel, update_weights_from_disk, kControllers},
+    Route{"POST", "/begin_weight_update", Need::kModel, begin_weight_update, kControllers},
+    Route{"POST", "/end_weight_update", Need::kModel, end_weight_update, kControllers},
     Route{"POST", "/release_memory_occupation", Need::kModel, release_memory_occupation, kControllers},
     Route{"POST", "/resume_memory_occupation", Need::kModel, resume_memory_occupation, kControllers},
     Route{"POST", "/init_weights_update_group", Need::kNothing, refuse_other_updates, kControllers},

@@ -26,6 +26,7 @@ class ProbedDevice final : public Device, Exchange {
   std::span<std::byte> arena() override { return inner_.arena(); }
   void bind_thread() override { inner_.bind_thread(); }
   Ops& ops() override { return inner_.ops(); }
+  Intake& intake() override { return inner_.intake(); }
   Exchange& exchange() override { return *this; }
   void upload(void* target, const void* host, std::size_t bytes) override { inner_.upload(target, host, bytes); }
   void download(void* host, const void* source, std::size_t bytes) override { inner_.download(host, source, bytes); }

@@ -38,6 +38,7 @@ class FailingDevice final : public Device {
   std::span<std::byte> arena() override { return inner_.arena(); }
   void bind_thread() override { inner_.bind_thread(); }
   Ops& ops() override { return inner_.ops(); }
+  Intake& intake() override { return inner_.intake(); }
   Exchange& exchange() override { return inner_.exchange(); }
   void download(void* host, const void* source, std::size_t bytes) override {
     fault_.wait(Fault::kStuckInSteps);

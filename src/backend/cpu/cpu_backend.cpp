@@ -10,6 +10,7 @@
 
 #include "backend/cpu/ceilings.h"
 #include "backend/cpu/cpu_exchange.h"
+#include "backend/cpu/cpu_intake.h"
 #include "backend/cpu/cpu_ops.h"
 #include "backend/cpu/cpu_packer.h"
 #include "backend/cpu/kernels.h"
@@ -70,6 +71,7 @@ class CpuDevice final : public Device {
   void bind_thread() override {}
   Ops& ops() override { return ops_; }
   Exchange& exchange() override { return *exchange_; }
+  Intake& intake() override { return *intake_; }
 
   void upload(void* target, const void* host, std::size_t bytes) override { copy(target, host, bytes, target); }
   void download(void* host, const void* source, std::size_t bytes) override { copy(host, source, bytes, source); }
@@ -92,6 +94,7 @@ class CpuDevice final : public Device {
   Rank rank_;
   CpuOps ops_;
   std::unique_ptr<Exchange> exchange_;
+  std::unique_ptr<Intake> intake_ = make_intake();
 };
 
 class CpuBackend final : public Backend {

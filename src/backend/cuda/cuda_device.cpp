@@ -6,6 +6,7 @@
 
 #include "backend/cuda/api.h"
 #include "backend/cuda/communicator.h"
+#include "backend/cuda/cuda_intake.h"
 #include "backend/cuda/diagnosis.h"
 #include "backend/cuda/graph.h"
 #include "backend/cuda/kernels/memory.h"
@@ -89,6 +90,7 @@ class CudaDevice final : public Device {
   void bind_thread() override { partition_.make_current(); }
   Ops& ops() override { return *ops_; }
   Exchange& exchange() override { return *exchange_; }
+  Intake& intake() override { return *intake_; }
 
   void upload(void* target, const void* host, std::size_t bytes) override {
     memory_.check_own({target, static_cast<std::byte*>(target) + bytes});
@@ -139,6 +141,7 @@ class CudaDevice final : public Device {
   Communicator* communicator_;
   std::unique_ptr<Ops> ops_ = make_ops(queue_, memory_);
   std::unique_ptr<Exchange> exchange_;
+  std::unique_ptr<Intake> intake_ = make_intake(partition_, queue_);
 };
 
 }  // namespace

@@ -6,52 +6,15 @@
 
 #include "frontend/generation/sampling_fields.h"
 #include "frontend/json/api_error.h"
-#include "frontend/json/json_writer.h"
 #include "frontend/json/request_fields.h"
 #include "frontend/model/update_checkpoint.h"
+#include "server/admin/trainer_replies.h"
 
 namespace moebius {
 namespace {
 
 constexpr std::size_t kMaxTags = 16;
 constexpr auto kNotInUpdates = std::to_array<Unsupported>({{"load_format", R"("auto")", R"("safetensors")"}});
-
-// In SGLang's form, and in that of all our other errors.
-void send_failure(Responder& responder, const ApiError& error) {
-  std::string out;
-  JsonWriter json(out);
-  json.begin_object().key("success").boolean(false).key("message").string(to_valid_utf8(error.what()));
-  error.write_member(json);
-  json.end_object();
-  responder.respond(error.status(), std::move(out));
-}
-
-std::string success_json(std::string_view message, std::string_view more_members = {}) {
-  std::string out;
-  JsonWriter json(out);
-  json.begin_object().key("success").boolean(true).key("message").string(message);
-  (more_members.empty() ? json : json.raw(more_members)).end_object();
-  return out;
-}
-
-DoneCallback answering(const Call& call, std::string_view message) {
-  return [responder = call.responder, message](const std::optional<std::string>& refusal) {
-    if (refusal) {
-      send_failure(*responder, {HttpStatus::kConflict, *refusal});
-    } else {
-      responder->respond(HttpStatus::kOk, success_json(message));
-    }
-  };
-}
-
-// A body is optional where all its fields are.
-void with_fields(const Call& call, const auto& work) {
-  try {
-    work(RequestFields(*parse_object(call.input.empty() ? "{}" : call.input)));
-  } catch (const ApiError& error) {
-    send_failure(*call.responder, error);
-  }
-}
 
 PauseMode read_pause_mode(const RequestFields& fields) {
   const std::string mode = fields.string("mode").value_or("abort");
@@ -82,27 +45,6 @@ std::shared_ptr<const Checkpoint> read_model_path(const RequestFields& fields, c
   } catch (const std::runtime_error& error) {
     throw ApiError::in_field("model_path", std::string("is refused, and nothing has changed: ") + error.what());
   }
-}
-
-HttpStatus status_of_refused_update(const EngineStatus& status) {
-  if (status.released.weights) {
-    return HttpStatus::kConflict;
-  }
-  return status.damaged || status.failure ? HttpStatus::kInternalError : HttpStatus::kBadRequest;
-}
-
-// On the engine's thread, whose status already shows the outcome.
-void answer_update(const Engine& engine, Responder& responder, const std::optional<std::string>& refusal) {
-  const EngineStatus status = engine.status();
-  if (refusal) {
-    send_failure(responder, {status_of_refused_update(status), *refusal});
-    return;
-  }
-  std::string members;
-  JsonWriter json(members);
-  json.key("weight_version").string(*status.weight_version);
-  json.key("num_paused_requests").number(status.running + status.waiting);
-  responder.respond(HttpStatus::kOk, success_json("the weights are updated", members));
 }
 
 }  // namespace
@@ -145,19 +87,26 @@ void flush_cache(const Call& call) {
 void update_weights_from_disk(const Call& call) {
   with_fields(call, [&](const RequestFields& fields) {
     Service& service = call.service;
-    Engine& engine = *service.engine;
     refuse(fields, kNotInUpdates);
-    UpdateOptions options{.version = read_name(fields, "weight_version"),
-                          .abort_requests = fields.flag("abort_all_requests"),
-                          .pause_afterwards = fields.flag("keep_pause")};
+    UpdateOptions options = read_update_options(fields);
     std::shared_ptr<const Checkpoint> weights = read_model_path(fields, service.model);
     if (options.abort_requests) {
       service.registry.abort_unsubmitted();
     }
-    engine.update_weights(std::move(weights), std::move(options),
-                          [&engine, responder = call.responder](const std::optional<std::string>& refusal) {
-                            answer_update(engine, *responder, refusal);
-                          });
+    service.engine->update_weights(std::move(weights), std::move(options),
+                                   answering_update(call, "the weights are updated"));
+  });
+}
+
+void begin_weight_update(const Call& call) {
+  with_fields(call, [&](const RequestFields& fields) {
+    send_to_engine(call, {.begins = true, .options = read_update_options(fields)});
+  });
+}
+
+void end_weight_update(const Call& call) {
+  with_fields(call, [&](const RequestFields& fields) {
+    send_to_engine(call, {.commits = true, .options = read_update_options(fields)});
   });
 }
 

@@ -1,0 +1,48 @@
+// Some of a trainer's tensors, which reach the ranks in device memory, and the ways in which they get there.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "device/intake.h"
+#include "model/tensor_source.h"
+#include "network/message.h"
+
+namespace moebius {
+
+enum class BucketSource : std::uint8_t {
+  kAddresses,  // in this process: the order is a list of std::uintptr_t, one for each tensor
+  kShared,     // by another process on the same cards: see runtime/shared_tensors.h
+};
+
+// It only describes, so the leader can send it to the other processes.
+struct DeviceBucket {
+  // An entry's offset is its index, shifted by this. So none touches another.
+  static constexpr unsigned kOffsetShift = 40;
+
+  // `dtype` is torch's name, such as "bfloat16". Throws an Error for an unknown one, or an absurd shape.
+  void add(std::string name, std::string_view dtype, std::vector<std::uint64_t> shape);
+
+  std::vector<TensorSource::Entry> tensors;
+  BucketSource source = BucketSource::kAddresses;
+  Message order;  // what the source needs, in each process, to make its Delivery
+};
+
+// Of one of torch's types. Throws an Error for an unknown one.
+std::size_t torch_element_bytes(std::string_view dtype);
+
+// Brings one bucket to one process's ranks. It is made while they are idle, and destroyed once they are idle again.
+class Delivery {
+ public:
+  virtual ~Delivery() = default;
+
+  // Runs on each rank's thread, for all at once, before anything is checked: so a refusal never strands a sender.
+  // Returns where each tensor lies, whole and in row order, in memory that work queued on this rank from now on can
+  // read. Any alignment will do, but multiples of 16 are quickest. An Error refuses the bucket, and is not final.
+  virtual std::vector<const std::byte*> deliver(int rank, Intake& intake) = 0;
+};
+
+}  // namespace moebius

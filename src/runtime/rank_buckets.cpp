@@ -1,0 +1,122 @@
+// Taking a bucket in device memory. Across processes each has it delivered, and it succeeds on all or fails on all.
+#include <algorithm>
+#include <optional>
+#include <tuple>
+#include <utility>
+
+#include "network/agreement.h"
+#include "runtime/bucket_reader.h"
+#include "runtime/rank_state.h"
+
+namespace moebius {
+namespace {
+
+class AddressDelivery final : public Delivery {
+ public:
+  explicit AddressDelivery(const Message& order) : addresses_(MessageReader(order).read<decltype(addresses_)>()) {}
+
+  std::vector<const std::byte*> deliver(int /*rank*/, Intake& /*intake*/) override {
+    std::vector<const std::byte*> pointers(addresses_.size());
+    std::ranges::transform(addresses_, pointers.begin(), [](std::uintptr_t address) {
+      return reinterpret_cast<const std::byte*>(address);  // NOLINT(performance-no-int-to-ptr)
+    });
+    return pointers;
+  }
+
+ private:
+  std::vector<std::uintptr_t> addresses_;
+};
+
+Message write_bucket(const DeviceBucket& bucket) {
+  Message message = make_message(bucket.source, bucket.order);
+  for (const TensorSource::Entry& entry : bucket.tensors) {
+    append_bytes(message, make_message(entry.name, entry.dtype, entry.shape, entry.offset, entry.bytes));
+  }
+  return message;
+}
+
+DeviceBucket read_bucket(Message message) {
+  DeviceBucket bucket;
+  MessageReader reader(std::move(message));
+  for (reader.read_into(bucket.source, bucket.order); !reader.at_end();) {
+    TensorSource::Entry& entry = bucket.tensors.emplace_back();
+    reader.read_into(entry.name, entry.dtype, entry.shape, entry.offset, entry.bytes);
+  }
+  return bucket;
+}
+
+}  // namespace
+
+std::unique_ptr<Delivery> RankGroup::State::open_delivery(const DeviceBucket& bucket, double /*seconds*/) {
+  switch (bucket.source) {
+    case BucketSource::kShared:
+      throw Error("CUDA IPC is not supported");
+    case BucketSource::kAddresses:
+      break;
+  }
+  if (network != nullptr) {
+    throw Error("the other processes cannot read these tensors; save them in a folder that all can read");
+  }
+  return std::make_unique<AddressDelivery>(bucket.order);
+}
+
+// What the job throws stays out of RankThreads, where it would be final.
+void RankGroup::State::attempt_on_ranks(const RankThreads::Job& job) {
+  std::vector<std::optional<Error>> errors(local.count);
+  threads.run([&](int rank) {
+    try {
+      job(rank);
+    } catch (const Error& error) {
+      errors[rank - local.first] = error;
+      backend->device(rank).wait();
+    }
+  });
+  for (const std::optional<Error>& error : errors) {
+    if (error) {
+      throw Error(*error);
+    }
+  }
+}
+
+void RankGroup::load(const DeviceBucket& bucket, const BucketTerms& terms, std::shared_ptr<const Checkpoint>& found) {
+  State& state = *state_;
+  std::ignore = state.settled_layout();
+  if (state.network != nullptr) {
+    state.announce(RankCall::kLoadBucket, terms, write_bucket(bucket));
+  }
+  if (!state.buckets) {
+    state.buckets = std::make_shared<BucketReader>(*state.backend, deployment().model);
+  }
+  if (terms.is_first) {
+    state.buckets->begin_update();
+  }
+
+  std::unique_ptr<Delivery> delivery;
+  BucketAddresses addresses(state.local.count);
+  try {
+    all_or_none(state.network, [&] {
+      delivery = state.open_delivery(bucket, terms.seconds);
+      state.attempt_on_ranks([&](int rank) {
+        auto& own = addresses[rank - state.local.first] = delivery->deliver(rank, state.backend->device(rank).intake());
+        check(own.size() == bucket.tensors.size(), "every tensor of a bucket is delivered");
+      });
+    });
+  } catch (const Error& error) {
+    throw WeightsRefused(error.what());
+  }
+  if (terms.is_dropped) {
+    state.threads.run([&](int rank) { state.backend->device(rank).wait(); });
+    return;
+  }
+  state.load([&]() -> const Checkpoint& { return *(found = state.buckets->read(bucket, std::move(addresses))); }, {},
+             terms.is_first);
+}
+
+void RankGroup::follow_bucket(const BucketTerms& terms, Message bucket) {
+  std::shared_ptr<const Checkpoint> found;
+  load(read_bucket(std::move(bucket)), terms, found);
+}
+
+void RankGroup::finish_buckets() const { state_->buckets->finish_update(); }
+
+}  // namespace moebius
