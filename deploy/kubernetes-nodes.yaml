@@ -40,7 +40,7 @@ spec:
               - --shutdown-timeout=120
             env:
               - &join-key
-                name: MOEBIUS_JOIN_KEY
+                name: MOEBIUS_JOIN_KEY # no node starts without it
                 valueFrom:
                   secretKeyRef: {name: moebius, key: join-key}
               - name: MOEBIUS_API_KEY

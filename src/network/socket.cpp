@@ -69,19 +69,29 @@ std::optional<std::size_t> bytes_moved(ssize_t result) {
   return result < 0 && (errno == EAGAIN || errno == EINTR) ? std::optional<std::size_t>(0) : std::nullopt;
 }
 
+// All zeros if it is not in numbers.
+in6_addr as_ipv6(const std::string& host) {
+  in6_addr address{};
+  if (inet_pton(AF_INET6, host.c_str(), &address) != 1) {
+    inet_pton(AF_INET6, ("::ffff:" + host).c_str(), &address);
+  }
+  return address;
+}
+
 }  // namespace
 
 std::string Address::text() const {
   return host.find(':') == std::string::npos ? std::format("{}:{}", host, port) : std::format("[{}]:{}", host, port);
 }
 
+bool Address::is_loopback() const {
+  const in6_addr address = as_ipv6(host);
+  return host == "localhost" || IN6_IS_ADDR_LOOPBACK(&address) ||
+         (IN6_IS_ADDR_V4MAPPED(&address) && address.s6_addr[12] == IN_LOOPBACKNET);
+}
+
 bool Address::is_private() const {
-  const std::string numbers = host.substr(0, host.find('%'));  // which an interface's name may follow
-  in6_addr address{};
-  if (inet_pton(AF_INET6, numbers.c_str(), &address) != 1 &&
-      inet_pton(AF_INET6, ("::ffff:" + numbers).c_str(), &address) != 1) {
-    return false;
-  }
+  const in6_addr address = as_ipv6(host.substr(0, host.find('%')));  // which an interface's name may follow
   if (!IN6_IS_ADDR_V4MAPPED(&address)) {
     return IN6_IS_ADDR_LOOPBACK(&address) || IN6_IS_ADDR_LINKLOCAL(&address) || (address.s6_addr[0] & 0xFEU) == 0xFCU;
   }

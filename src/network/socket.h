@@ -18,6 +18,8 @@ struct Address {
   [[nodiscard]] std::string text() const;
   // Whether the host is in numbers, and in a range that the internet does not route.
   [[nodiscard]] bool is_private() const;
+  // Whether only this machine can reach a listener on it.
+  [[nodiscard]] bool is_loopback() const;
   bool operator==(const Address&) const = default;
 };
 

@@ -59,7 +59,7 @@ class Server::State {
  public:
   State(const std::string& host, int port, const ServerOptions& server_options)
       : options(server_options),
-        service(options.max_queued_requests, options.sleep, options.response_store),
+        service(options.max_queued_requests, options.sleep, options.response_store, options.nodes),
         http(host, port, options.http, options.tls),
         access_(options.access, host, http.is_on_loopback()) {
     for (const std::string& warning : access_.warnings()) {

@@ -24,6 +24,7 @@ struct ServerOptions {
   TlsFiles tls;
   SleepOptions sleep;
   ResponseStoreOptions response_store;
+  int nodes = 1;  // that its ranks are on
 };
 
 class Server {

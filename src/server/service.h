@@ -17,9 +17,10 @@
 namespace moebius {
 
 struct Service {
-  Service(int max_queued_requests, SleepOptions options, const ResponseStoreOptions& store)
-      : sleep(options), queue(max_queued_requests), responses(store) {}
+  Service(int max_queued_requests, SleepOptions options, const ResponseStoreOptions& store, int node_count)
+      : nodes(node_count), sleep(options), queue(max_queued_requests), responses(store) {}
 
+  const int nodes;
   const SleepOptions sleep;
   Metrics metrics;
   History history;

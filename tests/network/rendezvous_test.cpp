@@ -67,6 +67,18 @@ TEST(Address, IsPrivateOnlyInTheReservedRanges) {
   }
 }
 
+// A name has a listener take every interface, whatever it resolves to.
+TEST(Address, IsLoopbackOnlyIfItsListenerIs) {
+  for (const char* host : {"localhost", "127.0.0.1", "127.255.0.3", "::1", "::ffff:127.0.0.1"}) {
+    EXPECT_TRUE(Address{host}.is_loopback()) << host;
+    EXPECT_TRUE(std::string_view(host).starts_with("::") || Socket::listen({host, 0}).own_address().is_loopback());
+  }
+  for (const char* host : {"0.0.0.0", "::", "10.0.0.127", "128.0.0.1", "::7f00:1", "::1%x", "127.example.com",
+                           "localhost.localdomain", ""}) {
+    EXPECT_FALSE(Address{host}.is_loopback()) << host;
+  }
+}
+
 // Some are longer than a socket holds, so both sides must write and read in turns.
 TEST(Rendezvous, EveryPairThenCarriesMessagesAndSwapsOfAnyLength) {
   constexpr int kNodes = 4;

@@ -30,6 +30,8 @@ void add_node_flags(CLI::App& command, NodeOptions& options) {
   command.add_option("--heartbeat-timeout", options.silence_seconds, "Seconds after which a silent process has failed")
       ->check(seconds)
       ->capture_default_str();
+  command.add_flag("--allow-unauthenticated-nodes", options.allows_unauthenticated,
+                   "Let any machine on a private network join, without MOEBIUS_JOIN_KEY");
   command.add_flag_callback(
       "--no-mpi", [&options] { options.joins_launcher = false; }, "Stay apart from a launcher's other processes");
 }

@@ -95,7 +95,33 @@ std::unique_ptr<Network> join_launched(const NodeOptions& options, long processe
         "and --mpi=pmix for Open MPI, {}",
         processes, network->size(), kOrAlone));
   }
+  if (network->leads()) {
+    outlive_parent();  // a keeper that dies with its child holds nothing back
+  }
   return network;
+}
+
+// Every node checks this, so that none waits for a leader that has refused to start, or follows a stranger.
+std::string join_key(const NodeOptions& options, const Address& leader) {
+  const char* variable = std::getenv("MOEBIUS_JOIN_KEY");
+  std::string key = variable == nullptr ? "" : variable;
+  if (options.allows_unauthenticated) {
+    if (!key.empty()) {
+      throw Error("--allow-unauthenticated-nodes would open what MOEBIUS_JOIN_KEY guards; give only one of them");
+    }
+    spdlog::warn(
+        "with --allow-unauthenticated-nodes, whoever reaches {} over a private network can join as a node and read the "
+        "prompts",
+        leader.text());
+  } else if (key.empty() && (options.has_api_keys || !leader.is_loopback())) {
+    throw Error(
+        std::format("whoever reaches {} could join as a node and read the prompts; set MOEBIUS_JOIN_KEY to the same "
+                    "secret on every "
+                    "node, such as one from `openssl rand -hex 32`, or on a network that you trust, give them all "
+                    "--allow-unauthenticated-nodes",
+                    leader.text()));
+  }
+  return key;
 }
 
 std::unique_ptr<Network> join_nodes(const NodeOptions& options) {
@@ -103,28 +129,15 @@ std::unique_ptr<Network> join_nodes(const NodeOptions& options) {
     throw Error("--nnodes needs --dist-init-addr, which is an address and a free port of node 0");
   }
   handle_stop_signals();  // a container's first process ignores those that it does not handle
-  const char* key = std::getenv("MOEBIUS_JOIN_KEY");
   const Rendezvous rendezvous{.nodes = options.nodes,
                               .node = options.node,
                               .leader = *options.leader,
                               .timeout_seconds = options.join_seconds.value_or(kRendezvousSeconds),
-                              .key = key == nullptr ? "" : key,
+                              .key = join_key(options, *options.leader),
                               .version = std::string(version()),
                               .flags = options.flags,
                               .note = [](const std::string& text) { spdlog::info("{}", text); },
                               .warn = [](const std::string& text) { spdlog::warn("{}", text); }};
-  if (rendezvous.key.empty() && options.node == 0) {
-    if (options.has_api_keys) {
-      throw Error(
-          "this server asks clients for a key, but a stranger could join it as a node; set MOEBIUS_JOIN_KEY to the "
-          "same "
-          "secret on every node");
-    }
-    spdlog::warn(
-        "whoever reaches {} over a private network can join as a node and read the prompts; set MOEBIUS_JOIN_KEY on "
-        "every node",
-        rendezvous.leader.text());
-  }
   return std::make_unique<Network>(meet(rendezvous), options.silence_seconds);
 }
 

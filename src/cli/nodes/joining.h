@@ -18,6 +18,7 @@ struct NodeOptions {
   int node = 0;
   std::optional<Address> leader;
   bool joins_launcher = true;
+  bool allows_unauthenticated = false;
   std::optional<double> join_seconds;
   double silence_seconds = 10.0;
   Facts flags;                // as given, less those that may differ between machines

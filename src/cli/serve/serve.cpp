@@ -26,10 +26,11 @@ void drain(Server& server, const Engine& engine, double seconds) {
   server.begin_drain();
   spdlog::info("draining: waiting up to {:g} s for {} open requests", seconds, server.open_requests());
   const double deadline = now_seconds() + seconds;
-  while (server.open_requests() > 0 && now_seconds() < deadline && !engine.status().failure) {
+  const auto has_failed = [&] { return engine.status().failure || is_orphaned(); };
+  while (server.open_requests() > 0 && now_seconds() < deadline && !has_failed()) {
     std::this_thread::sleep_for(kDrainChecks);
   }
-  if (const int left = server.open_requests(); left > 0 && !engine.status().failure) {
+  if (const int left = server.open_requests(); left > 0 && !has_failed()) {
     spdlog::warn("ending {} requests that outlasted --shutdown-timeout", left);
   }
 }
@@ -79,7 +80,9 @@ void name_model(ServedModel& model, const std::vector<std::string>& names) {
 void lead(const ServeOptions& options, LaunchOptions launch) {
   validate(launch.chat);
   Network* network = launch.backend.network;
-  Server server(options.host, options.port, with_keys_from_environment(options.server));
+  ServerOptions server_options = with_keys_from_environment(options.server);
+  server_options.nodes = network == nullptr ? 1 : network->topology_of(network->size()).nodes();
+  Server server(options.host, options.port, server_options);
   const std::string url = url_of(options, server.port());
   spdlog::info("listening on {} while the model loads", url);
 
@@ -122,6 +125,11 @@ void lead(const ServeOptions& options, LaunchOptions launch) {
   }
   if (const auto failure = engine.status().failure) {
     exit_after_failure(server, *failure);
+  }
+  if (network != nullptr && is_orphaned()) {
+    const std::string cause = "the launcher has ended the job, as it does when one of the processes dies";
+    network->fail(cause);
+    exit_after_failure(server, cause);
   }
   spdlog::info("stopping");
   // A worker cannot be interrupted inside the tokenizer or llguidance, and nobody awaits its result any more.

@@ -1,6 +1,7 @@
 #include "cli/serve/stopping.h"
 
 #include <semaphore.h>
+#include <sys/prctl.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -15,6 +16,7 @@ namespace {
 sem_t stop_requests;
 std::atomic<bool> can_stop_in_order = false;
 std::atomic<bool> was_signalled = false;
+std::atomic<bool> was_orphaned = false;
 std::atomic<pid_t> relay_target = 0;
 std::atomic<int> stop_signal = 0;
 
@@ -26,6 +28,15 @@ void on_stop_signal(int number) {
     _exit(128 + number);
   }
   request_stop(number);
+}
+
+void on_parents_death(int /*signal*/) {
+  if (!can_stop_in_order) {
+    _exit(EXIT_FAILURE);
+  }
+  was_orphaned = true;
+  exit_in_failure_within(kFailureExitSeconds);
+  request_stop(0);
 }
 
 }  // namespace
@@ -46,6 +57,14 @@ void relay_stop_signals_to(pid_t child) {
     std::signal(number, [](int received) { kill(relay_target, SIGRTMIN + received); });
   }
 }
+
+void outlive_parent() {
+  std::signal(SIGRTMIN + SIGKILL, on_parents_death);
+  prctl(PR_SET_PDEATHSIG, SIGRTMIN + SIGKILL);
+  setpgid(0, 0);
+}
+
+bool is_orphaned() { return was_orphaned; }
 
 void request_stop(int signal) {
   if (signal != 0) {

@@ -14,6 +14,10 @@ void handle_stop_signals();
 void allow_orderly_stop();
 // In a parent, in their place. A launcher may signal the child as well, so what it is passed is never a second signal.
 void relay_stop_signals_to(pid_t child);
+// In such a child, on its main thread. A launcher that kills the parent's process group then only requests a stop, and
+// this process ends in failure within kFailureExitSeconds.
+void outlive_parent();
+bool is_orphaned();
 
 // Any thread. As that signal would, if it is not 0, but it never counts as a second one.
 void request_stop(int signal);

@@ -24,7 +24,7 @@ std::string server_info_json(const Service& service) {
   write_identity(json.begin_object(), service);
   json.key("version").string(MOEBIUS_VERSION).key("disaggregation_mode").string("null");
   json.key("tp_size").number(capacity.ranks).key("ep_size").number(capacity.runs(Layout::kEp) ? capacity.ranks : 1);
-  json.key("dp_size").number(1).key("pp_size").number(1).key("nnodes").number(1).key("node_rank").number(0);
+  json.key("dp_size").number(1).key("pp_size").number(1).key("nnodes").number(service.nodes).key("node_rank").number(0);
   json.key("context_length").number(capacity.max_request_tokens).key("page_size").number(kPageTokens);
   json.key("max_running_requests").number(capacity.slots).key("enable_memory_saver").boolean(service.sleep.announced);
   json.key("enable_return_routed_experts").boolean(capacity.routed_experts_per_row > 0).end_object();

@@ -17,6 +17,7 @@ from serving import BINARY, DEADLINE_SECONDS, Server, wait_until
 from small_models import write_config
 
 DELAY_SECONDS = 0.002
+KEY = {"MOEBIUS_JOIN_KEY": "open sesame"}
 
 
 class OnHosts(Server):
@@ -37,7 +38,7 @@ class NodesOnHosts(OnHosts, Nodes):
 
 
 def without_a_launcher(hosts, flags, _folder):
-    server = NodesOnHosts(len(hosts), *flags, address=f"{hosts[0].address}:20000")
+    server = NodesOnHosts(len(hosts), *flags, env=KEY, address=f"{hosts[0].address}:20000")
     server.commands = [[*host.enter, *command] for host, command in zip(hosts, server.commands, strict=True)]
     return server
 
@@ -104,6 +105,7 @@ def kill(host):
         (without_a_launcher, 4, kill, "node 3.* has ended"),
         (without_a_launcher, 2, cut_off, "node 1 on host-1 has been silent"),
         (under_mpich, 2, cut_off, "process 1 on host-1 has been silent"),
+        (under_mpich, 2, kill, "the launcher has ended the job|MPI (failed|crashed)"),
         (under_open_mpi, 2, cut_off, "process 1 on host-1 has been silent"),
         (under_open_mpi, 2, kill, "process 1|MPI failed"),
     ],
@@ -122,7 +124,7 @@ def test_a_lost_host_ends_every_request_and_every_process(launch, count, fault, 
 def test_a_name_is_waited_for_and_listened_for_on_every_interface(dummy_model):
     def node(host, rank, address, seconds):
         flags = [*node_flags(2, rank, address), "--dist-timeout", seconds, "--switch-high", 8, "--max-model-len", 256]
-        return Node(*host.enter, BINARY, "serve", *dummy_model, *flags)
+        return Node(*host.enter, BINARY, "serve", *dummy_model, *flags, "--allow-unauthenticated-nodes")
 
     with connected_hosts(2, DELAY_SECONDS) as (first, second):
         with node(second, 1, "leader.invalid:20000", 1) as lost:

@@ -212,6 +212,17 @@ def test_a_process_that_dies_or_hangs_ends_requests_and_the_others(long_model, d
         expect_errors_and_exits(server, -1, how, "has been silent|MPI failed|NCCL failed")
 
 
+def test_clients_get_an_error_even_if_the_launcher_kills_the_job(long_model):
+    with Processes(2, long_model, "--load-format", "dummy", "--device", "cpu", "--kv-cache-tokens", 2**17) as server:
+        assert server.get("/server_info")["nnodes"] == 1
+        keeper = parent_of(server.pids[1])  # whose child dies with it
+        expect_errors(
+            server, lambda: os.kill(keeper, signal.SIGKILL), "the launcher has ended the job|MPI (failed|crashed)"
+        )
+        assert server.process.wait(DEADLINE_SECONDS) != 0
+        wait_until(lambda: all(map(has_ended, server.pids)), "the processes' end")
+
+
 def test_a_death_ends_requests_when_mpi_uses_tcp_as_between_machines(long_model):
     server = Processes(4, long_model, "--load-format", "dummy", "--device", "cpu", "--kv-cache-tokens", 2**17)
     server.env |= {"MPIR_CVAR_NOLOCAL": "1", "UCX_TLS": "tcp,self", "UCX_NET_DEVICES": "lo"}

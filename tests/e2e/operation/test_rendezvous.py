@@ -4,14 +4,15 @@ import contextlib
 import http.client
 import json
 import random
+import re
 import signal
 import socket
 
 import pytest
 from checkpoints import write_checkpoint
-from launching import ONE_CARD
+from launching import ONE_CARD, nccl_version
 from nodes import Node, Nodes, free_address, node_flags, run_on_two_nodes
-from parity import Judge
+from parity import Judge, complete_in_mode
 from serving import BINARY, DEADLINE_SECONDS, run, strict_json
 from sglang_client import request
 
@@ -24,6 +25,20 @@ def test_two_nodes_agree_with_transformers(tmp_path, device, ranks):
     judge = Judge(write_checkpoint(tmp_path, "qwen3_moe"))
     prompts = [random.Random(length).choices(range(1000), k=length) for length in [1, 17, 70]]
     judge.check_server(device, ranks, prompts, 24, start=lambda *flags: Nodes(2, *flags, env=ONE_CARD))
+
+
+@pytest.mark.gpu
+def test_two_nodes_of_two_gpu_ranks_agree_with_transformers(tmp_path):
+    """With four GPUs, a node's ranks read each other's memory. On fewer they go through NCCL, as on PCIe."""
+    if nccl_version() < 23000:
+        pytest.skip("needs NCCL 2.30, which can put two ranks on a card")
+    judge = Judge(write_checkpoint(tmp_path, "qwen3_moe", num_hidden_layers=2))
+    prompts = [random.Random(length).choices(range(1000), k=length) for length in [1, 5, 17, 33, 2]]
+    flags = ["--device", "cuda", "--ranks", 4, "--max-model-len", 64, "--max-num-seqs", 8, "--kv-cache-tokens", 4096]
+    with Nodes(2, tmp_path, *flags, env=ONE_CARD | {"NCCL_MULTI_RANK_GPU_ENABLE": "1"}) as server:
+        assert "4 ranks in 2 processes on 2 nodes" in server.log
+        for mode in ["ep", "tp"]:
+            assert not judge.failures(mode, complete_in_mode(server, mode, prompts, 6))
 
 
 def test_those_that_do_not_belong_are_told_why_and_keep_nobody_out(dummy_model):
@@ -71,6 +86,25 @@ def test_a_server_with_keys_needs_one_for_joining(dummy_model, flag):
     assert "set MOEBIUS_JOIN_KEY" in result.stderr
 
 
+@pytest.mark.parametrize("rank", [0, 1])
+def test_joining_beyond_loopback_needs_a_key_or_the_flag(dummy_model, rank):
+    def refusal(*flags, env=None):
+        everywhere = free_address().replace("127.0.0.1", "0.0.0.0")
+        with Node(BINARY, "serve", *dummy_model, *node_flags(2, rank, everywhere), *flags, env=env) as node:
+            assert node.wait() == 1 and "waiting" not in node.log
+            return node.log
+
+    assert re.search("set MOEBIUS_JOIN_KEY.*--allow-unauthenticated-nodes", refusal(env={"MOEBIUS_JOIN_KEY": ""}))
+    assert "give only one of them" in refusal("--allow-unauthenticated-nodes", env=KEY)
+
+
+def test_the_flag_lets_nodes_join_without_a_key(dummy_model):
+    flags = [*FOUR_HEADS, "--max-model-len", 256, "--ranks", 4, "--allow-unauthenticated-nodes"]
+    with Nodes(2, *dummy_model, *flags, "--admin-api-key", "secret") as server:
+        assert "warning: with --allow-unauthenticated-nodes" in server.log
+        assert server.get("/server_info")["nnodes"] == 2
+
+
 def test_nobody_waits_past_the_deadline(dummy_model):
     def node(rank, address, seconds):
         flags = [*node_flags(4, rank, address), "--dist-timeout", seconds, "--port", 0]
@@ -82,7 +116,6 @@ def test_nobody_waits_past_the_deadline(dummy_model):
         with node(0, address, 2) as leader:
             assert [each.wait() for each in (leader, patient, lonely)] == [1] * 3
             assert all("nodes 1, 3 did not join within 2 s" in each.log for each in (leader, patient))
-            assert "whoever reaches" in leader.log
             assert "gave up on node 0 after 1 s" in lonely.log and "Connection refused" in lonely.log
 
 
