@@ -197,6 +197,10 @@ void add_machine_flags(CLI::App& command, MachineOptions& options) {
   command.add_option("--output", options.output, "The report, a web page")->type_name("FILE")->capture_default_str();
   add_value(command, "--minutes", options.minutes, within(0, 1440, "from 0 to 1440 minutes"),
             "The time to aim for; the rollout's replies are shortened to fit");
+  command
+      .add_option("--max-minutes", options.max_minutes,
+                  "When to stop with the report so far (default: 15, or 1.5 times --minutes if that is more)")
+      ->check(within(0, 2880, "from 0 to 2880 minutes"));
   add_papers_model_flags(command, options.launch, options.requests);
   add_launch_flags(command, {OptionGroup::kHardware}, options.launch);
   add_launch_flag(command, "--kv-cache-tokens", options.launch);

@@ -73,6 +73,14 @@ def test_a_part_that_fails_leaves_the_parts_before_it(tmp_path):
     assert f"The run stopped early: {report.results['failure']}" in report.text
 
 
+def test_a_run_that_outlasts_its_limit_stops_with_a_report(tmp_path):
+    result = bench_machine(tmp_path / "report.html", "--kv-cache-tokens", 8192, "--max-minutes", 0.001)
+    assert result.returncode == 1
+    report = Report(tmp_path / "report.html")
+    assert "The run stopped early: 0.001 minutes were up; raise --max-minutes" in report.text
+    assert "rollout" not in report.results and "what came before is in" in result.stderr
+
+
 @pytest.mark.parametrize(
     ("name", "flags", "cause"),
     [

@@ -4,12 +4,17 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <cmath>
+#include <cstdlib>
 #include <format>
 #include <fstream>
 #include <iostream>
+#include <mutex>
 #include <system_error>
+#include <utility>
 
 #include "base/clock.h"
+#include "base/deadline.h"
 #include "base/error.h"
 #include "bench/exchange_timing.h"
 #include "bench/workload/sizing.h"
@@ -33,6 +38,7 @@ constexpr int kRoomForARequest = kSweepPromptTokens + kSettlingSteps + kSweepSte
 constexpr int kPapersTail = 10386;
 // A rollout's contexts grow longer than the sweep's, and it has engines to start and prompts to prefill.
 constexpr double kRolloutMargin = 1.5;
+constexpr double kUsualMaxMinutes = 15.0;
 
 std::int64_t tokens_in_either_layout(const MemoryLimits& limits, const ReportJson& config,
                                      const LaunchOptions& launch) {
@@ -60,28 +66,53 @@ class MachineRun {
   }
 
   void run() {
-    const DummyCheckpoint checkpoint(config_);
-    launch_ = checkpoint.launch(launch_);
-    save();  // a path that cannot be written is refused before the wait
+    const double max_minutes = options_.max_minutes.value_or(std::max(kUsualMaxMinutes, 1.5 * options_.minutes));
+    std::optional<DummyCheckpoint> checkpoint(config_);
+    launch_ = checkpoint->launch(launch_);
+    save(document_);  // a path that cannot be written is refused before the wait
+    const std::chrono::milliseconds limit(std::llround(1e3 * seconds_left_of(max_minutes)));
     try {
-      add("check", "Checking the ranks and their links", &MachineRun::check);
-      if (!document_["check"]["passed"].get<bool>()) {
-        throw Error("this machine failed the check; do not serve on it as it is");
+      if (ends_within(limit, [this](const std::stop_token&) { run_parts(); })) {
+        std::cout << "\nWrote " << options_.output.string() << '\n';
+        return;
       }
-      add("exchanges", "Timing the exchanges", &MachineRun::exchanges);
-      add("sweep", "Timing decode steps in each layout", &MachineRun::sweep);
-      add("projection", "Projecting those steps from one device", &MachineRun::projection);
-      add("switch", "Timing switches", &MachineRun::switches);
-      add("rollout", "Timing a rollout", &MachineRun::rollout);
     } catch (const Error& error) {
-      document_["failure"] = options_.fit_advice(error.what());
-      save();
-      throw Error(std::format("{}; what came before is in {}", error.what(), options_.output.string()));
+      throw Error(stop_early(options_.fit_advice(error.what()), error.what()));
     }
-    std::cout << "\nWrote " << options_.output.string() << '\n';
+    const std::string cause =
+        std::format("{:g} minutes were up; raise --max-minutes, or lower --requests", max_minutes);
+    const std::scoped_lock lock(mutex_);
+    spdlog::error("{}", stop_early(cause, cause));
+    checkpoint.reset();
+    std::cout.flush();
+    std::_Exit(EXIT_FAILURE);
   }
 
  private:
+  void run_parts() {
+    add("check", "Checking the ranks and their links", &MachineRun::check);
+    if (!std::as_const(document_)["check"]["passed"].get<bool>()) {
+      throw Error("this machine failed the check; do not serve on it as it is");
+    }
+    add("exchanges", "Timing the exchanges", &MachineRun::exchanges);
+    add("sweep", "Timing decode steps in each layout", &MachineRun::sweep);
+    add("projection", "Projecting those steps from one device", &MachineRun::projection);
+    add("switch", "Timing switches", &MachineRun::switches);
+    add("rollout", "Timing a rollout", &MachineRun::rollout);
+  }
+
+  // Returns what to tell the user.
+  [[nodiscard]] std::string stop_early(const std::string& for_report, const std::string& cause) const {
+    ReportJson document = document_;  // which a part may still be reading
+    document["failure"] = for_report;
+    save(std::move(document));
+    return std::format("{}; what came before is in {}", cause, options_.output.string());
+  }
+
+  [[nodiscard]] double seconds_left_of(double minutes) const {
+    return (60 * minutes) - (now_seconds() - start_seconds_);
+  }
+
   void cut_to_fit(const MemoryLimits& limits) {
     const std::int64_t wanted = std::int64_t{options_.requests} * kRoomForARequest;
     std::string why;
@@ -103,13 +134,15 @@ class MachineRun {
 
   void add(const char* key, const char* doing, ReportJson (MachineRun::*part)() const) {
     std::cout << std::format("\n[{:.0f} s] {}\n", now_seconds() - start_seconds_, doing) << std::flush;
-    document_[key] = (this->*part)();
-    save();
+    ReportJson results = (this->*part)();
+    const std::scoped_lock lock(mutex_);
+    document_[key] = std::move(results);
+    save(document_);
   }
 
-  void save() {
-    document_["seconds"] = now_seconds() - start_seconds_;
-    if (!(std::ofstream(options_.output) << machine_page(document_) << std::flush)) {
+  void save(ReportJson document) const {
+    document["seconds"] = now_seconds() - start_seconds_;
+    if (!(std::ofstream(options_.output) << machine_page(document) << std::flush)) {
       throw Error(std::format("cannot write {}: {}", options_.output.string(), std::generic_category().message(errno)));
     }
   }
@@ -174,7 +207,8 @@ class MachineRun {
         step.y += row["requests"] == batch ? row.value("seconds", 0.0) : 0.0;
       }
     }
-    const double seconds_left = (60 * options_.minutes) - (now_seconds() - start_seconds_);
+    const double seconds_left =
+        seconds_left_of(std::min(options_.minutes, options_.max_minutes.value_or(options_.minutes)));
     rollout.scale = largest_scale(rollout_workload(options_.requests, kPapersTail), steps,
                                   seconds_left / kRolloutMargin, cache_tokens_);
     return bench_rollout(rollout);
@@ -185,6 +219,7 @@ class MachineRun {
   LaunchOptions launch_;
   ReportJson config_;
   std::int64_t cache_tokens_ = 0;
+  std::mutex mutex_;  // for writing the document and the report
   ReportJson document_;
 };
 
