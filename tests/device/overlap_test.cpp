@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <string_view>
 #include <thread>
 
 #include "base/random.h"
@@ -18,15 +19,18 @@ class TwoHalves {
   static constexpr int kChoices = 2;
   static constexpr int kRows = 120;  // in a half: too many for one barrier on four ranks
 
-  explicit TwoHalves(Rig& rig)
+  // With `fp8`, tokens are dispatched as narrow rows, whose bytes no exchange looks into.
+  TwoHalves(Rig& rig, bool fp8)
       : rig_(rig),
+        fp8_(fp8),
         residual_(rig.reserve<float>(2 * kRows, kHidden)),
         normed_(rig.reserve<Bf16>(2 * kRows, kHidden)),
         terms_(rig.reserve<Bf16>(std::size_t{kChoices} * kRows * rig.ranks(), kHidden)),
         choices_(rig.reserve<std::int32_t>(2 * kRows, kChoices)),
         weights_(rig.reserve<float>(2 * kRows, kChoices)),
         norm_(rig.put(std::vector(kHidden, to_bf16(0.5F)))),
-        repeats_(rig.put(repeated_rows(kRows * rig.ranks()))) {}
+        repeats_(rig.put(repeated_rows(kRows * rig.ranks()))),
+        stretches_(rig.put(stretched_pieces(kRows * rig.ranks()))) {}
 
   // Returns every rank's residual. Without `rows` the ranks reduce, and with them they dispatch and combine.
   std::vector<std::vector<float>> run(const std::optional<std::array<RowCounts, 2>>& rows, bool overlapped) const {
@@ -49,9 +53,22 @@ class TwoHalves {
   }
 
  private:
+  static constexpr int kPiece = 64;  // numbers, of which both a row and a narrow row have a multiple
+  static constexpr int kTokenPieces = kChoices * kHidden / kPiece;
+
   static std::vector<std::int32_t> repeated_rows(int rows) {
     std::vector<std::int32_t> indices(std::size_t{kChoices} * rows);
     std::ranges::generate(indices, [term = 0]() mutable { return term++ / kChoices; });
+    return indices;
+  }
+
+  // For each piece of the terms, the piece of a narrow row that fills it.
+  static std::vector<std::int32_t> stretched_pieces(int rows) {
+    constexpr int kNarrowPieces = Routed{.fp8 = true}.input_width(kHidden) / kPiece;
+    std::vector<std::int32_t> indices(std::size_t{kTokenPieces} * rows);
+    for (int piece = 0; piece < std::ssize(indices); ++piece) {
+      indices[piece] = (piece / kTokenPieces * kNarrowPieces) + (piece % kNarrowPieces);
+    }
     return indices;
   }
 
@@ -81,6 +98,14 @@ class TwoHalves {
     return {.terms = terms_.on(rank), .present = present, .terms_per_row = kChoices};
   }
 
+  // The same for narrow rows.
+  Branch stretch(int rank, const Routed& arrived) const {
+    rig_.ops(rank).select_indices(reinterpret_cast<const std::int32_t*>(arrived.inputs), stretches_.on(rank),
+                                  arrived.rows * kTokenPieces, kPiece / 2,
+                                  reinterpret_cast<std::int32_t*>(terms_.on(rank)));
+    return {.terms = terms_.on(rank), .present = arrived.experts, .terms_per_row = kChoices};
+  }
+
   void reduce(int rank, bool overlapped) const {
     Exchange& exchange = rig_.exchange(rank);
     std::array<Branch, 2> branches;
@@ -106,11 +131,12 @@ class TwoHalves {
     const auto enter = [&](int half) {
       const int pair = half * kRows * kChoices;
       arrived.at(half) = exchange.dispatch({step(rank, half, 0, {}).hidden.normed, choices_.on(rank) + pair,
-                                            weights_.on(rank) + pair, rows.at(half)[rank]},
+                                            weights_.on(rank) + pair, rows.at(half)[rank], fp8_},
                                            rows.at(half));
     };
     const auto compute = [&](int half) {
-      branches.at(half) = repeat(rank, arrived.at(half).inputs, arrived.at(half).rows, arrived.at(half).experts);
+      const Routed& own = arrived.at(half);
+      branches.at(half) = own.fp8 ? stretch(rank, own) : repeat(rank, own.inputs, own.rows, own.experts);
     };
     const auto leave = [&](int half) {
       exchange.combine_add_norm(step(rank, half, rows.at(half)[rank], branches.at(half)), rows.at(half));
@@ -129,6 +155,7 @@ class TwoHalves {
   }
 
   Rig& rig_;
+  bool fp8_;
   Buffer<float> residual_;
   Buffer<Bf16> normed_;
   Buffer<Bf16> terms_;
@@ -136,6 +163,7 @@ class TwoHalves {
   Buffer<float> weights_;
   Buffer<Bf16> norm_;
   Buffer<std::int32_t> repeats_;
+  Buffer<std::int32_t> stretches_;
 };
 
 class ExchangeOverlap : public DeviceTest {};
@@ -147,13 +175,14 @@ TEST_P(ExchangeOverlap, ChangesNoBit) {
     dimensions.hidden = TwoHalves::kHidden;
     dimensions.experts_per_token = TwoHalves::kChoices;
     dimensions.max_tp_rows = dimensions.max_ep_rows = 2 * TwoHalves::kRows;
-    Rig rig(make_backend({.ranks = ranks, .overlap_tokens = 1}), dimensions, kGiB / 16);
-    const TwoHalves halves(rig);
+    Rig rig(make_backend({.ranks = ranks, .overlap_tokens = 1}), dimensions, kGiB / 8);
     const std::array<RowCounts, 2> uneven{{{TwoHalves::kRows, 1, 0, 7, 3, 0, 30, 2}, {TwoHalves::kRows, 0, 0, 6, 3}}};
-    for (const auto& rows : {std::optional<std::array<RowCounts, 2>>(), std::optional(uneven)}) {
+    for (const std::string_view kind : {"TP", "EP", "EP in FP8"}) {
+      const TwoHalves halves(rig, kind.ends_with("FP8"));
+      const auto rows = kind == "TP" ? std::nullopt : std::optional(uneven);
       const auto in_order = halves.run(rows, false);
       EXPECT_GT(std::ranges::max(in_order[0]), 1.0F);
-      EXPECT_TRUE(halves.run(rows, true) == in_order) << ranks << " ranks, " << (rows ? "EP" : "TP");
+      EXPECT_TRUE(halves.run(rows, true) == in_order) << ranks << " ranks, " << kind;
     }
     rig.expect_guards_intact();
   }

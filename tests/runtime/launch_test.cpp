@@ -1,12 +1,15 @@
 // However a step reaches the device, in spans or in halves, it computes what a plain one does.
 #include <gmock/gmock.h>
 
+#include <atomic>
 #include <cmath>
+#include <numeric>
 #include <random>
 
 #include "layout/spans.h"
 #include "rig.h"
 #include "support/backends.h"
+#include "support/formats.h"
 
 namespace moebius {
 namespace {
@@ -103,6 +106,43 @@ TEST_P(RuntimeLaunch, HalvesAgreeWithWholeStepsAtAnyBoundary) {
           << ranks << " ranks, " << tp_layers;
       EXPECT_EQ(rig.probes().overlaps, ranks * 5 * 2 * (tp_layers > 1 ? 9 : 8));
     }
+  }
+}
+
+// On Hopper, tokens are narrowed to FP8 before they are dispatched. Every step here is full, so that a half has enough
+// of them for that, as the whole does.
+TEST_P(RuntimeLaunch, HalvesAgreeWithWholeStepsOfFp8Experts) {
+  ModelSpec model = tiny_model();
+  model.hidden = model.expert_width = 256;
+  model.experts = 8;
+  model.experts_per_token = 6;
+  model.shared_width = 100;
+  for (int layer = 0; layer < model.layers; ++layer) {
+    for (const Role role : {Role::kGate, Role::kUp, Role::kDown}) {
+      set_format(model, role, layer, kFp8InputFormats[0]);
+    }
+  }
+  std::vector<std::vector<TokenId>> prompts;
+  for (int chunk = Rig::kRequests; chunk > 0; --chunk) {
+    std::vector<TokenId>& prompt = prompts.emplace_back((2 * chunk) + 1);
+    std::iota(prompt.begin(), prompt.end(), 30 * chunk);
+  }
+  for (const auto& [ranks, tp_layers] : {std::pair{2, 0}, {8, 1}}) {
+    std::array<std::atomic<int>, 2> narrow_dispatches{};
+    const auto score = [&, ranks = ranks, tp_layers = tp_layers](int in_halves) {
+      Rig rig(make_backend({.ranks = ranks, .overlap_tokens = in_halves}), {.model = model});
+      rig.probes().before_dispatch = [&](int, Device&, const Routed& routed) {
+        narrow_dispatches.at(in_halves) += routed.fp8 ? 1 : 0;
+      };
+      rig.switch_to(tp_layers);
+      Transcript transcript = rig.logits_row(prompts);
+      EXPECT_EQ(rig.probes().overlaps, in_halves * ranks * 2 * 2 * model.layers);
+      return transcript;
+    };
+    const Transcript whole = score(0);
+    EXPECT_LT(mean_difference(score(1), whole), kMostGap) << ranks << " ranks";
+    EXPECT_EQ(narrow_dispatches[1], 2 * narrow_dispatches[0]);
+    RecordProperty("narrow_dispatches", narrow_dispatches[1]);
   }
 }
 
