@@ -1,5 +1,6 @@
 // Starting the ranks, and running steps and moves on them.
 #include "runtime/rank_group.h"
+#include "layout/dealing.h"
 
 #include <algorithm>
 #include <format>
@@ -100,6 +101,12 @@ void RankGroup::launch(std::shared_ptr<const StepPlan> plan) {
   State& state = *state_;
   check(state.launched - state.collected < kMaxStepsInFlight, "a step is launched only when there is a slot for it");
   check(plan->tp_layers == state.tp_layers, "a step is planned for the layout that the ranks are in");
+  // The other processes are sent the plan as it has been dealt.
+  if (deals_samples(*state.backend) && (state.network == nullptr || state.network->leads())) {
+    if (std::optional<StepPlan> dealt = deal_samples(*plan, capacity())) {
+      plan = std::make_shared<const StepPlan>(std::move(*dealt));
+    }
+  }
   state.announce(RankCall::kLaunch, plan->tp_layers, plan->pages, plan->segments, plan->tokens, plan->logits_rows,
                  plan->processor_words, plan->snapshots);
 

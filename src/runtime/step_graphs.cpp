@@ -1,5 +1,9 @@
 #include "runtime/step_graphs.h"
 
+#include <algorithm>
+#include <functional>
+
+#include "layout/dealing.h"
 #include "layout/spans.h"
 
 namespace moebius {
@@ -14,13 +18,13 @@ bool spans_pay(const Backend& backend, const Deployment& deployment) {
 }
 
 // Capturing runs nothing, so it does not matter which layout the weights are in.
-StepGraphs::StepGraphs(const RankContext& context, const Forward& forward, bool with_spans)
-    : capacity_(context.deployment.capacity) {
+StepGraphs::StepGraphs(const RankContext& context, const Forward& forward, bool with_spans, bool deals)
+    : capacity_(context.deployment.capacity), deals_(deals) {
   for (const Layout layout : kLayouts) {
     OfLayout& own = layouts_.emplace_back(OfLayout{.layout = layout, .sizes = graph_sizes(capacity_, layout)});
     for (const int size : own.sizes) {
       own.steps.push_back(
-          context.device.capture([&forward, shape = graph_shape(capacity_, layout, size)] { forward.run(shape); }));
+          context.device.capture([&forward, shape = whole_shape(layout, size)] { forward.run(shape); }));
     }
     if (with_spans) {
       own.batches = span_batches(capacity_, layout);
@@ -40,10 +44,21 @@ StepGraphs::StepGraphs(const RankContext& context, const Forward& forward, bool 
 StepGraphs::Choice StepGraphs::choose(const StepShape& shape) const {
   for (const OfLayout& own : layouts_) {
     if (const auto index = pick_graph(shape, capacity_, own.layout, own.sizes)) {
-      return {.shape = graph_shape(capacity_, own.layout, own.sizes[*index]), .whole = own.steps[*index].get()};
+      const StepShape padded = whole_shape(own.layout, own.sizes[*index]);
+      if (!deals_ || std::ranges::equal(shape.samples, padded.samples, std::less_equal())) {
+        return {.shape = padded, .whole = own.steps[*index].get()};
+      }
     }
   }
   return choose_spans(shape).value_or(Choice{.shape = shape});
+}
+
+StepShape StepGraphs::whole_shape(Layout layout, int size) const {
+  StepShape shape = graph_shape(capacity_, layout, size);
+  if (deals_ && layout == Layout::kTp) {
+    shape.samples = dealt_samples(size, capacity_.ranks);
+  }
+  return shape;
 }
 
 std::optional<StepGraphs::Choice> StepGraphs::choose_spans(const StepShape& shape) const {

@@ -15,6 +15,9 @@ namespace moebius {
 // Whether launching a small step kernel by kernel would take longer than running it padded. The same in all processes.
 bool spans_pay(const Backend& backend, const Deployment& deployment);
 
+// Whether steps go by layout/dealing.h.
+inline bool deals_samples(const Backend& backend) { return backend.topology().nodes() > 1; }
+
 class StepGraphs {
  public:
   struct Choice {
@@ -24,7 +27,7 @@ class StepGraphs {
   };
 
   // On the rank's thread, while no rank has work queued. `forward` must outlive this.
-  StepGraphs(const RankContext& context, const Forward& forward, bool with_spans);
+  StepGraphs(const RankContext& context, const Forward& forward, bool with_spans, bool deals);
 
   // The choice depends on the step's shape alone, so all ranks make the same one.
   [[nodiscard]] Choice choose(const StepShape& shape) const;
@@ -40,9 +43,11 @@ class StepGraphs {
     std::vector<Graphs> spans;  // for each batch
   };
 
+  [[nodiscard]] StepShape whole_shape(Layout layout, int size) const;
   [[nodiscard]] std::optional<Choice> choose_spans(const StepShape& shape) const;
 
   const Capacity& capacity_;
+  bool deals_;
   std::vector<OfLayout> layouts_;
 };
 

@@ -11,7 +11,8 @@ Stepper::Stepper(const RankContext& context, Backend& backend, int slots)
     : context_(context),
       forward_(context),
       packer_(context.deployment.capacity, context.rank),
-      with_spans_(spans_pay(backend, context.deployment)) {
+      with_spans_(spans_pay(backend, context.deployment)),
+      deals_(deals_samples(backend)) {
   const Capacity& capacity = context.deployment.capacity;
   const std::size_t most_rows = std::max(capacity.tp_step_tokens, capacity.ep_step_tokens);
   for (int i = 0; i < slots; ++i) {
@@ -29,7 +30,7 @@ void Stepper::prepare(bool graphs) {
     slot.done = context_.device.make_event();
   }
   if (graphs) {
-    graphs_.emplace(context_, forward_, with_spans_);
+    graphs_.emplace(context_, forward_, with_spans_, deals_);
   }
 }
 

@@ -58,6 +58,7 @@ class Stepper {
   StepPacker packer_;
   std::vector<Slot> slots_;
   bool with_spans_;
+  bool deals_;
   std::optional<StepGraphs> graphs_;
 };
 

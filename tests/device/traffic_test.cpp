@@ -197,7 +197,7 @@ TEST_P(ExchangeBytes, ATableOfSampledTokensCrossesOnceToEachNode) {
             other_nodes * topology.ranks * kRows * sizeof(TableWrite));
 }
 
-TEST_P(ExchangeBytes, LogitsCrossOnlyToTheirOwnersNodeOrInAGraphOnceToEach) {
+TEST_P(ExchangeBytes, LogitsCrossOnlyToNodesThatMayOwnThem) {
   constexpr int kScored = 6;
   std::vector<Owner> owners;
   RowCounts owned{};
@@ -215,7 +215,6 @@ TEST_P(ExchangeBytes, LogitsCrossOnlyToTheirOwnersNodeOrInAGraphOnceToEach) {
   };
   const std::size_t shard_bytes = sizeof(float) * kScored * kColumns;
   EXPECT_EQ(scatter(owned), other_nodes * topology.node_ranks * shard_bytes);
-  // In TP's graphs, any rank may own every row.
   EXPECT_EQ(scatter(each(kScored)), other_nodes * topology.ranks * shard_bytes);
 }
 

@@ -12,6 +12,7 @@
 #include "layout/placement.h"
 #include "rig.h"
 #include "support/backends.h"
+#include "support/counted_links.h"
 
 namespace moebius {
 namespace {
@@ -82,6 +83,21 @@ TEST_P(RuntimeStep, GraphsAndEagerStepsAgreeInEveryLayout) {
       EXPECT_LT(mean_difference(replayed, eager), kTolerance);
       EXPECT_LT(error_of(eager), kTolerance);
     }
+  }
+}
+
+// tests/device/traffic_test.cpp shows that a step outside a graph sends the least.
+TEST(RuntimeStepTraffic, AFullGraphInTpSendsNoMoreAcrossNodes) {
+  for (const Topology& topology : {Topology{8, 2, 2}, Topology{8, 4, 1}, Topology{4, 1, 1}}) {
+    const auto bytes_of_a_step = [&](bool graphs) {
+      LinkCounts counts{.as_if_captured = graphs};
+      Rig rig(make_counted_backend(topology, counts), {.graphs = graphs});
+      counts.take_across_nodes();
+      rig.generate(1);
+      EXPECT_EQ(rig.probes().graph_launches, graphs ? topology.ranks : 0);
+      return counts.take_across_nodes();
+    };
+    EXPECT_EQ(bytes_of_a_step(true), bytes_of_a_step(false)) << topology.nodes() << " nodes";
   }
 }
 
