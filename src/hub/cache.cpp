@@ -252,17 +252,16 @@ void HubSnapshot::link_whole(const std::string& name, const fs::path& target) co
   fs::rename(scratch, folder_ / name);
 }
 
-// What looks spoiled may be a user's own edit. Weights are too large to keep twice.
+// What looks spoiled may be a user's own edit. A download never writes into the old file, so a link keeps it.
 void HubSnapshot::keep_aside(const std::string& name) const {
   const fs::path path = folder_ / name;
   spdlog::warn("{} is not the file that the hub lists; downloading it again", path.string());
-  std::error_code gone;  // another process may be mending it too
-  if (!is_bulky(name, fs::file_size(path, gone))) {
-    const fs::path copy = repository_ / "replaced" / commit_ / name;
-    fs::create_directories(copy.parent_path());
-    if (fs::copy_file(path, copy, fs::copy_options::overwrite_existing, gone)) {
-      spdlog::warn("what it held is now in {}", copy.string());
-    }
+  const fs::path copy = repository_ / "replaced" / commit_ / name;
+  fs::create_directories(copy.parent_path());
+  std::error_code error;  // another process may be mending it too
+  fs::create_hard_link(fs::canonical(path, error), copy, error);
+  if (!error || fs::copy_file(path, copy, fs::copy_options::overwrite_existing, error)) {
+    spdlog::warn("what it held is now in {}; delete that unless it is your own work", copy.string());
   }
 }
 

@@ -56,7 +56,7 @@ class HubSnapshot {
   // Small files are hashed every time. Weights are only measured, unless they were written to since they were linked.
   [[nodiscard]] State inspect(const std::string& name) const;
 
-  // Tells the user of a spoiled file, and saves a copy if it is small.
+  // Tells the user of a spoiled file, and saves what it holds.
   void keep_aside(const std::string& name) const;
 
   // Makes room for a listed file that is missing or spoiled. Returns nothing if another commit had it already.

@@ -1,7 +1,6 @@
 """Runs the server as several processes, under MPICH's launcher or Open MPI's."""
 
 import contextlib
-import ctypes
 import os
 import shutil
 import signal
@@ -80,11 +79,3 @@ class Processes(Server):
                 with contextlib.suppress(ProcessLookupError):
                     if not has_ended(pid):
                         os.kill(pid, signal.SIGKILL)
-
-
-def nccl_version() -> int:
-    """NCCL's code for it, or 0 without the library."""
-    version = ctypes.c_int()
-    with contextlib.suppress(OSError):
-        ctypes.CDLL(os.environ.get("MOEBIUS_NCCL_LIBRARY", "libnccl.so.2")).ncclGetVersion(ctypes.byref(version))
-    return version.value

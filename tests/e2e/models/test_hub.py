@@ -290,12 +290,15 @@ def test_a_cache_that_the_hub_shows_to_be_incomplete_is_no_fallback(hub, user):
     assert "cannot download generation_config.json" in user.fail()
 
 
-def test_an_edit_in_the_cache_is_kept_aside(hub, user):
+@pytest.mark.parametrize("name", [TEMPLATE, SHARD])
+def test_an_edit_in_the_cache_is_kept_aside(hub, user, files, name):
     user.python()
-    user.path(TEMPLATE).write_text("mine")
-    copy = user.repository / "replaced" / hub.refs["main"] / TEMPLATE
-    assert str(copy) in user.chat()
-    assert copy.read_text() == "mine"
+    copy = user.repository / "replaced" / hub.refs["main"] / name
+    for letter in [b"1", b"2"]:
+        edit = letter * len(files[name])
+        user.path(name).write_bytes(edit)
+        assert str(copy) in user.chat()
+        assert copy.read_bytes() == edit and user.path(name).read_bytes() == files[name]
 
 
 def test_weights_are_hashed_once_after_a_write_and_not_for_a_new_commit(hub, user, files):

@@ -1,13 +1,14 @@
 """A rank that fails or stands still takes the server down in order, and `moebius check` passes a sound machine."""
 
 import contextlib
+import ctypes
 import json
 import math
+import os
 import signal
 import subprocess
 
 import pytest
-from launching import nccl_version
 from serving import DEADLINE_SECONDS, FAULTY, Server, events, run, strict_json
 from small_models import write_config
 
@@ -85,6 +86,14 @@ def test_check_passes(device, ranks):
     for exchange, line in zip(["all-reduce", "dispatch and combine"], findings[-2:], strict=True):
         micros = [float(part.split()[-2]) for part in line.split(", ")[-3:]]
         assert exchange in line and min(micros) > 0
+
+
+def nccl_version():
+    """NCCL's code for it, or 0 without the library."""
+    version = ctypes.c_int()
+    with contextlib.suppress(OSError):
+        ctypes.CDLL(os.environ.get("MOEBIUS_NCCL_LIBRARY", "libnccl.so.2")).ncclGetVersion(ctypes.byref(version))
+    return version.value
 
 
 @pytest.mark.gpu
