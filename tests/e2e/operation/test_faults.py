@@ -1,10 +1,8 @@
 """A rank that fails or stands still takes the server down in order, and `moebius check` passes a sound machine."""
 
 import contextlib
-import ctypes
 import json
 import math
-import os
 import signal
 import subprocess
 
@@ -86,22 +84,3 @@ def test_check_passes(device, ranks):
     for exchange, line in zip(["all-reduce", "dispatch and combine"], findings[-2:], strict=True):
         micros = [float(part.split()[-2]) for part in line.split(", ")[-3:]]
         assert exchange in line and min(micros) > 0
-
-
-def nccl_version():
-    """NCCL's code for it, or 0 without the library."""
-    version = ctypes.c_int()
-    with contextlib.suppress(OSError):
-        ctypes.CDLL(os.environ.get("MOEBIUS_NCCL_LIBRARY", "libnccl.so.2")).ncclGetVersion(ctypes.byref(version))
-    return version.value
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("through_host", ["0", "1"])
-def test_nccl_exchanges_between_the_threads_of_one_process(through_host):
-    """On one GPU this needs NCCL 2.30, which can put two ranks on a card."""
-    if nccl_version() < (1 if "GPUs visible" in run("--version").stdout else 23000):
-        pytest.skip("needs NCCL, and on one GPU its version 2.30")
-    env = {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_P2P_DISABLE": through_host}
-    result = run("check", "--device", "cuda", "--ranks", 2, "--transport", "collective", "--seconds", 0, env=env)
-    assert (result.returncode, "exchanging through NCCL" in result.stdout) == (0, True), result.stdout

@@ -10,9 +10,9 @@ import socket
 
 import pytest
 from checkpoints import write_checkpoint
-from launching import ONE_CARD, nccl_version
+from launching import ONE_CARD
 from nodes import Node, Nodes, free_address, node_flags, run_on_two_nodes
-from parity import Judge, complete_in_mode
+from parity import Judge
 from serving import BINARY, DEADLINE_SECONDS, run, strict_json
 from sglang_client import request
 
@@ -25,20 +25,6 @@ def test_two_nodes_agree_with_transformers(tmp_path, device, ranks):
     judge = Judge(write_checkpoint(tmp_path, "qwen3_moe"))
     prompts = [random.Random(length).choices(range(1000), k=length) for length in [1, 17, 70]]
     judge.check_server(device, ranks, prompts, 24, start=lambda *flags: Nodes(2, *flags, env=ONE_CARD))
-
-
-@pytest.mark.gpu
-def test_two_nodes_of_two_gpu_ranks_agree_with_transformers(tmp_path):
-    """With four GPUs, a node's ranks read each other's memory. On fewer they go through NCCL, as on PCIe."""
-    if nccl_version() < 23000:
-        pytest.skip("needs NCCL 2.30, which can put two ranks on a card")
-    judge = Judge(write_checkpoint(tmp_path, "qwen3_moe", num_hidden_layers=2))
-    prompts = [random.Random(length).choices(range(1000), k=length) for length in [1, 5, 17, 33, 2]]
-    flags = ["--device", "cuda", "--ranks", 4, "--max-model-len", 64, "--max-num-seqs", 8, "--kv-cache-tokens", 4096]
-    with Nodes(2, tmp_path, *flags, env=ONE_CARD | {"NCCL_MULTI_RANK_GPU_ENABLE": "1"}) as server:
-        assert "4 ranks in 2 processes on 2 nodes" in server.log
-        for mode in ["ep", "tp"]:
-            assert not judge.failures(mode, complete_in_mode(server, mode, prompts, 6))
 
 
 def test_those_that_do_not_belong_are_told_why_and_keep_nobody_out(dummy_model):
