@@ -10,10 +10,10 @@
 #include <span>
 #include <vector>
 
-#include "backend/cuda/nccl_library.h"
 #include "backend/cuda/partition.h"
 #include "base/numbers.h"
 #include "network/links.h"
+#include "network/nccl_library.h"
 #include "network/network.h"
 
 namespace moebius::cuda {

@@ -10,11 +10,11 @@
 #include <string_view>
 
 #include "backend/cuda/api.h"
-#include "backend/cuda/nccl_library.h"
 #include "backend/cuda/pair_probe.h"
 #include "backend/cuda/transport_choice.h"
 #include "base/error.h"
 #include "network/agreement.h"
+#include "network/nccl_library.h"
 
 namespace moebius::cuda {
 namespace {

@@ -53,6 +53,8 @@ int ncclGetVersion(int* version) {
 
 int ncclGetUniqueId(void* /*id*/) { return 0; }
 int ncclCommGetAsyncError(const int* /*rank*/, int* /*status*/) { return 0; }
+int ncclBroadcast() { return 1; }
+int ncclAllReduce() { return 1; }
 const char* ncclGetErrorString(int /*status*/) { return ""; }
 const char* ncclGetLastError(const int* /*rank*/) { return ""; }
 

@@ -1,11 +1,11 @@
-#include "backend/cuda/nccl_library.h"
+#include "network/nccl_library.h"
 
 #include <cstdlib>
 #include <format>
 
 #include "base/error.h"
 
-namespace moebius::cuda {
+namespace moebius {
 namespace {
 
 int version_code() {
@@ -56,4 +56,4 @@ std::optional<std::string> nccl_warning() {
                      nccl_version(), name_version(kFirstSoundVersion));
 }
 
-}  // namespace moebius::cuda
+}  // namespace moebius

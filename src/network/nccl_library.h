@@ -2,8 +2,6 @@
 // declared here because that header comes only with the library, a download of 330 MB that most deployments never load.
 #pragma once
 
-#include <cuda_runtime_api.h>
-
 #include <array>
 #include <cstddef>
 #include <functional>
@@ -12,7 +10,7 @@
 
 #include "network/shared_library.h"
 
-namespace moebius::cuda {
+namespace moebius {
 
 struct NcclComm;
 
@@ -20,8 +18,11 @@ struct NcclId {
   std::array<char, 128> bytes;
 };
 
-using NcclStatus = int;               // 0 is success
-inline constexpr int kNcclBytes = 0;  // ncclInt8
+using NcclStream = void*;              // a cudaStream_t
+using NcclStatus = int;                // 0 is success
+inline constexpr int kNcclBytes = 0;   // ncclInt8
+inline constexpr int kNcclFloats = 7;  // ncclFloat32
+inline constexpr int kNcclSum = 0;
 
 class NcclLibrary {
   SharedLibrary library_{
@@ -47,10 +48,16 @@ class NcclLibrary {
   Entry<const char*(NcclComm*)> get_last_error{library_, "ncclGetLastError"};
   Entry<NcclStatus()> group_start{library_, "ncclGroupStart"};
   Entry<NcclStatus()> group_end{library_, "ncclGroupEnd"};
-  Entry<NcclStatus(const void*, std::size_t count, int type, int peer, NcclComm*, cudaStream_t)> send{library_,
-                                                                                                      "ncclSend"};
-  Entry<NcclStatus(void*, std::size_t count, int type, int peer, NcclComm*, cudaStream_t)> receive{library_,
-                                                                                                   "ncclRecv"};
+  Entry<NcclStatus(const void*, std::size_t count, int type, int peer, NcclComm*, NcclStream)> send{library_,
+                                                                                                    "ncclSend"};
+  Entry<NcclStatus(void*, std::size_t count, int type, int peer, NcclComm*, NcclStream)> receive{library_, "ncclRecv"};
+  Entry<NcclStatus(const void*, void*, std::size_t count, int type, int root, NcclComm*, NcclStream)> broadcast{
+      library_, "ncclBroadcast"};
+  Entry<NcclStatus(const void*, void*, std::size_t count, int type, int how, NcclComm*, NcclStream)> all_reduce{
+      library_, "ncclAllReduce"};
+
+  // NVIDIA's does not. One that says so by this symbol lets the CPU back end receive a trainer's weights.
+  [[nodiscard]] bool carries_host_memory() const { return library_.has("ncclCarriesHostMemory"); }
 };
 
 // Loads the library the first time, or throws an Error.
@@ -68,4 +75,4 @@ std::string nccl_version();
 // If this version has a known fault that the exchanges could meet.
 std::optional<std::string> nccl_warning();
 
-}  // namespace moebius::cuda
+}  // namespace moebius
