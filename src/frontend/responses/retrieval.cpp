@@ -3,25 +3,15 @@
 #include <algorithm>
 #include <charconv>
 #include <optional>
-#include <ranges>
 
 #include "frontend/json/api_error.h"
+#include "frontend/json/query.h"
 
 namespace moebius {
 namespace {
 
 constexpr int kUsualPageItems = 20;
 constexpr int kMaxPageItems = 100;
-
-std::optional<std::string_view> query_value(std::string_view query, std::string_view name) {
-  for (const auto part : std::views::split(query, '&')) {
-    const std::string_view pair(part.begin(), part.end());
-    if (pair.starts_with(name) && pair.substr(name.size()).starts_with('=')) {
-      return pair.substr(name.size() + 1);
-    }
-  }
-  return std::nullopt;
-}
 
 int read_page_items(std::string_view query) {
   int items = kUsualPageItems;

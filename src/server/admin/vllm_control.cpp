@@ -1,0 +1,111 @@
+#include "server/admin/vllm_control.h"
+
+#include <functional>
+#include <string>
+#include <utility>
+
+#include "frontend/json/query.h"
+#include "server/admin/trainer_replies.h"
+
+namespace moebius {
+namespace {
+
+void with_query(const Call& call, const std::function<void(std::string_view)>& work) {
+  with_fields(call, [&](const RequestFields& /*fields*/) { work(call.head.query); });
+}
+
+// Goes on to `next` unless the engine has refused.
+DoneCallback and_then(DoneCallback done, std::function<void(DoneCallback)> next) {
+  return [done = std::move(done), next = std::move(next)](const std::optional<std::string>& refusal) {
+    refusal ? done(refusal) : next(done);
+  };
+}
+
+// Requests that are kept give up their KV if the cache is cleared.
+void pause_as_asked(const Call& call, bool clears_cache, DoneCallback done) {
+  const std::string_view word = query_value(call.head.query, "mode").value_or("abort");
+  if (word != "abort" && word != "wait" && word != "keep") {
+    throw ApiError::in_field("mode", "must be abort, wait or keep");
+  }
+  if (word == "abort") {
+    call.service.registry.abort_unsubmitted();
+  }
+  const PauseMode kept = clears_cache ? PauseMode::kRetract : PauseMode::kInPlace;
+  const PauseMode mode = word == "abort" ? PauseMode::kAbort : (word == "wait" ? PauseMode::kDrain : kept);
+  Engine& engine = *call.service.engine;
+  engine.pause(mode, clears_cache ? and_then(done, std::bind_front(&Engine::flush_prefix_cache, &engine)) : done);
+}
+
+}  // namespace
+
+void pause_scheduling(const Call& call) {
+  with_query(call, [&](std::string_view query) {
+    pause_as_asked(call, query_flag(query, "clear_cache", true), answering(call, "generation is paused"));
+  });
+}
+
+void go_to_sleep(const Call& call) {
+  with_query(call, [&](std::string_view query) {
+    const std::string_view level = query_value(query, "level").value_or("1");
+    if (level != "0" && level != "1" && level != "2") {
+      throw ApiError::in_field("level", "must be 0, 1 or 2");
+    }
+    const bool releases = level != "0";
+    const auto release = std::bind_front(&Engine::release_memory, call.service.engine.get(),
+                                         MemoryParts{.weights = releases, .kv_cache = releases}, level == "1");
+    const DoneCallback done = answering(call, "the engine is asleep");
+    pause_as_asked(call, releases, releases ? and_then(done, release) : done);
+  });
+}
+
+void wake_up(const Call& call) {
+  with_query(call, [&](std::string_view query) {
+    const std::vector<std::string_view> tags = query_values(query, "tags");
+    MemoryParts parts{.weights = tags.empty(), .kv_cache = tags.empty()};
+    for (const std::string_view tag : tags) {
+      if (tag != "weights" && tag != "kv_cache" && tag != "scheduling") {
+        throw ApiError::in_field("tags", "may be weights, kv_cache and scheduling");
+      }
+      parts = {.weights = parts.weights || tag == "weights", .kv_cache = parts.kv_cache || tag == "kv_cache"};
+    }
+    Engine& engine = *call.service.engine;
+    engine.restore_memory(parts, and_then(answering(call, "the memory is taken back"), [&engine](DoneCallback done) {
+                            const MemoryParts away = engine.status().released;
+                            away.weights || away.kv_cache ? done(std::nullopt) : engine.resume(std::move(done));
+                          }));
+  });
+}
+
+// Retracting is a kind of pause, so one that was not asked for is ended again.
+void reset_prefix_cache(const Call& call) {
+  with_query(call, [&](std::string_view query) {
+    Engine& engine = *call.service.engine;
+    const DoneCallback done = answering(call, "the prefix cache is flushed");
+    const auto flush = std::bind_front(&Engine::flush_prefix_cache, &engine);
+    if (!query_flag(query, "reset_running_requests", false)) {
+      flush(done);
+      return;
+    }
+    const bool was_paused = engine.status().paused;
+    engine.pause(PauseMode::kRetract,
+                 and_then(was_paused ? done : and_then(done, std::bind_front(&Engine::resume, &engine)), flush));
+  });
+}
+
+void reset_nothing(const Call& call) { answering(call, "there is no such cache")(std::nullopt); }
+
+void start_weight_update(const Call& call) {
+  call.service.engine->update_from_trainer({.begins = true}, answering(call, "the update has begun"));
+}
+
+void finish_weight_update(const Call& call) {
+  with_fields(call, [&](const RequestFields& fields) {
+    if (fields.find("baseline") != nullptr) {
+      fields.reject("baseline", "is not supported: the server computes no checksums");
+    }
+    call.service.engine->update_from_trainer({.commits = true, .options = read_update_options(fields)},
+                                             answering(call, "the weights are updated"));
+  });
+}
+
+}  // namespace moebius
