@@ -95,10 +95,16 @@ void add_operation_flags(CLI::App& command, ServeOptions& options) {
       "--disable-log-stats", [&options] { options.server.log_interval_seconds = 0.0; }, "Log no throughput lines");
 }
 
-void add_sleep_flags(CLI::App& command, SleepOptions& options) {
+void add_trainer_flags(CLI::App& command, TrainerOptions& options) {
   command.option_defaults()->group("Training");
   command.add_flag("--enable-memory-saver", options.announced, "Say so in /server_info; memory can always be released");
   command.add_flag("--enable-weights-cpu-backup", options.keeps_weights, "Keep released weights on the host");
+  command
+      .add_option_function<std::string>(
+          "--vllm-packing", [&options](const std::string& rule) { options.splits_tensors = rule == "split"; },
+          "How a trainer's vLLM packs tensors for NCCL: split from 0.35 on, and whole before")
+      ->check(CLI::IsMember({"split", "whole"}))
+      ->default_str("split");
 }
 
 void add_serve_flags(CLI::App& command, ServeOptions& options) {
@@ -107,7 +113,7 @@ void add_serve_flags(CLI::App& command, ServeOptions& options) {
   add_launch_flags(command, {kModel}, options.launch);
   add_http_flags(command, options);
   add_launch_flags(command, {kChats, kHardware, kCapacity, kLayout, kSwitching, kTraining, kOperation}, options.launch);
-  add_sleep_flags(command, options.server.sleep);
+  add_trainer_flags(command, options.server.training);
   add_operation_flags(command, options);
   add_node_flags(command, options.nodes);
   command.get_option("MODEL")->each([&](const std::string&) { options.nodes.flags = flags_to_agree_on(command); });

@@ -14,6 +14,7 @@
 #include "base/topology.h"
 #include "device/device.h"
 #include "device/dimensions.h"
+#include "device/inlet.h"
 #include "device/survey.h"
 
 namespace moebius {
@@ -96,6 +97,10 @@ class Backend : public MemoryLimits {
   [[nodiscard]] virtual std::vector<std::string> warnings() const { return {}; }
   [[nodiscard]] virtual bool has_graphs() const = 0;
   [[nodiscard]] virtual bool has_card_for_each_rank() const { return false; }
+  // Those of this process, whose i-th rank is on card i % cards(). On the CPU each rank counts as one.
+  [[nodiscard]] virtual int cards() const { return local_ranks().count; }
+  // One for each of them. Only while no rank has work queued.
+  virtual std::vector<std::unique_ptr<Inlet>> open_inlets() { throw Error("this back end takes no broadcasts"); }
 
   // The ranks whose devices are in this process, and the way to the other processes, if there are any.
   [[nodiscard]] virtual Range local_ranks() const { return {0, ranks()}; }

@@ -43,6 +43,10 @@ const ModelSpec& Engine::model() const { return loop_->model(); }
 
 const Capacity& Engine::capacity() const { return loop_->capacity(); }
 
+int Engine::cards() const { return loop_->cards(); }
+
+double Engine::update_timeout_seconds() const { return loop_->options().update_timeout_seconds; }
+
 EngineStatus Engine::status() const { return loop_->mailbox().status(); }
 
 void Engine::validate(const Request& request) const { validate_request(request, model(), capacity()); }
@@ -125,6 +129,10 @@ void Engine::update_weights(std::shared_ptr<const Checkpoint> weights, UpdateOpt
 
 void Engine::update_from_trainer(TrainerCall call, DoneCallback done) {
   loop_->mailbox().post(ControlCommand{std::move(call), std::move(done)});
+}
+
+void Engine::order_trainer_group(std::shared_ptr<const GroupOrder> order, DoneCallback done) {
+  loop_->mailbox().post(ControlCommand{TrainerGroupCommand{std::move(order)}, std::move(done)});
 }
 
 void Engine::read_embedding(UpdateId id, std::uint64_t offset, std::span<std::byte> target, DoneCallback done) {

@@ -46,6 +46,7 @@ enum class PauseMode : std::uint8_t {
   kAbort,    // they end with Finish::kCancelled
   kRetract,  // they give up their KV, and are prefilled again afterwards
   kInPlace,  // they keep their KV
+  kDrain,    // they finish first, unless it is paused already, and new ones wait
 };
 
 using UpdateId = std::uint64_t;
@@ -138,6 +139,9 @@ class Engine {
 
   [[nodiscard]] const ModelSpec& model() const;
   [[nodiscard]] const Capacity& capacity() const;
+  // How many members of a trainer's group the ranks make: one for each GPU.
+  [[nodiscard]] int cards() const;
+  [[nodiscard]] double update_timeout_seconds() const;
   // Already reflects whatever a callback is being told.
   [[nodiscard]] EngineStatus status() const;
 
@@ -192,6 +196,8 @@ class Engine {
   // A bucket begins an update if none is open, and the end of the pause then commits it, or, outside a pause, the end
   // of the call. Any other beginning abandons it. Every bucket is delivered, even after a refusal.
   void update_from_trainer(TrainerCall call, DoneCallback done);
+  // See runtime/trainer_groups.h. Nothing is generated meanwhile.
+  void order_trainer_group(std::shared_ptr<const GroupOrder> order, DoneCallback done);
   // Bytes of the embedding, in BF16, for an open update to compare a tied head with. All ranks must be in this process.
   void read_embedding(UpdateId id, std::uint64_t offset, std::span<std::byte> target, DoneCallback done);
 

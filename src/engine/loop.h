@@ -40,9 +40,11 @@ class Engine::Loop {
   // stuck, and then the loop must never be destroyed.
   [[nodiscard]] bool stop();
 
-  // Only these four are for other threads.
+  // Only these are for other threads.
   [[nodiscard]] const ModelSpec& model() const { return model_; }
   [[nodiscard]] const Capacity& capacity() const { return ranks_.capacity(); }
+  [[nodiscard]] const EngineOptions& options() const { return options_; }
+  [[nodiscard]] int cards() const { return ranks_.cards(); }
   [[nodiscard]] Mailbox& mailbox() { return mailbox_; }
   void fail_from_outside(std::string cause);
 
@@ -165,6 +167,7 @@ class Engine::Loop {
 
   // In trainer_updates.cpp.
   Outcome carry_out(const TrainerCall& call);
+  Outcome carry_out(const TrainerGroupCommand& action);
   Outcome write_bucket(const std::shared_ptr<const DeviceBucket>& bucket);
   void drop_bucket(const std::shared_ptr<const DeviceBucket>& bucket);
   Outcome commit_trainers_update();

@@ -68,9 +68,14 @@ struct AbandonUpdateCommand {
   UpdateId id = 0;
 };
 
+struct TrainerGroupCommand {
+  std::shared_ptr<const GroupOrder> order;
+};
+
 struct ControlCommand {
   std::variant<PauseCommand, ResumeCommand, CancelAllCommand, FlushCommand, ReleaseCommand, RestoreCommand,
-               BeginUpdateCommand, WriteWeightsCommand, ReadEmbeddingCommand, AbandonUpdateCommand, TrainerCall>
+               BeginUpdateCommand, WriteWeightsCommand, ReadEmbeddingCommand, AbandonUpdateCommand, TrainerCall,
+               TrainerGroupCommand>
       action;
   DoneCallback done;
 };

@@ -42,6 +42,16 @@ Engine::Loop::Outcome Engine::Loop::carry_out(const TrainerCall& call) {
   return call.commits || (open_update_->is_implicit && !status_.paused) ? commit_trainers_update() : std::nullopt;
 }
 
+Engine::Loop::Outcome Engine::Loop::carry_out(const TrainerGroupCommand& action) {
+  const double seconds = options_.update_timeout_seconds;
+  try {
+    watch_transfer([this, action, seconds] { ranks_.order_trainer_group(*action.order, seconds); }, seconds);
+  } catch (const Error& error) {
+    return error.what();
+  }
+  return std::nullopt;
+}
+
 Engine::Loop::Outcome Engine::Loop::write_bucket(const std::shared_ptr<const DeviceBucket>& bucket) {
   const BucketTerms terms{.seconds = options_.update_timeout_seconds,
                           .is_first = !std::exchange(open_update_->has_device_buckets, true)};

@@ -36,6 +36,11 @@ void Engine::Loop::control(ControlCommand& command) {
     updates_.push_back(std::move(command));
     return;
   }
+  if (const auto* pause = std::get_if<PauseCommand>(&command.action);
+      pause != nullptr && pause->mode == PauseMode::kDrain) {
+    updates_.push_back(std::move(command));  // it waits as they do
+    return;
+  }
   settle();
   answer(command);
 }

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -16,6 +17,7 @@ namespace moebius {
 enum class BucketSource : std::uint8_t {
   kAddresses,  // in this process: the order is a list of std::uintptr_t, one for each tensor
   kShared,     // by another process on the same cards: see runtime/shared_tensors.h
+  kBroadcast,  // over NCCL: see runtime/trainer_groups.h
 };
 
 // It only describes, so the leader can send it to the other processes.
@@ -29,6 +31,8 @@ struct DeviceBucket {
   std::vector<TensorSource::Entry> tensors;
   BucketSource source = BucketSource::kAddresses;
   Message order;  // what the source needs, in each process, to make its Delivery
+  // Stays with the leader, which calls it while it waits for the sender, and gives up if it throws an Error.
+  std::function<void()> poll;
 };
 
 // Of one of torch's types. Throws an Error for an unknown one.

@@ -7,6 +7,7 @@
 #include "network/agreement.h"
 #include "runtime/bucket_reader.h"
 #include "runtime/rank_state.h"
+#include "runtime/trainer_groups.h"
 
 namespace moebius {
 namespace {
@@ -51,6 +52,8 @@ std::unique_ptr<Delivery> RankGroup::State::open_delivery(const DeviceBucket& bu
   switch (bucket.source) {
     case BucketSource::kShared:
       throw Error("CUDA IPC is not supported");
+    case BucketSource::kBroadcast:
+      return trainer_groups().receive(bucket);
     case BucketSource::kAddresses:
       break;
   }
@@ -110,6 +113,18 @@ void RankGroup::load(const DeviceBucket& bucket, const BucketTerms& terms, std::
   }
   state.load([&]() -> const Checkpoint& { return *(found = state.buckets->read(bucket, std::move(addresses))); }, {},
              terms.is_first);
+}
+
+TrainerGroups& RankGroup::State::trainer_groups() {
+  if (!trainers) {
+    trainers = std::make_shared<TrainerGroups>(*backend);
+  }
+  return *trainers;
+}
+
+void RankGroup::order_trainer_group(const GroupOrder& order, double seconds) {
+  state_->announce(RankCall::kOrderTrainerGroup, order.kind, order.group, order.seat, seconds);
+  state_->trainer_groups().obey(order, seconds);
 }
 
 void RankGroup::follow_bucket(const BucketTerms& terms, Message bucket) {

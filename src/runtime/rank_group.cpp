@@ -95,6 +95,10 @@ const Capacity& RankGroup::capacity() const { return state_->deployment.capacity
 
 const Deployment& RankGroup::deployment() const { return state_->deployment; }
 
+int RankGroup::cards() const {
+  return state_->backend->cards() * (state_->network == nullptr ? 1 : state_->network->size());
+}
+
 double RankGroup::capture_seconds() const { return state_->capture_seconds; }
 
 void RankGroup::launch(std::shared_ptr<const StepPlan> plan) {

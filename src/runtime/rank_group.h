@@ -23,6 +23,7 @@
 namespace moebius {
 
 struct DeviceBucket;
+struct GroupOrder;
 
 struct RuntimeOptions {
   DeploymentOptions deployment;
@@ -59,6 +60,8 @@ class RankGroup {
 
   [[nodiscard]] const Capacity& capacity() const;
   [[nodiscard]] const Deployment& deployment() const;
+  // Of all processes. Each is one member of a trainer's group.
+  [[nodiscard]] int cards() const;
   // How long the graphs of all layouts took.
   [[nodiscard]] double capture_seconds() const;
 
@@ -87,6 +90,8 @@ class RankGroup {
   void load(const DeviceBucket& bucket, const BucketTerms& terms, std::shared_ptr<const Checkpoint>& found);
   // After an update's last bucket. Throws an Error if a tensor has come without another that it needs.
   void finish_buckets() const;
+  // Joins or leaves a trainer's NCCL group, within that time.
+  void order_trainer_group(const GroupOrder& order, double seconds);
   // Bytes of the embedding, as if it were one BF16 matrix. All ranks must be in this process.
   void read_embedding(std::uint64_t offset, std::span<std::byte> target);
   // Nothing may run until both parts are restored. They come back as zeros, but for weights kept on the host.

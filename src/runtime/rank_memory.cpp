@@ -12,6 +12,7 @@
 #include "runtime/loader.h"
 #include "runtime/rank_state.h"
 #include "runtime/startup.h"
+#include "runtime/trainer_groups.h"
 
 namespace moebius {
 namespace {
@@ -73,6 +74,7 @@ void RankGroup::State::load(const std::function<const Checkpoint&()>& open, cons
 
 void RankGroup::State::release_parts(bool of_weights) {
   all_or_none(network, [&] {
+    trainer_groups().free_buffers();
     for (const int part : parts_of(deployment.memory, of_weights)) {
       backend->release_part(part);
     }

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "runtime/rank_state.h"
+#include "runtime/trainer_groups.h"
 
 namespace moebius {
 namespace {
@@ -121,6 +122,12 @@ void RankGroup::follow() {
       case RankCall::kLoadBucket: {
         const auto terms = reader.read<BucketTerms>();
         attempt([&] { follow_bucket(terms, reader.read<Message>()); });
+        break;
+      }
+      case RankCall::kOrderTrainerGroup: {
+        GroupOrder order;
+        reader.read_into(order.kind, order.group, order.seat);
+        attempt([&] { order_trainer_group(order, reader.read<double>()); });
         break;
       }
       case RankCall::kReleaseWeights:

@@ -21,6 +21,7 @@ namespace moebius {
 class BucketReader;
 class Delivery;
 class DeviceLoader;
+class TrainerGroups;
 
 // Which call to repeat. Its arguments follow in the message.
 enum class RankCall : std::uint8_t {
@@ -32,6 +33,7 @@ enum class RankCall : std::uint8_t {
   kCollectBalancing,
   kLoad,
   kLoadBucket,
+  kOrderTrainerGroup,
   kReleaseWeights,
   kRestoreWeights,
   kReleaseKv,
@@ -75,6 +77,7 @@ struct RankGroup::State {
 
   // In rank_buckets.cpp.
   std::unique_ptr<Delivery> open_delivery(const DeviceBucket& bucket, double seconds);
+  TrainerGroups& trainer_groups();
   void attempt_on_ranks(const RankThreads::Job& job);
 
   // In rank_processes.cpp. Both leave the leader with the whole, of which each process has its own part.
@@ -106,6 +109,7 @@ struct RankGroup::State {
   std::vector<std::unique_ptr<std::byte[]>> kept_weights;     // [local rank]  NOLINT(*-avoid-c-arrays)
   std::shared_ptr<BucketReader> buckets;                      // from the first on
   std::vector<std::shared_ptr<DeviceLoader>> device_loaders;  // [local rank], likewise
+  std::shared_ptr<TrainerGroups> trainers;
 
   RankThreads threads;
 };

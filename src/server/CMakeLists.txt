@@ -1,9 +1,10 @@
 find_package(nlohmann_json REQUIRED)
 find_package(prometheus-cpp REQUIRED)
+find_package(simdutf REQUIRED)
 find_package(spdlog REQUIRED)
 
 moebius_layer(USES moebius::frontend moebius::http
-              PRIVATE nlohmann_json::nlohmann_json prometheus-cpp::core spdlog::spdlog)
+              PRIVATE nlohmann_json::nlohmann_json prometheus-cpp::core simdutf::simdutf spdlog::spdlog)
 target_compile_definitions(moebius_server PRIVATE MOEBIUS_VERSION="${PROJECT_VERSION}")
 
 # The page's files become one string: index.html, with each @name@ replaced by the file of that name.

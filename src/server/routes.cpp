@@ -10,6 +10,7 @@
 #include "frontend/generation/formatted_reply.h"
 #include "frontend/generation/prompt_reader.h"
 #include "frontend/json/api_error.h"
+#include "frontend/json/query.h"
 #include "frontend/openai/reply.h"
 #include "frontend/openai/request.h"
 #include "frontend/openai/tokenize.h"
@@ -17,9 +18,11 @@
 #include "frontend/responses/request.h"
 #include "frontend/responses/retrieval.h"
 #include "frontend/sglang/request.h"
+#include "server/admin/broadcast_updates.h"
 #include "server/admin/layout_control.h"
 #include "server/admin/trainer_control.h"
 #include "server/admin/trainer_info.h"
+#include "server/admin/vllm_control.h"
 #include "server/monitor/expert_table.h"
 #include "server/monitor/page.h"
 
@@ -43,6 +46,10 @@ void get_health(const Call& call) {
 template <auto word>
 void get_info(const Call& call) {
   reply(call, word(call.service));
+}
+
+void get_server_info(const Call& call) {
+  reply(call, server_info_json(call.service, query_value(call.input, "config_format") == "json"));
 }
 
 void get_loads(const Call& call) { reply(call, R"({"loads":)" + loads_json(call.service) + "}"); }
@@ -188,8 +195,8 @@ constexpr std::array kRoutes = {
     Route{"GET", "/experts", Need::kModel, get_experts, kControllers},  // exact counts betray other clients' text
 
     Route{"POST", "/generate", Need::kRoom, if_still_wanted<post_generation<read_generate_request>>, kClients},
-    Route{"GET", "/server_info", Need::kModel, get_info<server_info_json>, kClientsAndTrainers},
-    Route{"GET", "/get_server_info", Need::kModel, get_info<server_info_json>, kClientsAndTrainers},
+    Route{"GET", "/server_info", Need::kModel, get_server_info, kClientsAndTrainers},
+    Route{"GET", "/get_server_info", Need::kModel, get_server_info, kClientsAndTrainers},
     Route{"GET", "/model_info", Need::kModel, get_info<model_info_json>, kClientsAndTrainers},
     Route{"GET", "/get_model_info", Need::kModel, get_info<model_info_json>, kClientsAndTrainers},
     Route{"GET", "/get_weight_version", Need::kModel, get_info<weight_version_json>, kClientsAndTrainers},
@@ -206,15 +213,33 @@ constexpr std::array kRoutes = {
     Route{"POST", "/end_weight_update", Need::kModel, end_weight_update, kControllers},
     Route{"POST", "/release_memory_occupation", Need::kModel, release_memory_occupation, kControllers},
     Route{"POST", "/resume_memory_occupation", Need::kModel, resume_memory_occupation, kControllers},
-    Route{"POST", "/init_weights_update_group", Need::kNothing, refuse_other_updates, kControllers},
-    Route{"POST", "/destroy_weights_update_group", Need::kNothing, refuse_other_updates, kControllers},
-    Route{"POST", "/update_weights_from_distributed", Need::kNothing, refuse_other_updates, kControllers},
+    Route{"POST", "/init_weights_update_group", Need::kModel, init_weights_update_group, kControllers},
+    Route{"POST", "/destroy_weights_update_group", Need::kModel, destroy_weights_update_group, kControllers},
+    Route{"POST", "/update_weights_from_distributed", Need::kModel, update_weights_from_distributed, kControllers},
     Route{"POST", "/update_weights_from_tensor", Need::kNothing, refuse_other_updates, kControllers},
     Route{"POST", "/update_weights_from_ipc", Need::kNothing, refuse_other_updates, kControllers},
     Route{"POST", "/update_weight_version", Need::kNothing, refuse_other_updates, kControllers},
     Route{"POST", "/pull_weights", Need::kNothing, refuse_other_updates, kControllers},
     Route{"POST", "/load_lora_adapter", Need::kNothing, refuse_other_updates, kControllers},
     Route{"POST", "/unload_lora_adapter", Need::kNothing, refuse_other_updates, kControllers},
+
+    // vLLM's.
+    Route{"GET", "/get_world_size", Need::kModel, get_info<world_size_json>, kClientsAndTrainers},
+    Route{"GET", "/weight_info", Need::kModel, get_info<weight_version_json>, kClientsAndTrainers},
+    Route{"GET", "/is_paused", Need::kModel, get_info<is_paused_json>, kClientsAndTrainers},
+    Route{"GET", "/is_sleeping", Need::kModel, get_info<is_sleeping_json>, kClientsAndTrainers},
+    Route{"POST", "/pause", Need::kModel, pause_scheduling, kControllers},
+    Route{"POST", "/resume", Need::kModel, continue_generation, kControllers},
+    Route{"POST", "/sleep", Need::kModel, go_to_sleep, kControllers},
+    Route{"POST", "/wake_up", Need::kModel, wake_up, kControllers},
+    Route{"POST", "/reset_prefix_cache", Need::kModel, reset_prefix_cache, kControllers},
+    Route{"POST", "/reset_encoder_cache", Need::kModel, reset_nothing, kControllers},
+    Route{"POST", "/reset_mm_cache", Need::kModel, reset_nothing, kControllers},
+    Route{"POST", "/init_weight_transfer_engine", Need::kModel, init_weight_transfer_engine, kControllers},
+    Route{"POST", "/shutdown_weight_transfer_engine", Need::kModel, shutdown_weight_transfer_engine, kControllers},
+    Route{"POST", "/start_weight_update", Need::kModel, start_weight_update, kControllers},
+    Route{"POST", "/update_weights", Need::kModel, update_weights, kControllers},
+    Route{"POST", "/finish_weight_update", Need::kModel, finish_weight_update, kControllers},
 };
 
 }  // namespace

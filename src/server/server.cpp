@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "frontend/json/api_error.h"
+#include "server/admin/trainer_links.h"
 #include "server/routes.h"
 
 namespace moebius {
@@ -59,9 +60,10 @@ class Server::State {
  public:
   State(const std::string& host, int port, const ServerOptions& server_options)
       : options(server_options),
-        service(options.max_queued_requests, options.sleep, options.response_store, options.nodes),
+        service(options.max_queued_requests, options.training, options.response_store, options.nodes),
         http(host, port, options.http, options.tls),
         access_(options.access, host, http.is_on_loopback()) {
+    service.trainers = std::make_shared<TrainerLinks>();
     for (const std::string& warning : access_.warnings()) {
       spdlog::warn("{}", warning);
     }
@@ -202,6 +204,7 @@ void Server::stop() {
   begin_drain();
   state_->http.stop();
   state_->service.workers.stop();
+  state_->service.trainers->stop();
   state_->service.history.stop();
 }
 

@@ -11,7 +11,7 @@
 #include "http/limits.h"
 #include "http/tls.h"
 #include "server/access.h"
-#include "server/admin/sleep_options.h"
+#include "server/admin/trainer_options.h"
 
 namespace moebius {
 
@@ -22,7 +22,7 @@ struct ServerOptions {
   double log_interval_seconds = 10.0;  // between throughput lines; 0 for none
   HttpLimits http;
   TlsFiles tls;
-  SleepOptions sleep;
+  TrainerOptions training;
   ResponseStoreOptions response_store;
   int nodes = 1;  // that its ranks are on
 };

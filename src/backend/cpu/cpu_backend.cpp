@@ -10,6 +10,7 @@
 
 #include "backend/cpu/ceilings.h"
 #include "backend/cpu/cpu_exchange.h"
+#include "backend/cpu/cpu_inlet.h"
 #include "backend/cpu/cpu_intake.h"
 #include "backend/cpu/cpu_ops.h"
 #include "backend/cpu/cpu_packer.h"
@@ -176,6 +177,12 @@ class CpuBackend final : public Backend {
   HostMemory allocate_host(std::size_t bytes) override {
     return {static_cast<std::byte*>(::operator new(bytes, kHostAlignment)),
             [](std::byte* memory) { ::operator delete(memory, kHostAlignment); }};
+  }
+
+  std::vector<std::unique_ptr<Inlet>> open_inlets() override {
+    std::vector<std::unique_ptr<Inlet>> inlets(cards());
+    std::ranges::generate(inlets, make_cpu_inlet);
+    return inlets;
   }
 
   void abort() override { rank_barrier_.abort(); }

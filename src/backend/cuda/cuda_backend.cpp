@@ -13,6 +13,7 @@
 #include "backend/cuda/arenas.h"
 #include "backend/cuda/communicator.h"
 #include "backend/cuda/cuda_device.h"
+#include "backend/cuda/cuda_inlet.h"
 #include "backend/cuda/device_placement.h"
 #include "backend/cuda/diagnosis.h"
 #include "backend/cuda/exchange_rules.h"
@@ -90,6 +91,7 @@ class CudaBackend final : public Backend {
   [[nodiscard]] Range local_ranks() const override { return placement_.local_ranks; }
   [[nodiscard]] Network* network() const override { return options_.network; }
   [[nodiscard]] bool has_links() const override { return placement_.collective || stand_in_; }
+  [[nodiscard]] int cards() const override { return static_cast<int>(placement_.cards.size()); }
   [[nodiscard]] bool has_card_for_each_rank() const override { return cards() == local_ranks().count; }
   [[nodiscard]] bool has_graphs() const override { return !stand_in_; }
   [[nodiscard]] bool uses_host_memory() const override { return false; }
@@ -172,6 +174,12 @@ class CudaBackend final : public Backend {
     return {static_cast<std::byte*>(memory), [](std::byte* pinned) { cudaFreeHost(pinned); }};
   }
 
+  std::vector<std::unique_ptr<Inlet>> open_inlets() override {
+    std::vector<std::unique_ptr<Inlet>> inlets(cards());
+    std::ranges::transform(placement_.cards, inlets.begin(), make_cuda_inlet);
+    return inlets;
+  }
+
   void abort() override {
     if (alarm_ != nullptr) {
       std::atomic_ref(alarm_->aborted).store(1);
@@ -190,8 +198,6 @@ class CudaBackend final : public Backend {
   }
 
  private:
-  [[nodiscard]] int cards() const { return static_cast<int>(placement_.cards.size()); }
-
   [[nodiscard]] std::size_t room_on_cards() const {
     std::size_t smallest = std::numeric_limits<std::size_t>::max();
     for (int i = 0; i < cards(); ++i) {

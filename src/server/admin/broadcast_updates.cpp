@@ -166,8 +166,8 @@ void receive_broadcasts(const Call& call, const std::string& group, const std::f
 }
 
 void close_group(const Call& call, const std::string& group) {
-  post_job(call, [&links = *call.service.trainers, group, done = answering(call, "the group is closed, if it was open")](
-                     const LinkPoll& /*poll*/) {
+  post_job(call, [&links = *call.service.trainers, group,
+                  done = answering(call, "the group is closed, if it was open")](const LinkPoll& /*poll*/) {
     links.close(group);
     done(std::nullopt);
   });
@@ -230,7 +230,7 @@ void init_weight_transfer_engine(const Call& call) {
     } else {
       seat.id = decode_nccl_id(fields, "nccl_unique_id_b64");
     }
-    const Packing packing = read_packing(fields, call.service.sleep.splits_tensors).value_or(kEachTensorAlone);
+    const Packing packing = read_packing(fields, call.service.training.splits_tensors).value_or(kEachTensorAlone);
     post_job(call, [&links = *call.service.trainers, store, seat, packing, done](const LinkPoll& poll) {
       links.open(kVllmGroup, {.seat = seat, .id_keys = {"broadcast_from/0/0"}, .packing = packing}, store, poll);
       links.joined(kVllmGroup, poll);

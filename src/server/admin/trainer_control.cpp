@@ -113,7 +113,7 @@ void end_weight_update(const Call& call) {
 void release_memory_occupation(const Call& call) {
   with_fields(call, [&](const RequestFields& fields) {
     call.service.engine->release_memory(read_memory_tags(fields),
-                                        fields.flag("keep_weights", call.service.sleep.keeps_weights),
+                                        fields.flag("keep_weights", call.service.training.keeps_weights),
                                         answering(call, "the memory is released"));
   });
 }

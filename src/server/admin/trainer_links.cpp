@@ -95,7 +95,8 @@ void TrainerLinks::serve(const std::stop_token& stop) {
 TrainerLink& TrainerLinks::open(const std::string& name, TrainerLink link, const std::optional<Address>& store,
                                 const Poll& poll) {
   close(name);
-  std::erase_if(links_, [this](const auto& named) { return links_.size() >= kMostTrainerGroups && named.second.failure; });
+  std::erase_if(links_,
+                [this](const auto& named) { return links_.size() >= kMostTrainerGroups && named.second.failure; });
   if (links_.size() >= kMostTrainerGroups) {
     throw Error(std::format("the server is in {} groups already; destroy one", links_.size()));
   }
@@ -118,8 +119,8 @@ TrainerLink& TrainerLinks::joined(const std::string& name, const Poll& poll) {
   const Backoff backoff;
   for (join_if_due(link, poll); link.store; join_if_due(link, poll)) {
     if (backoff.waited() >= deadline()) {
-      link.failure = std::format("NCCL's id has not reached the trainer's store in {:g} s",
-                                 engine_->update_timeout_seconds());
+      link.failure =
+          std::format("NCCL's id has not reached the trainer's store in {:g} s", engine_->update_timeout_seconds());
       link.store.reset();
     }
     std::this_thread::sleep_for(backoff.nap());

@@ -25,10 +25,25 @@ CONTROL = [
     ("POST", "/release_memory_occupation", {"keep_weights": True}, 200),
     ("POST", "/resume_memory_occupation", {}, 200),
     ("POST", "/update_weights_from_tensor", {}, 501),
-    ("POST", "/init_weights_update_group", {}, 501),
+    ("POST", "/init_weights_update_group", {}, 400),
+    ("POST", "/update_weights_from_distributed", {}, 400),
+    ("POST", "/destroy_weights_update_group", {}, 200),
+    ("POST", "/init_weight_transfer_engine", {}, 200),
+    ("POST", "/start_weight_update", {}, 200),
+    ("POST", "/update_weights", {}, 409),
+    ("POST", "/finish_weight_update", {}, 200),
+    ("POST", "/shutdown_weight_transfer_engine", {}, 200),
+    ("POST", "/pause", {}, 200),
+    ("POST", "/resume", {}, 200),
+    ("POST", "/sleep", {}, 200),
+    ("POST", "/wake_up", {}, 200),
+    ("POST", "/reset_prefix_cache", {}, 200),
+    ("POST", "/reset_encoder_cache", {}, 200),
+    ("POST", "/reset_mm_cache", {}, 200),
     ("POST", "/load_lora_adapter", {}, 501),
 ]
 FOR_TRAINERS = ["/server_info", "/get_server_info", "/model_info", "/get_weight_version", "/v1/loads"]
+FOR_TRAINERS += ["/get_world_size", "/weight_info", "/is_paused", "/is_sleeping"]
 
 
 def bearer(key):

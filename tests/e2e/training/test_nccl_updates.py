@@ -34,7 +34,9 @@ def versions(tmp_path_factory):
     """The second differs from the first in every tensor."""
     model, made = make_model("qwen3_moe"), []
     for _ in range(2):
-        made.append(Version(tmp_path_factory.mktemp("trained"), {n: t.data.clone() for n, t in model.named_parameters()}))
+        made.append(
+            Version(tmp_path_factory.mktemp("trained"), {n: t.data.clone() for n, t in model.named_parameters()})
+        )
         model.save_pretrained(made[-1].folder)
         for weight in model.parameters():
             weight.data = weight.data.flip(0)

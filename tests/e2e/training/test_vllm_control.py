@@ -90,7 +90,9 @@ def test_requests_wait_out_a_sleep(server, folder, level):
     assert server.get("/is_sleeping") == {"is_sleeping": False}
 
 
-@pytest.mark.parametrize("path", ["/sleep?level=3", "/pause?mode=later", "/pause?clear_cache=maybe", "/wake_up?tags=all"])
+@pytest.mark.parametrize(
+    "path", ["/sleep?level=3", "/pause?mode=later", "/pause?clear_cache=maybe", "/wake_up?tags=all"]
+)
 def test_a_bad_parameter_is_named_and_changes_nothing(server, path):
     status, reply = server.request("POST", path)
     assert status == 400 and reply["error"]["param"] in path

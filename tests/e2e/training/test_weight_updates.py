@@ -325,7 +325,7 @@ def test_sglangs_flags_for_lending(trained, scripted):
 
 
 def test_other_ways_to_update_point_to_the_disk(scripted):
-    status, reply = scripted.request("POST", "/init_weights_update_group", {})
+    status, reply = scripted.request("POST", "/pull_weights", {})
     assert status == 501 and "/update_weights_from_disk" in reply["message"]
 
 

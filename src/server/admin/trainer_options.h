@@ -1,11 +1,12 @@
-// SGLang's flags for releasing memory to a trainer.
+// The flags that only a server's routes for trainers read.
 #pragma once
 
 namespace moebius {
 
-struct SleepOptions {
+struct TrainerOptions {
   bool announced = false;      // only reported: slime requires /server_info to repeat the flag that it expects
   bool keeps_weights = false;  // on the host, unless a release says otherwise
+  bool splits_tensors = true;  // how vLLM's trainers pack: see network/broadcast_plan.h
 };
 
 }  // namespace moebius
