@@ -53,7 +53,7 @@ ChunkStream pack_split(std::span<const std::uint64_t> tensor_bytes, std::uint64_
   return stream;
 }
 
-ChunkStream pack_chunks(std::span<const std::uint64_t> tensor_bytes, Packing packing) {
+ChunkStream pack_chunks(std::span<const std::uint64_t> tensor_bytes, ChunkRule packing) {
   std::uint64_t total = 0;
   for (const std::uint64_t bytes : tensor_bytes) {
     if (bytes > kMostBroadcastBytes - total) {
@@ -73,7 +73,7 @@ ChunkStream pack_chunks(std::span<const std::uint64_t> tensor_bytes, Packing pac
 
 }  // namespace
 
-BroadcastPlan plan_broadcasts(std::span<const std::uint64_t> tensor_bytes, Packing packing,
+BroadcastPlan plan_broadcasts(std::span<const std::uint64_t> tensor_bytes, ChunkRule packing,
                               std::uint64_t window_bytes) {
   const auto [tensors, chunks] = pack_chunks(tensor_bytes, packing);
   BroadcastPlan plan;

@@ -11,15 +11,15 @@
 namespace moebius {
 
 // A broadcast carries one chunk.
-struct Packing {
+struct ChunkRule {
   // Whole tensors follow each other without gaps, and a chunk ends after the one that takes it past this size.
   std::uint64_t chunk_bytes = 0;
   // Instead, tensors start at multiples of 16 bytes, and are cut where a chunk has reached that size.
   bool splits = false;
 };
 
-inline constexpr Packing kEachTensorAlone{};
-inline constexpr Packing kAllTensorsTogether{std::numeric_limits<std::uint64_t>::max()};
+inline constexpr ChunkRule kEachTensorAlone{};
+inline constexpr ChunkRule kAllTensorsTogether{std::numeric_limits<std::uint64_t>::max()};
 
 struct Extent {
   std::uint64_t offset = 0;
@@ -41,6 +41,7 @@ struct BroadcastPlan {
 
 // A reception is longer than `window_bytes` only if it must be, to finish one tensor. Throws an Error if there would be
 // absurdly many bytes or broadcasts.
-BroadcastPlan plan_broadcasts(std::span<const std::uint64_t> tensor_bytes, Packing packing, std::uint64_t window_bytes);
+BroadcastPlan plan_broadcasts(std::span<const std::uint64_t> tensor_bytes, ChunkRule packing,
+                              std::uint64_t window_bytes);
 
 }  // namespace moebius

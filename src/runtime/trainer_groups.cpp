@@ -59,7 +59,7 @@ TrainerGroup::Poll polling(const Backend& backend, const std::function<void()>& 
 }  // namespace
 
 std::vector<std::shared_ptr<const DeviceBucket>> expect_broadcasts(const DeviceBucket& listed, GroupId group,
-                                                                   int sender, Packing packing) {
+                                                                   int sender, ChunkRule packing) {
   std::vector<std::uint64_t> sizes(listed.tensors.size());
   std::ranges::transform(listed.tensors, sizes.begin(), &TensorSource::Entry::bytes);
   const BroadcastPlan plan = plan_broadcasts(sizes, packing, kBroadcastWindowBytes);

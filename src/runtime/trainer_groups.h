@@ -32,7 +32,7 @@ struct GroupOrder {
 // Cuts a list of tensors, however long, into buckets of about 1 GiB. All must be delivered, in order. Each gets the
 // list's `poll`. Throws an Error if the sizes are absurd.
 std::vector<std::shared_ptr<const DeviceBucket>> expect_broadcasts(const DeviceBucket& listed, GroupId group,
-                                                                   int sender, Packing packing);
+                                                                   int sender, ChunkRule packing);
 
 // Only while no rank has work queued. No Error is final, but a group that meets one is left.
 class TrainerGroups {

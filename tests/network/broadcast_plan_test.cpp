@@ -13,7 +13,7 @@ namespace {
 
 using Sizes = std::vector<std::uint64_t>;
 
-Sizes chunk_sizes(const Sizes& tensors, Packing packing) {
+Sizes chunk_sizes(const Sizes& tensors, ChunkRule packing) {
   Sizes sizes;
   for (const Reception& reception : plan_broadcasts(tensors, packing, 100).receptions) {
     for (const Extent& broadcast : reception.broadcasts) {
@@ -24,7 +24,7 @@ Sizes chunk_sizes(const Sizes& tensors, Packing packing) {
 }
 
 // Each byte is its tensor's number and its place there. Padding is -1.
-std::vector<std::vector<int>> send_chunks(const Sizes& tensors, Packing packing) {
+std::vector<std::vector<int>> send_chunks(const Sizes& tensors, ChunkRule packing) {
   std::vector<std::vector<int>> chunks(1);
   for (int tensor = 0; tensor < std::ssize(tensors); ++tensor) {
     for (int at = 0; at < static_cast<int>(tensors[tensor]); ++at) {
@@ -64,7 +64,7 @@ TEST(BroadcastPlan, BringsEveryTensorWholeThroughABoundedBuffer) {
     std::mt19937 random(seed);
     Sizes tensors(1 + (random() % 12));
     std::ranges::generate(tensors, [&] { return random() % (random() % 3 == 0 ? 3 : 700); });
-    const Packing packing{16 + (random() % 400), seed % 2 == 0};
+    const ChunkRule packing{16 + (random() % 400), seed % 2 == 0};
     const std::uint64_t window = random() % 1000;
     const BroadcastPlan plan = plan_broadcasts(tensors, packing, window);
     ASSERT_LE(plan.buffer_bytes, std::max(window, (std::ranges::max(tensors) * 17 / 16) + packing.chunk_bytes + 256));

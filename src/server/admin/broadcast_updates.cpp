@@ -65,11 +65,11 @@ NcclId decode_nccl_id(const RequestFields& fields, std::string_view name) {
   return id;
 }
 
-std::optional<Packing> read_packing(const RequestFields& fields, bool splits) {
+std::optional<ChunkRule> read_packing(const RequestFields& fields, bool splits) {
   if (fields.find("packed") == nullptr) {
     return std::nullopt;
   }
-  return fields.flag("packed") ? Packing{fields.bits("packed_buffer_size_bytes").value_or(kUsualChunkBytes), splits}
+  return fields.flag("packed") ? ChunkRule{fields.bits("packed_buffer_size_bytes").value_or(kUsualChunkBytes), splits}
                                : kEachTensorAlone;
 }
 
@@ -117,7 +117,7 @@ void post_job(const Call& call, TrainerLinks::Job job) {
 struct Broadcasts {
   DeviceBucket listed;
   int sender = 0;
-  std::optional<Packing> packing;  // or else the group's
+  std::optional<ChunkRule> packing;  // or else the group's
   UpdateOptions options;
 };
 
@@ -230,7 +230,7 @@ void init_weight_transfer_engine(const Call& call) {
     } else {
       seat.id = decode_nccl_id(fields, "nccl_unique_id_b64");
     }
-    const Packing packing = read_packing(fields, call.service.training.splits_tensors).value_or(kEachTensorAlone);
+    const ChunkRule packing = read_packing(fields, call.service.training.splits_tensors).value_or(kEachTensorAlone);
     post_job(call, [&links = *call.service.trainers, store, seat, packing, done](const LinkPoll& poll) {
       links.open(kVllmGroup, {.seat = seat, .id_keys = {"broadcast_from/0/0"}, .packing = packing}, store, poll);
       links.joined(kVllmGroup, poll);

@@ -127,9 +127,8 @@ void resume_memory_occupation(const Call& call) {
 void refuse_other_updates(const Call& call) {
   send_failure(*call.responder,
                {HttpStatus::kNotImplemented,
-                "this server takes new weights and versions only from disk: save the whole checkpoint, with any LoRA "
-                "merged, and POST /update_weights_from_disk (in AReaL, weight_update_mode: disk; in slime, "
-                "--update-weight-transport disk)"});
+                "this server does not take weights or versions in this way: send whole tensors, with any LoRA merged, "
+                "through /update_weights_from_disk or /update_weights_from_distributed"});
 }
 
 }  // namespace moebius

@@ -27,7 +27,7 @@ struct TrainerLink {
   std::optional<std::string> failure;
 
   // For vLLM's dialect.
-  Packing packing;
+  ChunkRule packing;
   std::map<int, DeviceBucket> last_lists;  // by sender
 };
 
