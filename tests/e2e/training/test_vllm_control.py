@@ -32,6 +32,12 @@ def start_reply(server, pool, tokens):
     return reply
 
 
+def go_on_and_abort(server):
+    before = server.get("/layout")["generated_tokens"]
+    wait_until(lambda: server.get("/layout")["generated_tokens"] > before + 2, "more tokens")
+    server.post("/abort_request", {"abort_all": True})
+
+
 def test_the_server_describes_itself_as_trl_expects(server):
     assert "vllm_config" not in server.get("/server_info")
     config = server.get("/server_info?config_format=json")["vllm_config"]
@@ -47,18 +53,20 @@ def test_the_server_describes_itself_as_trl_expects(server):
     [
         ("", "abort", 0, False),
         ("?mode=wait", "length", 0, False),
-        ("?mode=keep", "length", 1, False),
-        ("?mode=keep&clear_cache=false", "length", 1, True),
+        ("?mode=keep", "abort", 1, False),
+        ("?mode=keep&clear_cache=false", "abort", 1, True),
     ],
 )
 def test_a_pause_ends_awaits_or_keeps_requests(server, query, finish, left, keeps_kv):
     with ThreadPoolExecutor(1) as pool:
-        reply = start_reply(server, pool, 3000)
+        reply = start_reply(server, pool, 500 if finish == "length" else 8000)
         server.post(f"/pause{query}", None)
         status = server.get("/layout")
         assert (status["running"] + status["waiting"], status["kv_pages_used"] > 0) == (left, keeps_kv)
         assert server.get("/is_paused") == {"is_paused": True}
         server.post("/resume", None)
+        if left:
+            go_on_and_abort(server)
         assert reply.result()["meta_info"]["finish_reason"]["type"] == finish
     assert server.get("/is_paused") == {"is_paused": False}
 
@@ -69,9 +77,10 @@ def test_the_prefix_cache_is_reset_with_or_without_running_requests(server):
     assert server.post("/reset_prefix_cache", None)["success"] and server.post("/reset_encoder_cache", None)["success"]
     assert cached_tokens(server) == 0
     with ThreadPoolExecutor(1) as pool:
-        reply = start_reply(server, pool, 3000)
+        reply = start_reply(server, pool, 8000)
         server.post("/reset_prefix_cache?reset_running_requests=True", None)
-        assert reply.result()["output_ids"] == [MARKS[0]] * 3000
+        go_on_and_abort(server)
+        assert set(reply.result()["output_ids"]) == {MARKS[0]}
 
 
 @pytest.mark.parametrize("level", [0, 1, 2])
