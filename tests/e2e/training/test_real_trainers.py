@@ -6,12 +6,15 @@ import socket
 import subprocess
 import sys
 import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from safetensors.torch import load_file
 from serving import Server, wait_until
 from sglang_client import generate, logprobs_of, request
 from small_models import MARKS, write_marked_model
+from trainers import SglangTrainer, nccl_environment
 
 FLAGS = ["--device", "cpu", "--max-model-len", 8192, "--kv-cache-tokens", 32768, "--enable-return-routed-experts"]
 
@@ -60,6 +63,36 @@ def test_areal_generates_across_a_pause_and_an_update(marked, tmp_path):
             assert roll_out(2).output_tokens == [MARKS[1]] * 2
         finally:
             engine.destroy()
+
+
+def test_areal_makes_a_group_and_broadcasts(marked, monkeypatch):
+    remote = pytest.importorskip("areal.engine.sglang_remote")
+    from areal.api import ModelAllocation, ParamSpec, WeightUpdateMeta
+    from areal.api.cli_args import InferenceEngineConfig
+
+    monkeypatch.setattr(remote, "current_platform", types.SimpleNamespace(communication_backend="nccl"))
+    config = InferenceEngineConfig(experiment_name="test", trial_name="test", backend="sglang:d1t2")
+    engine = remote.RemoteSGLangEngine(config)
+    tensors = list(load_file(marked[1] / "model.safetensors").items())
+
+    with Server(marked[0], *FLAGS, env=nccl_environment("cpu")) as server, contextlib.ExitStack() as stack:
+        engine.initialize(addr=f"127.0.0.1:{server.port}", train_data_parallel_size=1)
+        stack.callback(engine.destroy)
+        wire = stack.push(SglangTrainer(server, "cpu", "update_weight_group"))
+        meta = WeightUpdateMeta.from_fsdp_xccl(ModelAllocation.from_str(config.backend))
+        meta.nccl_master_address, meta.nccl_master_port, meta.nccl_group_name = "127.0.0.1", wire.port, wire.name
+        made = engine.init_weights_update_group(meta)
+        wire.make_group()
+        made.result()
+
+        engine.pause_generation()
+        for bucket in [tensors[:3], tensors[3:]]:
+            specs = [ParamSpec(name, tuple(t.shape), str(t.dtype).removeprefix("torch.")) for name, t in bucket]
+            written = engine.update_weights_from_distributed(meta, specs)
+            wire.broadcast([tensor for _, tensor in bucket])
+            written.result()
+        engine.continue_generation()
+        assert generate(server, [1, 2, 3], 2, temperature=0)["output_ids"] == [MARKS[1]] * 2
 
 
 def free_port():
