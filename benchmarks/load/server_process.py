@@ -18,6 +18,8 @@ from typing import Any, NoReturn, TypeVar
 HOST = "127.0.0.1"
 DEADLINE_SECONDS = 300  # turns a hang into a failure; nothing should come near it
 NO_KEYS = dict.fromkeys(["MOEBIUS_API_KEY", "VLLM_API_KEY", "MOEBIUS_ADMIN_API_KEY"], "")
+# A model's generation_config.json may turn these on. vLLM and SGLang take the same values.
+PLAIN_SAMPLING: dict[str, Any] = {"top_p": 1, "top_k": -1, "min_p": 0, "repetition_penalty": 1}
 
 Self = TypeVar("Self", bound="ServerProcess")  # Python 3.10 has no typing.Self
 
@@ -45,8 +47,8 @@ def strict_json(data: bytes) -> Any:
     return json.loads(data.decode("utf-8"), parse_constant=refuse)
 
 
-def encode_post(path: str, body: bytes, *fields: str) -> bytes:
-    head = [f"POST {path} HTTP/1.1", f"Host: {HOST}", f"Content-Length: {len(body)}", *fields, "", ""]
+def encode_post(path: str, body: bytes, *fields: str, host: str = HOST) -> bytes:
+    head = [f"POST {path} HTTP/1.1", f"Host: {host}", f"Content-Length: {len(body)}", *fields, "", ""]
     return "\r\n".join(head).encode() + body
 
 

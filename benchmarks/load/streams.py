@@ -8,86 +8,21 @@ Other flags go to both `moebius serve` and `moebius bench step`: those of the mo
 import argparse
 import bisect
 import json
-import multiprocessing
-import os
 import random
 import resource
-import selectors
-import socket
 import statistics
 import subprocess
 import sys
-import time
-from array import array
 from collections.abc import Sequence
-from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from server_process import DEADLINE_SECONDS, HOST, ServerError, ServerProcess, encode_post
+from clients import DEFAULT_CLIENTS, Call, Hold, run_calls
+from server_process import HOST, PLAIN_SAMPLING, ServerError, ServerProcess, encode_post
 
 WARM_UP_STEPS = 4  # as in `moebius bench step`
-# A model's generation_config.json may turn these on, and `moebius bench step` does not read it.
-PLAIN_SAMPLING = {"top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
 
 
-class Stream:
-    """Notes when each token came, without parsing: a token is an event, and only an event's end has a blank line."""
-
-    def __init__(self, port: int) -> None:
-        self.socket = socket.create_connection((HOST, port))
-        self.arrivals = array("d")
-        self.last_read = b""
-
-    def read(self) -> None:
-        data = self.socket.recv(1 << 16)
-        if not data:
-            raise ServerError(f"a stream ended early, with: {self.last_read[-400:].decode(errors='replace')}")
-        self.arrivals.extend([time.monotonic()] * (self.last_read[-1:] + data).count(b"\n\n"))
-        self.last_read = data
-
-
-def hold_streams(parent: Connection, port: int, requests: list[bytes], tokens: int) -> None:
-    """A client process. It reports when it has connected, when each stream has `tokens`, and then the arrivals."""
-    try:
-        streams = [Stream(port) for _ in requests]
-        selector = selectors.DefaultSelector()
-        selector.register(parent, selectors.EVENT_READ)
-        parent.send(None)
-        parent.recv()
-        for stream, request in zip(streams, requests, strict=True):
-            stream.socket.sendall(request)
-            selector.register(stream.socket, selectors.EVENT_READ, stream)
-        short = set(streams)
-        while True:
-            for key, _ in selector.select():
-                if key.data is None:
-                    parent.recv()
-                    parent.send([stream.arrivals for stream in streams])
-                    parent.recv()  # hanging up now would shrink the batch under the other clients
-                    return
-                key.data.read()
-                if len(key.data.arrivals) >= tokens and key.data in short:
-                    short.remove(key.data)
-                    if not short:
-                        parent.send(None)
-    except (ServerError, OSError) as error:
-        parent.send(error)
-
-
-def hear_from(clients: list[Connection]) -> list[Any]:
-    reports: dict[object, Any] = {}
-    while pending := [client for client in clients if client not in reports]:
-        ready = wait(pending, DEADLINE_SECONDS)
-        if not ready:
-            raise ServerError("the streams stalled: is the KV cache large enough for all of them?")
-        for client in (client for client in pending if client in ready):
-            reports[client] = client.recv()
-            if isinstance(reports[client], Exception):
-                raise reports[client]
-    return list(reports.values())
-
-
-def make_requests(server: ServerProcess, options: argparse.Namespace) -> list[bytes]:
+def make_requests(server: ServerProcess, options: argparse.Namespace) -> list[Call]:
     room = server.get("/v1/models")["data"][0]["max_model_len"] - options.context
     if room <= WARM_UP_STEPS + options.steps:
         raise ServerError(f"--context and --steps do not fit the model's length of {room + options.context} tokens")
@@ -95,10 +30,10 @@ def make_requests(server: ServerProcess, options: argparse.Namespace) -> list[by
     generator = random.Random(0)
     prompts = (generator.choices(range(options.vocabulary), k=options.context) for _ in range(options.streams))
     bodies = (json.dumps({"prompt": prompt} | fields | PLAIN_SAMPLING).encode() for prompt in prompts)
-    return [encode_post("/v1/completions", body, "Connection: close") for body in bodies]
+    return [Call(encode_post("/v1/completions", body, "Connection: close")) for body in bodies]
 
 
-def rate_in_window(arrivals: list[Sequence[float]], steps: int) -> tuple[float, float]:
+def rate_in_window(arrivals: Sequence[Sequence[float]], steps: int) -> tuple[float, float]:
     """Returns tokens a second, and a stream's mean length, over `steps` tokens of the stream that began last.
 
     Each stream is timed from one of its own tokens to another, since a window's edge would cut through a step's burst.
@@ -113,38 +48,22 @@ def rate_in_window(arrivals: list[Sequence[float]], steps: int) -> tuple[float, 
 def time_server(server: ServerProcess, options: argparse.Namespace) -> dict[str, float]:
     requests = make_requests(server, options)
     idle_bytes = server.resident_bytes()
-    clients, processes = [], []
-    count = min(options.clients, options.streams)
-    try:
-        for index in range(count):
-            ours, theirs = multiprocessing.Pipe()
-            work = (theirs, server.port, requests[index::count], WARM_UP_STEPS + options.steps + 1)
-            processes.append(multiprocessing.Process(target=hold_streams, args=work))
-            processes[-1].start()
-            theirs.close()
-            clients.append(ours)
+    status: dict[str, Any] = {}
 
-        def next_phase() -> list[Any]:
-            for client in clients:
-                client.send(None)
-            return hear_from(clients)
+    def look_at_server() -> None:
+        status.update(server.get("/layout"), resident_bytes=server.resident_bytes())
 
-        hear_from(clients)
-        next_phase()
-        status, loaded_bytes = server.get("/layout"), server.resident_bytes()
-        arrivals = [times for report in next_phase() for times in report]
-    finally:
-        for process in processes:
-            process.kill()
+    hold = Hold(WARM_UP_STEPS + options.steps + 1, look_at_server)
+    replies, _ = run_calls((HOST, server.port), requests, options.clients, hold)
     if status["running"] != options.streams or status["preemptions"]:
         raise ServerError(
             f"the streams did not all decode together: is the KV cache large enough? /layout has {status}"
         )
-    rate, generated = rate_in_window(arrivals, options.steps)
+    rate, generated = rate_in_window([reply.event_times() for reply in replies], options.steps)
     return {
         "mean_context_tokens": options.context + generated,
         "idle_resident_bytes": idle_bytes,
-        "loaded_resident_bytes": loaded_bytes,
+        "loaded_resident_bytes": status["resident_bytes"],
         "http_tokens_per_second": rate,
     }
 
@@ -171,7 +90,7 @@ def main() -> None:
     parser.add_argument("--layout", choices=["ep", "tp"], default="ep")
     parser.add_argument("--temperature", type=float, default=1.0)
     parser.add_argument("--vocabulary", type=int, default=256, help="prompts have random ids below this")
-    parser.add_argument("--clients", type=int, default=max(2, len(os.sched_getaffinity(0)) // 4), help="processes")
+    parser.add_argument("--clients", type=int, default=DEFAULT_CLIENTS, help="processes")
     options, shared = parser.parse_known_args()
     if min(options.streams, options.context, options.steps, options.vocabulary, options.clients) < 1:
         parser.error("--streams, --context, --steps, --vocabulary and --clients must be at least 1")
