@@ -5,7 +5,7 @@ import os
 from moebius._core import describe_build
 from moebius._core import version as __version__
 from moebius.llm import LLM
-from moebius.outputs import CompletionOutput, Logprob, RequestOutput, Status
+from moebius.outputs import CompletionOutput, Logprob, RequestOutput, SamplingMask, Status
 from moebius.sampling import SamplingParams
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "CompletionOutput",
     "Logprob",
     "RequestOutput",
+    "SamplingMask",
     "SamplingParams",
     "Status",
     "__version__",

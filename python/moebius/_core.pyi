@@ -36,6 +36,8 @@ class TokenLogprobs:
     ids: list[int]
     logprobs: list[float]
     top: list[list[tuple[int, float]]]
+    named: list[list[tuple[int, float]]]
+    kept: list[list[int]]
 
 class Sample:
     tokens: TokenLogprobs

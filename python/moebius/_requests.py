@@ -72,7 +72,11 @@ def plain_params(params: SamplingParams) -> dict[str, Any]:
             int(token) if isinstance(token, str) and token.isdecimal() else token: bias
             for token, bias in params.logit_bias.items()
         }
-    return values | {name: bool(values[name]) for name in ("tempered_logprobs", "return_routed_experts")}
+    if params.tempered_logprobs:
+        if params.logprobs_mode not in (None, "tempered_logprobs"):
+            raise ValueError(f"`tempered_logprobs` contradicts the `logprobs_mode` {params.logprobs_mode!r}")
+        values["logprobs_mode"] = "tempered_logprobs"
+    return values | {"return_routed_experts": bool(params.return_routed_experts)}
 
 
 def add_to_batch(batch: _core.Batch, request: Request, params: SamplingParams | None) -> None:

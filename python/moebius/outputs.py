@@ -17,6 +17,12 @@ class Logprob:
     """1 for the likeliest token, and None for one that is not among those asked for."""
 
 
+@dataclass(frozen=True, slots=True)
+class SamplingMask:
+    token_ids: list[list[int]]
+    """For each token of the reply, those that top-k, top-p and min-p kept."""
+
+
 @dataclass
 class CompletionOutput:
     index: int
@@ -24,14 +30,16 @@ class CompletionOutput:
     token_ids: list[int]
     """With the token that stopped the reply, if one did."""
     token_logprobs: list[float]
-    """Of `token_ids`: the model's own, unless SamplingParams.tempered_logprobs is set."""
+    """Of `token_ids`: as SamplingParams.logprobs_mode says."""
     logprobs: list[dict[int, Logprob]] | None
-    """If asked for: each token, as in `token_logprobs`, and the likeliest ones, which are never tempered."""
+    """If asked for: each token, the likeliest ones and those named, all as in `token_logprobs`."""
     finish_reason: Literal["stop", "length"]
     num_cached_tokens: int
     weight_version: str
     routed_experts: NDArray[np.int16] | None
     """If asked for: [prompt + reply - 1, layers, experts for each token]."""
+    sampling_mask: SamplingMask | None = None
+    """If asked for, and if the sampling cuts anything."""
 
     @property
     def cumulative_logprob(self) -> float:
@@ -77,9 +85,13 @@ class Status:
 def _logprobs(tokens: _core.TokenLogprobs, count: int) -> list[dict[int, Logprob]]:
     rows = []
     ids = tokens.ids
-    for token, logprob, top in zip(ids, tokens.logprobs, tokens.top or [[]] * len(ids), strict=True):
+    nothing: list[list[tuple[int, float]]] = [[]] * len(ids)
+    for token, logprob, top, named in zip(
+        ids, tokens.logprobs, tokens.top or nothing, tokens.named or nothing, strict=True
+    ):
         row = {other: Logprob(value, rank) for rank, (other, value) in enumerate(top[:count], start=1)}
-        row[token] = Logprob(logprob, row[token].rank if token in row else None)
+        for other, value in [(token, logprob), *named]:
+            row.setdefault(other, Logprob(value, None))
         rows.append(row)
     return rows
 
@@ -93,17 +105,19 @@ def _routed_experts(sample: _core.Sample, prompt_length: int, shape: tuple[int, 
 def _request_output(
     reply: _core.Reply, prompt: object, params: SamplingParams, shape: tuple[int, int]
 ) -> RequestOutput:
+    has_logprobs = params.logprobs is not None or params.logprob_token_ids is not None
     outputs = [
         CompletionOutput(
             index=index,
             text=sample.text,
             token_ids=sample.tokens.ids,
             token_logprobs=sample.tokens.logprobs,
-            logprobs=None if params.logprobs is None else _logprobs(sample.tokens, params.logprobs),
+            logprobs=_logprobs(sample.tokens, params.logprobs or 0) if has_logprobs else None,
             finish_reason="stop" if sample.stopped else "length",
             num_cached_tokens=sample.cached_tokens,
             weight_version=sample.weight_version,
             routed_experts=_routed_experts(sample, len(reply.prompt), shape) if params.return_routed_experts else None,
+            sampling_mask=SamplingMask(kept) if (kept := sample.tokens.kept) else None,
         )
         for index, sample in enumerate(reply.samples)
     ]

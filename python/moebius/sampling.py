@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 
 @dataclass(kw_only=True)
@@ -33,7 +33,18 @@ class SamplingParams:
     logprobs: int | None = None
     """How many of the likeliest tokens to report beside each sampled one."""
     prompt_logprobs: int | None = None
+    logprob_token_ids: Sequence[int] | None = None
+    """More tokens whose logprobs to report, wherever the likeliest could be."""
+    logprobs_mode: Literal["raw_logprobs", "tempered_logprobs", "processed_logprobs"] | None = None
+    """Tempered is after biases, penalties and temperature, and processed is after top-k, top-p and min-p too.
+
+    None takes the LLM's, which is raw by default. A prompt's logprobs are always raw.
+    """
     tempered_logprobs: bool = False
-    """Take a sampled token's logprob after biases, penalties and temperature, but before top-k, top-p and min-p."""
+    """Short for logprobs_mode="tempered_logprobs"."""
+    return_sampling_mask: bool | None = None
+    """Report the tokens that each sample was drawn from. None takes the LLM's setting."""
     return_routed_experts: bool = False
     """Needs LLM(..., enable_return_routed_experts=True)."""
+    cache_salt: str | None = None
+    """Requests share the KV of a prefix only if they have the same."""

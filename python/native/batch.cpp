@@ -31,7 +31,12 @@ GenerationRequest build_request(const PromptRequest& given, const ServedModel& m
   const RequestFields fields(*json);
   RequestBuilder builder(model, max_model_len, {.delivery = Delivery::kInProcess});
   builder.constrain(read_answer_form(fields, model));
-  builder.add(builder.tokenize(typed_prompt(given.prompt, fields)), given.params);
+  SamplingParams params = given.params;
+  params.logprobs_mode = given.logprobs_mode.value_or(model.logprobs_mode);
+  if (given.return_sampling_mask.value_or(model.returns_sampling_mask)) {
+    params.kept_tokens = KeptTokens::kIds;
+  }
+  builder.add(builder.tokenize(typed_prompt(given.prompt, fields)), params);
 
   GenerationRequest request = std::move(builder).build();
   request.text.raw = true;
@@ -42,15 +47,25 @@ GenerationRequest build_request(const PromptRequest& given, const ServedModel& m
   return request;
 }
 
+void add_list(TokenLogprobs::Lists& lists, std::span<const TokenLogprob> list) {
+  if (!list.empty()) {
+    lists.emplace_back();
+    for (const TokenLogprob& other : list) {
+      lists.back().emplace_back(other.token, other.logprob);
+    }
+  }
+}
+
 }  // namespace
 
 void TokenLogprobs::add(const OutputToken& token) {
   ids.push_back(token.token);
   logprobs.push_back(token.logprob);
-  if (!token.top.empty()) {
-    top.emplace_back();
-    for (const TokenLogprob& other : token.top) {
-      top.back().emplace_back(other.token, other.logprob);
+  add_list(top, token.top);
+  if (token.lists) {
+    add_list(named, token.lists->named);
+    if (!token.lists->kept.empty()) {
+      kept.push_back(token.lists->kept);
     }
   }
 }

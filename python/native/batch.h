@@ -14,11 +14,16 @@
 namespace moebius::python {
 
 struct TokenLogprobs {
+  using Lists = std::vector<std::vector<std::pair<TokenId, float>>>;
+
   void add(const OutputToken& token);
 
   std::vector<TokenId> ids;
   std::vector<float> logprobs;
-  std::vector<std::vector<std::pair<TokenId, float>>> top;  // empty unless asked for
+  // These are empty unless they were asked for.
+  Lists top;
+  Lists named;
+  std::vector<std::vector<TokenId>> kept;
 };
 
 struct Sample {

@@ -134,7 +134,9 @@ void bind_batch(nb::module_& core) {
   nb::class_<TokenLogprobs>(core, "TokenLogprobs")
       .def_ro("ids", &TokenLogprobs::ids)
       .def_ro("logprobs", &TokenLogprobs::logprobs)
-      .def_ro("top", &TokenLogprobs::top);
+      .def_ro("top", &TokenLogprobs::top)
+      .def_ro("named", &TokenLogprobs::named)
+      .def_ro("kept", &TokenLogprobs::kept);
 
   nb::class_<Sample>(core, "Sample")
       .def_ro("tokens", &Sample::tokens)

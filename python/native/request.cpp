@@ -67,6 +67,10 @@ class EntryReader {
     member = cast_or_reject<bool>(name, value, "must be True or False");
   }
 
+  static void read(Name name, nb::handle value, std::string& member) {
+    member = cast_or_reject<std::string>(name, value, "must be a string");
+  }
+
   // Signed or not.
   static void read(Name name, nb::handle value, std::uint64_t& bits) {
     std::int64_t number = 0;
@@ -117,7 +121,12 @@ PromptRequest read_request(nb::handle prompt, std::string json, const nb::dict& 
   read("max_tokens", typed.max_tokens);
   typed.until_full = params.contains("max_tokens") && !typed.max_tokens;
   read("seed", typed.seed);
-  read("tempered_logprobs", typed.processed_logprobs);
+  std::optional<std::string> mode;
+  read("logprobs_mode", mode);
+  request.logprobs_mode = mode ? std::optional(logprobs_mode_named(*mode, "logprobs_mode")) : std::nullopt;
+  read("logprob_token_ids", typed.named_tokens);
+  read("return_sampling_mask", request.return_sampling_mask);
+  read("cache_salt", typed.cache_salt);
   read("return_routed_experts", typed.return_routed_experts);
   typed.top_logprobs = read_logprob_count(read, "logprobs").value_or(0);
   request.prompt_logprobs = read_logprob_count(read, "prompt_logprobs");

@@ -21,7 +21,9 @@ struct PromptRequest {
   PlainPrompt prompt;
   std::string json;  // an object with what is JSON by nature: a chat's messages and tools, and structured outputs
   SamplingParams params;
-  std::optional<int> prompt_logprobs;  // how many alternatives
+  std::optional<int> prompt_logprobs;         // how many alternatives
+  std::optional<LogprobsMode> logprobs_mode;  // these two are the LLM's unless they are given
+  std::optional<bool> return_sampling_mask;
 };
 
 // `prompt` is None for a chat. `params` has the attributes of moebius.SamplingParams, or none for the model's defaults.

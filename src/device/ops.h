@@ -2,6 +2,9 @@
 // They run in the order called, allocate nothing, accumulate in FP32, and accept zero rows.
 #pragma once
 
+#include <span>
+
+#include "base/token_lists.h"
 #include "device/mixer_operands.h"
 #include "device/operands.h"
 
@@ -58,9 +61,15 @@ class Ops {
   virtual void logits(const Bf16* inputs, int rows, const Matrix& head, float scale, float* logits) = 0;
 
   // `logits` is [count][ranks * vocabulary_shard]; columns past the vocabulary are ignored. If any logit of a row is
-  // not finite, its sample still has a valid token, and a logprob of NaN. A sample with logits processors may spoil its
-  // row.
+  // not finite, its sample still has a valid token, and a logprob of NaN. A sample with logits processors leaves its
+  // row as they made it.
   virtual void sample(float* logits, const SampleBatch& samples) = 0;
+
+  // After sample(), from what it left: fills in the rows' entries, by Sampling's rules. The kept tokens always include
+  // the chosen one, and never one that is impossible. `rows` and `entries` are from Backend::allocate_host, so that
+  // only the entries in use reach the host. It is never part of a graph.
+  virtual void list_tokens(const float* logits, const TokenLogprob* chosen, std::span<const ListedRow> rows,
+                           TokenLogprob* entries) = 0;
 
   // table[index] = value for each write. No index appears twice.
   virtual void write_table(std::int32_t* table, const TableWrite* writes, int count) = 0;

@@ -227,7 +227,10 @@ void Engine::Loop::launch_steps() {
     }
     in_flight_.emplace_back(StepInFlight{
         .work = work_of(*plan), .layout = scheduler_.rolling() ? std::nullopt : std::optional(scheduler_.layout())});
-    ranks_.launch(std::make_shared<const StepPlan>(std::move(*plan)));
+    watchdog_->watch([this, &plan] {
+      ranks_.launch(std::make_shared<const StepPlan>(std::move(*plan)));
+      return true;
+    });
   }
   publish();
 }

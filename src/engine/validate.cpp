@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "base/error.h"
+#include "schedule/token_adjustments.h"
 
 namespace moebius {
 namespace {
@@ -82,6 +83,21 @@ void validate_sampling(const Sampling& sampling, int vocabulary) {
   }
 }
 
+void validate_lists(const Request& request, int vocabulary) {
+  const ListWishes& lists = request.lists;
+  if (lists.named.size() > kMaxNamedTokens) {
+    throw Error(std::format("logprobs can be given for at most {} named tokens", kMaxNamedTokens));
+  }
+  if (std::ranges::any_of(lists.named, [&](TokenId token) { return token < 0 || token >= vocabulary; })) {
+    throw Error(std::format("a token whose logprob is wanted is outside the vocabulary (0 to {})", vocabulary - 1));
+  }
+  // Sampling leaves a row as its logits processors made it.
+  const bool has_processors = request.masked || TokenAdjustments::needed_by(request);
+  if (!request.sampling.processed_logprob && (lists.filtered || (!lists.named.empty() && has_processors))) {
+    throw Error("logprobs must be processed if they are filtered, or are of named tokens under logits processors");
+  }
+}
+
 }  // namespace
 
 void validate_request(const Request& request, const ModelSpec& model, const Capacity& capacity) {
@@ -89,6 +105,7 @@ void validate_request(const Request& request, const ModelSpec& model, const Capa
   validate_ids(request, model);
   validate_processors(request, model.vocabulary, capacity.max_request_tokens);
   validate_sampling(request.sampling, model.vocabulary);
+  validate_lists(request, model.vocabulary);
   if (request.wants_routed_experts && capacity.routed_experts_per_row == 0) {
     throw Error("return_routed_experts needs an engine that was started with --enable-return-routed-experts");
   }

@@ -157,7 +157,6 @@ constexpr auto kForeignFlags = std::to_array<ForeignFlag>({
     {"--hf-token", kOne, "", kRefused, "set HF_TOKEN"},
     {"--max-logprobs", kOne, "0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20", kRefused,
      "a request may ask for up to 20 logprobs"},
-    {"--logprobs-mode", kOne, "raw_logprobs", kRefused, "logprobs are those before sampling"},
     {"--chat-template-content-format", kOne, "auto string", kRefused,
      "a template gets each message's content as one string"},
     {"--speculative-accept-threshold-single --speculative-accept-threshold-acc", kOne, "1 1.0", kRefused,

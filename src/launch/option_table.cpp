@@ -254,6 +254,14 @@ std::vector<Option> make_option_table() {
        any_text(kText, MOEBIUS_FIELD(engine.weight_version))},
       {"--enable-return-routed-experts", kTraining, "Let requests ask which experts their tokens took",
        toggle(MOEBIUS_FIELD(engine.runtime.deployment.record_routed_experts))},
+      {"--logprobs-mode", kTraining,
+       "tempered is after processors and temperature; processed, after top-k and top-p too",
+       choice_by_index({kLogprobsModeNames.begin(), kLogprobsModeNames.end()},
+                       [](LaunchOptions& options, std::size_t index) {
+                         options.chat.logprobs_mode = static_cast<LogprobsMode>(index);
+                       })},
+      {"--return-sampling-mask", kTraining, "/inference/v1/generate lists the tokens that each sample was drawn from",
+       toggle(MOEBIUS_FIELD(chat.returns_sampling_mask))},
 
       {"--watchdog-timeout", kOperation, "Seconds that a step may take (default: 20; 300 on the CPU)",
        watchdog_timeout()},

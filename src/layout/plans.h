@@ -3,12 +3,14 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <vector>
 
 #include "base/logits_processors.h"
 #include "base/numbers.h"
 #include "base/sampling.h"
+#include "base/token_lists.h"
 #include "layout/layout.h"
 
 namespace moebius {
@@ -68,6 +70,15 @@ struct LogitsRow {
   LogitsProcessors processors;  // within StepPlan::processor_words
 };
 
+// A logits row's ListWishes. If its logprobs are processed, its likeliest tokens are then listed in the same way.
+struct Listing {
+  std::int32_t row = 0;
+  std::int32_t first_named = 0;  // an index into StepPlan::named_tokens
+  std::int32_t named = 0;
+  bool filtered = false;
+  KeptTokens kept = KeptTokens::kNone;
+};
+
 struct StepPlan {
   int tp_layers = 0;
   std::vector<PageAssignment> pages;  // applied before the step
@@ -76,6 +87,8 @@ struct StepPlan {
   std::vector<LogitsRow> logits_rows;
   std::vector<std::uint32_t> processor_words;
   std::vector<StateSnapshot> snapshots;
+  std::vector<Listing> listings;  // in the order of their rows
+  std::vector<TokenId> named_tokens;
 };
 
 using ExpertId = std::uint16_t;
@@ -88,6 +101,8 @@ struct StepResult {
   double experts_used = 0.0;         // that had tokens, summed over the layers
   std::vector<ExpertId>
       routed_experts;  // Capacity::routed_experts_per_row for each row, segment by segment as in the plan
+  // For each logits row, null unless it names tokens or asks for those kept; or empty if the plan has no listings.
+  std::vector<std::shared_ptr<const TokenLists>> lists;
 };
 
 // The same tokens' KV under the two layouts. A plan has a page of EP's in one pair at most, and likewise one of TP's

@@ -112,17 +112,30 @@ void RankGroup::launch(std::shared_ptr<const StepPlan> plan) {
     }
   }
   state.announce(RankCall::kLaunch, plan->tp_layers, plan->pages, plan->segments, plan->tokens, plan->logits_rows,
-                 plan->processor_words, plan->snapshots);
+                 plan->processor_words, plan->snapshots, plan->listings, plan->named_tokens);
 
   const auto slot = static_cast<int>(state.launched % kMaxStepsInFlight);
   auto& [step, ticket] = state.in_flight[slot];
   step.shape = shape_of(*plan, capacity());
   step.wants_top = std::ranges::any_of(
       plan->logits_rows, [](const LogitsRow& logits_row) { return logits_row.sampling.top_logprobs > 0; });
+  if (!plan->listings.empty()) {
+    state.make_room_for_lists(*plan, slot);
+  }
   step.slot = slot;
   step.plan = std::move(plan);
   ticket = state.threads.post([&state, slot](int rank) { state.stepper(rank).launch(state.in_flight[slot].step); });
   ++state.launched;
+}
+
+void RankGroup::State::make_room_for_lists(const StepPlan& plan, int slot) {
+  if (std::ranges::all_of(steppers, [&](Stepper& own) { return own.lister(slot).has_room(plan); })) {
+    return;
+  }
+  threads.run([&](int rank) { backend->device(rank).wait(); });
+  for (Stepper& own : steppers) {
+    own.lister(slot).make_room(plan, *backend);
+  }
 }
 
 StepResult RankGroup::collect() {
@@ -143,6 +156,7 @@ StepResult RankGroup::State::read_results(const Step& step) {
   StepResult result;
   result.chosen.resize(plan.logits_rows.size());
   result.top.resize(step.wants_top ? plan.logits_rows.size() : 0);
+  result.lists.resize(plan.listings.empty() ? 0 : plan.logits_rows.size());
   PerRank taken{};
   for (std::size_t i = 0; i < plan.logits_rows.size(); ++i) {
     if (const int owner = plan.segments[plan.logits_rows[i].segment].owner;
@@ -172,6 +186,9 @@ StepResult RankGroup::State::read_results(const Step& step) {
     const Stepper::Slot& slot = stepper(rank).slot(step.slot);
     result.device_seconds = std::max(result.device_seconds, slot.done->seconds_since(*slot.started));
     new_count += slot.expert_counter();
+    if (!plan.listings.empty()) {
+      slot.lister.read(plan, result);
+    }
     if (routed_experts_per_row > 0) {
       unpack_routed_experts(deployment.model, plan, slot.shape, rank, slot.routed_experts.data(),
                             result.routed_experts);

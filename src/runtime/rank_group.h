@@ -65,7 +65,7 @@ class RankGroup {
   // How long the graphs of all layouts took.
   [[nodiscard]] double capture_seconds() const;
 
-  // Queues a step and returns at once.
+  // Queues a step and returns at once; but if its listings need more memory than any before, it waits for the ranks.
   void launch(std::shared_ptr<const StepPlan> plan);
   // Waits for the oldest step not collected yet.
   StepResult collect();

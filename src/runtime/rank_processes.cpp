@@ -35,6 +35,23 @@ void for_each_part_of(Range owners, const StepPlan& plan, std::size_t routed_exp
   }
 }
 
+void append_lists(Message& message, const StepResult& result) {
+  for (std::size_t row = 0; row < result.lists.size(); ++row) {
+    if (const auto& lists = result.lists[row]) {
+      append_bytes(message, make_message(row, lists->named, lists->kept, lists->kept_logprobs, lists->sampled_logprob,
+                                         lists->too_many_to_score));
+    }
+  }
+}
+
+void read_lists(MessageReader& reader, StepResult& result) {
+  while (!reader.at_end()) {
+    auto lists = std::make_shared<TokenLists>();
+    result.lists.at(reader.read<std::size_t>()) = lists;
+    reader.read_into(lists->named, lists->kept, lists->kept_logprobs, lists->sampled_logprob, lists->too_many_to_score);
+  }
+}
+
 }  // namespace
 
 void RankGroup::State::join_results(const StepPlan& plan, StepResult& result) {
@@ -45,6 +62,7 @@ void RankGroup::State::join_results(const StepPlan& plan, StepResult& result) {
   if (!network->leads()) {
     Message message = make_message(result.device_seconds, result.experts_used);
     for_each_part_of(local, plan, routed_experts_per_row, result, [&](auto bytes) { append_bytes(message, bytes); });
+    append_lists(message, result);
     network->send(0, Channel::kSteps, std::move(message));
     return;
   }
@@ -54,6 +72,7 @@ void RankGroup::State::join_results(const StepPlan& plan, StepResult& result) {
     result.experts_used += reader.read<double>();
     for_each_part_of(backend->topology().ranks_of_process(process), plan, routed_experts_per_row, result,
                      [&](auto bytes) { reader.read_bytes(bytes); });
+    read_lists(reader, result);
   }
 }
 
@@ -86,7 +105,7 @@ void RankGroup::follow() {
       case RankCall::kLaunch: {
         auto plan = std::make_shared<StepPlan>();
         reader.read_into(plan->tp_layers, plan->pages, plan->segments, plan->tokens, plan->logits_rows,
-                         plan->processor_words, plan->snapshots);
+                         plan->processor_words, plan->snapshots, plan->listings, plan->named_tokens);
         launch(std::move(plan));
         break;
       }

@@ -67,6 +67,7 @@ struct RankGroup::State {
 
   // In rank_group.cpp.
   void prepare(const RuntimeOptions& options);
+  void make_room_for_lists(const StepPlan& plan, int slot);
   StepResult read_results(const Step& step);
 
   // In rank_memory.cpp.

@@ -20,7 +20,8 @@ Stepper::Stepper(const RankContext& context, Backend& backend, int slots)
                       .inputs = HostArray<std::byte>(backend, max_step_input_bytes(capacity)),
                       .results = HostArray<TokenLogprob>(backend, 1 + capacity.logits_rows_per_rank),
                       .top = HostArray<TopTokens>(backend, capacity.logits_rows_per_rank),
-                      .routed_experts = HostArray<std::int32_t>(backend, most_rows * capacity.routed_experts_per_row)});
+                      .routed_experts = HostArray<std::int32_t>(backend, most_rows * capacity.routed_experts_per_row),
+                      .lister = Lister(context)});
   }
 }
 
@@ -60,6 +61,9 @@ void Stepper::launch(const Step& step) {
     const std::size_t choices = route_offset(deployment.model, shape, context_.rank, deployment.model.layers);
     device.download_in_pieces(slot.routed_experts.data(), context_.at(memory.routed_experts),
                               choices * sizeof(std::int32_t));
+  }
+  if (!step.plan->listings.empty()) {
+    slot.lister.launch(*step.plan);
   }
   slot.done->record();
   slot.launch_end_seconds = now_seconds();

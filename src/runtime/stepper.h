@@ -9,6 +9,7 @@
 #include "layout/step_shape.h"
 #include "runtime/forward.h"
 #include "runtime/host_array.h"
+#include "runtime/lister.h"
 #include "runtime/page_writer.h"
 #include "runtime/rank_context.h"
 #include "runtime/step_graphs.h"
@@ -33,6 +34,7 @@ class Stepper {
     HostArray<TokenLogprob> results;  // MemoryMap::counter and what follows it
     HostArray<TopTokens> top;
     HostArray<std::int32_t> routed_experts;
+    Lister lister;
     StepShape shape;  // that was run
     double launch_start_seconds = 0.0;
     double launch_end_seconds = 0.0;
@@ -51,6 +53,7 @@ class Stepper {
   void launch(const Step& step);
 
   [[nodiscard]] const Slot& slot(int index) const { return slots_[index]; }
+  [[nodiscard]] Lister& lister(int slot) { return slots_[slot].lister; }
 
  private:
   RankContext context_;

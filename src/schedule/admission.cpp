@@ -145,7 +145,8 @@ int Admission::pages_filled_by(const Sequence& leader, const Sequence& sequence,
   const PrefixPath filled = tables_.prefix(leader.slot);
   const PrefixPath path = sequence.match.path;
   auto pages = static_cast<int>(filled.size());
-  if ((states_ != nullptr ? pages > std::ssize(path) : pages != found_pages) ||
+  if (leader.cache_salt != sequence.cache_salt ||
+      (states_ != nullptr ? pages > std::ssize(path) : pages != found_pages) ||
       (pages > 0 && filled.back() != path[pages - 1])) {
     return 0;
   }

@@ -64,11 +64,11 @@ void PageTables::grow(int slot, int count) {
   holding.count += count;
 }
 
-void PageTables::share_next(int slot, std::span<const TokenId, kPageTokens> tokens,
+void PageTables::share_next(int slot, std::span<const TokenId, kPageTokens> tokens, std::uint64_t salt,
                             const PageRoutedExperts& routed_experts) {
   Holding& holding = slots_[slot];
   const auto index = static_cast<int>(holding.prefix.size());
-  const PrefixId id = tree_.find_or_add(index == 0 ? kNoPrefix : holding.prefix.back(), tokens, routed_experts);
+  const PrefixId id = tree_.find_or_add(index == 0 ? kNoPrefix : holding.prefix.back(), tokens, salt, routed_experts);
   holding.prefix.push_back(id);
   for (const Layout layout : live_) {
     const int pool = pool_of(layout, holding.owner);

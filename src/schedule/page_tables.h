@@ -51,7 +51,8 @@ class PageTables {
   void grow(int slot, int count);
   // Adds the slot's first own page, which is full, to its prefix. If the pool has that prefix already, the slot takes
   // that page and gives up its own.
-  void share_next(int slot, std::span<const TokenId, kPageTokens> tokens, const PageRoutedExperts& routed_experts);
+  void share_next(int slot, std::span<const TokenId, kPageTokens> tokens, std::uint64_t salt,
+                  const PageRoutedExperts& routed_experts);
   // Appends what the ranks have yet to be told of the slot's pages.
   void tell(int slot, std::vector<PageAssignment>& assignments);
   void close(int slot);

@@ -6,6 +6,8 @@
 #include <type_traits>
 #include <utility>
 
+#include "base/random.h"
+
 namespace moebius {
 
 // Growing later would hold up a step. Only a toy model has more pages than the limit.
@@ -19,7 +21,7 @@ PrefixTree::PrefixTree(int ranks, std::size_t most_prefixes) : ranks_(ranks) {
   index_.reserve(count);
 }
 
-void PrefixTree::search(std::span<const TokenId> tokens, PrefixMatch& match) const {
+void PrefixTree::search(std::span<const TokenId> tokens, std::uint64_t salt, PrefixMatch& match) const {
   std::vector<PrefixId>& path = match.path;
   // While the last one stands, so do those before it.
   if (!path.empty() &&
@@ -28,7 +30,7 @@ void PrefixTree::search(std::span<const TokenId> tokens, PrefixMatch& match) con
   }
   for (std::size_t first = path.size() * kPageTokens; first + kPageTokens <= tokens.size(); first += kPageTokens) {
     const PrefixId id =
-        find(key_of(path.empty() ? kNoPrefix : path.back(), tokens.subspan(first).first<kPageTokens>()));
+        find(key_of(path.empty() ? kNoPrefix : path.back(), tokens.subspan(first).first<kPageTokens>(), salt));
     if (id == kNoPrefix) {
       return;
     }
@@ -37,9 +39,9 @@ void PrefixTree::search(std::span<const TokenId> tokens, PrefixMatch& match) con
   }
 }
 
-PrefixId PrefixTree::find_or_add(PrefixId parent, std::span<const TokenId, kPageTokens> tokens,
+PrefixId PrefixTree::find_or_add(PrefixId parent, std::span<const TokenId, kPageTokens> tokens, std::uint64_t salt,
                                  const PageRoutedExperts& routed_experts) {
-  const Key key = key_of(parent, tokens);
+  const Key key = key_of(parent, tokens, salt);
   if (const PrefixId known = find(key); known != kNoPrefix) {
     return known;
   }
@@ -79,8 +81,11 @@ std::size_t PrefixTree::KeyHash::operator()(const Key& key) const {
   return std::hash<std::string_view>{}({reinterpret_cast<const char*>(&key), sizeof(key)});
 }
 
-PrefixTree::Key PrefixTree::key_of(PrefixId parent, std::span<const TokenId, kPageTokens> tokens) const {
-  Key key{.parent_serial = parent == kNoPrefix ? root_serial_ : nodes_[parent].serial};
+// Each salt has a root of its own, whose number no node ever reaches.
+PrefixTree::Key PrefixTree::key_of(PrefixId parent, std::span<const TokenId, kPageTokens> tokens,
+                                   std::uint64_t salt) const {
+  constexpr std::uint64_t kRootBit = std::uint64_t{1} << 63U;
+  Key key{.parent_serial = parent == kNoPrefix ? mix_seed(salt, root_serial_) | kRootBit : nodes_[parent].serial};
   std::ranges::copy(tokens, key.tokens.begin());
   return key;
 }

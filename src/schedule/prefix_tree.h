@@ -1,5 +1,5 @@
 // The prefixes whose KV exists, and the page that each pool has for them. A prefix is one page of tokens after another
-// prefix, or after none.
+// prefix, or after none. Those of different salts have nothing in common.
 #pragma once
 
 #include <array>
@@ -39,9 +39,9 @@ class PrefixTree {
   PrefixTree(int ranks, std::size_t most_prefixes);
 
   // Brings `match` up to date: the longest prefix of `tokens` that some pool has.
-  void search(std::span<const TokenId> tokens, PrefixMatch& match) const;
+  void search(std::span<const TokenId> tokens, std::uint64_t salt, PrefixMatch& match) const;
   // A new prefix takes `routed_experts`, and must be given a page at once.
-  PrefixId find_or_add(PrefixId parent, std::span<const TokenId, kPageTokens> tokens,
+  PrefixId find_or_add(PrefixId parent, std::span<const TokenId, kPageTokens> tokens, std::uint64_t salt,
                        const PageRoutedExperts& routed_experts);
   // None of the present prefixes is found again.
   void forget() { root_serial_ = ++last_serial_; }
@@ -87,7 +87,7 @@ class PrefixTree {
     PageRoutedExperts routed_experts;
   };
 
-  [[nodiscard]] Key key_of(PrefixId parent, std::span<const TokenId, kPageTokens> tokens) const;
+  [[nodiscard]] Key key_of(PrefixId parent, std::span<const TokenId, kPageTokens> tokens, std::uint64_t salt) const;
   [[nodiscard]] PrefixId find(const Key& key) const;
   PrefixId spare_id();
   [[nodiscard]] std::size_t further_index(PrefixId id, int owner) const {

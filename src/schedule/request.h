@@ -10,6 +10,7 @@
 #include "base/logits_processors.h"
 #include "base/numbers.h"
 #include "base/sampling.h"
+#include "base/token_lists.h"
 #include "layout/layout.h"
 #include "layout/plans.h"
 
@@ -34,6 +35,8 @@ struct Request {
   bool masked = false;                // each token, the first too, awaits a mask of those allowed
   bool wants_routed_experts = false;  // needs Capacity::routed_experts_per_row
   int priority = 0;                   // lower runs sooner
+  std::uint64_t cache_salt = 0;       // it shares KV only with requests of the same
+  ListWishes lists;
 };
 
 enum class Finish : std::uint8_t {
@@ -46,7 +49,8 @@ enum class Finish : std::uint8_t {
 struct OutputToken {
   TokenId token = 0;
   float logprob = 0.0F;
-  std::vector<TokenLogprob> top;  // Sampling::top_logprobs of them
+  std::vector<TokenLogprob> top;            // Sampling::top_logprobs of them
+  std::shared_ptr<const TokenLists> lists;  // if tokens were named, or for a reply's token, the kept ones asked for
 };
 
 // What is new since the request's last output. Its final output, and no other, has `finish`.

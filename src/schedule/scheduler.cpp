@@ -100,6 +100,7 @@ std::optional<StepPlan> Scheduler::plan_step() {
   if (StateTables* states = tables_.states()) {
     states->complete(step.plan);
   }
+  step.add_listings();
 
   // A request whose last row is planned needs only its result: the next plan may have its slot and pages.
   for (Sequence* sequence : running_) {
@@ -127,7 +128,8 @@ void Scheduler::apply(const StepResult& result, std::vector<Output>& outputs) {
   for (std::size_t index = 0; index < step.scored.size(); ++index) {
     Sequence& sequence = *step.scored[index];
     const bool was_open = !sequence.ended;
-    if (auto output = sequence.collect(result.chosen[index], result.top.empty() ? nullptr : &result.top[index])) {
+    if (auto output = sequence.collect(result.chosen[index], result.top.empty() ? nullptr : &result.top[index],
+                                       result.lists.empty() ? nullptr : result.lists[index])) {
       output->layout = step.layout;
       output->rolling = step.rolling;
       if (output->finish == Finish::kFailed) {
@@ -178,7 +180,7 @@ void Scheduler::share_full_pages(const Sequence& sequence) {
   }
   const int full_pages = std::min(sequence.cached, static_cast<int>(sequence.tokens.size())) / kPageTokens;
   for (auto page = static_cast<int>(tables_.prefix(sequence.slot).size()); page < full_pages; ++page) {
-    tables_.share_next(sequence.slot, sequence.page_tokens(page),
+    tables_.share_next(sequence.slot, sequence.page_tokens(page), sequence.cache_salt,
                        sequence.routed_experts ? sequence.routed_experts->page(page) : nullptr);
   }
   if (StateTables* states = tables_.states()) {

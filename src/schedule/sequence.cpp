@@ -8,6 +8,18 @@
 #include "base/error.h"
 
 namespace moebius {
+namespace {
+
+bool needs_listings(const Request& request) {
+  const ListWishes& wishes = request.lists;
+  const Sampling& sampling = request.sampling;
+  const bool is_edited = request.masked || TokenAdjustments::needed_by(request) ||
+                         (sampling.temperature != 0.0F && sampling.temperature != 1.0F);
+  return wishes.filtered || wishes.kept != KeptTokens::kNone || !wishes.named.empty() ||
+         (sampling.processed_logprob && sampling.top_logprobs > 0 && is_edited);
+}
+
+}  // namespace
 
 Sequence::Sequence(RequestId request_id, Request request, const Capacity& capacity, bool prefix_cache)
     : id(request_id),
@@ -22,14 +34,16 @@ Sequence::Sequence(RequestId request_id, Request request, const Capacity& capaci
       sampling(request.sampling),
       tokens(std::move(request.prompt)),
       stop_tokens(std::move(request.stop_tokens)),
+      wishes(needs_listings(request) ? std::make_unique<ListWishes>(std::move(request.lists)) : nullptr),
       prefix_cache(prefix_cache),
-      wants_routed_experts(request.wants_routed_experts) {
+      wants_routed_experts(request.wants_routed_experts),
+      cache_salt(request.cache_salt) {
   check(prompt_tokens > 0 && prompt_tokens - 1 <= total_rows && total_rows < capacity.max_request_tokens,
         "Fits alone: a request has a prompt, and is no longer than max_request_tokens");
   std::ranges::sort(stop_tokens);
   prompt_pages = reusable_pages();
-  prompt_hash = std::hash<std::string_view>{}(
-      {reinterpret_cast<const char*>(tokens.data()), sizeof(TokenId) * prompt_pages * kPageTokens});
+  prompt_hash = cache_salt ^ std::hash<std::string_view>{}({reinterpret_cast<const char*>(tokens.data()),
+                                                            sizeof(TokenId) * prompt_pages * kPageTokens});
   if (capacity.routed_experts_per_row > 0 && (wants_routed_experts || prefix_cache)) {
     routed_experts = std::make_unique<RoutedExpertsLog>(capacity.routed_experts_per_row);
   }
@@ -46,7 +60,8 @@ std::optional<LogitsProcessors> Sequence::next_processors() const {
   return next;
 }
 
-std::optional<Output> Sequence::collect(const TokenLogprob& chosen, const TopTokens* top) {
+std::optional<Output> Sequence::collect(const TokenLogprob& chosen, const TopTokens* top,
+                                        std::shared_ptr<const TokenLists> lists) {
   ++collected;
   if (ended) {
     return std::nullopt;
@@ -55,7 +70,7 @@ std::optional<Output> Sequence::collect(const TokenLogprob& chosen, const TopTok
     ended = true;
     return complete({.id = id, .finish = Finish::kFailed});
   }
-  OutputToken token{.token = chosen.token, .logprob = chosen.logprob};
+  OutputToken token{.token = chosen.token, .logprob = chosen.logprob, .lists = std::move(lists)};
   if (sampling.top_logprobs > 0) {
     check(top != nullptr, "In order: a result has the top logprobs that its plan asked for");
     token.top.assign(top->begin(), top->begin() + sampling.top_logprobs);

@@ -53,7 +53,7 @@ struct Sequence {
   }
   // Those of them that some pool has.
   PrefixPath search(const PrefixTree& tree) const {
-    tree.search(std::span(tokens).first(reusable_pages() * kPageTokens), match);
+    tree.search(std::span(tokens).first(reusable_pages() * kPageTokens), cache_salt, match);
     return match.path;
   }
 
@@ -65,7 +65,8 @@ struct Sequence {
   [[nodiscard]] std::optional<LogitsProcessors> next_processors() const;
 
   // Takes the result of the oldest row in flight, and returns an output if there is something to tell.
-  std::optional<Output> collect(const TokenLogprob& chosen, const TopTokens* top);
+  std::optional<Output> collect(const TokenLogprob& chosen, const TopTokens* top,
+                                std::shared_ptr<const TokenLists> lists);
   // Adds what belongs only in a first output, or only in a final one.
   Output complete(Output output);
 
@@ -99,14 +100,16 @@ struct Sequence {
   std::vector<TokenId> tokens;       // the prompt, then the reply as far as it has been collected
   std::vector<TokenId> stop_tokens;  // sorted
   std::vector<OutputToken> prompt_scores;
+  std::unique_ptr<const ListWishes> wishes;  // null if sampling alone tells all that it wants
 
   bool prefix_cache = false;
   bool wants_routed_experts = false;
   bool has_output = false;
   std::optional<int> found_tokens;  // the fewest that it found in the cache, of all the times that it was admitted
-  int prompt_pages = 0;             // that were reusable when it came
-  std::size_t prompt_hash = 0;      // of their tokens; only estimates go by it
-  mutable PrefixMatch match;        // while it waits
+  std::uint64_t cache_salt = 0;
+  int prompt_pages = 0;                              // that were reusable when it came
+  std::size_t prompt_hash = 0;                       // of their tokens and the salt; only estimates go by it
+  mutable PrefixMatch match;                         // while it waits
   std::unique_ptr<RoutedExpertsLog> routed_experts;  // if it wants them, or if those who share its pages may
 };
 

@@ -63,6 +63,7 @@ void StepBuilder::add(Sequence& sequence, int rows) {
     } else if (sequence.has_processors()) {
       add_processors(sequence, logits_row.processors);
     }
+    has_wishes_ = has_wishes_ || sequence.wishes;
     scored.push_back(&sequence);
     --logits_rows_left_[sequence.owner];
   }
@@ -72,6 +73,22 @@ void StepBuilder::add(Sequence& sequence, int rows) {
   rows_ += rows;
   sequence.cached = end;
   set_aside(sequence.owner, rows);
+}
+
+// A prompt's logprobs are always the model's own.
+void StepBuilder::add_listings() {
+  for (int row = 0; has_wishes_ && row < std::ssize(scored); ++row) {
+    const ListWishes* wishes = scored[row]->wishes.get();
+    const bool is_sampled = !plan.logits_rows[row].given;
+    if (wishes != nullptr && (is_sampled || !wishes->named.empty())) {
+      plan.listings.push_back({.row = row,
+                               .first_named = static_cast<int>(plan.named_tokens.size()),
+                               .named = static_cast<int>(wishes->named.size()),
+                               .filtered = is_sampled && wishes->filtered,
+                               .kept = is_sampled ? wishes->kept : KeptTokens::kNone});
+      plan.named_tokens.insert(plan.named_tokens.end(), wishes->named.begin(), wishes->named.end());
+    }
+  }
 }
 
 void StepBuilder::add_processors(Sequence& sequence, LogitsProcessors& processors) {

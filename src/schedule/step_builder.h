@@ -39,6 +39,8 @@ class StepBuilder {
   void limit_tokens(int most) { tp_tokens_left_ = std::min(tp_tokens_left_, most); }
   // Plans the next `rows` of an admitted sequence, and advances it.
   void add(Sequence& sequence, int rows);
+  // Once the plan has all its logits rows.
+  void add_listings();
 
   StepPlan plan;
   std::vector<Sequence*> scored;  // the sequence of each of plan.logits_rows
@@ -48,6 +50,7 @@ class StepBuilder {
   void add_processors(Sequence& sequence, LogitsProcessors& processors);
 
   int rows_ = 0;
+  bool has_wishes_ = false;
   int tp_tokens_left_;
   std::array<int, kMaxRanks> ep_tokens_left_{};
   std::array<int, kMaxRanks> logits_rows_left_{};

@@ -18,6 +18,7 @@
 #include "frontend/responses/request.h"
 #include "frontend/responses/retrieval.h"
 #include "frontend/sglang/request.h"
+#include "frontend/vllm/request.h"
 #include "server/admin/broadcast_updates.h"
 #include "server/admin/layout_control.h"
 #include "server/admin/trainer_control.h"
@@ -188,6 +189,8 @@ constexpr std::array kRoutes = {
     Route{"DELETE", "/v1/responses/{id}", Need::kModel, delete_response, kClients},
     Route{"POST", "/v1/messages", Need::kRoom, if_still_wanted<post_generation<read_messages_request>>, kClients},
     Route{"POST", "/v1/messages/count_tokens", Need::kService, if_still_wanted<post_message_tokens>, kClients},
+    Route{"POST", "/inference/v1/generate", Need::kRoom, if_still_wanted<post_generation<read_tokens_request>>,
+          kClients},
     Route{"POST", "/tokenize", Need::kService, if_still_wanted<post_tokenize>, kClients},
     Route{"POST", "/detokenize", Need::kService, if_still_wanted<post_detokenize>, kClients},
     Route{"GET", "/layout", Need::kModel, get_layout, kClients},

@@ -86,6 +86,35 @@ def test_logprobs_are_raw_or_tempered(scripted):
         assert [(token, entry.rank) for token, entry in sample.logprobs[0].items()] == [(AB, 1), (0, 2)]
 
 
+def test_a_trainer_gets_the_kept_tokens_and_logprobs_among_them(scripted):
+    params = SamplingParams(
+        temperature=4,
+        top_k=2,
+        max_tokens=1,
+        logit_bias={CD: 15},
+        logprob_token_ids=[CD, AB, END],
+        logprobs_mode="processed_logprobs",
+        return_sampling_mask=True,
+    )
+    (sample,) = scripted.generate("1", params)[0].outputs
+    odds = math.exp((math.sqrt(320) - 15) / 4)
+    expected = {AB: -math.log(1 + 1 / odds), CD: -math.log(1 + odds), END: -math.inf}
+    assert sample.sampling_mask.token_ids == [[AB, CD]]
+    assert {token: entry.logprob for token, entry in sample.logprobs[0].items()} == pytest.approx(expected, abs=0.02)
+    assert sample.token_logprobs == [sample.logprobs[0][sample.token_ids[0]].logprob]
+
+    params.logprobs_mode = None
+    with pytest.raises(ValueError, match="`logprob_token_ids` cannot have raw logprobs"):
+        scripted.generate("1", params)
+
+
+def test_a_salt_keeps_prefixes_apart(scripted):
+    def cached_tokens(salt):
+        return scripted.generate([7] * 40, SamplingParams(max_tokens=1, cache_salt=salt))[0].num_cached_tokens
+
+    assert [cached_tokens(salt) for salt in ["a", "b", "a"]] == [0, 0, 32]
+
+
 def test_a_prompt_is_scored(scripted):
     (result,) = scripted.generate([ord("1"), AB, END], SamplingParams(max_tokens=0, prompt_logprobs=1, n=2))
     first, likely, unlikely = result.prompt_logprobs

@@ -52,6 +52,30 @@ TEST_P(Prefixes, SamplesThatArriveTogetherPrefillOnceEvenInChunks) {
   }
 }
 
+TEST_P(Prefixes, AreSharedOnlyWithinASaltBeforeAndAfterASwitch) {
+  Capacity capacity = kRoomy;
+  capacity.tp_step_tokens = capacity.ep_step_tokens = 40;
+  Rig rig(capacity, GetParam());
+  const auto salted = [](std::uint64_t salt) {
+    Request request = about(1, 100, 30);
+    request.cache_salt = salt;
+    return request;
+  };
+  for (const std::uint64_t salt : {0, 7, 8, 7, 0}) {
+    rig.add_as_is(salted(salt));
+  }
+  step_until_all_decode(rig);
+  ASSERT_TRUE(std::holds_alternative<PlannedSwitch>(rig.switch_layout(SwitchKind::kForced)));
+  rig.drain();
+  for (RequestId id = 1; id <= 5; ++id) {
+    EXPECT_EQ(rig.trace(id).cached_tokens, id <= 3 ? 0 : 96);
+  }
+  EXPECT_EQ(cached_tokens_of(rig, salted(8)), 96);
+  EXPECT_EQ(cached_tokens_of(rig, salted(9)), 0);
+  rig.flush();
+  EXPECT_EQ(cached_tokens_of(rig, salted(8)), 0);
+}
+
 TEST_P(Prefixes, ARolloutPrefillsAndHoldsATenthOfItsPrompts) {
   constexpr int kPromptTokens = 1024;
   constexpr int kRequests = 128 * 16;

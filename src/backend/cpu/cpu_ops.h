@@ -20,6 +20,8 @@ class CpuOps final : public Ops {
   Branch experts(const Routed& routed, const ExpertWeights& weights) override;
   Branch mlp(const Bf16* inputs, int rows, const MlpWeights& weights) override;
   void sample(float* logits, const SampleBatch& samples) override;
+  void list_tokens(const float* logits, const TokenLogprob* chosen, std::span<const ListedRow> rows,
+                   TokenLogprob* entries) override;
 
   void add_norm(const AddNorm& step) override;
   void select_rows(const Hidden& from, const std::int32_t* rows, const Hidden& to) override;

@@ -2,9 +2,13 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
+#include <limits>
 #include <numeric>
 #include <span>
+
+#include "base/sampling.h"
 
 namespace moebius::cpu {
 
@@ -29,6 +33,22 @@ inline void find_likeliest(std::span<const float> logits, std::span<std::int32_t
     }
   }
   std::ranges::sort_heap(ids, likelier);
+}
+
+inline constexpr float kNoFloor = -std::numeric_limits<float>::infinity();
+
+// Top-k and min-p keep the logits above this. `candidates` has room for them all.
+inline float floor_before_top_p(std::span<const float> logits, float largest, const Sampling& sampling,
+                                std::int32_t* candidates) {
+  float floor = kNoFloor;
+  if (sampling.top_k > 0 && sampling.top_k < std::ssize(logits)) {
+    find_likeliest(logits, std::span(candidates, sampling.top_k));
+    floor = std::nextafter(logits[candidates[sampling.top_k - 1]], kNoFloor);
+  }
+  if (sampling.min_p > 0.0F) {
+    floor = std::max(floor, std::nextafter(largest + (sampling.temperature * std::log(sampling.min_p)), kNoFloor));
+  }
+  return floor;
 }
 
 }  // namespace moebius::cpu

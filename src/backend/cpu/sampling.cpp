@@ -2,7 +2,6 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <limits>
 #include <numbers>
 #include <span>
 
@@ -13,8 +12,6 @@
 
 namespace moebius::cpu {
 namespace {
-
-constexpr float kNoFloor = -std::numeric_limits<float>::infinity();
 
 // The token above `floor` with the best noisy score. `likeliest` is one such token.
 TokenId race(std::span<const float> logits, Softmax softmax, float floor, std::uint64_t seed, TokenId likeliest) {
@@ -44,14 +41,7 @@ TokenId choose(std::span<const float> logits, float largest, const SampleRow& sa
   if (sampling.temperature == 0.0F) {
     return likeliest;
   }
-  float floor = kNoFloor;
-  if (sampling.top_k > 0 && sampling.top_k < std::ssize(logits)) {
-    find_likeliest(logits, std::span(candidates, sampling.top_k));
-    floor = std::nextafter(logits[candidates[sampling.top_k - 1]], kNoFloor);
-  }
-  if (sampling.min_p > 0.0F) {
-    floor = std::max(floor, std::nextafter(largest + (sampling.temperature * std::log(sampling.min_p)), kNoFloor));
-  }
+  const float floor = floor_before_top_p(logits, largest, sampling, candidates);
   const Softmax softmax{.largest = largest, .temperature = sampling.temperature};
   const std::uint64_t seed = mix_seed(sampling.seed, sample_row.position);
   TokenId winner = race(logits, softmax, floor, seed, likeliest);
@@ -97,7 +87,7 @@ void CpuOps::sample(float* logits, const SampleBatch& samples) {
     const Scratch& scratch = rank_.workspace.scratch[thread];
     const SampleRow& sample_row = samples.samples[index];
     const std::span row(scratch.row, dimensions.vocabulary);
-    const float* raw = row_of(logits, index, std::ptrdiff_t{dimensions.ranks} * dimensions.vocabulary_shard);
+    float* raw = row_of(logits, index, std::ptrdiff_t{dimensions.ranks} * dimensions.vocabulary_shard);
     std::transform(raw, raw + row.size(), row.begin(), comparable);
 
     const float largest = kernels().largest(row);
@@ -123,6 +113,9 @@ void CpuOps::sample(float* logits, const SampleBatch& samples) {
                                 : scored(token);
     if (is_broken) {
       samples.chosen[index].logprob = NAN;
+    }
+    if (sample_row.processors.any()) {
+      std::ranges::copy(row, raw);
     }
   });
 }

@@ -6,6 +6,7 @@
 #include "backend/cuda/gemm_rules.h"
 #include "backend/cuda/kernels/epilogues.h"
 #include "backend/cuda/kernels/latent/latent.h"
+#include "backend/cuda/kernels/listing.h"
 #include "backend/cuda/kernels/memory.h"
 #include "backend/cuda/kernels/routing.h"
 #include "backend/cuda/kernels/rows.h"
@@ -196,6 +197,13 @@ class CudaOps final : public Ops {
     check(samples.max_count <= dimensions_.max_samples, "the samples fit the workspace");
     cuda::sample(queue_, logits, dimensions_.ranks * dimensions_.vocabulary_shard, dimensions_.vocabulary, samples,
                  workspace_.surveys);
+  }
+
+  void list_tokens(const float* logits, const TokenLogprob* chosen, std::span<const ListedRow> rows,
+                   TokenLogprob* entries) override {
+    memory_.check_own({logits, chosen});
+    cuda::list_tokens(queue_, logits, dimensions_.ranks * dimensions_.vocabulary_shard, dimensions_.vocabulary, chosen,
+                      rows, entries);
   }
 
   void write_table(std::int32_t* table, const TableWrite* writes, int count) override {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "engine/validate.h"
+#include "frontend/generation/kept_limit.h"
 #include "frontend/generation/mask_feed.h"
 #include "frontend/json/api_error.h"
 #include "text/arguments_guide.h"
@@ -22,7 +23,10 @@ constexpr std::size_t kFormattedExpertBytes = 6;
 constexpr std::size_t kQuickBytes = 16U << 10U;
 
 std::size_t formatted_bytes(const Output& output) {
-  const auto of = [](const OutputToken& token) { return kFormattedTokenBytes * (1 + token.top.size()); };
+  const auto of = [](const OutputToken& token) {
+    const std::size_t listed = token.lists ? token.lists->named.size() + token.lists->kept.size() : 0;
+    return kFormattedTokenBytes * (1 + token.top.size() + listed);
+  };
   return (output.token ? of(*output.token) : 0) +
          (output.prompt.empty() ? 0 : output.prompt.size() * of(output.prompt.front())) +
          (output.routed_experts.size() * kFormattedExpertBytes);
@@ -98,6 +102,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
     Finish finish;
     std::optional<std::string> grammar_fault;
     std::shared_ptr<const std::string> unavailable_reason;
+    std::optional<ApiError> error;
   };
 
   void compile_and_submit() {
@@ -163,6 +168,10 @@ class Generation : public std::enable_shared_from_this<Generation> {
   void receive(int choice, Output output) {
     if (observer_) {
       observer_->on_output(choice, output);
+    }
+    if (const std::optional<ApiError>& error = kept_limit_.count(output)) {
+      interrupt({.finish = Finish::kFailed, .error = error});
+      return;
     }
     std::unique_lock lock(mutex_);
     due_ = due_ || needs_every_token_ || output.finish.has_value();
@@ -261,6 +270,9 @@ class Generation : public std::enable_shared_from_this<Generation> {
   void finish() { sink_->finish(); }
 
   [[nodiscard]] ApiError error_for(const Interruption& cause) const {
+    if (cause.error) {
+      return *cause.error;
+    }
     if (cause.unavailable_reason) {
       return ApiError::unavailable(*cause.unavailable_reason);
     }
@@ -318,6 +330,8 @@ class Generation : public std::enable_shared_from_this<Generation> {
   const std::shared_ptr<const TokenRules> rules_;
   const ToolFormat* const calls_;
   const ReasoningPhase first_phase_;
+
+  KeptLimit kept_limit_;  // the engine's thread alone has this
 
   std::mutex mutex_;
   std::vector<Arrival> inbox_;

@@ -11,6 +11,7 @@
 #include "engine/validate.h"
 #include "frontend/json/api_error.h"
 #include "frontend/json/request_limits.h"
+#include "schedule/token_adjustments.h"
 
 namespace moebius {
 namespace {
@@ -93,6 +94,7 @@ const Request& RequestBuilder::add(const TokenizedPrompt& prompt, const Sampling
   request.prompt = prompt.tokens;
   request.max_tokens = max_tokens_for(prompt, params);
   request.logit_bias.insert(request.logit_bias.end(), bans_.begin(), bans_.end());
+  refuse_lost_logprobs(request);
   count_against_limits(request, params.n);
 
   const auto draw_seed = [this] { return model_.next_seed ? mix_seed((*model_.next_seed)++, 0) : fresh_bits(); };
@@ -117,6 +119,16 @@ void RequestBuilder::refuse_forced_length(const SamplingParams& params) const {
     const std::string_view name = params.min_tokens > 0 ? options_.names.min_tokens : "ignore_eos";
     throw ApiError::in_field(params.path + std::string(name), "cannot be combined with `" + built_.constraint->field +
                                                                   "`, which decides where the reply ends");
+  }
+}
+
+// Named tokens are scored from the logits that sampling leaves behind.
+void RequestBuilder::refuse_lost_logprobs(const Request& request) const {
+  if (!request.lists.named.empty() && !request.sampling.processed_logprob &&
+      (built_.constraint || built_.rules || TokenAdjustments::needed_by(request))) {
+    throw ApiError::in_field(options_.names.named_tokens,
+                             "cannot have raw logprobs with a penalty, a bias, a least length or a grammar: set "
+                             "`logprobs_mode` to \"tempered_logprobs\"");
   }
 }
 
@@ -150,7 +162,7 @@ void RequestBuilder::count_against_limits(const Request& request, int samples) {
   const std::size_t prompt_size = request.prompt.size();
   prompt_tokens_ += prompt_size * samples;
   if (delivery != Delivery::kInProcess) {
-    const std::size_t entries = 1 + request.sampling.top_logprobs;
+    const std::size_t entries = 1 + request.sampling.top_logprobs + request.lists.named.size();
     const int room = std::max(max_model_len_ - static_cast<int>(prompt_size), 0);
     // A choice that does not fit the context is about to be refused for that.
     const std::size_t reply_tokens = request.max_tokens > room ? 0 : request.max_tokens.value_or(room);

@@ -70,13 +70,13 @@ class RequestBuilder {
   // and the first is that of n = 1. The first prompt's stop strings, special tokens and token rules apply to all.
   const Request& add(const TokenizedPrompt& prompt, const SamplingParams& params);
 
-  [[nodiscard]] bool is_constrained() const { return built_.constraint.has_value(); }
   [[nodiscard]] GenerationRequest build() && { return std::move(built_); }
 
  private:
   [[nodiscard]] TokenizedPrompt tokenize_whole(Prompt prompt, std::string_view field);
   void ban(std::string_view marker);
   void refuse_forced_length(const SamplingParams& params) const;
+  void refuse_lost_logprobs(const Request& request) const;
   [[nodiscard]] std::optional<int> max_tokens_for(const TokenizedPrompt& prompt, const SamplingParams& params) const;
   void count_against_limits(const Request& request, int samples);
 

@@ -62,6 +62,27 @@ SamplingParams read_sampling_params(const RequestFields& fields, const ServedMod
   return params;
 }
 
+void read_vllm_params(const RequestFields& fields, SamplingParams& params) {
+  params.seed = fields.bits("seed");
+  params.bad_words = fields.strings("bad_words", kMaxBadWords);
+  if (const Json* allowed = fields.find("allowed_token_ids")) {
+    params.allowed_token_ids = read_token_ids(*allowed);
+  }
+  if (const auto budget = fields.integer("thinking_token_budget", -1); budget != -1) {
+    params.thinking_token_budget = budget;
+  }
+}
+
+void read_cache_keys(const RequestFields& fields, SamplingParams& params) {
+  params.cache_salt = read_name(fields, "cache_salt").value_or("");
+  params.extra_key = read_name(fields, "extra_key").value_or("");
+}
+
+LogprobsMode read_logprobs_mode(const RequestFields& fields, LogprobsMode otherwise) {
+  const std::optional<std::string> given = fields.string("logprobs_mode");
+  return given ? logprobs_mode_named(*given, fields.path_of("logprobs_mode")) : otherwise;
+}
+
 SamplingSettings read_settings(const RequestFields& fields, const SamplingSettings& otherwise) {
   SamplingParams params;
   for_each_setting(params, ParamReader(fields));

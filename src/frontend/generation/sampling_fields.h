@@ -14,6 +14,12 @@ namespace moebius {
 // The fields of for_each_common_field, validated.
 SamplingParams read_sampling_params(const RequestFields& fields, const ServedModel& model, const FieldNames& names);
 
+// The seed, and the sampling fields that only vLLM has.
+void read_vllm_params(const RequestFields& fields, SamplingParams& params);
+// `cache_salt` and `extra_key`.
+void read_cache_keys(const RequestFields& fields, SamplingParams& params);
+LogprobsMode read_logprobs_mode(const RequestFields& fields, LogprobsMode otherwise);
+
 // A model's generation_config.json has the same names as a request. `otherwise` has the values of absent fields.
 SamplingSettings read_settings(const RequestFields& fields, const SamplingSettings& otherwise);
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <format>
+#include <functional>
 #include <type_traits>
 
 #include "frontend/generation/prompt_reader.h"
@@ -90,7 +91,46 @@ void validate_token_rules(const SamplingParams& params, const ServedModel& model
   }
 }
 
+void validate_for_trainers(const SamplingParams& params, int vocabulary, const FieldNames& names) {
+  validate_token_ids(params.named_tokens, names.named_tokens, vocabulary);
+  if (params.named_tokens.size() > kMaxNamedTokens) {
+    throw ApiError::in_field(names.named_tokens, std::format("may have at most {} ids", kMaxNamedTokens));
+  }
+  if (params.cache_salt.size() > kMaxNameBytes) {
+    throw ApiError::in_field("cache_salt", std::format("may have at most {} bytes", kMaxNameBytes));
+  }
+}
+
+std::uint64_t salt_of(const SamplingParams& params) {
+  if (params.cache_salt.empty() && params.extra_key.empty()) {
+    return 0;
+  }
+  return std::hash<std::string>{}(
+      std::format("{}:{}{}", params.cache_salt.size(), params.cache_salt, params.extra_key));
+}
+
+// As in vLLM, a greedy sample's processed logprobs are of the whole vocabulary, unless they come with its kept tokens.
+ListWishes wishes_of(const SamplingParams& params, const Sampling& sampling, int vocabulary) {
+  const bool is_greedy = sampling.temperature == 0.0F;
+  const bool cuts =
+      sampling.top_p < 1.0F || sampling.min_p > 0.0F || (sampling.top_k > 0 && sampling.top_k < vocabulary);
+  const KeptTokens kept = is_greedy || cuts ? params.kept_tokens : KeptTokens::kNone;
+  return {
+      .filtered = params.logprobs_mode == LogprobsMode::kProcessed && (is_greedy ? kept != KeptTokens::kNone : cuts),
+      .kept = kept,
+      .named = params.named_tokens};
+}
+
 }  // namespace
+
+LogprobsMode logprobs_mode_named(std::string_view name, std::string_view field) {
+  const auto* found = std::ranges::find(kLogprobsModeNames, name);
+  if (found == kLogprobsModeNames.end()) {
+    const auto& [raw, tempered, processed] = kLogprobsModeNames;
+    throw ApiError::in_field(field, std::format(R"(must be "{}", "{}" or "{}")", raw, tempered, processed));
+  }
+  return static_cast<LogprobsMode>(found - kLogprobsModeNames.begin());
+}
 
 int as_integer(double number) {
   const bool fits = is_within(number, kNotAnInteger, kMaxInteger) && std::trunc(number) == number;
@@ -106,6 +146,7 @@ void validate(const SamplingParams& params, const ServedModel& model, const Fiel
   validate_logit_bias(params, model.spec.vocabulary);
   validate_stops(params, model);
   validate_token_rules(params, model);
+  validate_for_trainers(params, model.spec.vocabulary, names);
 }
 
 void validate_settings(const SamplingParams& params) {
@@ -142,7 +183,7 @@ Request request_for(const SamplingParams& params, const ModelSpec& model, const 
                                .top_k = settings.top_k,
                                .top_logprobs = params.top_logprobs,
                                .min_p = settings.min_p,
-                               .processed_logprob = params.processed_logprobs},
+                               .processed_logprob = params.logprobs_mode != LogprobsMode::kRaw},
                   .max_tokens = params.max_tokens,
                   .stop_tokens = params.stop_token_ids,
                   .prompt_logprobs = params.prompt_logprobs,
@@ -151,7 +192,9 @@ Request request_for(const SamplingParams& params, const ModelSpec& model, const 
                                 .frequency = static_cast<float>(params.frequency_penalty),
                                 .repetition = settings.repetition_penalty},
                   .wants_routed_experts = params.return_routed_experts,
-                  .priority = params.priority};
+                  .priority = params.priority,
+                  .cache_salt = salt_of(params)};
+  request.lists = wishes_of(params, request.sampling, model.vocabulary);
   if (!params.ignore_eos) {
     request.stop_tokens.insert(request.stop_tokens.end(), model.end_tokens.begin(), model.end_tokens.end());
   }

@@ -29,6 +29,7 @@ struct FieldNames {
   std::string_view logprobs = "logprobs";
   std::string_view max_tokens = "max_tokens";
   std::string_view min_tokens = "min_tokens";
+  std::string_view named_tokens = "logprob_token_ids";
 };
 
 struct SamplingParams {
@@ -62,8 +63,14 @@ struct SamplingParams {
 
   int top_logprobs = 0;
   bool prompt_logprobs = false;
-  bool processed_logprobs = false;  // as in Sampling
+  LogprobsMode logprobs_mode = LogprobsMode::kRaw;  // of the reply; the prompt's are always raw
+  std::vector<TokenId> named_tokens;                // whose logprobs are wanted at each position
+  KeptTokens kept_tokens = KeptTokens::kNone;       // there are none to give if nothing is cut
   bool return_routed_experts = false;
+
+  // Requests share KV only if both of these are the same.
+  std::string cache_salt;
+  std::string extra_key;
 
   std::string path;  // that errors put before a field's name, such as "sampling_params."
 };
@@ -93,6 +100,7 @@ void for_each_common_field(SamplingParams& params, const FieldNames& names, cons
 }
 
 // These throw an ApiError that names the field at fault.
+LogprobsMode logprobs_mode_named(std::string_view name, std::string_view field);
 void validate(const SamplingParams& params, const ServedModel& model, const FieldNames& names);
 void validate_settings(const SamplingParams& params);
 void validate_token_ids(std::span<const TokenId> ids, std::string_view field, int vocabulary);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 namespace moebius {
 
@@ -17,6 +18,11 @@ inline constexpr std::size_t kMaxPromptLogprobs = std::size_t{1} << 22U;
 inline constexpr std::size_t kMaxHeldTokens = std::size_t{1} << 22U;
 // Rows of all the choices times layers times experts a token. Each takes over five bytes of the reply.
 inline constexpr std::size_t kMaxRoutedExperts = std::size_t{1} << 27U;
+// The tokens that top-k, top-p and min-p kept, for all the choices' samples, if they are asked for. These limits apply
+// while a request runs. Once all requests together are past theirs, those that keep more than is usual fail.
+inline constexpr std::int64_t kMaxKeptTokens = std::int64_t{1} << 25U;
+inline constexpr std::int64_t kMaxKeptTokensOfServer = std::int64_t{1} << 29U;
+inline constexpr std::int64_t kUsualKeptTokens = 256;  // for each sample
 // Above the context length, because clients count a text's tokens to learn how much of it to cut.
 inline constexpr std::size_t kMaxTokenizedTokens = std::size_t{1} << 20U;
 
@@ -28,7 +34,7 @@ inline constexpr std::size_t kMaxLogitBiases = 4096;
 inline constexpr std::size_t kMaxBadWords = 1024;
 inline constexpr std::size_t kMaxBadWordBytes = 16U << 10U;  // of all the words together
 
-inline constexpr std::size_t kMaxNameBytes = 256;  // a `rid`, a weight version, or a tool's name outside chats
+inline constexpr std::size_t kMaxNameBytes = 256;  // a `rid`, a salt, a weight version, or a tool's name outside chats
 
 inline constexpr std::size_t kMaxMessages = 16384;                // and as many parts, calls or documents
 inline constexpr std::size_t kMaxConversationBytes = 64U << 20U;  // of a response's input, with what it continues

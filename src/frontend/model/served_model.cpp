@@ -137,6 +137,8 @@ ServedModel read_served_model(std::string name, const std::filesystem::path& fol
   validate(options);
   ServedModel model{.name = std::move(name),
                     .spec = read_model_spec(folder, reading),
+                    .logprobs_mode = options.logprobs_mode,
+                    .returns_sampling_mask = options.returns_sampling_mask,
                     .folder = std::filesystem::absolute(folder),
                     .hf_overrides = reading.hf_overrides};
   read_generation_config(model, options);

@@ -10,6 +10,7 @@
 #include <string_view>
 #include <vector>
 
+#include "frontend/model/logprobs_mode.h"
 #include "model/spec.h"
 #include "text/chat_template.h"
 #include "text/grammar.h"
@@ -43,6 +44,10 @@ struct ServedModel {
   // If the server has a seed, this counts up from it, once for each prompt that has none of its own.
   std::shared_ptr<std::atomic<std::uint64_t>> next_seed;
 
+  // For Python and the routes that vLLM has.
+  LogprobsMode logprobs_mode = LogprobsMode::kRaw;
+  bool returns_sampling_mask = false;
+
   // Where `spec` came from.
   std::filesystem::path folder;
   std::string hf_overrides;
@@ -59,6 +64,8 @@ struct ServedModelOptions {
   std::string generation_config = "auto";  // or "vllm" for no defaults, or the folder of a generation_config.json
   std::string generation_overrides;        // a JSON object
   std::optional<std::uint64_t> seed;
+  LogprobsMode logprobs_mode = LogprobsMode::kRaw;
+  bool returns_sampling_mask = false;
 };
 
 // Throws an Error if a parser or a file does not exist, or JSON is wrong. It needs no model, so it can precede a

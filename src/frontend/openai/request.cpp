@@ -9,7 +9,6 @@
 #include "frontend/generation/prompt_reader.h"
 #include "frontend/generation/request_builder.h"
 #include "frontend/generation/sampling_fields.h"
-#include "frontend/json/request_limits.h"
 #include "frontend/openai/reply.h"
 
 namespace moebius {
@@ -34,7 +33,6 @@ constexpr auto kUnsupported = std::to_array<Unsupported>({
     {"logprob_token_ids", "[]"},
     {"repetition_detection"},
     {"kv_transfer_params", "{}"},
-    {"cache_salt", R"("")"},
 });
 constexpr auto kOnlyInChats = std::to_array<Unsupported>({{"tools", "[]"},
                                                           {"documents", "[]"},
@@ -64,18 +62,6 @@ OpenAiReplyOptions read_reply_options(const RequestFields& fields, int samples) 
           .usage_in_every_chunk = stream_options.flag("continuous_usage_stats") && usage};
 }
 
-// vLLM's, which only its OpenAI routes have.
-void read_extra_params(const RequestFields& fields, SamplingParams& params) {
-  params.priority = fields.integer("priority", std::numeric_limits<int>::min()).value_or(0);
-  params.bad_words = fields.strings("bad_words", kMaxBadWords);
-  if (const Json* allowed = fields.find("allowed_token_ids")) {
-    params.allowed_token_ids = read_token_ids(*allowed);
-  }
-  if (const auto budget = fields.integer("thinking_token_budget", -1); budget != -1) {
-    params.thinking_token_budget = budget;
-  }
-}
-
 void read_truncation(const RequestFields& fields, std::optional<int> max_tokens, int max_model_len,
                      RequestBuilder& builder) {
   const std::optional<int> kept = fields.integer("truncate_prompt_tokens", -1, max_model_len);
@@ -94,6 +80,9 @@ void read_truncation(const RequestFields& fields, std::optional<int> max_tokens,
 void ask_for_logprobs(const OpenAiReplyOptions& reply, bool echoes, SamplingParams& params) {
   params.top_logprobs = std::max(reply.top_logprobs, reply.prompt_logprobs.value_or(0));
   params.prompt_logprobs = reply.prompt_logprobs || (echoes && reply.logprobs);
+  if (!reply.logprobs) {
+    params.logprobs_mode = LogprobsMode::kRaw;  // which costs nothing
+  }
 }
 
 // What completions and chats have in common.
@@ -109,8 +98,10 @@ CommonFields read_common_fields(const RequestFields& fields, const ServedModel& 
   check_model_name(fields, model);
   refuse(fields, kUnsupported);
   SamplingParams params = read_sampling_params(fields, model, {});
-  params.seed = fields.bits("seed");
-  read_extra_params(fields, params);
+  params.priority = fields.integer("priority", std::numeric_limits<int>::min()).value_or(0);
+  read_vllm_params(fields, params);
+  read_cache_keys(fields, params);
+  params.logprobs_mode = read_logprobs_mode(fields, model.logprobs_mode);
   OpenAiReplyOptions reply = read_reply_options(fields, params.n);
   options.delivery = fields.flag("stream") ? Delivery::kStream : Delivery::kWhole;
   options.names.logprobs = reply.prompt_logprobs ? "prompt_logprobs" : "logprobs";

@@ -1,9 +1,6 @@
 #include "frontend/sglang/reply.h"
 
-#include <simdutf.h>
-
 #include <algorithm>
-#include <bit>
 #include <cstdint>
 #include <optional>
 #include <utility>
@@ -11,6 +8,7 @@
 #include "base/clock.h"
 #include "frontend/generation/weight_versions.h"
 #include "frontend/json/json_writer.h"
+#include "frontend/sglang/base64.h"
 
 namespace moebius {
 namespace {
@@ -24,15 +22,6 @@ class FormattedList {
  private:
   std::string items_;
 };
-
-void write_base64_of_int32(JsonWriter& json, std::span<const ExpertId> routes) {
-  static_assert(std::endian::native == std::endian::little);
-  const std::vector<std::int32_t> wide(routes.begin(), routes.end());
-  const std::span bytes = std::as_bytes(std::span(wide));
-  std::string quoted(simdutf::base64_length_from_binary(bytes.size()) + 2, '"');
-  simdutf::binary_to_base64(reinterpret_cast<const char*>(bytes.data()), bytes.size(), quoted.data() + 1);
-  json.raw(quoted);
-}
 
 class SglangFormat final : public ReplyFormat {
  public:
@@ -86,6 +75,7 @@ class SglangFormat final : public ReplyFormat {
   struct Scores {
     FormattedList chosen;
     FormattedList top;
+    FormattedList named;
   };
 
   struct Choice {
@@ -94,6 +84,7 @@ class SglangFormat final : public ReplyFormat {
     FormattedList ids;
     Scores input;
     Scores output;
+    KeptSets kept;
     WeightVersions versions;
     std::size_t tokens = 0;
     std::size_t next_event_at = 1;
@@ -115,6 +106,9 @@ class SglangFormat final : public ReplyFormat {
       if (choice.prompt->logprobs) {
         add_scores(choice.output, *output.token);
       }
+      if (choice.prompt->kept.wanted() != KeptTokens::kNone) {
+        choice.kept.add(*output.token->lists);
+      }
     }
   }
 
@@ -124,6 +118,7 @@ class SglangFormat final : public ReplyFormat {
     if (from < choice.prompt->tokens.size()) {
       write_entry(choice.input.chosen.next(), choice.prompt->tokens[from], std::nullopt);
       choice.input.top.next().null();
+      choice.input.named.next().null();
     }
     for (const OutputToken& token : scored.subspan(std::min(from, scored.size()))) {
       add_scores(choice.input, token);
@@ -133,13 +128,19 @@ class SglangFormat final : public ReplyFormat {
   void add_scores(Scores& scores, const OutputToken& token) const {
     write_entry(scores.chosen.next(), token.token, token.logprob);
     if (!token.top.empty()) {
-      FormattedList top;
-      for (const TokenLogprob& scored : token.top) {
-        write_entry(top.next(), scored.token, scored.logprob);
-      }
-      JsonWriter json = scores.top.next();
-      top.write(json);
+      write_entries(scores.top.next(), token.top);
     }
+    if (token.lists && !token.lists->named.empty()) {
+      write_entries(scores.named.next(), token.lists->named);
+    }
+  }
+
+  void write_entries(JsonWriter json, std::span<const TokenLogprob> entries) const {
+    FormattedList list;
+    for (const TokenLogprob& scored : entries) {
+      write_entry(list.next(), scored.token, scored.logprob);
+    }
+    list.write(json);
   }
 
   void write_entry(JsonWriter json, TokenId token, std::optional<float> logprob) const {
@@ -182,6 +183,11 @@ class SglangFormat final : public ReplyFormat {
       choice.input.top.write(json.key("input_top_logprobs"));
       choice.output.top.write(json.key("output_top_logprobs"));
     }
+    if (prompt.named_logprobs) {
+      choice.input.named.write(json.key("input_token_ids_logprobs"));
+      choice.output.named.write(json.key("output_token_ids_logprobs"));
+    }
+    choice.kept.write(json, prompt.kept);
     json.key("finish_reason");
     if (last == nullptr) {
       json.null();
@@ -213,8 +219,9 @@ class SglangFormat final : public ReplyFormat {
     if (!routes.empty()) {
       const std::size_t row = std::size_t{1} * model_.spec.layers * model_.spec.experts_per_token;
       routes = routes.first(std::min(routes.size(), (choice.prompt->tokens.size() + choice.tokens - 1) * row));
-      write_base64_of_int32(json.key("routed_experts"),
-                            routes.subspan(std::min(routes.size(), choice.prompt->routed_experts_from * row)));
+      routes = routes.subspan(std::min(routes.size(), choice.prompt->routed_experts_from * row));
+      const std::vector<std::int32_t> wide(routes.begin(), routes.end());
+      write_base64(json.key("routed_experts"), std::as_bytes(std::span(wide)));
     }
   }
 

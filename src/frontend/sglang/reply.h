@@ -8,6 +8,7 @@
 #include "frontend/generation/generation.h"
 #include "frontend/generation/reply_format.h"
 #include "frontend/model/served_model.h"
+#include "frontend/sglang/kept_sets.h"
 
 namespace moebius {
 
@@ -15,6 +16,8 @@ struct SglangPrompt {
   std::vector<TokenId> tokens;
   bool logprobs = false;
   bool top_logprobs = false;
+  bool named_logprobs = false;
+  KeptForms kept;
   int logprobs_from = 0;        // the position of input_token_logprobs' first entry
   int routed_experts_from = 0;  // and of routed_experts' first row
 };

@@ -16,8 +16,10 @@ namespace moebius {
 namespace {
 
 constexpr int kDefaultNewTokens = 128;
-constexpr FieldNames kSglangNames{
-    .logprobs = "logprob_start_len", .max_tokens = "sampling_params.max_new_tokens", .min_tokens = "min_new_tokens"};
+constexpr FieldNames kSglangNames{.logprobs = "logprob_start_len",
+                                  .max_tokens = "sampling_params.max_new_tokens",
+                                  .min_tokens = "min_new_tokens",
+                                  .named_tokens = "token_ids_logprob"};
 
 constexpr auto kNotInGenerate = std::to_array<Unsupported>({
     {"input_embeds"},
@@ -27,11 +29,9 @@ constexpr auto kNotInGenerate = std::to_array<Unsupported>({
     {"lora_path", R"("")"},
     {"lora_id"},
     {"custom_logit_processor"},
-    {"token_ids_logprob", "[]"},
     {"token_ids_logprob_rows"},
     {"return_hidden_states", "false"},
     {"return_entropy", "false"},
-    {"return_sampling_mask", "false"},
     {"return_indexer_topk", "false"},
     {"return_flat_raw_top_logprobs", "false"},
     {"return_flat_raw_output_top_logprobs", "false"},
@@ -39,21 +39,25 @@ constexpr auto kNotInGenerate = std::to_array<Unsupported>({
     {"session_params", "{}"},
     {"bootstrap_host"},
     {"priority", "0"},
-    {"cache_salt", R"("")"},
-    {"extra_key", R"("")"},
     {"watermark", "false"},
 });
 constexpr auto kNotInSamplingParams =
     std::to_array<Unsupported>({{"stop_regex", "[]"}, {"structural_tag"}, {"beam_width", "1"}, {"watermark"}});
 
 // In a batch, each of these may be a list with an item for each prompt.
-constexpr auto kByPrompt =
-    std::to_array<std::string_view>({"rid", "return_logprob", "logprob_start_len", "top_logprobs_num"});
+constexpr auto kByPrompt = std::to_array<std::string_view>(
+    {"rid", "return_logprob", "logprob_start_len", "top_logprobs_num", "token_ids_logprob", "logprobs_mode",
+     "return_sampling_mask", "sampling_logprobs_mode", "cache_salt", "extra_key"});
 // So may sampling_params, but a GenerationRequest has only one of each of these.
 constexpr auto kSameInABatch = std::to_array<std::string_view>(
     {"n", "stop", "no_stop_trim", "skip_special_tokens", "min_new_tokens", "json_schema", "regex", "ebnf"});
 
 bool is_list(const Json* value) { return value != nullptr && kind_of(*value) == JsonKind::kList; }
+
+// One prompt's token ids are a list themselves.
+bool has_one_each(std::string_view name, const Json* value) {
+  return is_list(value) && (name != "token_ids_logprob" || (size_of(*value) > 0 && is_list(&item_of(*value, 0))));
+}
 
 RequestFields sampling_of(const RequestFields& fields, std::size_t prompt) {
   const Json* given = fields.find("sampling_params");
@@ -63,7 +67,7 @@ RequestFields sampling_of(const RequestFields& fields, std::size_t prompt) {
 }
 
 void require_one_each(const RequestFields& fields, std::string_view name, std::size_t prompts) {
-  if (const Json* given = fields.find(name); is_list(given) && size_of(*given) != prompts) {
+  if (const Json* given = fields.find(name); has_one_each(name, given) && size_of(*given) != prompts) {
     fields.reject(name, "is a list, and so needs one item for each of the " + std::to_string(prompts) + " prompts");
   }
 }
@@ -75,7 +79,7 @@ std::shared_ptr<const Json> own_fields(const RequestFields& fields, std::size_t 
   json.begin_object();
   for (const std::string_view name : kByPrompt) {
     if (const Json* given = fields.find(name)) {
-      json.key(name).raw(text_of(is_list(given) ? item_of(*given, prompt) : *given));
+      json.key(name).raw(text_of(has_one_each(name, given) ? item_of(*given, prompt) : *given));
     }
   }
   json.end_object();
@@ -94,9 +98,6 @@ void require_same(const RequestFields& sampling, const RequestFields& first) {
 
 SamplingParams read_sglang_params(const RequestFields& sampling, const ServedModel& model, int max_model_len) {
   refuse(sampling, kNotInSamplingParams);
-  if (const RequestFields custom = sampling.object("custom_params"); custom.flag("return_top_p_token_ids")) {
-    custom.reject("return_top_p_token_ids", "is not supported: sample with a top_p of 1");
-  }
   SamplingParams params = read_sampling_params(sampling, model, kSglangNames);
   if (params.top_k >= model.spec.vocabulary) {
     params.top_k = 0;
@@ -109,13 +110,6 @@ SamplingParams read_sglang_params(const RequestFields& sampling, const ServedMod
   return params;
 }
 
-bool samples_from_the_models_own(const Request& request) {
-  const Penalties& penalties = request.penalties;
-  return (request.sampling.temperature == 0.0F || request.sampling.temperature == 1.0F) && request.min_tokens == 0 &&
-         request.logit_bias.empty() && penalties.presence == 0.0F && penalties.frequency == 0.0F &&
-         penalties.repetition == 1.0F;
-}
-
 void read_logprobs(const RequestFields& own, SglangPrompt& prompt, SamplingParams& params) {
   prompt.logprobs = own.flag("return_logprob");
   if (!prompt.logprobs) {
@@ -125,18 +119,14 @@ void read_logprobs(const RequestFields& own, SglangPrompt& prompt, SamplingParam
   const int start = own.integer("logprob_start_len", -1, length).value_or(-1);
   prompt.logprobs_from = start == -1 ? length : start;
   params.prompt_logprobs = prompt.logprobs_from + 1 < length;
-  params.processed_logprobs = true;
+  // slime's trainer works its logprobs out over the kept tokens.
+  params.logprobs_mode =
+      read_logprobs_mode(own, prompt.kept.top_p_ids ? LogprobsMode::kProcessed : LogprobsMode::kTempered);
   params.top_logprobs = own.integer("top_logprobs_num", 0, kMaxTopLogprobs).value_or(0);
   prompt.top_logprobs = params.top_logprobs > 0;
-}
-
-// The engine processes only the chosen token's logprob, and a trainer must not be given a mixture.
-void refuse_mixed_logprobs(const RequestFields& own, const Request& request, bool constrained) {
-  if (request.sampling.top_logprobs > 0 && request.max_tokens != 0 &&
-      (constrained || !samples_from_the_models_own(request))) {
-    own.reject("top_logprobs_num",
-               "needs a temperature of 0 or 1, and no penalty, bias, min_new_tokens or grammar; "
-               "/v1/completions gives the model's own top logprobs with any of those");
+  if (const Json* named = own.find("token_ids_logprob")) {
+    params.named_tokens = read_token_ids(*named);
+    prompt.named_logprobs = !params.named_tokens.empty();
   }
 }
 
@@ -191,13 +181,22 @@ GenerationRequest read_generate_request(std::string_view body, const ServedModel
     const RequestFields own(*own_json);
     const TokenizedPrompt input = builder.tokenize(read_input(fields, field, *batch[index]), field);
     SglangPrompt& prompt = prompts.emplace_back(input.tokens);
+    prompt.kept = read_kept_forms(fields, own, sampling);
+    params.kept_tokens = prompt.kept.wanted();
     read_logprobs(own, prompt, params);
+    read_cache_keys(own, params);
     if (params.return_routed_experts) {
       const int length = static_cast<int>(prompt.tokens.size());
       const int start = fields.integer("routed_experts_start_len", -1, length).value_or(0);
       prompt.routed_experts_from = start == -1 ? length - 1 : start;
     }
-    refuse_mixed_logprobs(own, builder.add(input, params), builder.is_constrained());
+    if (builder.add(input, params).lists.kept == KeptTokens::kNone) {
+      if (prompt.kept.mask != KeptForms::Mask::kNone) {
+        own.reject("return_sampling_mask",
+                   "needs a `top_k`, a `top_p` or a `min_p`, or it would be the whole vocabulary");
+      }
+      prompt.kept = {};  // as slime expects
+    }
 
     const std::string rid = read_name(own, "rid").value_or("");
     const std::string of_prompt = is_batch && !is_list(fields.find("rid")) ? "_" + std::to_string(index) : "";

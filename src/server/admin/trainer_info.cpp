@@ -26,7 +26,8 @@ void write_vllm_config(JsonWriter& json, const Service& service) {
   json.key("tensor_parallel_size").number(service.engine->cards()).end_object();
   json.key("model_config").begin_object().key("dtype").string("torch.bfloat16").key("quantization").null();
   json.key("max_model_len").number(service.engine->capacity().max_request_tokens);
-  json.key("logprobs_mode").string("raw_logprobs").key("return_sampling_mask").boolean(false);
+  json.key("logprobs_mode").string(name(service.model.logprobs_mode));
+  json.key("return_sampling_mask").boolean(service.model.returns_sampling_mask);
   json.end_object().end_object();
 }
 

@@ -49,7 +49,9 @@ def test_processes_agree_with_transformers(judge, device, processes, mode):
 
 
 def replies_in_both_layouts(server):
-    body = request(PROMPT, 6, n=5, sampling_seed=1) | {"return_routed_experts": True, "top_logprobs_num": 2}
+    body = request(PROMPT, 6, n=5, sampling_seed=1, temperature=0.9, top_k=50)
+    body |= {"return_routed_experts": True, "top_logprobs_num": 2, "token_ids_logprob": [3, 4]}
+    body |= {"return_sampling_mask": True, "sampling_logprobs_mode": "support"}
     replies = []
     for layout in ["tp", "ep", "tp"]:
         server.post("/layout", {"layout": layout})

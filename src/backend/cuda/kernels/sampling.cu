@@ -5,9 +5,8 @@
 // the model gave it, for its logprobs, and then edited in place.
 #include <algorithm>
 #include <bit>
-#include <cuda/std/utility>
 
-#include "backend/cuda/kernels/reduce.cuh"
+#include "backend/cuda/kernels/logits_row.cuh"
 #include "backend/cuda/kernels/sampling.h"
 #include "base/random.h"
 
@@ -16,102 +15,6 @@ namespace {
 
 constexpr int kThreads = 1024;
 constexpr int kLeastSurveyThreads = 128;
-
-// Orders by score, then by lowest id. 0 is below every token.
-using Candidate = unsigned long long;
-__device__ Candidate candidate(float score, TokenId token) {
-  return (Candidate{ordered_bits(score)} << 32U) | ~static_cast<std::uint32_t>(token);
-}
-__device__ TokenId token_of(Candidate c) { return static_cast<TokenId>(~static_cast<std::uint32_t>(c)); }
-__device__ float score_of(Candidate c) { return from_ordered_bits(c >> 32U); }
-__device__ Candidate best_of_block(Candidate mine) { return reduce_block(mine, Candidate{0}, Max{}); }
-__device__ float fast_exp(float x) { return fast_exp2(x * 1.44269504F); }
-__device__ float sum_of_block(float mine) { return reduce_block(mine, 0.0F, Sum{}); }
-
-// The tokens from `first`, a multiple of 4, up to `end`.
-struct Row {
-  const float* logits;
-  int first;
-  int end;
-
-  __device__ float at(TokenId token) const { return tamed(logits[token]); }
-
-  // Calls visit(logit, token) on this thread's tokens, in rising order.
-  template <typename Visit>
-  __device__ void for_each(Visit visit) const {
-    constexpr int kAtOnce = 4;
-    const int quads = end / 4;
-    for (int quad = (first / 4) + threadIdx.x; quad < quads; quad += kAtOnce * blockDim.x) {
-      float4 loaded[kAtOnce];
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        loaded[i] = reinterpret_cast<const float4*>(logits)[min(quad + (i * blockDim.x), quads - 1)];
-      }
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        if (const int at = quad + (i * blockDim.x); at < quads) {
-          visit(tamed(loaded[i].x), at * 4);
-          visit(tamed(loaded[i].y), (at * 4) + 1);
-          visit(tamed(loaded[i].z), (at * 4) + 2);
-          visit(tamed(loaded[i].w), (at * 4) + 3);
-        }
-      }
-    }
-    if (const TokenId token = (quads * 4) + threadIdx.x; token < end) {
-      visit(at(token), token);
-    }
-  }
-
-  // The likeliest of this thread's tokens.
-  __device__ Candidate own_best() const {
-    float highest = -INFINITY;
-    TokenId likeliest = -1;
-    for_each([&](float logit, TokenId token) {
-      likeliest = logit > highest ? token : likeliest;
-      highest = fmaxf(highest, logit);
-    });
-    return likeliest < 0 ? 0 : candidate(highest, likeliest);
-  }
-};
-
-// Each thread's few likeliest tokens. Those that a sample with top-k can reach are nearly always among them, and then
-// it needs no further pass over the row.
-class Shortlist {
- public:
-  static constexpr int kLength = 4;  // a thread's tokens come in fours, and neighbours are often alike
-
-  __device__ explicit Shortlist(const Row& row) {
-    row.for_each([&](float logit, TokenId token) {
-      if (logit > logits_[kLength - 1]) {
-#pragma unroll
-        for (int i = 0; i < kLength; ++i) {
-          if (logit > logits_[i]) {
-            logit = ::cuda::std::exchange(logits_[i], logit);
-            token = ::cuda::std::exchange(tokens_[i], token);
-          }
-        }
-      }
-      likeliest_left_out_ = fmaxf(likeliest_left_out_, logit);
-    });
-  }
-
-  // Of this thread's tokens.
-  __device__ float likeliest_left_out() const { return likeliest_left_out_; }
-
-  // Places that no token took have a logit of minus infinity.
-  template <typename Visit>
-  __device__ void for_each(Visit visit) const {
-#pragma unroll
-    for (int i = 0; i < kLength; ++i) {
-      visit(logits_[i], tokens_[i]);
-    }
-  }
-
- private:
-  float logits_[kLength] = {-INFINITY, -INFINITY, -INFINITY, -INFINITY};
-  TokenId tokens_[kLength] = {};
-  float likeliest_left_out_ = -INFINITY;
-};
 
 __device__ bool has_top_k(const SampleRow& sample_row, int vocabulary) {
   return sample_row.sampling.top_k > 0 && sample_row.sampling.top_k < vocabulary;
@@ -167,7 +70,7 @@ __global__ __launch_bounds__(kThreads) void survey_kernel(const float* logits, i
   const SampleRow sample_row = samples.samples[index];
   const int length = round_up(ceil_div(vocabulary, kSurveySlices), 4);
   const int first = blockIdx.x % kSurveySlices * length;
-  const Row slice{row_of(logits, index, stride), first, min(first + length, vocabulary)};
+  const RowOfLogits slice{row_of(logits, index, stride), first, min(first + length, vocabulary)};
   Survey survey;
   if (first < vocabulary) {
     const Candidate best = best_of_block(slice.own_best());
@@ -243,8 +146,8 @@ __device__ float kth_largest(const Tokens& tokens, int k, float bound) {
 
 // The nucleus's winner, given the outcome of a race among all of `tokens` that top-k and min-p let through.
 template <typename Tokens>
-__device__ TokenId apply_top_p(const Row& row, const Tokens& tokens, const SampleRow& sample_row, Candidate best,
-                               Outcome outcome) {
+__device__ TokenId apply_top_p(const RowOfLogits& row, const Tokens& tokens, const SampleRow& sample_row,
+                               Candidate best, Outcome outcome) {
   const float highest = score_of(best);
   const float coldness = coldness_of(sample_row);
   for (TokenId winner = token_of(outcome.winner);;) {
@@ -262,7 +165,7 @@ __device__ TokenId apply_top_p(const Row& row, const Tokens& tokens, const Sampl
   }
 }
 
-__device__ TokenId draw_token(const Row& row, Candidate best, Outcome outcome, const SampleRow& sample_row) {
+__device__ TokenId draw_token(const RowOfLogits& row, Candidate best, Outcome outcome, const SampleRow& sample_row) {
   if (sample_row.sampling.temperature == 0.0F) {
     return token_of(best);
   }
@@ -284,26 +187,11 @@ __device__ TokenId draw_token(const Row& row, Candidate best, Outcome outcome, c
 }
 
 // In the row as it now is. A greedy sample counts as one at temperature 1.
-__device__ float processed_logprob(const Row& row, Candidate best, const SampleRow& sample_row, TokenId token) {
+__device__ float processed_logprob(const RowOfLogits& row, Candidate best, const SampleRow& sample_row, TokenId token) {
   const float coldness = sample_row.sampling.temperature == 0.0F ? 1.0F : coldness_of(sample_row);
   float mass = 0.0F;
   row.for_each([&](float logit, TokenId) { mass += fast_exp((logit - score_of(best)) * coldness); });
   return ((row.at(token) - score_of(best)) * coldness) - logf(sum_of_block(mass));
-}
-
-// Each round takes the best of the threads' bests, and that thread alone looks for its next.
-__device__ void list_top(const Row& row, const Summary& summary, int count, TopTokens& top) {
-  Candidate mine = count > 0 ? row.own_best() : 0;
-  for (int place = 0; place < min(count, row.end); ++place) {
-    if (const Candidate best = best_of_block(mine); mine == best) {
-      top[place] = {token_of(best), summary.logprob(score_of(best))};
-      mine = 0;
-      row.for_each([&](float logit, TokenId token) {
-        const Candidate other = candidate(logit, token);
-        mine = other < best ? max(mine, other) : mine;
-      });
-    }
-  }
 }
 
 // Processes a row in place, and can still tell what the model gave for any token that is not masked.
@@ -363,9 +251,11 @@ __global__ __launch_bounds__(kThreads) void sample_kernel(float* logits, int str
     return;
   }
   const SampleRow sample_row = samples.samples[blockIdx.x];
-  const Row row{row_of(logits, blockIdx.x, stride), 0, vocabulary};
+  const RowOfLogits row{row_of(logits, blockIdx.x, stride), 0, vocabulary};
   const Summary summary = summarize(surveys[(blockIdx.x * kSurveySlices) + lane_index()], sample_row);
-  list_top(row, summary, sample_row.sampling.top_logprobs, samples.top[blockIdx.x]);
+  TopTokens& top = samples.top[blockIdx.x];
+  for_likeliest(row, sample_row.sampling.top_logprobs,
+                [&](int place, Candidate other) { top[place] = {token_of(other), summary.logprob(score_of(other))}; });
   TokenId token = sample_row.given;
   float logit = 0.0F;
   Candidate best = summary.best;
