@@ -58,6 +58,7 @@ constexpr auto kForeignFlags = std::to_array<ForeignFlag>({
      "--use-tqdm-on-load --enable-fp32-lm-head --log-requests "
      "--enable-log-requests",
      kNone, kAnyValue},
+    {"--weight-transfer-config", kOne, kAnyValue},
     {"--enable-auto-tool-choice --enable-chunked-prefill --enable-mixed-chunk --async-scheduling", kNone, "true",
      kIgnored, "the feature is always on"},
 

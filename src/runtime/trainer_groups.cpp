@@ -62,7 +62,9 @@ std::vector<std::shared_ptr<const DeviceBucket>> expect_broadcasts(const DeviceB
                                                                    int sender, ChunkRule packing) {
   std::vector<std::uint64_t> sizes(listed.tensors.size());
   std::ranges::transform(listed.tensors, sizes.begin(), &TensorSource::Entry::bytes);
-  const BroadcastPlan plan = plan_broadcasts(sizes, packing, kBroadcastWindowBytes);
+  // A trainer that asks for small chunks is short of memory.
+  const std::uint64_t wish = packing.chunk_bytes == 0 ? kBroadcastWindowBytes : packing.chunk_bytes;
+  const BroadcastPlan plan = plan_broadcasts(sizes, packing, std::min(wish, kBroadcastWindowBytes));
 
   std::vector<std::shared_ptr<const DeviceBucket>> buckets;
   auto next = listed.tensors.begin();
