@@ -22,7 +22,7 @@ DoneCallback and_then(DoneCallback done, std::function<void(DoneCallback)> next)
 }
 
 // Requests that are kept give up their KV if the cache is cleared.
-void pause_as_asked(const Call& call, bool clears_cache, DoneCallback done) {
+void pause_as_asked(const Call& call, bool clears_cache, const DoneCallback& done) {
   const std::string_view word = query_value(call.head.query, "mode").value_or("abort");
   if (word != "abort" && word != "wait" && word != "keep") {
     throw ApiError::in_field("mode", "must be abort, wait or keep");
