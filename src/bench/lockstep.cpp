@@ -120,8 +120,9 @@ Mark decode_together(Engine& engine, std::optional<Layout> layout, const Load& l
       ceil_div(std::int64_t{load.requests} * load.prompt_tokens, std::max(budget - load.requests, 1));
   const int longest = layout == Layout::kEp ? std::min(capacity.max_request_tokens, capacity.ep_pages * kPageTokens)
                                             : capacity.max_request_tokens;
-  const auto max_tokens = static_cast<int>(
-      std::min<std::int64_t>(prefill_steps + last_step + 2, std::max(longest - load.prompt_tokens, 1)));
+  const int room_for_drafts = 3 * capacity.max_drafts;  // which stop short of a reply's end
+  const auto max_tokens = static_cast<int>(std::min<std::int64_t>(prefill_steps + last_step + 2 + room_for_drafts,
+                                                                  std::max(longest - load.prompt_tokens, 1)));
 
   const auto too_small = [&] {
     return Error(

@@ -75,7 +75,7 @@ double roofline_seconds(const ModelSpec& model, int ranks, Layout layout, const 
   const bool tp = layout == Layout::kTp;
   const double busy_ranks = tp ? ranks : std::min(ranks, work.requests);
   const double copies = tp ? 1.0 : busy_ranks;  // of what EP does not divide
-  const double tokens = 1.0 * work.requests * work.new_tokens;
+  const double tokens = work.requests * (work.new_tokens + work.drafts);
   const double pairs = tokens * model.experts_per_token;
   const double experts = work.experts_used * model.layers / std::max(model.expert_layers({0, model.layers}), 1);
   const CacheMap cache(model, shard_model(model, ranks), {.ranks = ranks});
@@ -107,7 +107,7 @@ double roofline_seconds(const ModelSpec& model, int ranks, Layout layout, const 
     add({{Role::kRouter, busy_ranks, tokens}});
     add({{Role::kGate, experts, pairs}, {Role::kUp, experts, pairs}, {Role::kDown, experts, pairs}});
   }
-  return seconds + products_seconds(model, 0, ceilings, {{Role::kHead, 1.0, 1.0 * work.requests}});
+  return seconds + products_seconds(model, 0, ceilings, {{Role::kHead, 1.0, work.requests * (1.0 + work.drafts)}});
 }
 
 }  // namespace moebius

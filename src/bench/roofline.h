@@ -15,6 +15,7 @@ struct StepWork {
   double cached_tokens = 0.0;  // of each, before those
   double experts_used = 0.0;   // in a layer, on average over all layers
   KvFormat kv_format = KvFormat::kBf16;
+  double drafts = 0.0;  // of each, which need logits too but read no KV again
 };
 
 double roofline_seconds(const ModelSpec& model, int ranks, Layout layout, const StepWork& work,

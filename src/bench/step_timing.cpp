@@ -13,6 +13,7 @@ StepTiming timing_between(const Mark& first, const Mark& last, int steps, const 
   const double seconds = last.seconds - first.seconds;
   const auto engine_steps = static_cast<double>(last.status.steps - first.status.steps);
   work.experts_used = (last.status.experts_used - first.status.experts_used) / engine_steps / engine.model().layers;
+  work.drafts = static_cast<double>(last.status.drafting.drafts - first.status.drafting.drafts) / steps / work.requests;
   work.kv_format = engine.capacity().kv_format;
   return {.work = work,
           .seconds = seconds / steps,

@@ -112,7 +112,8 @@ void add_serve_flags(CLI::App& command, ServeOptions& options) {
   command.add_option("--config", "YAML with more flags, which the command line overrules")->type_name("FILE");
   add_launch_flags(command, {kModel}, options.launch);
   add_http_flags(command, options);
-  add_launch_flags(command, {kChats, kHardware, kCapacity, kLayout, kSwitching, kTraining, kOperation}, options.launch);
+  add_launch_flags(command, {kChats, kHardware, kCapacity, kLayout, kSwitching, kSpeculation, kTraining, kOperation},
+                   options.launch);
   add_trainer_flags(command, options.server.training);
   add_operation_flags(command, options);
   add_node_flags(command, options.nodes);
@@ -124,7 +125,7 @@ void add_generate_flags(CLI::App& command, GenerateOptions& options) {
   using enum OptionGroup;
   add_launch_flags(command, {kModel}, options.launch);
   add_request_flags(command, options);
-  add_launch_flags(command, {kChats, kHardware, kCapacity, kLayout, kSwitching}, options.launch);
+  add_launch_flags(command, {kChats, kHardware, kCapacity, kLayout, kSwitching, kSpeculation}, options.launch);
 }
 
 void add_demo_flags(CLI::App& command, DemoOptions& options) {

@@ -7,6 +7,7 @@
 #include "base/token_lists.h"
 #include "device/mixer_operands.h"
 #include "device/operands.h"
+#include "device/verifying.h"
 
 namespace moebius {
 
@@ -29,6 +30,12 @@ class Ops {
                                   const Batch& batch) = 0;
   virtual Branch delta_rule(const Bf16* inputs, const DeltaWeights& weights, const KvLayer& states,
                             const Batch& batch) = 0;
+
+  // Verifying::place and Verifying::accept, for every run.
+  virtual void place_drafts(const Verifying& verifying) = 0;
+  virtual void accept_drafts(const Verifying& verifying) = 0;
+  // The delta rule cannot be rewound, so it leaves drafts out of the states. This adds those that the batch still has.
+  virtual void commit_drafts(const DeltaWeights& weights, const KvLayer& states, const Batch& batch) = 0;
 
   // The best experts_per_token experts, as Routing says, best first. Ties go to the lowest id, among groups too.
   // Padding rows choose -1; any other row, even of NaNs, chooses distinct valid experts. The result has their slots,

@@ -17,6 +17,7 @@
 #include "model/checkpoint.h"
 #include "model/spec.h"
 #include "runtime/rank_group.h"
+#include "schedule/draft_counts.h"
 #include "schedule/policy_options.h"
 #include "schedule/request.h"
 
@@ -105,6 +106,7 @@ struct EngineStatus {
   std::uint64_t prompt_tokens = 0;  // of the requests that have been prefilled
   std::uint64_t generated_tokens = 0;
   std::uint64_t preemptions = 0;
+  DraftCounts drafting;
   std::uint64_t switches = 0;
   std::optional<SwitchReport> last_switch;
   std::uint64_t cached_prompt_tokens = 0;  // of prompt_tokens, those found in the prefix cache

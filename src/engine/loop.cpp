@@ -35,6 +35,8 @@ Engine::Loop::Loop(std::unique_ptr<Backend> backend, ModelSpec model, EngineOpti
       status_{.layout = scheduler_.layout(),
               .pinned = options_.pinned || !capacity().switches(),
               .weight_version = std::make_shared<const std::string>(options_.weight_version)} {
+  const DraftOptions& drafting = options_.runtime.deployment.drafting;
+  scheduler_.speculate(make_drafter(drafting, model_.vocabulary), drafting.adapts);
   pin_ = status_.pinned ? std::optional(status_.layout) : std::nullopt;
 }
 
@@ -262,7 +264,7 @@ void Engine::Loop::collect_step(const StepInFlight& step) {
   balancer_.observe_step(result.device_seconds);
   // While a layout is pinned the other is never tried, and nothing would keep the rule's idea of it from drifting.
   if (policy_decides() && step.layout) {
-    policy_->rule().observe_step(*step.layout, {step.work, result.device_seconds});
+    policy_->rule().observe_step(*step.layout, {with_drafts(step.work, result), result.device_seconds});
   }
 }
 
@@ -281,6 +283,7 @@ void Engine::Loop::publish() {
   status_.rolling = scheduler_.rolling() ||
                     std::ranges::any_of(switches_, [](const OpenSwitch& open) { return open.report.moves > 1; });
   status_.preemptions = scheduler_.preemptions();
+  status_.drafting = scheduler_.draft_counts();
   mailbox_.publish(status_, last_id_);
 }
 

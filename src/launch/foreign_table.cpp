@@ -24,6 +24,9 @@ constexpr auto kSynonyms = std::to_array<Synonym>({
     {"--json-model-override-args", "--hf-overrides"},
     {"--disable-radix-cache", "--no-enable-prefix-caching"},
     {"--disable-cuda-graph", "--enforce-eager"},
+    {"-sc", "--speculative-config"},
+    {"--num-speculative-tokens", "--speculative-num-steps"},
+    {"--speculative-ngram-max-trie-depth", "--speculative-ngram-max-match-window-size"},
     {"--nccl-init-addr", "--dist-init-addr"},
     {"--distributed-timeout-seconds", "--dist-timeout"},
     {"--no-enable-log-requests --disable-uvicorn-access-log", "--disable-log-requests"},
@@ -36,7 +39,7 @@ constexpr std::string_view kOwnCache = "Moebius lays out its own cache, and keep
 constexpr std::string_view kOwnScheduler = "Moebius has its own scheduler";
 constexpr std::string_view kOwnProcesses = "Moebius starts and loads its ranks in its own way";
 constexpr std::string_view kOwnLog = "Moebius has its own log and metrics";
-constexpr std::string_view kNoSpeculation = "there is no speculative decoding, which changes only the speed";
+constexpr std::string_view kNoDraftModels = "no draft model is run, which changes only the speed";
 constexpr std::string_view kOnlyText = "a request with anything but text is refused";
 constexpr std::string_view kOneEntrance = "the first node takes all requests; see docs/nodes.md";
 constexpr std::string_view kNoAdapters = "merge the adapter into the checkpoint";
@@ -124,13 +127,17 @@ constexpr auto kForeignFlags = std::to_array<ForeignFlag>({
      "false", kIgnored, kOwnLog},
 
     // What is lacking, but either changes no reply or is refused in the requests that need it.
-    {"--speculative-config -sc --speculative-algorithm --speculative-draft-model-path --speculative-draft-model "
-     "--speculative-draft-model-revision --speculative-draft-model-quantization --speculative-draft-load-format "
-     "--speculative-num-steps --speculative-eagle-topk --speculative-num-draft-tokens --speculative-token-map "
-     "--speculative-attention-mode --speculative-draft-attention-backend --speculative-moe-runner-backend "
-     "--speculative-moe-a2a-backend --speculative-model --num-speculative-tokens",
-     kOne, "", kIgnored, kNoSpeculation},
-    {"--enable-multi-layer-eagle --enable-mtp", kNone, "false", kIgnored, kNoSpeculation},
+    {"--speculative-draft-model-path --speculative-draft-model --speculative-draft-model-revision "
+     "--speculative-draft-model-quantization --speculative-draft-load-format --speculative-token-map "
+     "--speculative-model",
+     kOne, "", kIgnored, kNoDraftModels},
+    {"--enable-multi-layer-eagle --enable-mtp", kNone, "false", kIgnored, kNoDraftModels},
+    {"--speculative-eagle-topk --speculative-ngram-min-bfs-breadth --speculative-ngram-max-bfs-breadth", kOne, "1",
+     kIgnored, "drafts are a chain, and never a tree"},
+    {"--speculative-attention-mode --speculative-draft-attention-backend --speculative-moe-runner-backend "
+     "--speculative-moe-a2a-backend --speculative-ngram-match-type --speculative-ngram-branch-length "
+     "--speculative-ngram-capacity",
+     kOne, "", kIgnored, "Moebius makes and verifies drafts in its own way"},
     {"--limit-mm-per-prompt --mm-encoder-tp-mode --mm-encoder-attn-backend --mm-attention-backend "
      "--mm-processor-cache-type --mm-processor-cache-gb --mm-processor-kwargs --mm-process-config "
      "--media-io-kwargs --allowed-local-media-path",

@@ -13,7 +13,7 @@ const Option* find_option(std::string_view flag) {
 
 std::string_view heading_of(OptionGroup group) {
   constexpr auto kHeadings = std::to_array<std::string_view>(
-      {"Model", "Chats", "Hardware", "Capacity", "Layout", "Switching", "Training", "Operation"});
+      {"Model", "Chats", "Hardware", "Capacity", "Layout", "Switching", "Speculation", "Training", "Operation"});
   return kHeadings.at(static_cast<std::size_t>(group));
 }
 

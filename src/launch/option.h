@@ -20,6 +20,7 @@ enum class OptionGroup : std::uint8_t {
   kCapacity,
   kLayout,
   kSwitching,
+  kSpeculation,
   kTraining,
   kOperation,
 };

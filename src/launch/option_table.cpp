@@ -9,6 +9,7 @@
 
 #include "launch/option.h"
 #include "launch/option_text.h"
+#include "launch/speculation.h"
 #include "model/quantized/names.h"
 
 // The member of LaunchOptions that a row sets. Its initial value is the option's default.
@@ -151,6 +152,12 @@ OptionValue log_level_choice() {
   return value;
 }
 
+OptionValue speculative_config() {
+  return {.type = OptionType::kJson, .set = [](LaunchOptions& options, const std::string& text) {
+            read_speculative_config(text, options.engine.runtime.deployment.drafting);
+          }};
+}
+
 std::vector<Option> make_option_table() {
   using enum OptionGroup;
   using enum OptionType;
@@ -249,6 +256,21 @@ std::vector<Option> make_option_table() {
        integer(1, MOEBIUS_FIELD(engine.policy.window_steps))},
       {"--switch-cooldown", kSwitching, "Seconds from one switch to the next (default: 5, or 0 if adaptive)",
        number(range_from(0), MOEBIUS_FIELD(engine.policy.cooldown_seconds))},
+
+      {"--speculative-algorithm", kSpeculation, "ngram drafts what followed the last few tokens before (default: none)",
+       field_value(kText, MOEBIUS_FIELD(engine.runtime.deployment.drafting.method), read_draft_method)},
+      {"--speculative-num-steps", kSpeculation,
+       "The most drafts for a request in a step (default: 7; more than 15 are never run)",
+       integer(1, MOEBIUS_FIELD(engine.runtime.deployment.drafting.drafts))},
+      {"--speculative-num-draft-tokens", kSpeculation, "The same, plus one",
+       integer(1, MOEBIUS_FIELD(engine.runtime.deployment.drafting.rows))},
+      {"--speculative-ngram-min-match-window-size", kSpeculation, "The shortest n-gram to look up (default: 2)",
+       integer(1, MOEBIUS_FIELD(engine.runtime.deployment.drafting.shortest_lookup))},
+      {"--speculative-ngram-max-match-window-size", kSpeculation, "The longest (default: 8)",
+       integer(1, MOEBIUS_FIELD(engine.runtime.deployment.drafting.longest_lookup))},
+      {"--speculative-adaptive", kSpeculation, "Run only the drafts that pay for their time (default: on)",
+       toggle(MOEBIUS_FIELD(engine.runtime.deployment.drafting.adapts))},
+      {"--speculative-config", kSpeculation, "The same settings as vLLM has them", speculative_config()},
 
       {"--weight-version", kTraining, "What replies call the first weights",
        any_text(kText, MOEBIUS_FIELD(engine.weight_version))},

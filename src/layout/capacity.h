@@ -36,6 +36,9 @@ struct Capacity {
 
   int routed_experts_per_row = 0;  // layers times experts a token, if steps record which experts each row took
 
+  int max_drafts = 0;        // of a request in a step; see base/drafts.h
+  int rows_with_drafts = 0;  // the most decode rows of a step that has any: in all under TP, on each rank under EP
+
   [[nodiscard]] bool runs(Layout layout) const { return (layout == Layout::kTp ? tp_pages : ep_pages) > 0; }
   [[nodiscard]] bool switches() const { return runs(Layout::kTp) && runs(Layout::kEp); }
   [[nodiscard]] std::int64_t total_pages(Layout layout) const {

@@ -55,6 +55,12 @@ void validate(const ModelSpec& model, const DeploymentOptions& options, int rank
   if (options.record_routed_experts && model.experts == 0) {
     throw Error("--enable-return-routed-experts needs a model with experts, and this one is dense; leave it out");
   }
+  if (const DraftOptions& drafting = options.drafting;
+      drafting.longest_lookup && drafting.shortest_lookup > drafting.longest_lookup) {
+    throw Error(
+        std::format("the shortest n-gram to look up has {} tokens, and the longest only {}; lower prompt_lookup_min",
+                    drafting.shortest_lookup.value_or(0), *drafting.longest_lookup));
+  }
   if (options.switching || options.first_layout == Layout::kTp) {
     require_tp(model, ranks);
   }
@@ -182,7 +188,13 @@ class Fitter {
       capacity.pages_per_state = static_cast<int>(cache.state_bytes() / cache.page_bytes());
     }
     capacity.slots_per_rank = ceil_div(capacity.slots, capacity.ranks);
-    capacity.logits_rows_per_rank = std::max(capacity.slots_per_rank, kMinLogitsRowsPerRank);
+    if (const int drafts = options_.drafting.max_drafts(); drafts > 0) {
+      capacity.max_drafts = drafts;
+      capacity.rows_with_drafts =
+          std::min({kMostRowsWithDrafts, capacity.slots * (drafts + 1), tp_step_tokens_, ep_step_tokens_});
+    }
+    capacity.logits_rows_per_rank =
+        std::max({capacity.slots_per_rank, kMinLogitsRowsPerRank, capacity.rows_with_drafts});
     const int row_words =
         LogitsProcessors{.mask_words = mask_words_for(model_.vocabulary), .tokens = model_.vocabulary}.words();
     capacity.processor_words_per_rank =

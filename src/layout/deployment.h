@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "layout/capacity.h"
+#include "layout/draft_options.h"
 #include "layout/layout.h"
 #include "layout/memory_map.h"
 #include "layout/sharding.h"
@@ -34,6 +35,7 @@ struct DeploymentOptions {
   Transfer transfer = Transfer::kDirect;
   bool record_routed_experts = false;
   std::optional<bool> gathers;  // see layout/gathering.h
+  DraftOptions drafting;
 };
 
 struct Hardware {

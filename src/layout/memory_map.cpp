@@ -38,6 +38,11 @@ void map_activations(const ModelSpec& model, const Sharding& sharding, const Cap
   map.top = arena.reserve(own_logits_rows * sizeof(TopTokens));
   map.expert_tokens = arena.reserve(sizeof(std::uint32_t) * model.layers * sharding.experts);
   map.routed_experts = arena.reserve(rows * capacity.routed_experts_per_row * sizeof(std::int32_t));
+  std::size_t draft_bytes = 0;
+  for (int layer = 0; layer < model.layers; ++layer) {
+    draft_bytes += draft_input_bytes(model.mixer(layer), capacity);
+  }
+  map.draft_inputs = arena.reserve(draft_bytes);
 }
 
 // Experts take the same room in both layouts.
@@ -80,7 +85,9 @@ MemoryMap map_memory(const ModelSpec& model, const Sharding& sharding, const Cap
   map.plan = arena.reserve(reserved.plan_bytes);
   map_activations(model, sharding, capacity, arena, map);
 
-  map.last_tokens = arena.reserve(capacity.slots * sizeof(TokenId));
+  const std::size_t verifications = capacity.max_drafts > 0 ? capacity.slots : 0;
+  map.last_tokens = arena.reserve((capacity.slots + (verifications * (capacity.max_drafts + 1))) * sizeof(TokenId));
+  map.next_positions = arena.reserve(verifications * sizeof(std::int32_t));
   map.page_tables = arena.reserve(page_table_index(capacity, Layout::kEp, capacity.slots, 0) * sizeof(std::int32_t));
 
   map.weights = arena.used_bytes();

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <vector>
 
+#include "base/drafts.h"
 #include "layout/cache_map.h"
 #include "layout/capacity.h"
 #include "layout/sharding.h"
@@ -40,8 +41,11 @@ struct MemoryMap {
   std::size_t expert_tokens = 0;   // [layer][expert], as the router counts them
   std::size_t routed_experts = 0;  // see runtime/routed_experts.h
 
-  std::size_t last_tokens = 0;  // [slot]
-  std::size_t page_tables = 0;  // see page_table_index
+  std::size_t draft_inputs = 0;  // [layer of the delta rule], each of draft_input_bytes; see DeltaWeights
+
+  std::size_t last_tokens = 0;     // [slot], and then one for each row of each verification
+  std::size_t next_positions = 0;  // see device/verifying.h
+  std::size_t page_tables = 0;     // see page_table_index
 
   std::size_t weights = 0;           // all weights but gathered ones lie in [weights, kv)
   std::size_t rope_frequencies = 0;  // see rope_offset
@@ -68,6 +72,13 @@ inline Layout held_layout(const Capacity& capacity) { return capacity.runs(Layou
 
 MemoryMap map_memory(const ModelSpec& model, const Sharding& sharding, const Capacity& capacity,
                      const Reserved& reserved);
+
+// What a layer keeps of a step's drafts.
+inline std::size_t draft_input_bytes(const Mixer& mixer, const Capacity& capacity) {
+  return mixer.kind == Mixer::Kind::kDelta
+             ? std::size_t{kDeltaDraftBytes} * capacity.rows_with_drafts * mixer.query_heads
+             : 0;
+}
 
 // Where the parts of the arena end that are released separately. The odd ones hold the weights, wherever a layout has
 // them, and so also those of TP's pages that lie in EP's rooms. The even ones hold the buffers and the other pages.

@@ -7,6 +7,7 @@
 #include <optional>
 #include <vector>
 
+#include "base/drafts.h"
 #include "base/logits_processors.h"
 #include "base/numbers.h"
 #include "base/sampling.h"
@@ -39,7 +40,7 @@ struct StatePlace {
 
 // Consecutive tokens of one request. A step has at most one segment for a slot.
 struct Segment {
-  // In place of first_token, for a segment of one token: the token last sampled for this slot.
+  // In place of first_token, for a decode: the token last sampled for this slot.
   static constexpr std::int32_t kLastSampled = -1;
 
   std::int32_t slot = 0;
@@ -52,6 +53,21 @@ struct Segment {
   // may be the same. Other segments may read a state only if none writes it.
   StatePlace read_state;
   StatePlace written_state;
+
+  // How many of its rows are drafts: none, or all but the first. It then has a Verification, and keeps to one state.
+  std::int32_t drafts = 0;
+
+  [[nodiscard]] bool decodes() const { return length == drafts + 1; }
+};
+
+// For a decode that has drafts, or whose position the host does not know. Each of its rows is sampled.
+struct Verification {
+  std::int32_t segment = 0;
+  std::int32_t logits_row = 0;
+  std::int32_t draft_logits_row = 0;  // the first draft's, which the others' follow
+  // If so, it starts where the slot's last one ended. Segment::position supposes that no draft was rejected.
+  bool follows_drafts = false;
+  Guess guess;
 };
 
 // A further state that a segment leaves: that after one of its rows, which ends a page and is not its last.
@@ -84,6 +100,7 @@ struct StepPlan {
   std::vector<PageAssignment> pages;  // applied before the step
   std::vector<Segment> segments;      // in any order; not empty
   std::vector<TokenId> tokens;
+  std::vector<Verification> verifications;
   std::vector<LogitsRow> logits_rows;
   std::vector<std::uint32_t> processor_words;
   std::vector<StateSnapshot> snapshots;
@@ -94,11 +111,12 @@ struct StepPlan {
 using ExpertId = std::uint16_t;
 
 struct StepResult {
-  std::vector<TokenLogprob> chosen;  // one for each logits row
-  std::vector<TopTokens> top;        // likewise, or empty if no row asks for top logprobs
-  double device_seconds = 0.0;       // of the busiest rank
-  double launch_seconds = 0.0;       // that the host took to queue it on all of this process's ranks
-  double experts_used = 0.0;         // that had tokens, summed over the layers
+  std::vector<TokenLogprob> chosen;     // one for each logits row
+  std::vector<TopTokens> top;           // likewise, or empty if no row asks for top logprobs
+  std::vector<Acceptance> acceptances;  // one for each verification
+  double device_seconds = 0.0;          // of the busiest rank
+  double launch_seconds = 0.0;          // that the host took to queue it on all of this process's ranks
+  double experts_used = 0.0;            // that had tokens, summed over the layers
   std::vector<ExpertId>
       routed_experts;  // Capacity::routed_experts_per_row for each row, segment by segment as in the plan
   // For each logits row, null unless it names tokens or asks for those kept; or empty if the plan has no listings.

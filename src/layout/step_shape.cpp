@@ -11,7 +11,11 @@ namespace {
 
 void add_segment(BatchShape& batch, const Segment& segment) {
   batch.rows += segment.length;
-  ++(segment.length == 1 ? batch.decode_rows : batch.chunks);
+  if (segment.decodes()) {
+    batch.decode_rows += segment.length;
+  } else {
+    ++batch.chunks;
+  }
 }
 
 void check_segment(const Segment& segment, const StepPlan& plan, const Capacity& capacity) {
@@ -20,9 +24,32 @@ void check_segment(const Segment& segment, const StepPlan& plan, const Capacity&
   check(segment.position >= 0 && segment.length > 0 && segment.position + segment.length <= capacity.max_request_tokens,
         "a segment lies within the longest request");
   check(segment.first_token == Segment::kLastSampled
-            ? segment.length == 1
-            : segment.first_token >= 0 && segment.first_token + segment.length <= std::ssize(plan.tokens),
+            ? segment.decodes()
+            : segment.first_token >= 0 &&
+                  segment.first_token + segment.length - segment.drafts <= std::ssize(plan.tokens),
         "a segment's tokens are in the plan");
+}
+
+// Returns how many drafts they have.
+int check_verifications(const StepPlan& plan, const Capacity& capacity) {
+  int drafts = 0;
+  for (int last = -1; const Verification& verification : plan.verifications) {
+    check(verification.segment > std::exchange(last, verification.segment) && last < std::ssize(plan.segments),
+          "verifications name segments of the step, in order");
+    const Segment& segment = plan.segments[verification.segment];
+    check(segment.decodes() && capacity.max_drafts > 0 && segment.drafts <= capacity.max_drafts &&
+              (segment.drafts == 0 || segment.read_state == segment.written_state),
+          "only a decode has drafts, within the limit and in one state");
+    for (int offset = 0; offset <= segment.drafts; ++offset) {
+      const LogitsRow& row =
+          plan.logits_rows.at(offset == 0 ? verification.logits_row : verification.draft_logits_row + offset - 1);
+      check(row.segment == verification.segment && row.offset == offset && !row.given &&
+                !row.processors.counts_last_sampled,
+            "every row of a verification is sampled, by rules that the host knows");
+    }
+    drafts += segment.drafts;
+  }
+  return drafts;
 }
 
 int next_graph_size(int size) {
@@ -43,8 +70,10 @@ StepShape shape_of(const StepPlan& plan, const Capacity& capacity) {
   check(!plan.segments.empty() && std::ssize(plan.segments) <= capacity.slots, "a step has one segment a slot at most");
 
   StepShape shape{.tp_layers = plan.tp_layers, .logit_rows = static_cast<int>(plan.logits_rows.size())};
+  int drafts = 0;
   for (const Segment& segment : plan.segments) {
     check_segment(segment, plan, capacity);
+    drafts += segment.drafts;
     if (has_tp) {
       add_segment(shape.tp, segment);
     }
@@ -52,6 +81,12 @@ StepShape shape_of(const StepPlan& plan, const Capacity& capacity) {
       add_segment(shape.ep[segment.owner], segment);
     }
   }
+  check(check_verifications(plan, capacity) == drafts, "every draft is verified");
+  shape.has_drafts = drafts > 0;
+  check(drafts == 0 ||
+            std::max(shape.tp.decode_rows, std::ranges::max(shape.ep, {}, &BatchShape::decode_rows).decode_rows) <=
+                capacity.rows_with_drafts,
+        "a step with drafts keeps to its limit of decode rows");
   PerRank processor_words{};
   for (const LogitsRow& logits_row : plan.logits_rows) {
     check(logits_row.segment >= 0 && logits_row.segment < std::ssize(plan.segments) && logits_row.offset >= 0 &&
@@ -71,23 +106,24 @@ StepShape shape_of(const StepPlan& plan, const Capacity& capacity) {
   return shape;
 }
 
-std::vector<int> graph_sizes(const Capacity& capacity, Layout layout) {
-  if (!capacity.runs(layout)) {
+std::vector<int> graph_sizes(const Capacity& capacity, Layout layout, bool with_drafts) {
+  if (!capacity.runs(layout) || (with_drafts && capacity.rows_with_drafts < 2)) {
     return {};
   }
-  const int limit = layout == Layout::kTp ? std::min(capacity.slots, capacity.tp_step_tokens)
-                                          : std::min(capacity.slots_per_rank, capacity.ep_step_tokens);
+  const int decodes = layout == Layout::kTp ? std::min(capacity.slots, capacity.tp_step_tokens)
+                                            : std::min(capacity.slots_per_rank, capacity.ep_step_tokens);
+  const int limit = with_drafts ? capacity.rows_with_drafts : decodes;
   std::vector<int> sizes;
-  for (int size = 1; size < limit; size = next_graph_size(size)) {
+  for (int size = with_drafts ? 2 : 1; size < limit; size = next_graph_size(size)) {
     sizes.push_back(size);
   }
   sizes.push_back(limit);
   return sizes;
 }
 
-StepShape graph_shape(const Capacity& capacity, Layout layout, int size) {
+StepShape graph_shape(const Capacity& capacity, Layout layout, int size, bool with_drafts) {
   const BatchShape batch{.rows = size, .decode_rows = size};
-  StepShape shape{.tp_layers = tp_layers_of(layout, capacity.layers)};
+  StepShape shape{.tp_layers = tp_layers_of(layout, capacity.layers), .has_drafts = with_drafts};
   if (layout == Layout::kTp) {
     shape.tp = batch;
     shape.logit_rows = size;
@@ -121,7 +157,7 @@ void place_segments(std::span<const Segment> segments, int owner, const BatchSha
   int chunk_row = batch.decode_rows;
   for (std::size_t i = 0; i < segments.size(); ++i) {
     const Segment& segment = segments[i];
-    int& next = segment.length == 1 ? decode_row : chunk_row;
+    int& next = segment.decodes() ? decode_row : chunk_row;
     first_rows[i] =
         owner == kEveryOwner || owner == segment.owner ? std::exchange(next, next + segment.length) : kNoRow;
   }

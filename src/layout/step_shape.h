@@ -13,7 +13,7 @@
 
 namespace moebius {
 
-// Segments of one token come first, then the longer ones, called chunks.
+// Decodes come first, each with its drafts, and then the other segments, called chunks.
 struct BatchShape {
   int rows = 0;
   int decode_rows = 0;
@@ -32,16 +32,17 @@ struct StepShape {
   int logit_rows = 0;
   PerRank samples{};      // each owner's rows of logits; in a graph, the most that it can have
   bool in_spans = false;  // whether its batches are padded as layout/spans.h says
+  bool has_drafts = false;
 };
 
 // The exact shape, with no padding. Checks that the plan is within the capacity.
 StepShape shape_of(const StepPlan& plan, const Capacity& capacity);
 
 // The row counts that a layout's graphs are captured at, rising: in all under TP, on each rank under EP.
-std::vector<int> graph_sizes(const Capacity& capacity, Layout layout);
+std::vector<int> graph_sizes(const Capacity& capacity, Layout layout, bool with_drafts = false);
 
 // The shape of a step padded to a graph's size.
-StepShape graph_shape(const Capacity& capacity, Layout layout, int size);
+StepShape graph_shape(const Capacity& capacity, Layout layout, int size, bool with_drafts = false);
 
 // The index of the smallest of `sizes` that can run a step of this exact shape in `layout`, if any can.
 std::optional<int> pick_graph(const StepShape& shape, const Capacity& capacity, Layout layout,

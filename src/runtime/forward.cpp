@@ -35,7 +35,12 @@ Forward::Forward(const RankContext& context)
       memory_(context.deployment.memory),
       ops_(context.device.ops()),
       exchange_(context.device.exchange()),
-      weights_(view_weights(context)) {}
+      weights_(view_weights(context)),
+      draft_offsets_{0} {
+  for (int layer = 0; layer < model_.layers; ++layer) {
+    draft_offsets_.push_back(draft_offsets_.back() + draft_input_bytes(model_.mixer(layer), capacity_));
+  }
+}
 
 void Forward::run(const StepShape& shape, std::byte* packed, const Spans& spans) const {
   const StepInputs inputs = allocate_step_inputs(context_.at(memory_.plan), shape, capacity_, context_.rank);
@@ -80,6 +85,24 @@ void Forward::run_span(const StepShape& shape, Layout layout, int first_layer) c
   run_layers(shape, stage, {});
 }
 
+void Forward::commit_drafts(const StepShape& shape) const {
+  for (const Layout layout : kLayouts) {
+    const Stage stage = make_stage(shape, layout, nullptr);
+    for (int layer = stage.layers.first; layer < stage.layers.end(); ++layer) {
+      const LayerWeights& weights = (layout == Layout::kTp ? weights_.tp_layers : weights_.ep_layers)[layer];
+      if (const auto* delta = std::get_if<DeltaWeights>(&weights.mixer)) {
+        ops_.commit_drafts(with_draft_inputs(*delta, layer),
+                           {.pages = context_.at(kv_layer_offset(memory_, layer, layout))}, stage.batch);
+      }
+    }
+  }
+}
+
+DeltaWeights Forward::with_draft_inputs(DeltaWeights weights, int layer) const {
+  weights.draft_inputs = context_.at(memory_.draft_inputs + draft_offsets_[layer]);
+  return weights;
+}
+
 Forward::Stage Forward::make_stage(const StepShape& shape, Layout layout, std::byte* packed) const {
   const bool is_tp = layout == Layout::kTp;
   const auto inputs_at = [&](std::byte* base) {
@@ -96,6 +119,7 @@ Forward::Stage Forward::make_stage(const StepShape& shape, Layout layout, std::b
                          .normed = context_.at<Bf16>(kept ? memory_.kept_normed : memory_.normed),
                          .rows = batch.rows},
               .chosen_tokens = context_.at<std::int32_t>(kept ? memory_.kept_chosen_tokens : memory_.chosen_tokens)};
+  stage.batch.has_drafts = shape.has_drafts;
   std::ranges::transform(shape.ep, stage.rows_by_rank.begin(), &BatchShape::rows);
   stage.in_halves =
       packed != nullptr && capacity_.ranks > 1 && exchange_.overlaps(is_tp ? batch.rows : sum_of(stage.rows_by_rank));
@@ -171,7 +195,7 @@ Branch Forward::mix(const Stage& stage, const MixerWeights& weights, int layer) 
     return ops_.attention(inputs, *attention, kv, stage.batch);
   }
   if (const auto* delta = std::get_if<DeltaWeights>(&weights)) {
-    return ops_.delta_rule(inputs, *delta, kv, stage.batch);
+    return ops_.delta_rule(inputs, with_draft_inputs(*delta, layer), kv, stage.batch);
   }
   LatentWeights latent = std::get<LatentWeights>(weights);
   latent.chosen_tokens = latent.mixer.indexer.tokens > 0 ? stage.chosen_tokens : nullptr;

@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <span>
+#include <vector>
 
 #include "device/operands.h"
 #include "layout/step_shape.h"
@@ -28,6 +29,9 @@ class Forward {
   void run(const StepShape& shape, std::byte* packed = nullptr, const Spans& spans = {}) const;
   // Queues only the span that starts at a layer. See layout/spans.h.
   void run_span(const StepShape& shape, Layout layout, int first_layer) const;
+  // What is left of a step with drafts once some are accepted, which may be nothing. It too can be captured.
+  [[nodiscard]] bool commits_drafts() const { return draft_offsets_.back() > 0; }
+  void commit_drafts(const StepShape& shape) const;
 
  private:
   // Some layers in one layout, and the rows that go through them.
@@ -59,6 +63,7 @@ class Forward {
   void run_layers(const StepShape& shape, const Stage& stage, Graphs spans) const;
   void run_layer(const StepShape& shape, const Stage& stage, int layer) const;
   [[nodiscard]] Branch mix(const Stage& stage, const MixerWeights& weights, int layer) const;
+  [[nodiscard]] DeltaWeights with_draft_inputs(DeltaWeights weights, int layer) const;
   [[nodiscard]] Routed route(const Block& block) const;
   // A feed-forward block in three parts, of which only the first and the last make an exchange. Under TP the first is
   // the mixer's.
@@ -77,6 +82,7 @@ class Forward {
   Ops& ops_;
   Exchange& exchange_;
   Weights weights_;
+  std::vector<std::size_t> draft_offsets_;  // of each layer within MemoryMap::draft_inputs, and then of its end
 };
 
 }  // namespace moebius

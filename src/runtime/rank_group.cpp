@@ -111,8 +111,8 @@ void RankGroup::launch(std::shared_ptr<const StepPlan> plan) {
       plan = std::make_shared<const StepPlan>(std::move(*dealt));
     }
   }
-  state.announce(RankCall::kLaunch, plan->tp_layers, plan->pages, plan->segments, plan->tokens, plan->logits_rows,
-                 plan->processor_words, plan->snapshots, plan->listings, plan->named_tokens);
+  state.announce(RankCall::kLaunch, plan->tp_layers, plan->pages, plan->segments, plan->tokens, plan->verifications,
+                 plan->logits_rows, plan->processor_words, plan->snapshots, plan->listings, plan->named_tokens);
 
   const auto slot = static_cast<int>(state.launched % kMaxStepsInFlight);
   auto& [step, ticket] = state.in_flight[slot];
@@ -168,6 +168,10 @@ StepResult RankGroup::State::read_results(const Step& step) {
         std::copy_n(slot.top[sample_row].begin(), std::min(count, kMaxTopLogprobs), result.top[i].begin());
       }
     }
+  }
+
+  if (const auto& verifier = steppers.front().slot(step.slot).verifier; verifier && !plan.verifications.empty()) {
+    result.acceptances.assign(verifier->results().begin(), verifier->results().end());
   }
 
   const std::size_t routed_experts_per_row = deployment.capacity.routed_experts_per_row;

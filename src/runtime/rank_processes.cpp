@@ -104,8 +104,8 @@ void RankGroup::follow() {
     switch (reader.read<RankCall>()) {
       case RankCall::kLaunch: {
         auto plan = std::make_shared<StepPlan>();
-        reader.read_into(plan->tp_layers, plan->pages, plan->segments, plan->tokens, plan->logits_rows,
-                         plan->processor_words, plan->snapshots, plan->listings, plan->named_tokens);
+        reader.read_into(plan->tp_layers, plan->pages, plan->segments, plan->tokens, plan->verifications,
+                         plan->logits_rows, plan->processor_words, plan->snapshots, plan->listings, plan->named_tokens);
         launch(std::move(plan));
         break;
       }

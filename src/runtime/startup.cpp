@@ -20,7 +20,7 @@ namespace {
 std::size_t plan_bytes(const ModelSpec& model, const Sharding& sharding, const Capacity& capacity, Transfer transfer,
                        bool has_links) {
   return std::max(
-      {PageWriter::kStepWrites * sizeof(TableWrite), max_step_input_bytes(capacity),
+      {PageWriter::kStepWrites * sizeof(TableWrite), allocate_draft_inputs(nullptr, capacity).end_bytes,
        (max_kv_sends(CacheMap(model, sharding, capacity), sharding.ranks) + sharding.gathering.most_blocks()) *
            sizeof(BlockCopy),
        transfer == Transfer::kDirect ? 0 : staging_bytes(model, sharding, capacity, has_links)});
@@ -52,6 +52,11 @@ void log_deployment(const Deployment& deployment, const DeploymentOptions& optio
     }
   }
   spdlog::info("Up to {} requests run at once, each of up to {} tokens", capacity.slots, capacity.max_request_tokens);
+  if (capacity.max_drafts > 0) {
+    spdlog::info("Speculative decoding runs up to {} drafts for a request in a step", capacity.max_drafts);
+  } else if (options.drafting.method == DraftMethod::kLacking) {
+    spdlog::warn("There is no speculative decoding by that method, which changes only the speed; ngram is supported");
+  }
   if (!options.max_model_len && capacity.max_request_tokens < deployment.model.max_positions) {
     spdlog::warn("--max-model-len shrinks from the model's {} to {}, the longest request that the KV cache can hold",
                  deployment.model.max_positions, capacity.max_request_tokens);

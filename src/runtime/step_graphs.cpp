@@ -26,6 +26,14 @@ StepGraphs::StepGraphs(const RankContext& context, const Forward& forward, bool 
       own.steps.push_back(
           context.device.capture([&forward, shape = whole_shape(layout, size)] { forward.run(shape); }));
     }
+    own.draft_sizes = graph_sizes(capacity_, layout, true);
+    for (const int size : own.draft_sizes) {
+      const StepShape shape = graph_shape(capacity_, layout, size, true);
+      own.draft_steps.push_back(context.device.capture([&forward, shape] { forward.run(shape); }));
+      own.commits.push_back(forward.commits_drafts()
+                                ? context.device.capture([&forward, shape] { forward.commit_drafts(shape); })
+                                : nullptr);
+    }
     if (with_spans) {
       own.batches = span_batches(capacity_, layout);
     }
@@ -42,6 +50,9 @@ StepGraphs::StepGraphs(const RankContext& context, const Forward& forward, bool 
 }
 
 StepGraphs::Choice StepGraphs::choose(const StepShape& shape) const {
+  if (shape.has_drafts) {
+    return choose_with_drafts(shape);
+  }
   for (const OfLayout& own : layouts_) {
     if (const auto index = pick_graph(shape, capacity_, own.layout, own.sizes)) {
       const StepShape padded = whole_shape(own.layout, own.sizes[*index]);
@@ -59,6 +70,18 @@ StepShape StepGraphs::whole_shape(Layout layout, int size) const {
     shape.samples = dealt_samples(size, capacity_.ranks);
   }
   return shape;
+}
+
+// No span has drafts.
+StepGraphs::Choice StepGraphs::choose_with_drafts(const StepShape& shape) const {
+  for (const OfLayout& own : layouts_) {
+    if (const auto index = pick_graph(shape, capacity_, own.layout, own.draft_sizes)) {
+      return {.shape = graph_shape(capacity_, own.layout, own.draft_sizes[*index], true),
+              .whole = own.draft_steps[*index].get(),
+              .commit = own.commits[*index].get()};
+    }
+  }
+  return {.shape = shape};
 }
 
 std::optional<StepGraphs::Choice> StepGraphs::choose_spans(const StepShape& shape) const {

@@ -24,6 +24,7 @@ class StepGraphs {
     StepShape shape;  // with its padding
     Graph* whole = nullptr;
     Forward::Spans spans;
+    Graph* commit = nullptr;  // Forward::commit_drafts
   };
 
   // On the rank's thread, while no rank has work queued. `forward` must outlive this.
@@ -39,11 +40,15 @@ class StepGraphs {
     Layout layout = Layout::kTp;
     std::vector<int> sizes;
     Graphs steps;  // one for each size
+    std::vector<int> draft_sizes;
+    Graphs draft_steps;
+    Graphs commits;  // one for each of those, or null
     std::vector<BatchShape> batches;
     std::vector<Graphs> spans;  // for each batch
   };
 
   [[nodiscard]] StepShape whole_shape(Layout layout, int size) const;
+  [[nodiscard]] Choice choose_with_drafts(const StepShape& shape) const;
   [[nodiscard]] std::optional<Choice> choose_spans(const StepShape& shape) const;
 
   const Capacity& capacity_;

@@ -42,6 +42,9 @@ void pack_states(const StepPlan& plan, std::span<const std::int32_t> first_rows,
     if (const Segment& segment = plan.segments[i]; first_rows[i] != kNoRow) {
       batch.read_states[first_rows[i]] = segment.position == 0 ? kNoState : checked(segment.read_state);
       batch.written_states[first_rows[i] + segment.length - 1] = checked(segment.written_state);
+      for (int row = first_rows[i]; row < first_rows[i] + segment.drafts; ++row) {
+        batch.written_states[row] = batch.read_states[row + 1] = checked(segment.written_state);
+      }
     }
   }
   for (const StateSnapshot& snapshot : plan.snapshots) {
@@ -70,13 +73,13 @@ void pack_batch(const StepPlan& plan, std::span<const std::int32_t> first_rows, 
     }
     std::iota(batch.positions + row, batch.positions + row + segment.length, segment.position);
     std::fill_n(batch.slots + row, segment.length, segment.slot);
-    if (segment.length > 1) {
+    if (!segment.decodes()) {
       *chunk++ = {.first_row = row, .rows = segment.length};
     }
     if (tokens != nullptr && segment.first_token == Segment::kLastSampled) {
       tokens[row] = last_token_of(segment.slot);
     } else if (tokens != nullptr) {
-      std::copy_n(&plan.tokens[segment.first_token], segment.length, tokens + row);
+      std::copy_n(&plan.tokens[segment.first_token], segment.length - segment.drafts, tokens + row);
     }
   }
   const std::span chunks(batch.chunks, shape.chunks);
@@ -123,6 +126,15 @@ std::size_t max_step_input_bytes(const Capacity& capacity) {
          (capacity.processor_words_per_rank * sizeof(std::uint32_t));
 }
 
+DraftInputs allocate_draft_inputs(std::byte* base, const Capacity& capacity) {
+  const int most = capacity.max_drafts > 0 ? capacity.slots : 0;
+  BumpAllocator allocator(base, kAlignment);
+  allocator.reserve(max_step_input_bytes(capacity));
+  return {.runs = allocator.take<DraftRun>(most),
+          .results = allocator.take<Acceptance>(most),
+          .end_bytes = allocator.used_bytes()};
+}
+
 StepPacker::StepPacker(const Capacity& capacity, int rank)
     : capacity_(capacity), rank_(rank), tp_first_rows_(capacity.slots), ep_first_rows_(capacity.slots) {}
 
@@ -145,6 +157,49 @@ std::size_t StepPacker::pack(const StepPlan& plan, const StepShape& shape, std::
     pack_kept_rows(plan, inputs);
   }
   return inputs.bytes + (pack_scores(plan, shape, inputs) * sizeof(std::uint32_t));
+}
+
+void StepPacker::pack_drafts(const StepPlan& plan, const StepShape& shape, std::byte* host, DraftRun* runs) const {
+  const StepInputs inputs = allocate_step_inputs(host, shape, capacity_, rank_);
+  const bool starts_tp = shape.tp_layers > 0;
+  const bool ends_ep = shape.tp_layers < capacity_.layers;
+  const auto is_own = [&](int segment) { return plan.segments[segment].owner == rank_; };
+  // Decodes' rows come in the order of their segments, and so do their drafts'.
+  struct Cursor {
+    int row = 0;
+    int sample = 0;
+  };
+  const auto sample_of = [&](int row, Cursor& cursor) {
+    check(row >= cursor.row, "verifications' logits rows are in their order");
+    for (; cursor.row < row; ++cursor.row) {
+      cursor.sample += is_own(plan.logits_rows[cursor.row].segment) ? 1 : 0;
+    }
+    return cursor.sample;
+  };
+  Cursor decodes;
+  Cursor drafts;
+  for (int index = 0; const Verification& verification : plan.verifications) {
+    const Segment& segment = plan.segments[verification.segment];
+    const bool owns = is_own(verification.segment);
+    const std::int32_t tp_row = starts_tp ? tp_first_rows_[verification.segment] : kNoRow;
+    const std::int32_t ep_row = ends_ep ? ep_first_rows_[verification.segment] : kNoRow;
+    const DraftRun run{
+        .slot = segment.slot,
+        .position = verification.follows_drafts ? DraftRun::kAfterLastRun : segment.position,
+        .token = segment.first_token == Segment::kLastSampled ? last_token_of(segment.slot)
+                                                              : plan.tokens[segment.first_token],
+        .drafts = segment.drafts,
+        .first_rows = {tp_row, ep_row},
+        .token_row = starts_tp ? tp_row : ep_row,
+        .sample = owns ? sample_of(verification.logits_row, decodes) : kNoRow,
+        .draft_sample = owns && segment.drafts > 0 ? sample_of(verification.draft_logits_row, drafts) : kNoRow,
+        .sampled = capacity_.slots + (index * (capacity_.max_drafts + 1)),
+        .guess = verification.guess};
+    for (int offset = 0; owns && offset <= run.drafts; ++offset) {
+      inputs.samples[offset == 0 ? run.sample : run.draft_sample + offset - 1].slot = run.sampled + offset;
+    }
+    runs[index++] = run;
+  }
 }
 
 void StepPacker::pack_kept_rows(const StepPlan& plan, const StepInputs& inputs) const {

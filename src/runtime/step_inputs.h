@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "device/operands.h"
+#include "device/verifying.h"
 #include "layout/capacity.h"
 #include "layout/plans.h"
 #include "layout/step_shape.h"
@@ -44,6 +45,14 @@ StepInputs allocate_step_inputs(std::byte* base, const StepShape& shape, const C
 
 std::size_t max_step_input_bytes(const Capacity& capacity);
 
+// A step's verifications lie after the room for all that, so that its graph need not know of them.
+struct DraftInputs {
+  DraftRun* runs = nullptr;
+  Acceptance* results = nullptr;
+  std::size_t end_bytes = 0;  // from `base`
+};
+DraftInputs allocate_draft_inputs(std::byte* base, const Capacity& capacity);
+
 // Writes one rank's inputs in host memory. An owner's samples are in the order of the plan's logits rows.
 class StepPacker {
  public:
@@ -51,6 +60,8 @@ class StepPacker {
 
   // `shape` is the plan's own or a graph's. Returns the bytes written.
   std::size_t pack(const StepPlan& plan, const StepShape& shape, std::byte* host);
+  // Afterwards, if the plan has verifications. It also redirects their samples' tokens.
+  void pack_drafts(const StepPlan& plan, const StepShape& shape, std::byte* host, DraftRun* runs) const;
 
  private:
   void pack_kept_rows(const StepPlan& plan, const StepInputs& inputs) const;

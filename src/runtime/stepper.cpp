@@ -23,6 +23,11 @@ Stepper::Stepper(const RankContext& context, Backend& backend, int slots)
                       .routed_experts = HostArray<std::int32_t>(backend, most_rows * capacity.routed_experts_per_row),
                       .lister = Lister(context)});
   }
+  for (Slot& slot : slots_) {
+    if (capacity.max_drafts > 0) {
+      slot.verifier.emplace(context, backend);
+    }
+  }
 }
 
 void Stepper::prepare(bool graphs) {
@@ -40,16 +45,32 @@ void Stepper::launch(const Step& step) {
   Device& device = context_.device;
   Slot& slot = slots_[step.slot];
   slot.launch_start_seconds = now_seconds();
-  const auto [shape, graph, spans] = graphs_ ? graphs_->choose(step.shape) : StepGraphs::Choice{.shape = step.shape};
+  const auto [shape, graph, spans, commit] =
+      graphs_ ? graphs_->choose(step.shape) : StepGraphs::Choice{.shape = step.shape};
   const std::size_t input_bytes = packer_.pack(*step.plan, shape, slot.inputs.data());
+  Verifier* verifier = slot.verifier && !step.plan->verifications.empty() ? &*slot.verifier : nullptr;
+  if (verifier != nullptr) {
+    packer_.pack_drafts(*step.plan, shape, slot.inputs.data(), verifier->runs());
+  }
 
   slot.started->record();
   slot.pages.write(step.plan->pages);
   device.upload_in_pieces(context_.at(memory.plan), slot.inputs.data(), input_bytes);
+  if (verifier != nullptr) {
+    verifier->place(shape, static_cast<int>(step.plan->verifications.size()));
+  }
   if (graph != nullptr) {
     graph->launch();
   } else {
     forward_.run(shape, shape.in_spans ? nullptr : slot.inputs.data(), spans);
+  }
+  if (verifier != nullptr) {
+    verifier->accept();
+  }
+  if (commit != nullptr) {
+    commit->launch();
+  } else if (shape.has_drafts) {
+    forward_.commit_drafts(shape);
   }
   const int samples = step.shape.samples[context_.rank];
   device.download(slot.results.data(), context_.at(memory.expert_counter), (1 + samples) * sizeof(TokenLogprob));

@@ -14,6 +14,7 @@
 #include "runtime/rank_context.h"
 #include "runtime/step_graphs.h"
 #include "runtime/step_inputs.h"
+#include "runtime/verifier.h"
 
 namespace moebius {
 
@@ -40,6 +41,7 @@ class Stepper {
     double launch_end_seconds = 0.0;
     std::unique_ptr<Event> started;
     std::unique_ptr<Event> done;
+    std::optional<Verifier> verifier;  // if the deployment has drafts
 
     [[nodiscard]] std::uint32_t expert_counter() const { return results[0].token; }
     [[nodiscard]] TokenLogprob chosen(int sample_row) const { return results[1 + sample_row]; }

@@ -1,1 +1,1 @@
-moebius_layer(USES moebius::layout)
+moebius_layer(USES moebius::layout PRIVATE boost_headers)

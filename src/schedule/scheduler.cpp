@@ -37,6 +37,9 @@ void Scheduler::add(RequestId id, Request request, std::vector<Output>& outputs)
   Sequence& added = sequences_.emplace(id, std::move(sequence)).first->second;
   waiting_.insert(place_in(waiting_, added), &added);
   arrivals_.push_back(id);
+  if (drafter_) {
+    drafter_->begin(id, added.tokens, added.cache_salt);
+  }
   ++open_requests_;
 }
 
@@ -91,11 +94,16 @@ std::optional<StepPlan> Scheduler::plan_step() {
   make_way(step);
   share_processor_budget();
   plan_decodes(step);
+  const auto decodes = static_cast<int>(step.plan.segments.size());
   plan_prefills(step);
   if (step.plan.segments.empty()) {
     check(open_requests_ == 0 || !in_flight_.empty() || masked_requests_ > 0 || needs_tp(),
           "In turn: while a request is open, some step is under way, or a mask or TP is awaited");
     return std::nullopt;
+  }
+  DraftsInFlight drafts;
+  if (drafter_) {
+    plan_drafts(step, decodes, drafts);
   }
   if (StateTables* states = tables_.states()) {
     states->complete(step.plan);
@@ -113,19 +121,26 @@ std::optional<StepPlan> Scheduler::plan_step() {
   in_flight_.push_back({.layout = layout_,
                         .rolling = rolling(),
                         .scored = std::move(step.scored),
-                        .awaited_routed_experts = std::move(step.awaited_routed_experts)});
+                        .awaited_routed_experts = std::move(step.awaited_routed_experts),
+                        .drafts = std::move(drafts)});
   return std::move(step.plan);
 }
 
 void Scheduler::apply(const StepResult& result, std::vector<Output>& outputs) {
   check(!in_flight_.empty(), "In order: a result belongs to a step in flight");
-  const StepInFlight& step = in_flight_.front();
+  StepInFlight& step = in_flight_.front();
   check(result.chosen.size() == step.scored.size() && (result.top.empty() || result.top.size() == step.scored.size()),
         "In order: a result has one entry for each logits row of its plan");
   for (const AwaitedRoutedExperts& awaited : step.awaited_routed_experts) {
     awaited.fill(result.routed_experts, capacity_.routed_experts_per_row);
   }
+  if (drafter_) {
+    take_back_drafts(step, result);
+  }
   for (std::size_t index = 0; index < step.scored.size(); ++index) {
+    if (step.scored[index] == nullptr) {  // a rejected draft's
+      continue;
+    }
     Sequence& sequence = *step.scored[index];
     const bool was_open = !sequence.ended;
     if (auto output = sequence.collect(result.chosen[index], result.top.empty() ? nullptr : &result.top[index],
@@ -193,7 +208,8 @@ void Scheduler::plan_decodes(StepBuilder& step) {
   for (std::size_t index = 0; index < running_.size(); ++index) {
     Sequence& sequence = *running_[index];
     share_full_pages(sequence);
-    if (!sequence.decodes() || step.rows_that_fit(sequence) == 0) {
+    if (!sequence.decodes() || step.rows_that_fit(sequence) == 0 ||
+        (sequence.unsure_rows > 0 && sequence.cached == next_landmark(sequence, sequence.cached))) {
       continue;
     }
     if (needs_page(sequence)) {
@@ -203,7 +219,7 @@ void Scheduler::plan_decodes(StepBuilder& step) {
       tables_.grow(sequence.slot, 1);
     }
     tables_.tell(sequence.slot, step.plan.pages);
-    step.add(sequence, 1);
+    step.add(sequence, 1, /*awaits_routed_experts=*/!drafter_);
   }
 }
 
@@ -260,6 +276,9 @@ void Scheduler::retire(Sequence& sequence) {
     waiting_.erase(place_in(waiting_, sequence));
   }
   --open_requests_;
+  if (drafter_) {
+    drafter_->end(sequence.id, sequence.tokens);
+  }
   eldest();  // so that the list of arrivals stays short
   masked_requests_ -= sequence.masked ? 1 : 0;
   check(open_requests_ > 0 || used_pages() == 0, "One writer: with no request open, every page is free");

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <deque>
 #include <limits>
+#include <memory>
 #include <memory_resource>
 #include <optional>
 #include <span>
@@ -16,6 +17,9 @@
 
 #include "layout/capacity.h"
 #include "layout/plans.h"
+#include "schedule/draft_counts.h"
+#include "schedule/draft_policy.h"
+#include "schedule/drafter.h"
 #include "schedule/page_tables.h"
 #include "schedule/placement.h"
 #include "schedule/request.h"
@@ -56,6 +60,8 @@ struct Refusal {
 class Scheduler {
  public:
   Scheduler(const Capacity& capacity, Layout layout, bool prefix_cache = true);
+  // Call it first if the capacity has drafts. Unless it `adapts`, every draft runs that has room.
+  void speculate(std::unique_ptr<Drafter> drafter, bool adapts);
 
   // Ids must rise: they are the order of service within a priority. A request that asks for nothing ends here.
   void add(RequestId id, Request request, std::vector<Output>& outputs);
@@ -119,13 +125,26 @@ class Scheduler {
   // Of the pages that the rank holds, from 0 to 1.
   [[nodiscard]] double used_share(int rank) const;
   [[nodiscard]] std::uint64_t preemptions() const { return preemptions_; }
+  [[nodiscard]] const DraftCounts& draft_counts() const { return draft_counts_; }
 
  private:
+  struct DraftsInFlight {
+    struct Run {
+      int segment = 0;
+      int drafts = 0;
+      int grade = 0;
+      int first_logits_row = 0;  // of its drafts
+    };
+    int decodes = 0;
+    std::vector<Run> runs;          // one for each verification
+    std::optional<DraftWork> work;  // if the step only decodes
+  };
   struct StepInFlight {
     Layout layout = Layout::kTp;
     bool rolling = false;
     std::vector<Sequence*> scored;
     std::vector<AwaitedRoutedExperts> awaited_routed_experts;
+    DraftsInFlight drafts;  // if there is a drafter
   };
 
   [[nodiscard]] bool lacks_pages(Layout layout, int owner) const;
@@ -147,6 +166,14 @@ class Scheduler {
   void make_way(StepBuilder& step);
   std::optional<std::size_t> next_victim(StepBuilder& step);
   [[nodiscard]] std::optional<std::size_t> victim_for(const Sequence& sequence) const;
+
+  // In drafting.cpp.
+  [[nodiscard]] int next_landmark(const Sequence& sequence, int row) const;
+  void plan_drafts(StepBuilder& step, int decodes, DraftsInFlight& planned);
+  DraftsInFlight::Run guess_for(const Sequence& sequence, Guess& guess);
+  int reserve_pages(const Sequence& sequence, int drafts, StepPlan& plan);
+  void take_back_drafts(StepInFlight& step, const StepResult& result);
+  void log_decoded_experts(const StepInFlight& step, const StepResult& result) const;
 
   // In long_requests.cpp. Each of the last three returns null if there is no such request.
   [[nodiscard]] bool is_long(const Sequence& sequence) const;
@@ -179,6 +206,10 @@ class Scheduler {
   std::deque<RequestId> arrivals_;  // from the oldest that is in either queue
   int passes_ = 0;                  // of that one, since it became the oldest
   std::deque<StepInFlight> in_flight_;
+
+  std::unique_ptr<Drafter> drafter_;
+  std::unique_ptr<DraftPolicy> draft_policy_;
+  DraftCounts draft_counts_;
 
   std::vector<Admitted> last_admitted_;
   std::uint64_t turns_ = 0;

@@ -78,9 +78,10 @@ struct Sequence {
   int prompt_tokens = 0;
   int total_rows = 0;  // one fewer than its tokens at most: nothing follows the last
 
-  int cached = 0;     // rows in the cache once the steps in flight have run; back to 0 on preemption
-  int scored = 0;     // the next row whose logits are wanted; never goes back, so nothing is scored twice
-  int collected = 0;  // the next row whose result is due
+  int cached = 0;       // rows in the cache once the steps in flight have run; back to 0 on preemption
+  int scored = 0;       // the next row whose logits are wanted; never goes back, so nothing is scored twice
+  int collected = 0;    // the next row whose result is due
+  int unsure_rows = 0;  // the drafts in flight, which `cached` and `scored` count until they are rejected
   bool ended = false;
 
   int lost_rows = 0;    // that it had when a stronger request preempted it, until it starts again

@@ -35,6 +35,11 @@ void SnapshotPoints::add(int pages) {
   }
 }
 
+int SnapshotPoints::next_row() const {
+  const int pages = std::min({lasting_.empty() ? kNever : lasting_.back(), next_milestone_, next_passing_});
+  return pages == kNever ? kNever : pages * kPageTokens;
+}
+
 std::optional<SnapshotPoint> SnapshotPoints::take_before(int end) {
   const int lasting = std::min(lasting_.empty() ? kNever : lasting_.back(), next_milestone_);
   const int pages = std::min(lasting, next_passing_);

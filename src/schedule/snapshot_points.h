@@ -36,6 +36,8 @@ class SnapshotPoints {
   [[nodiscard]] int offer(int found_pages, int common_pages) const;
   void add(int pages);
 
+  // The first row after the next point.
+  [[nodiscard]] int next_row() const;
   // Goes on to the next point before row `end`, or else to that row.
   std::optional<SnapshotPoint> take_before(int end);
 

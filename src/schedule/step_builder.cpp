@@ -41,7 +41,7 @@ int StepBuilder::rows_allowed(const Sequence& sequence, int owner, int position)
 
 bool StepBuilder::is_full() const { return tp_tokens_left_ == 0 || std::ranges::max(ep_tokens_left_) == 0; }
 
-void StepBuilder::add(Sequence& sequence, int rows) {
+void StepBuilder::add(Sequence& sequence, int rows, bool awaits_routed_experts) {
   check(rows > 0 && rows <= rows_that_fit(sequence), "Within budget: a segment fits its step");
   const int position = sequence.cached;
   const int end = position + rows;
@@ -67,12 +67,35 @@ void StepBuilder::add(Sequence& sequence, int rows) {
     scored.push_back(&sequence);
     --logits_rows_left_[sequence.owner];
   }
-  if (sequence.routed_experts) {
+  if (sequence.routed_experts && awaits_routed_experts) {
     sequence.routed_experts->add_planned(position, rows, rows_, awaited_routed_experts);
   }
   rows_ += rows;
   sequence.cached = end;
   set_aside(sequence.owner, rows);
+}
+
+int StepBuilder::drafts_that_fit(int index) const {
+  const int owner = plan.segments[index].owner;
+  const int words = plan.logits_rows[index].processors.words();
+  const int rows = std::min(tokens_left(owner), logits_rows_left_[owner]);
+  return words == 0 ? rows : std::min(rows, processor_words_left_[owner] / words);
+}
+
+void StepBuilder::add_drafts(int index, int count) {
+  Sequence& sequence = *scored[index];
+  Segment& segment = plan.segments[index];
+  for (LogitsRow logits_row = plan.logits_rows[index]; segment.drafts < count; ++segment.length) {
+    logits_row.offset = ++segment.drafts;
+    plan.logits_rows.push_back(logits_row);
+    scored.push_back(&sequence);
+    processor_words_left_[sequence.owner] -= logits_row.processors.words();
+  }
+  logits_rows_left_[sequence.owner] -= count;
+  set_aside(sequence.owner, count);
+  sequence.cached += count;
+  sequence.scored += count;
+  sequence.unsure_rows += count;
 }
 
 // A prompt's logprobs are always the model's own.

@@ -38,7 +38,10 @@ class StepBuilder {
   // Of all owners together.
   void limit_tokens(int most) { tp_tokens_left_ = std::min(tp_tokens_left_, most); }
   // Plans the next `rows` of an admitted sequence, and advances it.
-  void add(Sequence& sequence, int rows);
+  void add(Sequence& sequence, int rows, bool awaits_routed_experts = true);
+  // For a decode whose segment and logits row both have this index. Its drafts' logits rows come last.
+  [[nodiscard]] int drafts_that_fit(int index) const;
+  void add_drafts(int index, int count);
   // Once the plan has all its logits rows.
   void add_listings();
 

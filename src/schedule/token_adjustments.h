@@ -18,6 +18,7 @@ class TokenAdjustments {
 
   void add_to_reply(TokenId token);
 
+  [[nodiscard]] int min_tokens() const { return min_tokens_; }
   [[nodiscard]] bool counts_reply() const { return penalties_ != Penalties{}; }
   // For the reply's token at `index`. That before it may be unseen. Leaves the mask and the place to the caller.
   [[nodiscard]] LogitsProcessors for_token(int index) const;

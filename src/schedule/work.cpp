@@ -32,7 +32,7 @@ Work work_of(const StepPlan& plan) {
   Work work;
   std::array<Amounts, kMaxRanks> owners;
   for (const Segment& segment : plan.segments) {
-    const Amounts amounts = Amounts::of(segment.position, segment.length);
+    const Amounts amounts = Amounts::of(segment.position, segment.length - segment.drafts);
     if (plan.tp_layers == 0) {
       owners[segment.owner].add(amounts);
     } else {
@@ -41,6 +41,19 @@ Work work_of(const StepPlan& plan) {
   }
   for (const Amounts& owner : owners) {
     work.add(owner);
+  }
+  return work;
+}
+
+Work with_drafts(Work work, const StepResult& result) {
+  double drafts = 0.0;
+  for (const Acceptance& acceptance : result.acceptances) {
+    drafts += acceptance.taken;
+  }
+  const double factor = 1.0 + (drafts / std::max(work.all.decodes, 1.0));
+  for (Amounts* amounts : {&work.all, &work.indivisible}) {
+    amounts->decodes *= factor;
+    amounts->context_tokens *= factor;
   }
   return work;
 }

@@ -34,6 +34,8 @@ struct Work {
 
 // Under EP the plan says which requests share a rank. Under TP they would be spread afresh.
 Work work_of(const StepPlan& plan);
+// Adds the drafts that ran, each as a decode like the others. Only the result says how many did.
+Work with_drafts(Work work, const StepResult& result);
 
 // The pages that a switch moves, with each state counted as the pages that weigh as much.
 std::int64_t pages_of(const SwitchPlan& plan, const Capacity& capacity);

@@ -126,10 +126,10 @@ TEST(ForeignFlags, WhatCannotBeHonouredIsRefusedWithTheReason) {
 }
 
 TEST(ForeignFlags, EachReasonToIgnoreGetsOneLine) {
-  EXPECT_THAT(serve({"--speculative-config.method", "mtp", "--block-size", "16", "--attention-backend", "fa3",
-                     "--speculative-config.num_speculative_tokens", "1", "--speculative-num-steps", "3"})
+  EXPECT_THAT(serve({"--speculative-token-map", "a", "--block-size", "16", "--attention-backend", "fa3",
+                     "--speculative-token-map", "b", "--enable-mtp"})
                   .warnings(),
-              ElementsAre(StartsWith("ignoring --speculative-config, --speculative-num-steps: there is no speculative"),
+              ElementsAre(StartsWith("ignoring --speculative-token-map, --enable-mtp: no draft model"),
                           StartsWith("ignoring --attention-backend: ")));
 }
 

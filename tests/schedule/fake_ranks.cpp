@@ -10,6 +10,7 @@
 
 #include "base/error.h"
 #include "base/random.h"
+#include "layout/step_shape.h"
 #include "schedule/token_adjustments.h"
 
 namespace moebius {
@@ -107,6 +108,7 @@ FakeRanks::FakeRanks(const Capacity& capacity, Layout layout)
       tp_layers_(tp_layers_of(layout, capacity.layers)),
       layers_(capacity.layers, empty_layer(layout)),
       last_tokens_(capacity.slots),
+      next_positions_(capacity.slots),
       slots_(capacity.slots) {
   tables_.fill(Table(capacity.slots, std::vector<int>(capacity.pages_per_slot(), -1)));
 }
@@ -119,8 +121,35 @@ FakeRanks::Layer FakeRanks::empty_layer(Layout layout) const {
       std::vector(is_tp ? 1 : capacity_.ranks, std::vector<State>(is_tp ? capacity_.tp_states : capacity_.ep_states))};
 }
 
-StepResult FakeRanks::run(const StepPlan& plan) {
+int FakeRanks::place_drafts(StepPlan& plan, const Verification& verification) const {
+  Segment& segment = plan.segments.at(verification.segment);
+  check(segment.decodes() && (segment.drafts == 0 || segment.read_state == segment.written_state),
+        "drafts follow a decode, in one state");
+  if (verification.follows_drafts) {
+    check(next_positions_[segment.slot] <= segment.position, "a plan supposes the latest position");
+    segment.position = next_positions_[segment.slot];
+  }
+  const TokenId token =
+      segment.first_token == Segment::kLastSampled ? last_tokens_[segment.slot] : plan.tokens.at(segment.first_token);
+  segment.first_token = static_cast<int>(plan.tokens.size());
+  plan.tokens.push_back(token);
+  const Guess& guess = verification.guess;
+  const int first = segment.position - guess.position;
+  const bool holds = first >= 0 && first < guess.count && guess.tokens.at(first) == token;
+  const int taken = holds ? std::min(segment.drafts, guess.count - first - 1) : 0;
+  for (int offset = 1; offset <= segment.drafts; ++offset) {
+    plan.tokens.push_back(offset <= taken ? guess.tokens.at(first + offset) : 0);
+  }
+  return taken;
+}
+
+StepResult FakeRanks::run(StepPlan& plan) {
   check_budgets(plan);
+  shape_of(plan, capacity_);
+  StepResult result;
+  for (const Verification& verification : plan.verifications) {
+    result.acceptances.push_back({.taken = place_drafts(plan, verification)});
+  }
   assign(plan.pages);
   ++steps_;
   for (const PageAssignment& assignment : plan.pages) {
@@ -134,12 +163,7 @@ StepResult FakeRanks::run(const StepPlan& plan) {
   for (const Segment& segment : plan.segments) {
     states.push_back(forward(segment, plan.tokens));
   }
-  if (capacity_.has_states()) {
-    check_state_hazards(plan);
-    write_states(plan, states);
-  }
 
-  StepResult result;
   for (std::size_t index = 0; index < states.size() && capacity_.routed_experts_per_row > 0; ++index) {
     for (const std::uint64_t state : states[index]) {
       result.routed_experts.insert(result.routed_experts.end(), {static_cast<ExpertId>(state), weights_});
@@ -157,6 +181,24 @@ StepResult FakeRanks::run(const StepPlan& plan) {
     if (!wanted.given) {
       last_tokens_[plan.segments[wanted.segment].slot] = scored.token;
     }
+  }
+  for (std::size_t index = 0; index < plan.verifications.size(); ++index) {
+    const Verification& verification = plan.verifications[index];
+    Segment& segment = plan.segments[verification.segment];
+    auto& [taken, accepted] = result.acceptances[index];
+    TokenId& token = last_tokens_[segment.slot] = result.chosen.at(verification.logits_row).token;
+    while (accepted < taken && token == plan.tokens[segment.first_token + accepted + 1]) {
+      token = result.chosen.at(verification.draft_logits_row + accepted++).token;
+    }
+    segment.drafts = accepted;
+    segment.length = accepted + 1;
+    next_positions_[segment.slot] = slots_[segment.slot].cached = segment.position + segment.length;
+  }
+  std::erase_if(plan.logits_rows,
+                [&](const LogitsRow& row) { return row.offset >= plan.segments[row.segment].length; });
+  if (capacity_.has_states()) {
+    check_state_hazards(plan);
+    write_states(plan, states);
   }
   return result;
 }
@@ -198,7 +240,8 @@ void FakeRanks::run(const SwitchPlan& plan) {
       check(ep_pages.emplace(move.owner, move.ep_page).second, "a page of EP's is in one move at most");
       const Page& source = old.page(move.owner, to == Layout::kEp ? move.tp_page : move.ep_page);
       Page& target = layers_[index].page(move.owner, to == Layout::kEp ? move.ep_page : move.tp_page);
-      check(source.kv[0] != kNoKv, "only pages that hold KV move");
+      check(source.kv[0] != kNoKv || capacity_.max_drafts > 0,
+            "only pages that hold KV move, or that drafts might have filled");
       check(target.kv[0] == kNoKv, "no two moves have one target");
       target = source;
     }

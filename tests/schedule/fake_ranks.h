@@ -43,7 +43,8 @@ class FakeRanks {
   void update_weights() { ++weights_; }
   [[nodiscard]] ExpertId weights() const { return weights_; }
 
-  StepResult run(const StepPlan& plan);
+  // It leaves the plan as the device would have it: with real positions, and without the drafts that were rejected.
+  StepResult run(StepPlan& plan);
   void run(const SwitchPlan& plan);
 
  private:
@@ -75,6 +76,8 @@ class FakeRanks {
   [[nodiscard]] Layer empty_layer(Layout layout) const;
   Table& table(Layout layout) { return tables_[static_cast<int>(layout)]; }
   void assign(std::span<const PageAssignment> assignments);
+  // Gives a decode its position and tokens. Drafts that are not taken become token 0.
+  int place_drafts(StepPlan& plan, const Verification& verification) const;
   void check_budgets(const StepPlan& plan) const;
   void check_state_hazards(const StepPlan& plan) const;
   static void move_states(const SwitchPlan& plan, Layer& from, Layer& to);
@@ -89,6 +92,7 @@ class FakeRanks {
   std::vector<Layer> layers_;
   std::array<Table, 2> tables_;       // [layout]
   std::vector<TokenId> last_tokens_;  // [slot]
+  std::vector<int> next_positions_;   // [slot]
   std::vector<Slot> slots_;
   ExpertId weights_ = 0;
   int steps_ = 0;

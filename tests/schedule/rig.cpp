@@ -4,6 +4,7 @@
 #include <span>
 
 #include "base/error.h"
+#include "base/random.h"
 #include "schedule/prefills.h"
 
 namespace moebius {
@@ -12,6 +13,28 @@ namespace {
 bool same(const OutputToken& a, const OutputToken& b) {
   return a.token == b.token && a.logprob == b.logprob && a.top == b.top;
 }
+
+// It knows the replies, and spoils a token in every few. Some of its guesses are short.
+class FlawedOracle final : public Drafter {
+ public:
+  explicit FlawedOracle(const std::vector<Trace>& traces) : traces_(traces) {}
+
+  int extend(RequestId id, std::span<const TokenId> tokens, int count, Guess& guess) override {
+    const Trace& trace = traces_.at(id - 1);
+    const std::uint64_t seed = mix_seed(id, calls_++);
+    const int length = seed % 4 == 0 ? static_cast<int>(seed / 4 % count) : count;
+    for (std::size_t index = tokens.size() - trace.prompt.size(); guess.count < length; ++index) {
+      const bool is_right = index < trace.expected.tokens.size() && mix_seed(seed, index) % (2 + (id % 5 * 6)) != 0;
+      guess.tokens.at(guess.count++) =
+          is_right ? trace.expected.tokens[index].token : static_cast<TokenId>(seed % kFakeVocabulary);
+    }
+    return static_cast<int>(id % kGuessGrades);
+  }
+
+ private:
+  const std::vector<Trace>& traces_;
+  std::uint64_t calls_ = 0;
+};
 
 }  // namespace
 
@@ -25,7 +48,11 @@ Rig::Rig(const Capacity& capacity, Layout layout, bool prefix_cache)
     : capacity_(capacity),
       scheduler_(capacity, layout, prefix_cache),
       ranks_(capacity, layout),
-      occupants_(capacity.slots) {}
+      occupants_(capacity.slots) {
+  if (capacity.max_drafts > 0) {
+    scheduler_.speculate(std::make_unique<FlawedOracle>(traces_), /*adapts=*/capacity.slots % 4 == 0);
+  }
+}
 
 RequestId Rig::add(Request request) {
   const bool shared = shares_;
@@ -104,8 +131,9 @@ std::optional<StepPlan> Rig::launch() {
       occupants_[slot] = id;
       ranks_.admit_anew(slot, segment_of(*plan, slot).position);
     }
-    in_flight_.emplace_back(Where{scheduler_.layout(), scheduler_.rolling()}, ranks_.run(*plan));
-    audit(*plan, scheduler_.preemptions() > preemptions);
+    StepPlan as_run = *plan;
+    in_flight_.emplace_back(Where{scheduler_.layout(), scheduler_.rolling()}, ranks_.run(as_run));
+    audit(as_run, scheduler_.preemptions() > preemptions);
   }
   return plan;
 }
@@ -199,7 +227,7 @@ void Rig::drain() {
 }
 
 void Rig::audit(const StepPlan& plan, bool preempted) {
-  check(!preempted || safe_steps_ <= 0 || has_priorities_, "admission leaves headroom");
+  check(!preempted || safe_steps_ <= 0 || has_priorities_ || capacity_.max_drafts > 0, "admission leaves headroom");
   --safe_steps_;
   for (const auto [id, slot] : scheduler_.last_admitted()) {
     audit_start(id, segment_of(plan, slot));

@@ -28,10 +28,11 @@ using Coverage = std::map<std::string, int>;
 
 class Simulation {
  public:
-  Simulation(int ranks, bool has_states, bool has_long_requests, std::uint64_t seed, Coverage& coverage)
+  Simulation(int ranks, bool has_states, bool has_long_requests, std::uint64_t seed, Coverage& coverage,
+             bool has_drafts = false)
       : seed_(mix_seed(seed, ranks)),
         has_long_requests_(has_long_requests),
-        capacity_(draw_capacity(ranks, has_states)),
+        capacity_(draw_capacity(ranks, has_states, has_drafts)),
         rig_(capacity_, one_in(2) ? Layout::kTp : Layout::kEp, seed % 10 != 0),
         policy_({.high = 6, .low = between(1, 6), .window_steps = between(1, 8), .cooldown_seconds = 5.0}, {}),
         coverage_(coverage) {}
@@ -58,6 +59,10 @@ class Simulation {
       count("completed", trace.finish.value() != Finish::kCancelled);
       count("routes_of_found_rows", trace.wants_routed_experts && trace.tokens > 0 && trace.cached_tokens > 0);
       count("routes_across_a_restart", trace.wants_routed_experts && trace.tokens > 0 && trace.starts > 1);
+    }
+    if (const DraftCounts& counts = rig_.scheduler().draft_counts(); counts.drafts > 0) {
+      coverage_["drafts_accepted"] += static_cast<int>(counts.accepted);
+      coverage_["drafts_rejected"] += static_cast<int>(counts.drafts - counts.accepted);
     }
     coverage_["restarts"] += rig_.restarts();
     if (!capacity_.has_states()) {
@@ -110,10 +115,25 @@ class Simulation {
     if (capacity_.has_states() && plan) {
       count_states(*plan);
     }
+    if (capacity_.max_drafts > 0 && plan) {
+      count_drafts(*plan, rig_.scheduler().preemptions() > preemptions);
+    }
     for (int boundary = 0; boundary <= kLayers; ++boundary) {
       count(std::format("steps_with_{}_tp_layers", boundary), plan && plan->tp_layers == boundary);
     }
     return plan.has_value();
+  }
+
+  void count_drafts(const StepPlan& plan, bool has_preempted) {
+    for (const Verification& verification : plan.verifications) {
+      const Segment& segment = plan.segments[verification.segment];
+      count_by_phase("drafts", segment.drafts > 0);
+      count_by_phase("drafts_after_drafts", segment.drafts > 0 && verification.follows_drafts);
+      count("drafts_then_none", segment.drafts == 0);
+      count("drafts_beside_a_prompt", !plan.segments.back().decodes());
+      count("drafts_with_a_bias", segment.drafts > 0 && plan.logits_rows[verification.logits_row].processors.any());
+      count("drafts_and_a_preemption", has_preempted);
+    }
   }
 
   void count_states(const StepPlan& plan) {
@@ -128,7 +148,7 @@ class Simulation {
     }
   }
 
-  Capacity draw_capacity(int ranks, bool has_states) {
+  Capacity draw_capacity(int ranks, bool has_states, bool has_drafts) {
     Capacity capacity{.ranks = ranks, .layers = kLayers, .max_request_tokens = between(20, 200)};
     const int longest_pages = pages_for(capacity.max_request_tokens);
     capacity.ep_pages = has_long_requests_ ? between(ceil_div(longest_pages, 3), longest_pages)
@@ -151,6 +171,10 @@ class Simulation {
       capacity.ep_states = between(1, one_in(3) ? 3 : 3 * capacity.slots_per_rank);
       capacity.tp_states = std::max(1, capacity.ep_states * ranks / between(1, 2)) + between(0, 2);
       capacity.pages_per_state = between(0, 3);
+    }
+    if (has_drafts) {
+      capacity.max_drafts = between(1, one_in(2) ? 3 : kMaxDrafts);
+      capacity.rows_with_drafts = between(2, 60);
     }
     return capacity;
   }
@@ -361,6 +385,19 @@ TEST(SeededLongRequests, AreServedWhateverThePinOrThePolicy) {
   for (const char* what : {"long_left_ep", "long_cut_short_a_switch_to_tp", "long_cut_short_a_switch_to_ep",
                            "long_preempted", "long_waited_for_earlier_ones"}) {
     EXPECT_GE(coverage[what], 20) << what;
+  }
+}
+
+TEST(SeededDrafts, ChangeNoReply) {
+  Coverage coverage;
+  for (int seed = 0; seed < kSeedsPerRankCount; ++seed) {
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    const int ranks = 1 << (seed % 3);
+    ASSERT_NO_THROW(Simulation(ranks, seed % 2 == 0, ranks > 1 && seed % 5 == 1, seed, coverage, true).run());
+  }
+  EXPECT_EQ(std::ranges::count_if(coverage, [](const auto& each) { return each.first.starts_with("drafts"); }), 10);
+  for (const auto& [what, count] : coverage) {
+    EXPECT_TRUE(count >= 20 || !what.starts_with("drafts")) << what;
   }
 }
 

@@ -16,6 +16,7 @@ class CpuOps final : public Ops {
                           const Batch& batch) override;
   Branch delta_rule(const Bf16* inputs, const DeltaWeights& weights, const KvLayer& states,
                     const Batch& batch) override;
+  void commit_drafts(const DeltaWeights& weights, const KvLayer& states, const Batch& batch) override;
   Routed route(const Bf16* inputs, const Router& router, const Slotting& slotting, const Batch& batch) override;
   Branch experts(const Routed& routed, const ExpertWeights& weights) override;
   Branch mlp(const Bf16* inputs, int rows, const MlpWeights& weights) override;
@@ -28,6 +29,8 @@ class CpuOps final : public Ops {
   void select_indices(const std::int32_t* from, const std::int32_t* rows, int count, int width,
                       std::int32_t* to) override;
   void logits(const Bf16* inputs, int rows, const Matrix& head, float scale, float* logits) override;
+  void place_drafts(const Verifying& verifying) override;
+  void accept_drafts(const Verifying& verifying) override;
   void write_table(std::int32_t* table, const TableWrite* writes, int count) override;
   void fill(const DummyFill& fill) override;
 

@@ -29,6 +29,9 @@ void KvCache::write(int row, int kv_head, Side side, std::span<const float> valu
 }
 
 int KvCache::first_row_of(int row) const {
+  while (is_draft(batch_, row)) {
+    --row;
+  }
   const std::span chunks(batch_.chunks, batch_.chunk_count);
   return row < batch_.decode_rows ? row : (std::ranges::upper_bound(chunks, row, {}, &Chunk::first_row) - 1)->first_row;
 }

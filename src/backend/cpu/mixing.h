@@ -8,6 +8,7 @@
 #include "backend/cpu/project.h"
 #include "backend/cpu/rows.h"
 #include "device/mixer_operands.h"
+#include "device/verifying.h"
 
 namespace moebius::cpu {
 
@@ -16,7 +17,9 @@ namespace moebius::cpu {
 inline std::span<const Chunk> cut_tiles(Rank& rank, const Batch& batch, Range rows, int most_rows) {
   std::size_t count = 0;
   for (int row = rows.first; row < std::min(batch.decode_rows, rows.end()); ++row) {
-    if (batch.positions[row] != kPadding) {
+    if (count > 0 && is_draft(batch, row) && rank.workspace.tiles[count - 1].rows < most_rows) {
+      ++rank.workspace.tiles[count - 1].rows;
+    } else if (batch.positions[row] != kPadding) {
       rank.workspace.tiles[count++] = {.first_row = row, .rows = 1};
     }
   }

@@ -1,6 +1,7 @@
 #include <numbers>
 
 #include "backend/cuda/kernels/attention.h"
+#include "backend/cuda/kernels/drafts.h"
 #include "backend/cuda/kernels/epilogues.h"
 #include "backend/cuda/mixers.h"
 
@@ -85,7 +86,11 @@ Branch run_attention(const Linears& linears, const Bf16* inputs, const Attention
   linears.check_rows(batch.rows);
   check(mixer.window == 0 || kv.format == KvFormat::kBf16, "a window's states are in BF16");
   project_heads(linears, inputs, batch.rows, weights);
-  attend(linears.queue(), describe_attention(weights, kv, batch, memory.workspace), buffers.partials);
+  const Attention attention = describe_attention(weights, kv, batch, memory.workspace);
+  if (batch.has_drafts) {
+    cache_before_drafts(linears.queue(), attention);
+  }
+  attend(linears.queue(), attention, buffers.partials);
   return linears.project_output(buffers.attended, batch.rows, weights.output,
                                 {buffers.qkv, std::size_t{1} * batch.rows * qkv_width(mixer)}, weights.output_bias);
 }

@@ -4,6 +4,7 @@
 
 #include "backend/cuda/cuda_device.h"
 #include "backend/cuda/gemm_rules.h"
+#include "backend/cuda/kernels/drafts.h"
 #include "backend/cuda/kernels/epilogues.h"
 #include "backend/cuda/kernels/latent/latent.h"
 #include "backend/cuda/kernels/listing.h"
@@ -47,6 +48,18 @@ class CudaOps final : public Ops {
   Branch delta_rule(const Bf16* inputs, const DeltaWeights& weights, const KvLayer& states,
                     const Batch& batch) override {
     return run_delta_rule(linears_, inputs, weights, states, batch);
+  }
+
+  void place_drafts(const Verifying& verifying) override {
+    memory_.check_own({verifying.runs, verifying.results, verifying.tokens, verifying.samples, verifying.last_tokens,
+                       verifying.next_positions});
+    cuda::place_drafts(queue_, verifying);
+  }
+
+  void accept_drafts(const Verifying& verifying) override { cuda::accept_drafts(queue_, verifying); }
+
+  void commit_drafts(const DeltaWeights& weights, const KvLayer& states, const Batch& batch) override {
+    cuda::commit_drafts(linears_, weights, states, batch);
   }
 
   Routed route(const Bf16* inputs, const Router& router, const Slotting& slotting, const Batch& batch) override {

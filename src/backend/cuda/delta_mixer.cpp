@@ -3,6 +3,7 @@
 #include <cstddef>
 
 #include "backend/cuda/kernels/delta/delta.h"
+#include "backend/cuda/kernels/drafts.h"
 #include "backend/cuda/mixers.h"
 
 namespace moebius::cuda {
@@ -60,10 +61,21 @@ void project_delta(const Linears& linears, const Bf16* inputs, const DeltaWeight
   rule.decay_column += weights.first_head;
 }
 
-}  // namespace
+DeltaRule describe_delta_rule(const Linears& linears, const DeltaWeights& weights, const KvLayer& states,
+                              const Batch& batch) {
+  return {.buffers = linears.memory().workspace.delta,
+          .key_heads = weights.mixer.kv_heads,
+          .value_heads = weights.mixer.query_heads,
+          .scale = weights.mixer.scale,
+          .taps = {weights.query_taps, weights.key_taps, weights.value_taps},
+          .decay_rates = weights.decay_rates + weights.first_head,
+          .decay_biases = weights.decay_biases + weights.first_head,
+          .norm = weights.norm,
+          .states = states.pages,
+          .batch = batch};
+}
 
-void apply_delta_rule(Queue& queue, const DeltaRule& rule) {
-  decode_delta(queue, rule);
+void apply_to_chunks(Queue& queue, const DeltaRule& rule) {
   if (rule.batch.chunk_count > 0) {
     const DeltaCuts cuts = cut_delta_chunks(rule, queue.multiprocessors());
     prepare_delta_tiles(queue, rule);
@@ -71,6 +83,19 @@ void apply_delta_rule(Queue& queue, const DeltaRule& rule) {
     chain_delta_segments(queue, rule, cuts);
     scan_delta_tiles(queue, rule, cuts);
   }
+}
+
+}  // namespace
+
+void apply_delta_rule(Queue& queue, const DeltaRule& rule) {
+  decode_delta(queue, rule);
+  apply_to_chunks(queue, rule);
+}
+
+void commit_drafts(const Linears& linears, const DeltaWeights& weights, const KvLayer& states, const Batch& batch) {
+  linears.memory().check_own({weights.query_taps, weights.key_taps, weights.value_taps, weights.draft_inputs,
+                              states.pages, batch.positions, batch.slots, batch.written_states});
+  commit_delta_drafts(linears.queue(), describe_delta_rule(linears, weights, states, batch), weights.draft_inputs);
 }
 
 Branch run_delta_rule(const Linears& linears, const Bf16* inputs, const DeltaWeights& weights, const KvLayer& states,
@@ -81,18 +106,14 @@ Branch run_delta_rule(const Linears& linears, const Bf16* inputs, const DeltaWei
                               weights.norm.weight, weights.output.start(), states.pages, batch.positions, batch.chunks,
                               batch.read_states, batch.written_states});
   linears.check_rows(batch.rows);
-  DeltaRule rule{.buffers = linears.memory().workspace.delta,
-                 .key_heads = weights.mixer.kv_heads,
-                 .value_heads = weights.mixer.query_heads,
-                 .scale = weights.mixer.scale,
-                 .taps = {weights.query_taps, weights.key_taps, weights.value_taps},
-                 .decay_rates = weights.decay_rates + weights.first_head,
-                 .decay_biases = weights.decay_biases + weights.first_head,
-                 .norm = weights.norm,
-                 .states = states.pages,
-                 .batch = batch};
+  DeltaRule rule = describe_delta_rule(linears, weights, states, batch);
   project_delta(linears, inputs, weights, rule);
-  apply_delta_rule(linears.queue(), rule);
+  if (batch.has_drafts) {
+    decode_delta_drafts(linears.queue(), rule, weights.draft_inputs);
+    apply_to_chunks(linears.queue(), rule);
+  } else {
+    apply_delta_rule(linears.queue(), rule);
+  }
   return linears.project_output(rule.buffers.outputs, batch.rows, weights.output,
                                 {rule.buffers.projected, std::size_t{1} * batch.rows * rule.stride});
 }

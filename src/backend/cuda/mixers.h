@@ -14,5 +14,6 @@ Branch run_latent_attention(const Linears& linears, const Bf16* inputs, const La
 
 Branch run_delta_rule(const Linears& linears, const Bf16* inputs, const DeltaWeights& weights, const KvLayer& states,
                       const Batch& batch);
+void commit_drafts(const Linears& linears, const DeltaWeights& weights, const KvLayer& states, const Batch& batch);
 
 }  // namespace moebius::cuda

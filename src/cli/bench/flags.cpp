@@ -68,6 +68,8 @@ void add_step_flags(CLI::App& command, BenchStepOptions& options) {
   command.add_option("--mixed", options.arriving_tokens, "Also decode each batch while a prompt arrives in every step")
       ->type_name("TOKENS")
       ->check(at_least(1));
+  command.add_option("--drafts", options.drafts, "Verify so many random drafts with each decode")
+      ->check(CLI::Range(1, kMaxDrafts));
   const auto choose = [&options](const std::string& word) {
     if (word != "both") {
       options.layouts = {word == "ep" ? Layout::kEp : Layout::kTp};

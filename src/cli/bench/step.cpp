@@ -17,6 +17,10 @@ LaunchOptions fit_to_cases(const BenchStepOptions& options, const std::vector<La
   deployment.first_layout = layouts[0];
   deployment.switching = std::ranges::count(layouts, layouts[0]) < std::ssize(layouts);
   deployment.gathers = deployment.gathers.value_or(false);
+  if (options.drafts > 0) {
+    deployment.drafting = {.method = DraftMethod::kRandom, .drafts = options.drafts, .adapts = false};
+    launch.engine.prefix_cache = false;  // drafts stop short of each snapshot
+  }
   int most = 1;
   for (const auto* loads : {&options.decodes, &options.prefills}) {
     for (const Load& load : *loads) {
@@ -62,6 +66,7 @@ void bench_step(const BenchStepOptions& given) {
                                {"phase  ", "phase"},
                                {"requests", "requests"},
                                {"tokens", "prompt_tokens"},
+                               {"drafts", "drafts", 1},
                                {" time ms", "seconds", 3, 1e3},
                                {"roofline ms", "floor_seconds", 3, 1e3},
                                {"ratio", "ratio", 2},
@@ -78,6 +83,7 @@ void bench_step(const BenchStepOptions& given) {
                         {"phase", phase},
                         {"requests", load.requests},
                         {"prompt_tokens", load.prompt_tokens},
+                        {"drafts", timing.work.drafts},
                         {"seconds", timing.seconds},
                         {"floor_seconds", roofline},
                         {"ratio", timing.seconds / roofline},

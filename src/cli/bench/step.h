@@ -14,6 +14,7 @@ struct BenchStepOptions {
   std::vector<Load> decodes;    // if there are neither, a few of these
   std::vector<Load> prefills;
   int arriving_tokens = 0;  // if not 0, each of the decodes is timed again beside prompts of this length
+  int drafts = 0;           // that each decode verifies
   Sampling sampling;
   int steps = 32;
   int rounds = 3;

@@ -67,6 +67,16 @@ std::vector<MetricFamily> read_engine(const Engine& engine) {
   counter("vllm:prefix_cache_queries_total", "Prompt tokens sought in the prefix cache.", status.prompt_tokens);
   counter("vllm:prefix_cache_hits_total", "Those that were found.", status.cached_prompt_tokens);
   counter("vllm:num_preemptions_total", "Requests that lost their KV pages to others.", status.preemptions);
+  if (const DraftCounts& counts = status.drafting; engine.capacity().max_drafts > 0) {
+    counter("vllm:spec_decode_num_drafts_total", "Times that a request ran drafts in a step.", counts.runs);
+    counter("vllm:spec_decode_num_draft_tokens_total", "Drafts that ran.", counts.drafts);
+    counter("vllm:spec_decode_num_accepted_tokens_total", "Drafts that were accepted.", counts.accepted);
+    for (int depth = 0; depth < engine.capacity().max_drafts; ++depth) {
+      add(MetricType::Counter, "vllm:spec_decode_num_accepted_tokens_per_pos_total",
+          "Those, by their place among a step's drafts.", counts.accepted_by_depth.at(depth),
+          {{"position", std::to_string(depth)}});
+    }
+  }
   gauge("moebius:kv_pages_cached", "Pages that hold prefixes which no live request uses.", status.kv_pages_cached);
   if (status.states_total > 0) {
     gauge("moebius:states_used", "States that live requests hold.", status.states_used);

@@ -28,6 +28,13 @@ def test_every_case_runs_in_both_layouts(dummy_model):
             assert config["num_experts_per_tok"] < case["experts_per_layer"] <= config["num_experts"]
 
 
+def test_drafts_are_verified_and_read_more_experts(dummy_model):
+    config = json.loads((dummy_model[0] / "config.json").read_text())
+    for case in json.loads(bench(dummy_model, "--decode", "1x20", "--drafts", 3, "--json").stdout)["cases"]:
+        assert case["drafts"] == 3
+        assert case["experts_per_layer"] > config["num_experts_per_tok"]
+
+
 def test_the_ratio_is_to_the_time_that_the_models_arithmetic_needs(dummy_model):
     # At a million operations a second the arithmetic is the whole roofline, whatever this machine's memory does.
     report = json.loads(bench(dummy_model, "--prefill", "3x100", "--tflops", 1e-6, "--json").stdout)

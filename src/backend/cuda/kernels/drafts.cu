@@ -1,0 +1,68 @@
+#include "backend/cuda/kernels/drafts.h"
+#include "backend/cuda/kernels/fp8_cache.cuh"
+
+namespace moebius::cuda {
+namespace {
+
+constexpr int kThreads = 128;
+
+template <bool kAccepts>
+__global__ __launch_bounds__(kThreads) void verifying_kernel(const __grid_constant__ Verifying verifying) {
+  if (const int run = (blockIdx.x * kThreads) + threadIdx.x; run < verifying.count) {
+    kAccepts ? verifying.accept(run) : verifying.place(run);
+  }
+}
+
+// The grid is [decode row][some of its keys and values]. It leaves the projections as they are, since decode attention
+// turns them again.
+template <typename H, KvFormat kFormat>
+__global__ __launch_bounds__(kThreads) void cache_kernel(const __grid_constant__ Attention attention) {
+  const int row = blockIdx.x;
+  if (!is_draft(attention.batch, row + 1)) {
+    await_inputs();
+    return;
+  }
+  const int position = attention.batch.positions[row];
+  const int page = has_window<H>(attention)
+                       ? page_in_ring(attention, attention.batch.written_states[row], position / kPageTokens)
+                       : pages_of_row(attention, row)[position / kPageTokens];
+  const int line = ((blockIdx.y * kThreads) + threadIdx.x) / H::kLanes;
+  const bool is_cached = line < 2 * attention.kv_heads;
+  const int head = attention.query_heads + (is_cached ? line : 0);
+  const Rope<H> rope(attention, position);
+  await_inputs();
+
+  const uint4 raw = rope.load(attention, row, head);
+  if constexpr (kFormat == KvFormat::kBf16) {
+    if (const uint4 turned = rope.apply(raw, head); is_cached && rope.holds(attention, head)) {
+      store_vector(cache_slot<H>(attention, page, position, head), rope.vector(), turned);
+    }
+  } else if (const Fp8Vector part = Quantizer<H>(attention, head)(rope.apply_unrounded(raw, head)); is_cached) {
+    store_line<H>(attention, page, position, head, part);
+  }
+}
+
+// They write the step's inputs, which other kernels read without waiting.
+Launch thread_for_each_run(const Verifying& verifying) {
+  return {.grid = ceil_div(verifying.count, kThreads), .threads = kThreads, .alone = true};
+}
+
+}  // namespace
+
+void place_drafts(Queue& queue, const Verifying& verifying) {
+  launch<verifying_kernel<false>>(queue, thread_for_each_run(verifying), verifying);
+}
+
+void accept_drafts(Queue& queue, const Verifying& verifying) {
+  launch<verifying_kernel<true>>(queue, thread_for_each_run(verifying), verifying);
+}
+
+void cache_before_drafts(Queue& queue, const Attention& attention) {
+  specialize(attention, attention.is_plain(), [&]<typename H, KvFormat kFormat>() {
+    const dim3 blocks(attention.batch.decode_rows, ceil_div(2 * attention.kv_heads * H::kLanes, kThreads));
+    launch<cache_kernel<H, kFormat>>(queue, {blocks, kThreads}, attention);
+  });
+  queue.stream_for_others();  // decode attention fetches pages before it waits, so it must not start early
+}
+
+}  // namespace moebius::cuda

@@ -1,0 +1,68 @@
+#include "launch/speculation.h"
+
+#include <format>
+
+#include "base/error.h"
+#include "frontend/json/request_body.h"
+#include "launch/foreign_options.h"
+#include "launch/option_text.h"
+
+namespace moebius {
+namespace {
+
+int read_count(std::string_view name, const Json& value) {
+  try {
+    return static_cast<int>(read_integer(text_of(value), range_from(1)));
+  } catch (const Error& error) {
+    throw Error(std::format("for {}, {}", name, error.what()));
+  }
+}
+
+std::string read_word(std::string_view name, const Json& value) {
+  if (kind_of(value) != JsonKind::kString) {
+    throw Error(std::format("its {} must be a string", name));
+  }
+  return std::string(string_of(value));
+}
+
+}  // namespace
+
+DraftMethod read_draft_method(const std::string& text) {
+  const std::string word = to_lower_case(text);
+  if (word.empty() || word == "none") {
+    return DraftMethod::kNone;
+  }
+  if (is_among(word, "ngram ngram_gpu [ngram] suffix")) {
+    return DraftMethod::kLookup;
+  }
+  if (word.ends_with("_mtp") ||
+      is_among(word, "mtp nextn eagle eagle3 dflash dspark medusa mlp_speculator draft_model standalone")) {
+    return DraftMethod::kLacking;
+  }
+  throw Error(std::format("there is no method '{}'; use ngram, or none", text));
+}
+
+void read_speculative_config(const std::string& json, DraftOptions& options) {
+  const auto config = parse_object(json, "its value");
+  for (const auto& [name, value] : members_of(*config)) {
+    if (kind_of(*value) == JsonKind::kNull) {
+      continue;
+    }
+    if (name == "method") {
+      options.method = read_draft_method(read_word(name, *value));
+    } else if (name == "model" && member_of(*config, "method") == nullptr) {
+      options.method =
+          is_among(read_word(name, *value), "ngram [ngram]") ? DraftMethod::kLookup : DraftMethod::kLacking;
+    } else if (name == "num_speculative_tokens") {
+      options.drafts = read_count(name, *value);
+    } else if (name == "prompt_lookup_min") {
+      options.shortest_lookup = read_count(name, *value);
+    } else if (name == "prompt_lookup_max") {
+      options.longest_lookup = read_count(name, *value);
+    } else if (name == "rejection_sample_method" && read_word(name, *value) == "synthetic") {
+      throw Error("synthetic acceptance would change what is sampled");
+    }
+  }
+}
+
+}  // namespace moebius

@@ -1,0 +1,39 @@
+// What a user asks of speculative decoding.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <optional>
+
+#include "base/drafts.h"
+
+namespace moebius {
+
+enum class DraftMethod : std::uint8_t {
+  kNone,
+  kLookup,   // what followed the last few tokens before
+  kRandom,   // for timing: its drafts all run, and are hardly ever accepted
+  kLacking,  // another engine's, in whose place there are no drafts
+};
+
+struct DraftOptions {
+  static constexpr int kUsualDrafts = 7;
+  static constexpr int kLongestLookup = 32;
+
+  DraftMethod method = DraftMethod::kNone;
+  std::optional<int> drafts;  // the most for a request in a step
+  std::optional<int> rows;    // the same with its decode row, as SGLang counts
+  std::optional<int> shortest_lookup;
+  std::optional<int> longest_lookup;
+  bool adapts = true;  // or else every draft runs that has room
+
+  [[nodiscard]] int max_drafts() const {
+    if (method == DraftMethod::kNone || method == DraftMethod::kLacking) {
+      return 0;
+    }
+    return drafts || rows ? std::min({drafts.value_or(kMaxDrafts), rows.value_or(kMaxDrafts + 1) - 1, kMaxDrafts})
+                          : kUsualDrafts;
+  }
+};
+
+}  // namespace moebius

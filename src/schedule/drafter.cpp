@@ -1,0 +1,45 @@
+#include "schedule/drafter.h"
+
+#include <algorithm>
+
+#include "base/random.h"
+
+namespace moebius {
+namespace {
+
+constexpr int kUsualShortestLookup = 2;
+constexpr int kUsualLongestLookup = 8;
+
+class RandomDrafter final : public Drafter {
+ public:
+  explicit RandomDrafter(int vocabulary) : vocabulary_(vocabulary) {}
+
+  int extend(RequestId id, std::span<const TokenId> /*tokens*/, int count, Guess& guess) override {
+    guess.is_blind = true;
+    for (; guess.count < count; ++guess.count) {
+      guess.tokens.at(guess.count) =
+          static_cast<TokenId>(mix_seed(mix_seed(id, guess.position), guess.count) % vocabulary_);
+    }
+    return 0;
+  }
+
+ private:
+  int vocabulary_;
+};
+
+}  // namespace
+
+std::unique_ptr<Drafter> make_drafter(const DraftOptions& options, int vocabulary) {
+  if (options.max_drafts() == 0) {
+    return nullptr;
+  }
+  if (options.method == DraftMethod::kRandom) {
+    return std::make_unique<RandomDrafter>(vocabulary);
+  }
+  const int longest =
+      std::min(options.longest_lookup.value_or(std::max(options.shortest_lookup.value_or(0), kUsualLongestLookup)),
+               DraftOptions::kLongestLookup);
+  return make_lookup_drafter(std::min(options.shortest_lookup.value_or(kUsualShortestLookup), longest), longest);
+}
+
+}  // namespace moebius
