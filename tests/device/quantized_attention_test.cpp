@@ -87,13 +87,17 @@ class ProjectedLayer {
         fp8_roundings(formats[0], exact) + key_roundings_ + value_roundings_ + fp8_roundings(formats[3], lone_values_);
   }
 
-  // `pool` has a page for each row.
-  void check(int rows, const Buffer<Bf16>& pool) const {
+  // `pool` has a page for each row. Each row after the decode rows is a chunk.
+  void check(int rows, int decode_rows, const Buffer<Bf16>& pool) const {
     Indices kinds = inputs_.sample_kinds(rows, rows);
     Indices positions(rows, kPosition);
-    if (rows > 2) {
-      kinds[rows / 2] = -1;
-      positions[rows / 2] = kPadding;
+    if (decode_rows > 2) {
+      kinds[decode_rows / 2] = -1;
+      positions[decode_rows / 2] = kPadding;
+    }
+    std::vector<Chunk> chunks;
+    for (int row = decode_rows; row < rows; ++row) {
+      chunks.push_back({row, 1});
     }
     Indices slots(rows);
     std::iota(slots.begin(), slots.end(), 0);
@@ -107,11 +111,16 @@ class ProjectedLayer {
     const Branch branch = rig_.ops().attention(
         rig_.put(inputs_.bits(kinds)).on(), weights_,
         {.pages = reinterpret_cast<std::byte*>(pool.on()), .page_table = in_order, .pages_per_slot = 1},
-        {.rows = rows, .decode_rows = rows, .positions = rig_.put(positions).on(), .slots = in_order});
+        {.rows = rows,
+         .decode_rows = decode_rows,
+         .chunk_count = rows - decode_rows,
+         .positions = rig_.put(positions).on(),
+         .slots = in_order,
+         .chunks = rig_.put(chunks).on()});
     const Floats actual = read_branch(rig_, branch, rows);
     pages = download(rig_.device(), pool.on(), pages.size());
 
-    SCOPED_TRACE(describe({{"rows", rows}}));
+    SCOPED_TRACE(describe({{"rows", rows}, {"decode rows", decode_rows}}));
     Comparison keys("keys",
                     with_fp8_roundings(shape_.norms_span_heads ? kRoundedStages : kRoundedTerms, key_roundings_));
     Comparison values("values", with_fp8_roundings(lone_values_ ? kRoundedStages : kRoundedTerms, value_roundings_));
@@ -244,7 +253,12 @@ class OpsQuantizedAttention : public QuantizedTest {
         const Inputs inputs = varied_inputs(shape.hidden, kinds(), exact);
         const ProjectedLayer layer(rig, shape, {format, after(1), after(2), after(3)}, inputs, exact);
         for (const int rows : row_counts()) {
-          layer.check(rows, pool);
+          layer.check(rows, rows, pool);
+        }
+        // Prefill attention may narrow its own outputs, if the decode rows leave it room.
+        const int rows = row_counts().at(row_counts().size() - 2);
+        for (const int decode_rows : {0, rows / 3, 2 * rows / 3}) {
+          layer.check(rows, decode_rows, pool);
         }
       });
       rig.expect_guards_intact();

@@ -86,9 +86,19 @@ Branch run_attention(const Linears& linears, const Bf16* inputs, const Attention
   linears.check_rows(batch.rows);
   check(mixer.window == 0 || kv.format == KvFormat::kBf16, "a window's states are in BF16");
   project_heads(linears, inputs, batch.rows, weights);
-  const Attention attention = describe_attention(weights, kv, batch, memory.workspace);
+  Attention attention = describe_attention(weights, kv, batch, memory.workspace);
   if (batch.has_drafts) {
     cache_before_drafts(linears.queue(), attention);
+  }
+  // An FP8 projection's inputs may fit where the prefill rows' BF16 outputs would have gone, which saves a pass.
+  const std::size_t width = mixer.output_width();
+  const std::span behind(buffers.attended + (batch.decode_rows * width), (batch.rows - batch.decode_rows) * width);
+  if (attention.can_narrow(linears.queue(), weights.output.packed.scales.run) &&
+      linears.output_takes_fp8(batch.rows, weights.output, behind)) {
+    attention.narrowed_outputs = behind.data();
+    attend(linears.queue(), attention, buffers.partials);
+    return linears.project_output(buffers.attended, batch.rows, weights.output, behind, weights.output_bias,
+                                  batch.rows - batch.decode_rows);
   }
   attend(linears.queue(), attention, buffers.partials);
   return linears.project_output(buffers.attended, batch.rows, weights.output,

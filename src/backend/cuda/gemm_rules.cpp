@@ -54,7 +54,7 @@ template <typename Visit>
 void estimate_linear(const Queue& queue, const LinearShape& shape, Visit visit) {
   constexpr double kSumBytesPerNs = 1500.0;  // for writing a split's products and reading them back
   constexpr double kNarrowingNs = 2000.0;
-  const auto [rows, features, depth, max_splits, format] = shape;
+  const auto [rows, features, depth, max_splits, format, may_widen] = shape;
   for (const Option& option : options_for(queue, format)) {
     GemmChoice choice = option.choice;
     if (choice.kernel == kFp8 && !format.fp8_inputs) {
@@ -116,6 +116,14 @@ GemmChoice choose_linear(const Queue& queue, const LinearShape& shape) {
     const int splits = std::max(std::min(shape.depth / kThinDepth, shape.max_splits), 1);
     const bool tall = shape.format.is_quantized() && shape.features * splits > 16 * queue.multiprocessors();
     return {.tall = tall, .splits = splits};
+  }
+  // Widening in registers is repeated for every tile of tokens, and makes Hopper's product a quarter slower.
+  constexpr int kWideningRows = 2048;
+  if (queue.hopper() && shape.format.is_quantized() && !shape.format.fp8_inputs && shape.may_widen &&
+      shape.rows >= kWideningRows) {
+    GemmChoice choice = choose_linear(queue, {shape.rows, shape.features, shape.depth, shape.max_splits});
+    choice.widens_first = true;
+    return choice;
   }
   GemmChoice best;
   double best_ns = std::numeric_limits<double>::max();

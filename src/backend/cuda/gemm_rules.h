@@ -17,7 +17,8 @@ struct GemmChoice {
   int tile_tokens = kThinTokens;
   bool tall = false;  // the larger of a kernel's two tiles, in weight rows
   int splits = 1;
-  double busy_share = 1.0;  // of the experts, that are likely to have tokens
+  double busy_share = 1.0;    // of the experts, that are likely to have tokens
+  bool widens_first = false;  // a linear's quantized weights, to a BF16 copy that the kernel then reads
 };
 
 // Such as "hopper 128 tall / 2": the kernel, a tile's tokens, and splits.
@@ -29,6 +30,7 @@ struct LinearShape {
   int depth = 0;
   int max_splits = 1;
   Format format;
+  bool may_widen = false;  // if there is room for a BF16 copy of the weights
 };
 
 // Every way to run a linear, and the one expected to be fastest.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <functional>
 #include <numeric>
+#include <ranges>
 
 #include "backend/cuda/kernels/epilogues.h"
 
@@ -22,7 +23,9 @@ std::size_t narrowed_elements(const Gemm& gemm) {
 LinearShape shape_of(const Gemm& gemm, std::span<Bf16> scratch, int max_splits) {
   Format format = gemm.weights[0].packed.format;
   format.fp8_inputs = format.fp8_inputs && narrowed_elements(gemm) <= scratch.size();
-  return {gemm.rows, features_of(gemm.weights), gemm.weights[0].columns, max_splits, format};
+  const int features = features_of(gemm.weights);
+  const int depth = gemm.weights[0].columns;
+  return {gemm.rows, features, depth, max_splits, format, std::size_t{1} * features * depth <= scratch.size()};
 }
 
 }  // namespace
@@ -65,22 +68,37 @@ int Linears::run_split(const Gemm& gemm, std::span<Bf16> scratch, int max_splits
 }
 
 Branch Linears::project_output(const Bf16* inputs, int rows, const Matrix& output, std::span<Bf16> scratch,
-                               const Bf16* bias) const {
+                               const Bf16* bias, int narrowed_rows) const {
   Bf16* terms = memory_.workspace.terms;
-  // Few rows leave it too few tiles for the card, so it is cut by depth into terms.
-  const int splits = run_split({.weights = {output}, .inputs = inputs, .rows = rows, .outputs = terms}, scratch,
-                               std::min(kMaxSplits, memory_.workspace.term_rows / std::max(rows, 1)));
-  return {.terms = terms, .terms_per_row = splits, .extras = bias, .extras_per_row = bias != nullptr ? 1 : 0};
+  const GemmChoice choice = choose_output(rows, output, scratch);
+  run_as(choice, {.weights = {output}, .inputs = inputs, .rows = rows, .outputs = terms}, scratch, narrowed_rows);
+  return {.terms = terms, .terms_per_row = choice.splits, .extras = bias, .extras_per_row = bias != nullptr ? 1 : 0};
 }
 
-void Linears::run_as(const GemmChoice& choice, Gemm gemm, std::span<Bf16> scratch) const {
+bool Linears::output_takes_fp8(int rows, const Matrix& output, std::span<Bf16> scratch) const {
+  return output.packed.format.fp8_inputs && choose_output(rows, output, scratch).kernel == GemmKernel::kFp8;
+}
+
+// Few rows leave it too few tiles for the card, so it is cut by depth into terms.
+GemmChoice Linears::choose_output(int rows, const Matrix& output, std::span<Bf16> scratch) const {
+  const int max_splits = std::min(kMaxSplits, memory_.workspace.term_rows / std::max(rows, 1));
+  return choose_linear(queue_, shape_of({.weights = {output}, .rows = rows}, scratch, max_splits));
+}
+
+void Linears::run_as(const GemmChoice& choice, Gemm gemm, std::span<Bf16> scratch, int narrowed_rows) const {
   gemm.features = features_of(gemm.weights);
   gemm.depth = gemm.weights[0].columns;
   gemm.counter = memory_.workspace.tile_counter;
   if (choice.kernel == GemmKernel::kFp8) {
-    narrow_rows(queue_, {gemm.inputs, gemm.rows, gemm.depth, gemm.weights[0].packed.scales.run, scratch.data()});
+    narrow_rows(queue_, {gemm.inputs, gemm.rows - narrowed_rows, gemm.depth, gemm.weights[0].packed.scales.run,
+                         scratch.data()});
     gemm.inputs = scratch.data();
     gemm.early = false;
+  } else if (choice.widens_first) {
+    for (Matrix& matrix : gemm.weights | std::views::take_while([](const Matrix& next) { return next.rows > 0; })) {
+      matrix = widen_matrix(queue_, matrix, scratch.data());
+      scratch = scratch.subspan(std::size_t{1} * matrix.rows * matrix.columns);
+    }
   }
   run_gemm(queue_, gemm, choice);
 }

@@ -24,19 +24,22 @@ class Linears {
   [[nodiscard]] std::span<Bf16> all_terms() const;
 
   // Takes the shape from the weights, whose products lie side by side. Neighbours in one format share a GEMM.
-  // `scratch` may take the inputs as FP8, if they fit. Nothing is cut by depth, since the parts would each be
-  // rounded to BF16, and keys and values are to be rounded only once.
+  // `scratch` may take the inputs as FP8, or the weights as BF16, if they fit. Nothing is cut by depth, since the parts
+  // would each be rounded to BF16, and keys and values are to be rounded only once.
   void run(const Gemm& whole, std::span<Bf16> scratch) const;
 
   // For matrices in one format, which may be cut by depth. Returns the number of parts.
   [[nodiscard]] int run_split(const Gemm& gemm, std::span<Bf16> scratch, int max_splits) const;
 
-  // A mixer's last step. `scratch` is as above, and lies apart from the inputs and the terms.
+  // A mixer's last step. `scratch` is as above, and lies apart from the inputs and the terms. If
+  // output_takes_fp8(), the mixer may have left the last `narrowed_rows` there itself.
   [[nodiscard]] Branch project_output(const Bf16* inputs, int rows, const Matrix& output, std::span<Bf16> scratch,
-                                      const Bf16* bias = nullptr) const;
+                                      const Bf16* bias = nullptr, int narrowed_rows = 0) const;
+  [[nodiscard]] bool output_takes_fp8(int rows, const Matrix& output, std::span<Bf16> scratch) const;
 
  private:
-  void run_as(const GemmChoice& choice, Gemm gemm, std::span<Bf16> scratch) const;
+  [[nodiscard]] GemmChoice choose_output(int rows, const Matrix& output, std::span<Bf16> scratch) const;
+  void run_as(const GemmChoice& choice, Gemm gemm, std::span<Bf16> scratch, int narrowed_rows = 0) const;
 
   Queue& queue_;
   const RankMemory& memory_;

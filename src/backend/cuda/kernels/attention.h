@@ -33,6 +33,9 @@ struct Attention {
   int window = 0;
   bool gated = false;
 
+  // If not null, the prefill rows' outputs go to the same rows of these FP8 activations. See can_narrow().
+  Bf16* narrowed_outputs = nullptr;
+
   // Whether the kernels for plain Heads will do: for what follows RoPE, and for everything.
   [[nodiscard]] bool has_plain_product() const {
     return head_size <= 128 && value_scale == 1.0F && sinks == nullptr && window == 0 && !gated;
@@ -41,12 +44,17 @@ struct Attention {
     return has_plain_product() && rope_size == head_size && rope_gain == 1.0F && query_norm.offset == 0.0F &&
            key_norm.offset == 0.0F;
   }
+
+  // Whether the prefill kernel can write FP8 with such runs, which it can if a head is one run.
+  [[nodiscard]] bool can_narrow(const Queue& queue, int run) const {
+    return queue.hopper() && has_plain_product() && value_size == kLongestRun && run == kLongestRun;
+  }
 };
 
 Attention describe_attention(const AttentionWeights& weights, const KvLayer& kv, const Batch& batch,
                              const Workspace& workspace);
 
-// What kernels are compiled for. Only those for varied heads look at the last seven fields of Attention and at the
+// What kernels are compiled for. Only those for varied heads look at the fields from value_size to gated and at the
 // norms' offsets, so that models without any of that pay nothing for it.
 template <int kKey_, int kValue_, bool kVaried_>
 struct Heads {

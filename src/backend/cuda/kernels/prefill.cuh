@@ -5,6 +5,7 @@
 #pragma once
 
 #include "backend/cuda/kernels/flash.cuh"
+#include "backend/cuda/kernels/gemm/narrow.cuh"
 #include "backend/cuda/kernels/heads.cuh"
 
 namespace moebius::cuda {
@@ -157,6 +158,39 @@ class QueryTile {
     for (int line = first_line + (lane / kVectors); line < min(first_line + 16, lines_); line += 32 / kVectors) {
       store_vector(row_of(attention_.outputs, (row(line) * attention_.query_heads) + head(line), kHead),
                    lane % kVectors, *shared_pointer<uint4>(tile + tile_offset<kQueryLines>(line, lane % kVectors)));
+    }
+  }
+
+  // The same for Attention::narrowed_outputs. A head's codes do not depend on its softmax's sum, so its scale takes it.
+  __device__ void write_narrowed(Flash<kHead>& flash, SharedAddress tile, int first_line) const {
+    const int lane = lane_index();
+    const int columns = attention_.query_heads * kHead;
+    const auto row_at = [&](int line) {
+      return row_of(reinterpret_cast<std::byte*>(attention_.narrowed_outputs), row(line), fp8_row_bytes(columns));
+    };
+    flash.finish();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int line = first_line + (lane / 4) + (half * 8);
+      float largest = 0.0F;
+#pragma unroll
+      for (int i = half * 2; i < kHead / 2; i += 4) {
+        largest = fmaxf(largest, fmaxf(fabsf(flash.outputs[i]), fabsf(flash.outputs[i + 1])));
+      }
+      const Narrowing narrowing(reduce_lanes<4>(largest, Max{}));
+#pragma unroll
+      for (int i = half * 2; i < kHead / 2; i += 4) {
+        shared_pointer<std::uint16_t>(tile + tile_offset<kQueryLines>(line, i / 8))[(i / 4 % 2 * 4) + (lane % 4)] =
+            narrowing.pair(flash.outputs[i], flash.outputs[i + 1]);
+      }
+      if (lane % 4 == 0 && line < lines_) {
+        reinterpret_cast<float*>(row_at(line) + columns)[head(line)] = narrowing.scale() * __frcp_rn(flash.sums[half]);
+      }
+    }
+    __syncwarp();
+    for (int line = first_line + (lane / 8); line < min(first_line + 16, lines_); line += 4) {
+      reinterpret_cast<uint4*>(row_at(line) + (head(line) * kHead))[lane % 8] =
+          *shared_pointer<uint4>(tile + tile_offset<kQueryLines>(line, lane % 8));
     }
   }
 

@@ -155,7 +155,7 @@ __device__ void produce_all(const Attention& attention, int tiles, SharedAddress
   await_copies<0>();
 }
 
-template <typename H>
+template <bool kNarrows, typename H>
 __device__ void consume(const QueryTile<H>& tile, SharedAddress base, Rings& rings, int index, float scale) {
   using S = Shared<H>;
   const int first_line = (index * 64) + (warp_index() % 4 * 16);
@@ -237,12 +237,16 @@ __device__ void consume(const QueryTile<H>& tile, SharedAddress base, Rings& rin
   flash.rescale();
   start_values();
   finish_values();
-  tile.write(flash, base + S::kOutputs, first_line);
+  if constexpr (kNarrows) {
+    tile.write_narrowed(flash, base + S::kOutputs, first_line);
+  } else {
+    tile.write(flash, base + S::kOutputs, first_line);
+  }
 }
 
 #endif
 
-template <typename H, KvFormat kFormat>
+template <typename H, KvFormat kFormat, bool kNarrows>
 __global__ __launch_bounds__(kThreads, 1) void prefill_kernel(const __grid_constant__ Attention attention, int tiles) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   release_next_kernel();
@@ -267,7 +271,7 @@ __global__ __launch_bounds__(kThreads, 1) void prefill_kernel(const __grid_const
       if (number == tiles) {
         break;
       }
-      consume(QueryTile<H>(attention, number, tiles), base, rings, group - 1, attention.scale_log2);
+      consume<kNarrows>(QueryTile<H>(attention, number, tiles), base, rings, group - 1, attention.scale_log2);
     }
   }
 #else
@@ -281,8 +285,12 @@ void attend_prefill_wgmma(Queue& queue, const Attention& attention) {
   const int tiles = prefill_tiles(attention);
   specialize(attention, attention.has_plain_product(), [&]<typename H, KvFormat kFormat>() {
     if constexpr (!H::kVaried || H::kKey == 64) {
-      launch<prefill_kernel<H, kFormat>>(
-          queue, {std::min(tiles, queue.multiprocessors()), kThreads, Shared<H>::bytes(kFormat)}, attention, tiles);
+      const Launch shape{std::min(tiles, queue.multiprocessors()), kThreads, Shared<H>::bytes(kFormat)};
+      if (attention.narrowed_outputs == nullptr) {
+        launch<prefill_kernel<H, kFormat, false>>(queue, shape, attention, tiles);
+      } else if constexpr (H::kValue == kLongestRun) {
+        launch<prefill_kernel<H, kFormat, true>>(queue, shape, attention, tiles);
+      }
     }
   });
 }

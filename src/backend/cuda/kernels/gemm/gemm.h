@@ -78,6 +78,9 @@ inline constexpr int kPackedTokens = 128;  // the most with quantized weights, w
 void gemm_hopper(Queue& queue, const Gemm& gemm, int consumers, int tile_tokens, int max_tiles);
 void gemm_hopper_packed(Queue& queue, const Gemm& gemm, int tile_tokens, int max_tiles);
 
+// A BF16 copy of a quantized matrix, with each weight rounded once. Later kernels may fetch it early, as any weights.
+Matrix widen_matrix(Queue& queue, const Matrix& matrix, Bf16* outputs);
+
 // Hopper only. A block's tile is 256 weight rows by up to `tile_tokens` tokens, which it takes 64 at a time.
 inline constexpr int kFp8Tokens = 128;
 void gemm_fp8(Queue& queue, const Gemm& gemm, int tile_tokens, int max_tiles);

@@ -28,6 +28,7 @@ struct Bf16Weights {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   static constexpr int kFillers = 1;
+  static constexpr int kRegisters = 216;  // of a consumer, if there are two
   static constexpr bool kHasLastFactors = false;
 
   static constexpr int next_width(int tokens) { return tokens + 16; }

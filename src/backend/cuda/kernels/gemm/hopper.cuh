@@ -366,7 +366,7 @@ __global__ __launch_bounds__(128 * (kConsumers + 1), 1) void gemm_kernel(const _
   const int group = warpgroup_index();
   if (group == 0) {
     if constexpr (kConsumers == 2) {
-      shrink_registers<72>();
+      shrink_registers<(3 * 168) - (2 * Weights::kRegisters)>();
     }
     if (warp_index() == 0) {
       Weights::template fetch<kKind, S>(problem, base, ring);
@@ -383,7 +383,7 @@ __global__ __launch_bounds__(128 * (kConsumers + 1), 1) void gemm_kernel(const _
     }
   } else {
     if constexpr (kConsumers == 2) {
-      grow_registers<216>();
+      grow_registers<Weights::kRegisters>();
     }
     Consumer<kKind, S> consumer(problem.gemm, base, ring, group - 1);
     schedule_of<kKind, S>(problem, base).for_each([&](const Work& work) { consumer.run(work); });

@@ -16,6 +16,7 @@ struct PackedWeights {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   static constexpr int kFillers = 1 + 32;
+  static constexpr int kRegisters = 224;  // of a consumer
   static constexpr bool kHasLastFactors = Decoder::kHasRowScales || Decoder::kLastFactor != 1.0F;
 
   static constexpr int next_width(int tokens) { return tokens + (tokens < 32 ? 16 : 32); }
@@ -64,12 +65,21 @@ struct PackedWeights {
   template <GemmKind kKind, int kTokens, int kSums, typename Done>
   __device__ static void multiply(float (&sums)[2][kSums], SharedAddress stage, int consumer, std::uint64_t tokens,
                                   bool /*accumulate*/, Done earlier_done) {
+    // Codes are read a turn ahead. Shared memory is busy feeding the tensor cores, so a read takes long.
+    const auto read = [&](int i) {
+      const int strip = (((consumer * 2) + (i % 2)) * kSlab / kStrip) + (warp_index() % 4);
+      return StripCodes<Decoder>::template read<P>(stage, strip, i / 2);
+    };
+    StripCodes<Decoder> next = read(0);
 #pragma unroll
     for (int i = 0; i < 2 * P::kSteps; ++i) {
       const int slab = i % 2;
       const int step = i / 2;
-      const int strip = (((consumer * 2) + slab) * kSlab / kStrip) + (warp_index() % 4);
-      const Fragments weights = widen<Decoder, P, true>(stage, strip, step);
+      const StripCodes<Decoder> codes = next;
+      if (i + 1 < 2 * P::kSteps) {
+        next = read(i + 1);
+      }
+      const Fragments weights = codes.template widen<true>();
       begin_wgmmas();
       wgmma<kTokens>(sums[slab], weights.first, tokens + (step * 4));
       wgmma<kTokens>(sums[slab], weights.second, tokens + (step * 4) + 2);

@@ -45,7 +45,7 @@ class PackedWeights {
   }
 
   __device__ static Fragments read(SharedAddress stage, int row, int k) {
-    return widen<Decoder, P, false>(stage, row / kStrip, k / kBand);
+    return StripCodes<Decoder>::template read<P>(stage, row / kStrip, k / kBand).template widen<false>();
   }
   __device__ static void multiply(float (&sums)[4], const Fragments& weights, uint4 inputs) {
     multiply_step<Decoder::kLeavesFactor>(sums, weights, inputs);

@@ -218,40 +218,55 @@ __device__ inline Fragments fragments_of(const std::uint32_t (&pairs)[2][4], con
           {factors[0], factors[1]}};
 }
 
-// With kFolded there are no such factors, at the price of rounding each weight to BF16.
-template <typename Decoder, typename P, bool kFolded>
-__device__ Fragments widen(SharedAddress panel, int strip, int step) {
+// A lane's upper and lower row of a strip's 32 columns, as they lie in a panel.
+template <typename Decoder>
+struct StripCodes {
   using Octet = typename Decoder::Octet;
-  constexpr int kPieces = kBand / P::kPieceColumns;
-  std::uint32_t pairs[2][4];
-  float factors[2];
+  static constexpr int kPieces = 4 * sizeof(Octet) / kPieceBytes;
+
+  uint4 pieces[2][kPieces];
+  RowScale scales[2][2];  // of each 16 columns
+
+  template <typename P>
+  __device__ static StripCodes read(SharedAddress panel, int strip, int step) {
+    StripCodes codes;
 #pragma unroll
-  for (int lower = 0; lower < 2; ++lower) {
-    const int row = (lower * 8) + (lane_index() / 4);
-    const SharedAddress codes =
-        panel + P::codes((strip * kStrip) + (lower * 8), step * kPieces) + (lane_index() / 4 * kPieceBytes);
-    uint4 pieces[kPieces];
+    for (int lower = 0; lower < 2; ++lower) {
+      const SharedAddress first =
+          panel + P::codes((strip * kStrip) + (lower * 8), step * kPieces) + (lane_index() / 4 * kPieceBytes);
 #pragma unroll
-    for (int i = 0; i < kPieces; ++i) {
-      pieces[i] = *shared_pointer<uint4>(codes + (i * 128));
+      for (int i = 0; i < kPieces; ++i) {
+        codes.pieces[lower][i] = *shared_pointer<uint4>(first + (i * 128));
+      }
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        codes.scales[lower][half] =
+            Decoder::scale(panel + P::scales(strip, step), (lower * 8) + (lane_index() / 4), half);
+      }
     }
+    return codes;
+  }
+
+  // With kFolded no factors are left, at the price of rounding each weight to BF16.
+  template <bool kFolded>
+  __device__ Fragments widen() const {
+    std::uint32_t pairs[2][4];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const RowScale scale = Decoder::scale(panel + P::scales(strip, step), row, i / 2);
-      pairs[lower][i] = Decoder::pair(reinterpret_cast<const Octet*>(pieces)[i], lane_index() % 4, scale);
-      factors[lower] = scale.factor;
+    for (int i = 0; i < 8; ++i) {
+      const RowScale& scale = scales[i / 4][i % 4 / 2];
+      std::uint32_t& pair = pairs[i / 4][i % 4];
+      pair = Decoder::pair(reinterpret_cast<const Octet*>(pieces[i / 4])[i % 4], lane_index() % 4, scale);
       if constexpr (kFolded && std::is_same_v<Decoder, Int4Decoder<Encoding::kInt4>>) {
-        pairs[lower][i] = times(pairs[lower][i], __byte_perm(__float_as_uint(scale.factor), 0, 0x3232));
+        pair = times(pair, __byte_perm(__float_as_uint(scale.factor), 0, 0x3232));
       } else if constexpr (kFolded && Decoder::kLeavesFactor) {  // in two parts, so that only the product is rounded
         const std::uint32_t high = pack_pair(scale.factor, scale.factor);
         const float rest = scale.factor - low_of(high);
-        pairs[lower][i] = as_bits(
-            __hfma2(as_pair(pairs[lower][i]), as_pair(high), as_pair(times(pairs[lower][i], pack_pair(rest, rest)))));
+        pair = as_bits(__hfma2(as_pair(pair), as_pair(high), as_pair(times(pair, pack_pair(rest, rest)))));
       }
     }
+    return fragments_of(pairs, {scales[0][0].factor, scales[1][0].factor});
   }
-  return fragments_of(pairs, factors);
-}
+};
 
 // sums += weights * inputs, for 32 columns.
 template <bool kHasFactors>
