@@ -123,7 +123,6 @@ class CudaOps final : public Ops {
     const auto run = [&](const GemmChoice& kernel, Gemm gemm) {
       gemm.rows = routed.rows;
       gemm.counter = workspace_.tile_counter;
-      gemm.reads_once = 2.0 * mean_tokens(routed.rows) <= choice.tile_tokens;
       gemm.experts = weights.count;
       gemm.experts_per_token = k;
       gemm.routing_weights = routed.weights;

@@ -47,7 +47,6 @@ struct Gemm {
   // If an earlier GEMM has waited for a linear's inputs, and nothing since uses its outputs' memory. It may then run
   // beside the kernels in between. Not for gemm_fp8.
   bool early = false;
-  bool reads_once = false;  // if the weights are likely to meet only one tile of tokens, so that L2 need not keep them
 
   unsigned* counter = nullptr;  // for the Hopper kernel's blocks to agree through; zero between kernels
 

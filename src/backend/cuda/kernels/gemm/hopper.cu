@@ -6,21 +6,6 @@ namespace {
 
 using hopper::Problem;
 
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-
-// As copy_box, for weights that no other tile reads, and that should not push everything else out of L2.
-__device__ void copy_box_once(SharedAddress target, const CUtensorMap* map, int x, int y, int z, Barrier done) {
-  std::uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-      "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(target),
-      "l"(map), "r"(x), "r"(y), "r"(z), "r"(done.address), "l"(policy)
-      : "memory");
-}
-
-#endif
-
 struct Bf16Weights {
   static constexpr int kSlabBytes = kSlab * kSlab * 2;
   static constexpr int kConsumerBytes = 2 * kSlabBytes;
@@ -52,18 +37,10 @@ struct Bf16Weights {
 #pragma unroll
         for (int slab = 0; slab < kSlabs; ++slab) {
           constexpr bool kTransposed = kKind == GemmKind::kDown;
-          const auto copy_with = [&](auto copy) {
-            copy(base + (ring.stage * S::kStageBytes) + (slab * kSlabBytes), &problem.maps[at[slab].matrix],
-                 kTransposed ? at[slab].row : k, kTransposed ? k : at[slab].row, work.tile.expert, filled);
-          };
-          if constexpr (S::kClustered) {
-            if (slab % 2 == cluster_rank()) {
-              copy_with(multicast_box);
-            }
-          } else if (problem.gemm.reads_once) {
-            copy_with(copy_box_once);
-          } else {
-            copy_with(copy_box);
+          constexpr auto kCopy = S::kClustered ? multicast_box : copy_box;
+          if (!S::kClustered || slab % 2 == cluster_rank()) {
+            kCopy(base + (ring.stage * S::kStageBytes) + (slab * kSlabBytes), &problem.maps[at[slab].matrix],
+                  kTransposed ? at[slab].row : k, kTransposed ? k : at[slab].row, work.tile.expert, filled);
           }
         }
       }
