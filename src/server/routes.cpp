@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <functional>
 #include <string>
 #include <utility>
 
+#include "base/random.h"
 #include "frontend/anthropic/request.h"
 #include "frontend/generation/formatted_reply.h"
 #include "frontend/generation/prompt_reader.h"
@@ -106,6 +108,13 @@ void generate(const Call& call, GenerationRequest parsed) {
   call.record->enter_queue(parsed, service.engine->status().running);
   parsed.request_id = call.record->id();
   parsed.observer = call.record;
+  // A hit in the prefix cache would tell one key's client what another's has sent.
+  if (call.credential != Credential::kNone) {
+    const std::size_t client = std::hash<std::string_view>{}(call.access.key_in(call.head));
+    for (Request& request : parsed.requests) {
+      request.cache_salt = mix_seed(request.cache_salt, client);
+    }
+  }
   std::shared_ptr<ReplySink> sink = make_formatted_reply(parsed, call.responder);
   start_generation(*service.engine, service.model, service.workers, std::move(parsed), std::move(sink));
 }

@@ -247,3 +247,10 @@ def test_each_of_several_keys_works_and_reads_only_its_own_responses(scripted_mo
             assert ask(server, "two", method, f"/v1/responses/{name}")[0] == 404
         assert ask(server, "two", "POST", "/v1/responses", {"input": "1", "previous_response_id": name})[0] != 200
         assert ask(server, "one", "GET", f"/v1/responses/{name}")[0] == 200
+
+
+def test_a_key_finds_only_its_own_prompts_in_the_prefix_cache(scripted_model):
+    body = {"prompt": [1, 2, 3] * 11, "max_tokens": 1}
+    with Server(scripted_model, "--device", "cpu", *SMALL, "--api-key", "one", "two") as server:
+        replies = [ask(server, key, "POST", COMPLETIONS, body)[1] for key in ["one", "two", "one", "two"]]
+    assert [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies] == [0, 0, 32, 32]
