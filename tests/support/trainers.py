@@ -9,8 +9,9 @@ import ctypes
 import os
 import pickle
 import socket
+import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ import torch.distributed as dist
 from serving import BINARY, DEADLINE_SECONDS, Server
 
 HOST_NCCL = BINARY.parent / "tests" / "libhost_nccl.so"
-TIMEOUT = timedelta(seconds=DEADLINE_SECONDS)
+PATIENCE_SECONDS = {"cpu": DEADLINE_SECONDS, "cuda": 25}
 Tensors = dict[str, torch.Tensor]
 Reply = tuple[int, Any]
 
@@ -29,9 +30,12 @@ def nccl_environment(device: str) -> dict[str, str]:
     """For the server. NCCL lets it share a GPU with this process only if it takes them for two machines."""
     if device == "cpu":
         return {"MOEBIUS_NCCL_LIBRARY": str(HOST_NCCL)}
-    os.environ.update(NCCL_HOSTID="trainer", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    both = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    # After a timeout, torch is to give up its group and not end the process.
+    for name, value in {**both, "NCCL_HOSTID": "trainer", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2"}.items():
+        os.putenv(name, value)  # other tests' servers inherit only what is in os.environ
     loaded = (line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines() if "/libnccl.so" in line)
-    return {"MOEBIUS_NCCL_LIBRARY": next(loaded), "NCCL_HOSTID": "server"}
+    return both | {"MOEBIUS_NCCL_LIBRARY": next(loaded), "NCCL_HOSTID": "server"}
 
 
 def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -84,6 +88,7 @@ class Communicator:
 class Trainer(contextlib.AbstractContextManager["Trainer"]):
     def __init__(self, server: Server, device: str) -> None:
         self.server, self.device = server, device
+        self.timeout = timedelta(seconds=PATIENCE_SECONDS[device])
         self.members = server.get("/get_world_size")["world_size"] + 1
         self.listener = socket.create_server(("127.0.0.1", 0))
         self.port = self.listener.getsockname()[1]
@@ -94,19 +99,34 @@ class Trainer(contextlib.AbstractContextManager["Trainer"]):
 
     def open_store(self, libuv: bool) -> None:
         """Returns once all members have been counted."""
-        options = {"timeout": TIMEOUT, "use_libuv": libuv, "master_listen_fd": self.listener.detach()}
+        options = {"timeout": self.timeout, "use_libuv": libuv, "master_listen_fd": self.listener.detach()}
         self.store = dist.TCPStore("127.0.0.1", self.port, self.members, True, **options)
+
+    def in_time(self, work: Callable[[], None]) -> None:
+        """NCCL's calls can block for ever, so `work` runs on a thread that can be left behind."""
+        outcome: Future[None] = Future()
+
+        def run() -> None:
+            try:
+                work()
+            except Exception as error:
+                outcome.set_exception(error)
+            else:
+                outcome.set_result(None)
+
+        threading.Thread(target=run, daemon=True).start()
+        outcome.result(self.timeout.total_seconds())
 
     def post_during(self, path: str, body: Any, work: Callable[[], None]) -> Reply:
         with ThreadPoolExecutor(1) as pool:
             reply = pool.submit(self.server.request, "POST", path, body)
-            work()
+            self.in_time(work)
             return reply.result()
 
     def __exit__(self, *_: object) -> None:
         """Goes without a word, as one that has died."""
         if self.group is not None:
-            self.group.abort()
+            self.in_time(self.group.abort)
         self.listener.close()
         self.store = self.group = None
 
@@ -130,7 +150,7 @@ class SglangTrainer(Trainer):
         if self.device == "cuda":
             c10d = dist.distributed_c10d
             self.group, _ = c10d._new_process_group_helper(
-                self.members, 0, [], dist.Backend("nccl"), self.store, group_name=self.name, timeout=TIMEOUT
+                self.members, 0, [], dist.Backend("nccl"), self.store, group_name=self.name, timeout=self.timeout
             )
             c10d._world.pg_group_ranks[self.group] = {member: member for member in range(self.members)}
         elif self.eager:
@@ -164,7 +184,7 @@ class SglangTrainer(Trainer):
 
     def __exit__(self, *_: object) -> None:
         if self.device == "cuda" and self.group is not None:
-            dist.distributed_c10d._abort_process_group(self.group)
+            self.in_time(lambda: dist.distributed_c10d._abort_process_group(self.group))
             self.group = None
         super().__exit__()
 

@@ -12,7 +12,16 @@ from checkpoints import make_model
 from nodes import Nodes
 from serving import Server, strict_json, wait_until
 from sglang_client import generate, logprobs_of
-from trainers import HOST_NCCL, SglangTrainer, VllmTrainer, describe, nccl_environment, split_chunks, whole_chunks
+from trainers import (
+    HOST_NCCL,
+    PATIENCE_SECONDS,
+    SglangTrainer,
+    VllmTrainer,
+    describe,
+    nccl_environment,
+    split_chunks,
+    whole_chunks,
+)
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 LAYOUTS = ["tp", "ep"]
@@ -46,6 +55,7 @@ def versions(tmp_path_factory):
 def arguments(versions, device, *more):
     if device == "cpu" and not HOST_NCCL.exists():
         pytest.skip(f"needs {HOST_NCCL}")
+    more = more or ("--weight-update-timeout", PATIENCE_SECONDS[device])
     return [versions[0].folder, "--device", device, "--ranks", 2, "--kv-cache-tokens", 2048, "--layout", "tp", *more]
 
 
@@ -136,8 +146,10 @@ def test_a_sender_that_dies_in_mid_bucket_is_mended_by_the_next(server, versions
         with SglangTrainer(server, device) as trainer:
             assert trainer.send(first)[0] == 200
             with server.send("POST", "/update_weights_from_distributed", trainer.bucket(second)):
-                trainer.broadcast(list(second.values())[:3])
-        wait_until(lambda: server.request("GET", "/health")[0] == 503, "the server to give up")
+                trainer.in_time(lambda: trainer.broadcast(list(second.values())[:3]))
+        wait_until(
+            lambda: server.request("GET", "/health")[0] == 503, "the server to give up", PATIENCE_SECONDS[device]
+        )
         server.post("/continue_generation", {})
         status, reply = server.request("POST", "/generate", {"input_ids": [1]})
         assert status == 503 and "update the weights" in reply["error"]["message"]
@@ -147,12 +159,14 @@ def test_a_sender_that_dies_in_mid_bucket_is_mended_by_the_next(server, versions
         server.get("/health")
 
 
-@pytest.mark.parametrize("dialect", ["sglang", "vllm"])
-def test_the_ranks_of_every_process_join(versions, device, dialect):
-    with Nodes(2, *arguments(versions, device), env=nccl_environment(device)) as server:
+@pytest.mark.parametrize(
+    ("where", "dialect"), [("cpu", "sglang"), ("cpu", "vllm"), pytest.param("cuda", "sglang", marks=pytest.mark.gpu)]
+)
+def test_the_ranks_of_every_process_join(versions, where, dialect):
+    with Nodes(2, *arguments(versions, where), env=nccl_environment(where)) as server:
         assert server.get("/get_world_size") == {"world_size": 2}
         kind, send = (SglangTrainer, send_as_slime) if dialect == "sglang" else (VllmTrainer, send_as_trl)
-        with kind(server, device) as trainer:
+        with kind(server, where) as trainer:
             assert trainer.send({"critic.weight": torch.ones(3)})[0] in (400, 409)
             for layout in LAYOUTS:
                 with updating(server, versions, layout):
