@@ -103,8 +103,7 @@ void add_trainer_flags(CLI::App& command, TrainerOptions& options) {
       .add_option_function<std::string>(
           "--vllm-packing", [&options](const std::string& rule) { options.splits_tensors = rule == "split"; },
           "How a trainer's vLLM packs tensors for NCCL: split from 0.35 on, and whole before")
-      ->check(CLI::IsMember({"split", "whole"}))
-      ->default_str("split");
+      ->check(CLI::IsMember({"split", "whole"}));
 }
 
 void add_serve_flags(CLI::App& command, ServeOptions& options) {

@@ -230,7 +230,13 @@ void init_weight_transfer_engine(const Call& call) {
     } else {
       seat.id = decode_nccl_id(fields, "nccl_unique_id_b64");
     }
-    const ChunkRule packing = read_packing(fields, call.service.training.splits_tensors).value_or(kEachTensorAlone);
+    const std::optional<bool> splits = call.service.training.splits_tensors;
+    if (fields.flag("packed") && !splits) {  // NCCL compares no sizes, so a wrong guess could bring wrong weights
+      fields.reject("packed",
+                    "does not say which of vLLM's two rules it follows: start the server with `--vllm-packing split` "
+                    "if the trainer's vLLM is 0.35 or later, or else with `--vllm-packing whole`");
+    }
+    const ChunkRule packing = read_packing(fields, splits.value_or(false)).value_or(kEachTensorAlone);
     post_job(call, [&links = *call.service.trainers, store, seat, packing, done](const LinkPoll& poll) {
       links.open(kVllmGroup, {.seat = seat, .id_keys = {"broadcast_from/0/0"}, .packing = packing}, store, poll);
       links.joined(kVllmGroup, poll);

@@ -1,5 +1,6 @@
 """Weights that a trainer broadcasts over NCCL, in SGLang's dialect and in vLLM's."""
 
+import base64
 import contextlib
 import dataclasses
 import socket
@@ -55,7 +56,7 @@ def versions(tmp_path_factory):
 def arguments(versions, device, *more):
     if device == "cpu" and not HOST_NCCL.exists():
         pytest.skip(f"needs {HOST_NCCL}")
-    more = more or ("--weight-update-timeout", PATIENCE_SECONDS[device])
+    more = more or ("--weight-update-timeout", PATIENCE_SECONDS[device], "--vllm-packing", "split")
     return [versions[0].folder, "--device", device, "--ranks", 2, "--kv-cache-tokens", 2048, "--layout", "tp", *more]
 
 
@@ -184,6 +185,18 @@ def impatient(versions):
 def test_whole_tensors_in_chunks_update_an_fp8_server(impatient, versions):
     with VllmTrainer(impatient, "cpu", whole_chunks) as trainer, updating(impatient, versions):
         send_as_trl(impatient, trainer, versions[1])
+
+
+def test_packing_is_never_guessed(versions):
+    info = {
+        "nccl_unique_id_b64": base64.b64encode(bytes(128)).decode(),
+        "rank_offset": 1,
+        "world_size": 3,
+        "packed": True,
+    }
+    with Server(*arguments(versions, "cpu", "--no-switching"), env=nccl_environment("cpu")) as server:
+        status, reply = server.request("POST", "/init_weight_transfer_engine", {"init_info": info})
+    assert status == 400 and "--vllm-packing" in reply["message"]
 
 
 def test_the_wrong_packing_is_not_committed(impatient, versions):
