@@ -30,6 +30,7 @@ std::vector<Request> make_requests(const Engine& engine, const Load& load, int m
     Request& request = requests.emplace_back(random_request(engine.model(), i, load.prompt_tokens, max_tokens));
     request.sampling = load.sampling;
     request.sampling.seed = i;
+    request.masked = load.masked;
     if (load.distinct_tokens > 0) {
       keep_to_first_tokens(request, std::min(load.distinct_tokens, engine.model().vocabulary));
     }
@@ -56,7 +57,13 @@ Mark run_together(Engine& engine, std::optional<Layout> layout, std::vector<Requ
   bool enough = false;
   bool has_failed = false;
   auto outcome = std::make_shared<std::promise<std::optional<std::string>>>();
+  std::vector<bool> masked(requests.size());
+  std::transform(requests.begin(), requests.end(), masked.begin(), std::mem_fn(&Request::masked));
+  const TokenMask mask(mask_words_for(engine.model().vocabulary), 0x55555555U);
   const auto receive = [&](int i, const Output& output) {
+    if (masked[i] && output.token) {
+      engine.allow(output.id, mask);
+    }
     if (!enough && is_enough(i, output)) {
       enough = true;
       std::ranges::for_each(ids, [&](RequestId id) { engine.cancel(id); });
@@ -75,6 +82,9 @@ Mark run_together(Engine& engine, std::optional<Layout> layout, std::vector<Requ
     }
     for (int i = 0; i < std::ssize(requests); ++i) {
       ids.push_back(engine.submit(std::move(requests[i]), [&, i](const Output& output) { receive(i, output); }));
+      if (masked[i]) {
+        engine.allow(ids.back(), mask);
+      }
     }
     start = mark(engine);
   });

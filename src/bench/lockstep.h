@@ -16,6 +16,7 @@ struct Load {
   Sampling sampling;
   int arriving_tokens = 0;  // of a new prompt that arrives in each step while they decode, if any does
   int distinct_tokens = 0;  // if not 0, prompts and replies have no more, which skews any model's routing
+  bool masked = false;      // as by a grammar that takes no time, and allows every other token
 };
 
 // Why a request fails on an engine that has not. Its time would not be that of the work asked for.

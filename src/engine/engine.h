@@ -157,7 +157,8 @@ class Engine {
   // Does nothing if the request has ended.
   void cancel(RequestId id);
   // Lets a masked request have one more token, from those that `mask` allows; from all, if it is empty. Call it after
-  // submit() and after each token. Other requests go on meanwhile. Throws an Error if the mask has the wrong length.
+  // submit() and after each token. Other requests go on meanwhile, and a mask that comes within a step costs none.
+  // Throws an Error if the mask has the wrong length.
   void allow(RequestId id, TokenMask mask);
 
   // Switches to a layout and pins it, or, given none, hands control back to the policy. A refusal changes nothing.

@@ -19,9 +19,6 @@ constexpr double kCpuStallSeconds = 300.0;
 static_assert(kGpuPeerDeadline.count() < kGpuStallSeconds && kCpuPeerDeadline.count() < kCpuStallSeconds);
 constexpr std::chrono::seconds kStuckRankGrace(5);
 
-constexpr double kMaskWaitOverStep = 0.25;
-constexpr double kLongestMaskWaitSeconds = 0.005;
-
 }  // namespace
 
 Engine::Loop::Loop(std::unique_ptr<Backend> backend, ModelSpec model, EngineOptions options)
@@ -37,6 +34,7 @@ Engine::Loop::Loop(std::unique_ptr<Backend> backend, ModelSpec model, EngineOpti
               .weight_version = std::make_shared<const std::string>(options_.weight_version)} {
   const DraftOptions& drafting = options_.runtime.deployment.drafting;
   scheduler_.speculate(make_drafter(drafting, model_.vocabulary), drafting.adapts);
+  scheduler_.take_masks_late();
   pin_ = status_.pinned ? std::optional(status_.layout) : std::nullopt;
 }
 
@@ -133,6 +131,10 @@ void Engine::Loop::serve() {
 
     consult_policy();
     launch_steps();
+    if (scheduler_.has_open_step()) {
+      close_step();
+      continue;
+    }
     if (in_flight_.empty() && scheduler_.load() > 0) {  // every request that could run awaits its mask
       mailbox_.wait(std::nullopt);
     }
@@ -157,16 +159,6 @@ void Engine::Loop::obey_commands() {
   begin_due_updates();
   turn_away_if_unavailable();
   deliver();
-}
-
-// A mask that just missed the next plan would cost its request a whole step. While the device is busy, a short wait
-// costs nobody anything.
-void Engine::Loop::await_masks() {
-  const double deadline = now_seconds() + std::min(kMaskWaitOverStep * last_step_seconds_, kLongestMaskWaitSeconds);
-  while (!stopping_ && scheduler_.steps_in_flight() > 0 && scheduler_.awaits_masks() && now_seconds() < deadline) {
-    mailbox_.wait(std::chrono::duration<double>(deadline - now_seconds()));
-    obey_commands();
-  }
 }
 
 void Engine::Loop::sleep_while_idle() {
@@ -212,7 +204,7 @@ void Engine::Loop::obey(Command& command) {
 }
 
 void Engine::Loop::launch_steps() {
-  while (scheduler_.steps_in_flight() < RankGroup::kMaxStepsInFlight) {
+  while (scheduler_.steps_in_flight() < RankGroup::kMaxStepsInFlight && !scheduler_.has_open_step()) {
     move_before_step();
     balance_before_step();
     std::optional<StepPlan> plan = scheduler_.plan_step();

@@ -98,7 +98,6 @@ class Engine::Loop {
   void serve();
   void fail(const std::string& cause);
   void obey_commands();
-  void await_masks();
   void sleep_while_idle();
   void read_mailbox();
   void obey(Command& command);
@@ -106,6 +105,11 @@ class Engine::Loop {
   // Returns whether that was a step.
   bool collect_next();
   void collect_step(const StepInFlight& step);
+
+  // In masking.cpp.
+  void await_masks();
+  void close_step();
+  void await_late_masks(double seconds);
 
   // In switching.cpp.
   void start_policy();

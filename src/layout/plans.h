@@ -103,9 +103,17 @@ struct StepPlan {
   std::vector<Verification> verifications;
   std::vector<LogitsRow> logits_rows;
   std::vector<std::uint32_t> processor_words;
+  // If not 0, the step is open: so many processor words are still to come, and it stops before sampling until they do.
+  int late_words = 0;
   std::vector<StateSnapshot> snapshots;
   std::vector<Listing> listings;  // in the order of their rows
   std::vector<TokenId> named_tokens;
+};
+
+// What closes an open step.
+struct LateMasks {
+  std::vector<std::uint32_t> processor_words;  // of all its logits rows
+  std::vector<std::int32_t> unmasked_rows;     // in order; these have room for a mask, and do without
 };
 
 using ExpertId = std::uint16_t;

@@ -92,7 +92,8 @@ StepShape shape_of(const StepPlan& plan, const Capacity& capacity) {
     check(logits_row.segment >= 0 && logits_row.segment < std::ssize(plan.segments) && logits_row.offset >= 0 &&
               logits_row.offset < plan.segments[logits_row.segment].length,
           "a score names a row of the step");
-    check(logits_row.processors.first_word + logits_row.processors.words() <= std::ssize(plan.processor_words),
+    check(logits_row.processors.first_word + logits_row.processors.words() <=
+              std::ssize(plan.processor_words) + plan.late_words,
           "a score's logits processors are in the plan");
     ++shape.samples[plan.segments[logits_row.segment].owner];
     processor_words[plan.segments[logits_row.segment].owner] += logits_row.processors.words();

@@ -65,6 +65,15 @@ void Forward::run(const StepShape& shape, std::byte* packed, const Spans& spans)
   }
   run_layers(shape, ep, spans.ep);
 
+  if (shape.logit_rows > 0) {
+    compute_logits(shape, inputs, (ends_ep ? ep : tp).hidden);
+  }
+  sample(shape);
+}
+
+void Forward::sample(const StepShape& shape) const {
+  const StepInputs inputs = allocate_step_inputs(context_.at(memory_.plan), shape, capacity_, context_.rank);
+  auto* last_tokens = context_.at<TokenId>(memory_.last_tokens);
   const SampleBatch samples{.samples = inputs.samples,
                             .count = inputs.sample_count,
                             .max_count = shape.samples[context_.rank],
@@ -73,7 +82,6 @@ void Forward::run(const StepShape& shape, std::byte* packed, const Spans& spans)
                             .processor_words = inputs.processor_words,
                             .last_tokens = last_tokens};
   if (shape.logit_rows > 0) {
-    compute_logits(shape, inputs, (ends_ep ? ep : tp).hidden);
     ops_.sample(context_.at<float>(memory_.logits), samples);
   }
   exchange_.share_tokens(samples, last_tokens);

@@ -27,6 +27,8 @@ class Forward {
   // Queues a step whose packed inputs are, or will be, at MemoryMap::plan. With the host's copy, `packed`, mixers can
   // plan their work on long chunks. Without it the calls depend on the shape alone, so they can be captured as a graph.
   void run(const StepShape& shape, std::byte* packed = nullptr, const Spans& spans = {}) const;
+  // The end of run(), for a step that ran with no samples and has now been given them.
+  void sample(const StepShape& shape) const;
   // Queues only the span that starts at a layer. See layout/spans.h.
   void run_span(const StepShape& shape, Layout layout, int first_layer) const;
   // What is left of a step with drafts once some are accepted, which may be nothing. It too can be captured.

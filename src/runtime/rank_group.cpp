@@ -105,6 +105,7 @@ void RankGroup::launch(std::shared_ptr<const StepPlan> plan) {
   State& state = *state_;
   check(state.launched - state.collected < kMaxStepsInFlight, "a step is launched only when there is a slot for it");
   check(plan->tp_layers == state.tp_layers, "a step is planned for the layout that the ranks are in");
+  check(!state.has_open_step, "an open step is closed before the next is launched");
   // The other processes are sent the plan as it has been dealt.
   if (deals_samples(*state.backend) && (state.network == nullptr || state.network->leads())) {
     if (std::optional<StepPlan> dealt = deal_samples(*plan, capacity())) {
@@ -112,7 +113,8 @@ void RankGroup::launch(std::shared_ptr<const StepPlan> plan) {
     }
   }
   state.announce(RankCall::kLaunch, plan->tp_layers, plan->pages, plan->segments, plan->tokens, plan->verifications,
-                 plan->logits_rows, plan->processor_words, plan->snapshots, plan->listings, plan->named_tokens);
+                 plan->logits_rows, plan->processor_words, plan->snapshots, plan->listings, plan->named_tokens,
+                 plan->late_words);
 
   const auto slot = static_cast<int>(state.launched % kMaxStepsInFlight);
   auto& [step, ticket] = state.in_flight[slot];
@@ -122,10 +124,22 @@ void RankGroup::launch(std::shared_ptr<const StepPlan> plan) {
   if (!plan->listings.empty()) {
     state.make_room_for_lists(*plan, slot);
   }
+  state.has_open_step = plan->late_words > 0;
   step.slot = slot;
   step.plan = std::move(plan);
   ticket = state.threads.post([&state, slot](int rank) { state.stepper(rank).launch(state.in_flight[slot].step); });
   ++state.launched;
+}
+
+void RankGroup::close(LateMasks masks) {
+  State& state = *state_;
+  check(std::exchange(state.has_open_step, false), "only an open step is closed");
+  const auto slot = static_cast<int>((state.launched - 1) % kMaxStepsInFlight);
+  auto& [step, ticket] = state.in_flight[slot];
+  check(std::ssize(masks.processor_words) == step.plan->late_words, "a step gets the words that it awaits");
+  state.announce(RankCall::kClose, masks.processor_words, masks.unmasked_rows);
+  step.late = std::move(masks);
+  ticket = state.threads.post([&state, slot](int rank) { state.stepper(rank).close(state.in_flight[slot].step); });
 }
 
 void RankGroup::State::make_room_for_lists(const StepPlan& plan, int slot) {
@@ -140,7 +154,7 @@ void RankGroup::State::make_room_for_lists(const StepPlan& plan, int slot) {
 
 StepResult RankGroup::collect() {
   State& state = *state_;
-  check(state.collected < state.launched, "only a launched step is collected");
+  check(state.collected + (state.has_open_step ? 1 : 0) < state.launched, "only a whole step is collected");
   state.announce(RankCall::kCollect);
   const auto& [step, ticket] = state.in_flight[state.collected++ % kMaxStepsInFlight];
 
@@ -205,6 +219,7 @@ StepResult RankGroup::State::read_results(const Step& step) {
 
 void RankGroup::launch_move(SwitchPlan plan) {
   State& state = *state_;
+  check(!state.has_open_step, "an open step is closed before a move is launched");
   check(capacity().switches(), "only a deployment that runs both layouts switches");
   check(state.moves_launched - state.moves_collected < kMaxMovesInFlight, "a move is launched only into a free slot");
   check(plan.from_tp_layers == state.tp_layers && plan.to_tp_layers >= 0 && plan.to_tp_layers <= capacity().layers,

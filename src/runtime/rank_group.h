@@ -67,6 +67,8 @@ class RankGroup {
 
   // Queues a step and returns at once; but if its listings need more memory than any before, it waits for the ranks.
   void launch(std::shared_ptr<const StepPlan> plan);
+  // Must follow the launch of an open step before anything else is launched. No rank waits for another meanwhile.
+  void close(LateMasks masks);
   // Waits for the oldest step not collected yet.
   StepResult collect();
 

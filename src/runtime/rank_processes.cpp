@@ -105,8 +105,15 @@ void RankGroup::follow() {
       case RankCall::kLaunch: {
         auto plan = std::make_shared<StepPlan>();
         reader.read_into(plan->tp_layers, plan->pages, plan->segments, plan->tokens, plan->verifications,
-                         plan->logits_rows, plan->processor_words, plan->snapshots, plan->listings, plan->named_tokens);
+                         plan->logits_rows, plan->processor_words, plan->snapshots, plan->listings, plan->named_tokens,
+                         plan->late_words);
         launch(std::move(plan));
+        break;
+      }
+      case RankCall::kClose: {
+        LateMasks masks;
+        reader.read_into(masks.processor_words, masks.unmasked_rows);
+        close(std::move(masks));
         break;
       }
       case RankCall::kCollect:

@@ -26,6 +26,7 @@ class TrainerGroups;
 // Which call to repeat. Its arguments follow in the message.
 enum class RankCall : std::uint8_t {
   kLaunch,
+  kClose,
   kCollect,
   kLaunchMove,
   kCollectMove,
@@ -96,6 +97,7 @@ struct RankGroup::State {
   std::array<InFlight, kMaxStepsInFlight> in_flight;
   std::uint64_t launched = 0;
   std::uint64_t collected = 0;
+  bool has_open_step = false;
   std::uint32_t expert_counter = 0;  // of the local ranks, after the last step collected
 
   std::array<Move, kMaxMovesInFlight> moves;

@@ -43,7 +43,8 @@ class RankThreads {
   void join() { threads_.clear(); }
 
  private:
-  static constexpr std::size_t kMaxJobs = 5;  // two steps, two moves and a balancing, since no watchdog sees a post
+  static constexpr std::size_t kMaxJobs =
+      7;  // two steps and their closings, two moves and a balancing, since no watchdog sees a post
 
   void work(int rank, const std::stop_token& stop);
   bool attempt(const Job& job, int rank);

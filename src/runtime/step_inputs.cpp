@@ -243,12 +243,20 @@ int StepPacker::pack_scores(const StepPlan& plan, const StepShape& shape, const 
                                    .slot = logits_row.given ? -1 : segment.slot,
                                    .processors = logits_row.processors};
     inputs.samples[owner.index].processors.first_word = processor_words;
-    std::copy_n(plan.processor_words.begin() + logits_row.processors.first_word, logits_row.processors.words(),
-                inputs.processor_words + processor_words);
     processor_words += logits_row.processors.words();
   }
-  *inputs.sample_count = sampled[rank_];
-  return processor_words;
+  *inputs.sample_count = plan.late_words > 0 ? 0 : sampled[rank_];
+  return plan.processor_words.empty() ? 0 : pack_words(plan, plan.processor_words, inputs.processor_words);
+}
+
+int StepPacker::pack_words(const StepPlan& plan, std::span<const std::uint32_t> words, std::uint32_t* target) const {
+  std::uint32_t* end = target;
+  for (const LogitsRow& logits_row : plan.logits_rows) {
+    if (plan.segments[logits_row.segment].owner == rank_) {
+      end = std::copy_n(words.begin() + logits_row.processors.first_word, logits_row.processors.words(), end);
+    }
+  }
+  return static_cast<int>(end - target);
 }
 
 }  // namespace moebius

@@ -62,6 +62,8 @@ class StepPacker {
   std::size_t pack(const StepPlan& plan, const StepShape& shape, std::byte* host);
   // Afterwards, if the plan has verifications. It also redirects their samples' tokens.
   void pack_drafts(const StepPlan& plan, const StepShape& shape, std::byte* host, DraftRun* runs) const;
+  // pack() gives an open step no samples and no processor words. This writes the words, and returns their number.
+  int pack_words(const StepPlan& plan, std::span<const std::uint32_t> words, std::uint32_t* target) const;
 
  private:
   void pack_kept_rows(const StepPlan& plan, const StepInputs& inputs) const;

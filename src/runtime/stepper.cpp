@@ -1,6 +1,7 @@
 #include "runtime/stepper.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/clock.h"
 #include "runtime/routed_experts.h"
@@ -21,7 +22,9 @@ Stepper::Stepper(const RankContext& context, Backend& backend, int slots)
                       .results = HostArray<TokenLogprob>(backend, 1 + capacity.logits_rows_per_rank),
                       .top = HostArray<TopTokens>(backend, capacity.logits_rows_per_rank),
                       .routed_experts = HostArray<std::int32_t>(backend, most_rows * capacity.routed_experts_per_row),
-                      .lister = Lister(context)});
+                      .lister = Lister(context),
+                      .late_count = HostArray<std::int32_t>(backend, 1),
+                      .late_processors = HostArray<LogitsProcessors>(backend, capacity.logits_rows_per_rank)});
   }
   for (Slot& slot : slots_) {
     if (capacity.max_drafts > 0) {
@@ -64,11 +67,59 @@ void Stepper::launch(const Step& step) {
   } else {
     forward_.run(shape, shape.in_spans ? nullptr : slot.inputs.data(), spans);
   }
-  if (verifier != nullptr) {
-    verifier->accept();
+  slot.shape = shape;
+  slot.commit = commit;
+  if (step.plan->late_words == 0) {
+    finish(step);
   }
-  if (commit != nullptr) {
-    commit->launch();
+  slot.launch_end_seconds = now_seconds();
+}
+
+void Stepper::close(const Step& step) {
+  const Deployment& deployment = context_.deployment;
+  Slot& slot = slots_[step.slot];
+  slot.launch_start_seconds += now_seconds() - slot.launch_end_seconds;  // the wait is no part of the launch
+  const auto inputs_at = [&](std::byte* base) {
+    return allocate_step_inputs(base, slot.shape, deployment.capacity, context_.rank);
+  };
+  const StepInputs on_host = inputs_at(slot.inputs.data());
+  const StepInputs on_device = inputs_at(context_.at(deployment.memory.plan));
+  const int words = packer_.pack_words(*step.plan, step.late.processor_words, on_host.processor_words);
+  context_.device.upload_in_pieces(on_device.processor_words, on_host.processor_words, words * sizeof(std::uint32_t));
+  upload_unmasked(step, on_host, on_device);
+  slot.late_count[0] = step.shape.samples[context_.rank];
+  context_.device.upload(on_device.sample_count, slot.late_count.data(), sizeof(std::int32_t));
+  forward_.sample(slot.shape);
+  finish(step);
+  slot.launch_end_seconds = now_seconds();
+}
+
+// A mask that allows everything would do, but that its row's logprob would be summed in another order.
+void Stepper::upload_unmasked(const Step& step, const StepInputs& on_host, const StepInputs& on_device) {
+  const StepPlan& plan = *step.plan;
+  const auto is_own = [&](int row) { return plan.segments[plan.logits_rows.at(row).segment].owner == context_.rank; };
+  for (int row = 0, sample = 0; const int unmasked : step.late.unmasked_rows) {
+    for (; row < unmasked; ++row) {
+      sample += is_own(row) ? 1 : 0;
+    }
+    if (is_own(row)) {
+      LogitsProcessors& processors = slots_[step.slot].late_processors[sample] = on_host.samples[sample].processors;
+      processors.first_word += std::exchange(processors.mask_words, 0);
+      context_.device.upload(&on_device.samples[sample].processors, &processors, sizeof(processors));
+    }
+  }
+}
+
+void Stepper::finish(const Step& step) {
+  const MemoryMap& memory = context_.deployment.memory;
+  Device& device = context_.device;
+  Slot& slot = slots_[step.slot];
+  const StepShape& shape = slot.shape;
+  if (slot.verifier && !step.plan->verifications.empty()) {
+    slot.verifier->accept();
+  }
+  if (slot.commit != nullptr) {
+    slot.commit->launch();
   } else if (shape.has_drafts) {
     forward_.commit_drafts(shape);
   }
@@ -78,7 +129,6 @@ void Stepper::launch(const Step& step) {
     device.download(slot.top.data(), context_.at(memory.top), samples * sizeof(TopTokens));
   }
   if (const Deployment& deployment = context_.deployment; deployment.capacity.routed_experts_per_row > 0) {
-    slot.shape = shape;
     const std::size_t choices = route_offset(deployment.model, shape, context_.rank, deployment.model.layers);
     device.download_in_pieces(slot.routed_experts.data(), context_.at(memory.routed_experts),
                               choices * sizeof(std::int32_t));
@@ -87,7 +137,6 @@ void Stepper::launch(const Step& step) {
     slot.lister.launch(*step.plan);
   }
   slot.done->record();
-  slot.launch_end_seconds = now_seconds();
 }
 
 }  // namespace moebius

@@ -23,7 +23,8 @@ struct Step {
   std::shared_ptr<const StepPlan> plan;
   StepShape shape;  // with no padding
   bool wants_top = false;
-  int slot = 0;  // which of the steps in flight this is
+  int slot = 0;    // which of the steps in flight this is
+  LateMasks late;  // once it has been closed
 };
 
 class Stepper {
@@ -36,7 +37,11 @@ class Stepper {
     HostArray<TopTokens> top;
     HostArray<std::int32_t> routed_experts;
     Lister lister;
-    StepShape shape;  // that was run
+    // What closing a step changes in `inputs`, which the device may still be reading.
+    HostArray<std::int32_t> late_count;
+    HostArray<LogitsProcessors> late_processors;
+    StepShape shape;          // that was run
+    Graph* commit = nullptr;  // of its drafts
     double launch_start_seconds = 0.0;
     double launch_end_seconds = 0.0;
     std::unique_ptr<Event> started;
@@ -53,11 +58,17 @@ class Stepper {
 
   // The slot's last step must be done.
   void launch(const Step& step);
+  // An open step has run with no samples, so that it could replay the same graphs as any other. This samples.
+  void close(const Step& step);
 
   [[nodiscard]] const Slot& slot(int index) const { return slots_[index]; }
   [[nodiscard]] Lister& lister(int slot) { return slots_[slot].lister; }
 
  private:
+  void upload_unmasked(const Step& step, const StepInputs& on_host, const StepInputs& on_device);
+  // Queues what follows the samples.
+  void finish(const Step& step);
+
   RankContext context_;
   Forward forward_;
   StepPacker packer_;

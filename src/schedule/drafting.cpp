@@ -182,9 +182,9 @@ void Scheduler::log_decoded_experts(const StepInFlight& step, const StepResult& 
   std::size_t run = 0;
   for (int index = 0, step_row = 0; index < step.drafts.decodes; ++index) {
     const bool is_verified = run < step.drafts.runs.size() && step.drafts.runs[run].segment == index;
-    if (const Sequence& sequence = *step.scored[index]; sequence.routed_experts) {
+    if (const Sequence* sequence = step.scored[index]; sequence != nullptr && sequence->routed_experts) {
       const int rows = 1 + (is_verified ? result.acceptances[run].accepted : 0);
-      sequence.routed_experts->add_planned(sequence.collected, rows, step_row, awaited);
+      sequence->routed_experts->add_planned(sequence->collected, rows, step_row, awaited);
     }
     step_row += 1 + (is_verified ? step.drafts.runs[run++].drafts : 0);
   }

@@ -43,6 +43,17 @@ void RoutedExpertsLog::add_planned(int position, int count, int step_row, std::v
   }
 }
 
+void RoutedExpertsLog::take_back(int position) {
+  if (kept_rows_ != position + 1) {
+    return;
+  }
+  --kept_rows_;
+  if (--kept_.back().count == 0) {
+    kept_.pop_back();
+  }
+  pages_.resize(ceil_div(position, kPageTokens));
+}
+
 // `end` is within the last page.
 void RoutedExpertsLog::keep_until(int end) {
   if (end <= kept_rows_) {

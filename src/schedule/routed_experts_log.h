@@ -42,6 +42,8 @@ class RoutedExpertsLog {
   // These two take the rows in order, from 0 again after `restart`.
   void add_found(PageRoutedExperts page);
   void add_planned(int position, int count, int step_row, std::vector<AwaitedRoutedExperts>& awaited);
+  // Forgets the last row, if that is this one.
+  void take_back(int position);
   void restart() { pages_.clear(); }
 
  private:

@@ -59,6 +59,7 @@ void Scheduler::cancel(RequestId id, std::vector<Output>& outputs) {
 
 void Scheduler::allow(RequestId id, TokenMask mask) {
   if (const auto found = sequences_.find(id); found != sequences_.end() && found->second.masked) {
+    found->second.late_mask_words = takes_masks_late_ ? static_cast<int>(mask.size()) : 0;
     if (mask.empty()) {
       ++found->second.free_tokens;
     } else {
@@ -79,7 +80,7 @@ void Scheduler::flush_prefix_cache() { tables_.flush(); }
 
 bool Scheduler::awaits_masks() const {
   return masked_requests_ > 0 && std::ranges::any_of(running_, [](const Sequence* sequence) {
-           return sequence->awaits_mask() && sequence->decodes() && !sequence->in_flight();
+           return sequence->awaits_mask() && sequence->decodes() && !sequence->in_flight() && !sequence->may_be_late();
          });
 }
 
@@ -88,6 +89,7 @@ double Scheduler::used_share(int rank) const {
 }
 
 std::optional<StepPlan> Scheduler::plan_step() {
+  check(!has_open_step(), "Late masks: an open step is closed before the next is planned");
   last_admitted_.clear();
   StepBuilder step(capacity_, tp_layers_, running_.size());
   promote_eldest();
@@ -109,6 +111,10 @@ std::optional<StepPlan> Scheduler::plan_step() {
     states->complete(step.plan);
   }
   step.add_listings();
+  if (!step.late_rows.empty()) {
+    step.plan.late_words = static_cast<int>(step.plan.processor_words.size());
+    late_ = {.rows = std::move(step.late_rows), .processor_words = std::exchange(step.plan.processor_words, {})};
+  }
 
   // A request whose last row is planned needs only its result: the next plan may have its slot and pages.
   for (Sequence* sequence : running_) {
@@ -138,7 +144,7 @@ void Scheduler::apply(const StepResult& result, std::vector<Output>& outputs) {
     take_back_drafts(step, result);
   }
   for (std::size_t index = 0; index < step.scored.size(); ++index) {
-    if (step.scored[index] == nullptr) {  // a rejected draft's
+    if (step.scored[index] == nullptr) {  // a rejected draft's, or one whose mask came too late
       continue;
     }
     Sequence& sequence = *step.scored[index];

@@ -104,8 +104,19 @@ class Scheduler {
   // Its prompts are those, whole or in part, that have room in some layout, less what they will share.
   [[nodiscard]] Outlook outlook() const;
 
-  // Whether some running request has all its tokens, and lacks only the mask for the next.
+  // Whether some running request has all its tokens, and cannot be planned for lack of the mask for the next.
   [[nodiscard]] bool awaits_masks() const;
+
+  // From now on a plan may be open. Until it is closed, only earlier steps may be applied, and masks given.
+  void take_masks_late() { takes_masks_late_ = true; }
+  [[nodiscard]] bool has_open_step() const { return !late_.rows.empty(); }
+  // Whether the open step lacks this request's mask, or any.
+  [[nodiscard]] bool awaits_late_mask(RequestId id) const;
+  [[nodiscard]] bool awaits_late_masks();
+  // Once for each open step, when its masks are due.
+  void note_slow_masks();
+  // Rows that still lack their masks are taken back, to be planned again.
+  LateMasks close_step();
 
   // That it is in, or heading for.
   [[nodiscard]] Layout layout() const { return layout_; }
@@ -147,6 +158,12 @@ class Scheduler {
     DraftsInFlight drafts;  // if there is a drafter
   };
 
+  struct OpenStep {
+    std::vector<LateRow> rows;
+    std::size_t known = 0;  // so many of the first lack nothing
+    std::vector<std::uint32_t> processor_words;
+  };
+
   [[nodiscard]] bool lacks_pages(Layout layout, int owner) const;
   [[nodiscard]] bool needs_page(const Sequence& sequence) const;
 
@@ -157,6 +174,9 @@ class Scheduler {
   void preempt(std::size_t running_index, bool for_stronger);
   void release_slot(Sequence& sequence);
   void retire(Sequence& sequence);
+
+  // In late_masks.cpp.
+  void take_back_row(Sequence& sequence);
 
   // In starting.cpp.
   void plan_prefills(StepBuilder& step);
@@ -206,6 +226,8 @@ class Scheduler {
   std::deque<RequestId> arrivals_;  // from the oldest that is in either queue
   int passes_ = 0;                  // of that one, since it became the oldest
   std::deque<StepInFlight> in_flight_;
+  OpenStep late_;  // the last of those, if it has rows
+  bool takes_masks_late_ = false;
 
   std::unique_ptr<Drafter> drafter_;
   std::unique_ptr<DraftPolicy> draft_policy_;

@@ -52,12 +52,22 @@ Sequence::Sequence(RequestId request_id, Request request, const Capacity& capaci
 std::optional<LogitsProcessors> Sequence::next_processors() const {
   const int row = ready_rows() - 1;
   // The device can count one token that the host has not seen, and no more.
-  if (awaits_mask() || (processors && processors->counts_reply() && row > std::ssize(tokens))) {
+  if ((awaits_mask() && !may_be_late()) || (processors && processors->counts_reply() && row > std::ssize(tokens))) {
     return std::nullopt;
   }
   LogitsProcessors next = processors ? processors->for_token(row + 1 - prompt_tokens) : LogitsProcessors{};
   next.mask_words = mask ? static_cast<int>(mask->size()) : 0;
+  if (awaits_mask()) {
+    next.mask_words = late_mask_words;
+  }
   return next;
+}
+
+std::optional<TokenMask> Sequence::take_mask() {
+  if (!mask && free_tokens > 0) {
+    --free_tokens;
+  }
+  return std::exchange(mask, std::nullopt);
 }
 
 std::optional<Output> Sequence::collect(const TokenLogprob& chosen, const TopTokens* top,

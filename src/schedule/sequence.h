@@ -12,6 +12,7 @@
 
 #include "base/limits.h"
 #include "layout/capacity.h"
+#include "schedule/mask_record.h"
 #include "schedule/prefix_tree.h"
 #include "schedule/request.h"
 #include "schedule/routed_experts_log.h"
@@ -59,6 +60,13 @@ struct Sequence {
 
   [[nodiscard]] bool has_processors() const { return masked || processors; }
   [[nodiscard]] bool awaits_mask() const { return masked && !mask && free_tokens == 0; }
+  // Its last row may not be late, since planning that gives up its slot.
+  [[nodiscard]] bool may_be_late() const {
+    return late_mask_words > 0 && decodes() && scored + 1 < total_rows && mask_record.trusts(scored);
+  }
+  [[nodiscard]] bool awaits_late_mask() const { return is_late && !ended && awaits_mask(); }
+  // Uses up what it has been allowed for its next token, which is no mask if that may be any.
+  std::optional<TokenMask> take_mask();
   // While it waits: its grammar may be long in coming, or it has nothing to run meanwhile.
   [[nodiscard]] bool stands_aside() const { return awaits_mask() && (!has_output || decodes()); }
   // Those of the next row to be sampled, with no place yet; or nothing, if they cannot be known by now.
@@ -93,8 +101,11 @@ struct Sequence {
   std::uint64_t last_turn = 0;  // see Scheduler::share_processor_budget
   bool awaits_turn = false;
   bool masked = false;
-  std::optional<TokenMask> mask;                 // for the next token to be planned
-  int free_tokens = 0;                           // the next to be planned, which may be any
+  std::optional<TokenMask> mask;  // for the next token to be planned
+  int free_tokens = 0;            // the next to be planned, which may be any
+  int late_mask_words = 0;        // of the last mask that it was given, if masks may be late
+  bool is_late = false;           // it has a row in the open step that was planned without its mask
+  MaskRecord mask_record;
   std::unique_ptr<TokenAdjustments> processors;  // null if it has none
 
   Sampling sampling;

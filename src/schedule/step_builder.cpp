@@ -118,10 +118,12 @@ void StepBuilder::add_processors(Sequence& sequence, LogitsProcessors& processor
   processors = *sequence.next_processors();
   processors.first_word = static_cast<int>(plan.processor_words.size());
   processor_words_left_[sequence.owner] -= processors.words();
-  if (const std::optional<TokenMask> mask = std::exchange(sequence.mask, std::nullopt)) {
+  if (sequence.awaits_mask()) {
+    sequence.is_late = true;
+    late_rows.push_back({static_cast<int>(plan.logits_rows.size()) - 1, processors.first_word, processors.mask_words});
+    plan.processor_words.resize(processors.first_word + processors.mask_words);
+  } else if (const std::optional<TokenMask> mask = sequence.take_mask()) {
     plan.processor_words.insert(plan.processor_words.end(), mask->begin(), mask->end());
-  } else if (sequence.free_tokens > 0) {
-    --sequence.free_tokens;
   }
   if (processors.tokens > 0) {
     plan.processor_words.resize(processors.first_word + processors.words());

@@ -13,6 +13,13 @@
 
 namespace moebius {
 
+// A logits row that has room for a mask yet to come.
+struct LateRow {
+  int row = 0;
+  int first_word = 0;
+  int mask_words = 0;
+};
+
 class StepBuilder {
  public:
   StepBuilder(const Capacity& capacity, int tp_layers, std::size_t expected_segments);
@@ -48,6 +55,7 @@ class StepBuilder {
   StepPlan plan;
   std::vector<Sequence*> scored;  // the sequence of each of plan.logits_rows
   std::vector<AwaitedRoutedExperts> awaited_routed_experts;
+  std::vector<LateRow> late_rows;
 
  private:
   void add_processors(Sequence& sequence, LogitsProcessors& processors);

@@ -21,6 +21,18 @@ inline ModelSpec tiny_model() {
       "num_experts": 8, "num_experts_per_tok": 4, "moe_intermediate_size": 64, "norm_topk_prob": true})");
 }
 
+inline ModelSpec small_model(const std::string& members) {
+  return parse_model_spec(R"({"num_hidden_layers": 3, "hidden_size": 128, "vocab_size": 500, "num_experts_per_tok": 4,
+      "max_position_embeddings": 256, "num_attention_heads": 4, )" +
+                          members + "}");
+}
+
+inline ModelSpec delta_rule_model() {
+  return small_model(R"("model_type": "qwen3_5_moe_text", "num_key_value_heads": 2, "num_experts": 4,
+      "layer_types": ["linear_attention", "full_attention", "linear_attention"], "linear_num_key_heads": 2,
+      "linear_num_value_heads": 2, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64)");
+}
+
 inline EngineOptions pinned_to(Layout layout, int kv_cache_tokens = 4096, int step_tokens = 128) {
   return {.runtime = {.deployment = {.first_layout = layout,
                                      .max_num_seqs = 16,
@@ -52,27 +64,31 @@ struct Reply {
 // Called on the engine's thread after each token: the way to act at a known point of a reply.
 using OnToken = std::function<void(RequestId id, int tokens_so_far)>;
 
-inline std::future<Reply> start(Engine& engine, Request request, OnToken on_token = {}) {
+inline std::future<Reply> start(Engine& engine, Request request, OnToken on_token = {}, RequestId* id = nullptr) {
   auto promise = std::make_shared<std::promise<Reply>>();
   auto future = promise->get_future();
-  engine.submit(std::move(request), [promise, on_token = std::move(on_token), reply = Reply{}](Output output) mutable {
-    reply.prompt.insert(reply.prompt.end(), output.prompt.begin(), output.prompt.end());
-    if (output.token) {
-      reply.tokens.push_back(output.token->token);
-      reply.logprobs.push_back(output.token->logprob);
-      reply.tops.push_back(output.token->top);
-      reply.layouts.push_back(output.layout);
-      reply.versions.push_back(*output.weight_version);
-      reply.tokens_in_mid_switch += int{output.rolling};
-      if (on_token) {
-        on_token(output.id, static_cast<int>(reply.tokens.size()));
-      }
-    }
-    if (output.finish) {
-      reply.finish = *output.finish;
-      promise->set_value(reply);
-    }
-  });
+  const RequestId given = engine.submit(
+      std::move(request), [promise, on_token = std::move(on_token), reply = Reply{}](Output output) mutable {
+        reply.prompt.insert(reply.prompt.end(), output.prompt.begin(), output.prompt.end());
+        if (output.token) {
+          reply.tokens.push_back(output.token->token);
+          reply.logprobs.push_back(output.token->logprob);
+          reply.tops.push_back(output.token->top);
+          reply.layouts.push_back(output.layout);
+          reply.versions.push_back(*output.weight_version);
+          reply.tokens_in_mid_switch += int{output.rolling};
+          if (on_token) {
+            on_token(output.id, static_cast<int>(reply.tokens.size()));
+          }
+        }
+        if (output.finish) {
+          reply.finish = *output.finish;
+          promise->set_value(reply);
+        }
+      });
+  if (id != nullptr) {
+    *id = given;
+  }
   return future;
 }
 

@@ -14,12 +14,6 @@
 namespace moebius {
 namespace {
 
-ModelSpec small_model(const std::string& members) {
-  return parse_model_spec(R"({"num_hidden_layers": 3, "hidden_size": 128, "vocab_size": 500, "num_experts_per_tok": 4,
-      "max_position_embeddings": 256, "num_attention_heads": 4, )" +
-                          members + "}");
-}
-
 // Replies of two tokens, so that about half of all drafts are right. The temperature is so high that rounding
 // changes no token.
 std::vector<Request> coin_tosses() {
@@ -79,11 +73,7 @@ TEST_P(EngineDrafts, ChangeNothingWithWindows) {
       "num_local_experts": 4, "intermediate_size": 64)"));
 }
 
-TEST_P(EngineDrafts, ChangeNothingWithTheDeltaRule) {
-  expect_same_replies(small_model(R"("model_type": "qwen3_5_moe_text", "num_key_value_heads": 2, "num_experts": 4,
-      "layer_types": ["linear_attention", "full_attention", "linear_attention"], "linear_num_key_heads": 2,
-      "linear_num_value_heads": 2, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64)"));
-}
+TEST_P(EngineDrafts, ChangeNothingWithTheDeltaRule) { expect_same_replies(delta_rule_model()); }
 
 TEST_P(EngineDrafts, ChangeNothingWithSparseLatentAttention) {
   expect_same_replies(small_model(R"("model_type": "deepseek_v32", "num_key_value_heads": 4, "q_lora_rank": 64,

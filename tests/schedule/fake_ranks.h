@@ -39,6 +39,7 @@ class FakeRanks {
 
   // A request comes to the slot with the next step, and finds the rows before `position` there.
   void admit_anew(int slot, int position) { slots_.at(slot) = {.cached = position, .weights = weights_}; }
+  void take_back_row(int slot) { --slots_.at(slot).cached; }
   // Only in name: tokens stay the same.
   void update_weights() { ++weights_; }
   [[nodiscard]] ExpertId weights() const { return weights_; }

@@ -1,6 +1,7 @@
 #include "rig.h"
 
 #include <algorithm>
+#include <ranges>
 #include <span>
 
 #include "base/error.h"
@@ -131,11 +132,63 @@ std::optional<StepPlan> Rig::launch() {
       occupants_[slot] = id;
       ranks_.admit_anew(slot, segment_of(*plan, slot).position);
     }
+    const bool preempted = scheduler_.preemptions() > preemptions;
     StepPlan as_run = *plan;
+    if (plan->late_words > 0) {
+      launch_open(as_run, preempted);
+      return plan;
+    }
     in_flight_.emplace_back(Where{scheduler_.layout(), scheduler_.rolling()}, ranks_.run(as_run));
-    audit(as_run, scheduler_.preemptions() > preemptions);
+    audit(as_run, preempted);
   }
   return plan;
+}
+
+void Rig::take_masks_late(std::function<void()> meanwhile) {
+  scheduler_.take_masks_late();
+  before_closing_ = std::move(meanwhile);
+}
+
+// The fake ranks run a step all at once, so they get it when it is closed.
+void Rig::launch_open(StepPlan& plan, bool preempted) {
+  std::vector<std::optional<Finish>> finishes(traces_.size());
+  std::ranges::transform(traces_, finishes.begin(), &Trace::finish);
+  while (!in_flight_.empty()) {
+    collect();
+  }
+  before_closing_();
+  std::vector<int> missed_slots;
+  for (const Segment& segment : plan.segments) {
+    if (scheduler_.awaits_late_mask(occupants_[segment.slot])) {
+      missed_slots.push_back(segment.slot);
+    }
+  }
+  check(scheduler_.awaits_late_masks() == !missed_slots.empty(), "an open step awaits the masks of its own rows");
+  scheduler_.note_slow_masks();
+  LateMasks masks = scheduler_.close_step();
+  check(std::ssize(masks.processor_words) == std::exchange(plan.late_words, 0), "a step gets the words that it awaits");
+  plan.processor_words = std::move(masks.processor_words);
+  for (const int row : masks.unmasked_rows) {
+    LogitsProcessors& processors = plan.logits_rows.at(row).processors;
+    processors.first_word += std::exchange(processors.mask_words, 0);
+  }
+  in_flight_.emplace_back(Where{scheduler_.layout(), scheduler_.rolling()}, ranks_.run(plan));
+
+  // The plan is judged by what was known when it was made.
+  const auto swap_finishes = [&] {
+    std::ranges::swap_ranges(finishes, traces_ | std::views::transform(&Trace::finish));
+  };
+  swap_finishes();
+  audit(plan, preempted);
+  swap_finishes();
+  for (const int slot : missed_slots) {
+    Trace& trace = traces_[occupants_[slot] - 1];
+    --trace.last_scored_row;
+    trace.weights.pop_back();
+    trace.starts_as_oldest = 0;
+    ranks_.take_back_row(slot);
+    ++rows_taken_back_;
+  }
 }
 
 void Rig::collect() {

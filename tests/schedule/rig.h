@@ -3,6 +3,7 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 #include <optional>
 #include <utility>
 #include <variant>
@@ -49,6 +50,9 @@ class Rig {
   // Gives the request its next mask, if it awaits one. Returns whether it did.
   bool allow(RequestId id);
 
+  // A launch of an open step then collects all before it, calls `meanwhile`, and closes it.
+  void take_masks_late(std::function<void()> meanwhile);
+
   // As an update of the weights does.
   void flush();
   // Collects everything first.
@@ -70,6 +74,7 @@ class Rig {
   [[nodiscard]] const Scheduler& scheduler() const { return scheduler_; }
   [[nodiscard]] const Trace& trace(RequestId id) const { return traces_.at(id - 1); }
   [[nodiscard]] RequestId last_id() const { return traces_.size(); }
+  [[nodiscard]] int rows_taken_back() const { return rows_taken_back_; }
   [[nodiscard]] int restarts() const { return restarts_; }
   // How often a short request passed a waiting one.
   [[nodiscard]] int loans() const { return loans_; }
@@ -78,6 +83,7 @@ class Rig {
   // Layout and whether it rolls.
   using Where = std::pair<Layout, bool>;
 
+  void launch_open(StepPlan& plan, bool preempted);
   void audit(const StepPlan& plan, bool preempted);
   void audit_turn(RequestId id, const Segment& segment);
   void audit_start(RequestId id, const Segment& segment);
@@ -97,6 +103,8 @@ class Rig {
   int open_ = 0;
   int restarts_ = 0;
   int loans_ = 0;
+  int rows_taken_back_ = 0;
+  std::function<void()> before_closing_;
   int safe_steps_ = 0;  // for which the last admission under TP promised no preemption
 };
 

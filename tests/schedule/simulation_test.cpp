@@ -37,6 +37,20 @@ class Simulation {
         policy_({.high = 6, .low = between(1, 6), .window_steps = between(1, 8), .cooldown_seconds = 5.0}, {}),
         coverage_(coverage) {}
 
+  void run_with_late_masks() {
+    has_late_masks_ = true;
+    rig_.take_masks_late([this] {
+      count_by_phase("late");
+      for (RequestId id = 1; id <= rig_.last_id(); ++id) {
+        if (id % 3 == 0 || !one_in(6)) {
+          rig_.allow(id);
+        }
+      }
+    });
+    run();
+    coverage_[capacity_.has_states() ? "late_and_preempted" : "late_and_taken_back"] += rig_.rows_taken_back();
+  }
+
   void run() {
     for (int turn = 0; turn < kTurns; ++turn) {
       arrive_and_cancel();
@@ -79,7 +93,7 @@ class Simulation {
   int between(int low, int high) { return low + static_cast<int>(mix_seed(seed_, samples_++) % (high - low + 1)); }
   bool one_in(int chances) { return between(1, chances) == 1; }
   // Requests that wait for masks crowd the cache less, so most simulations have none.
-  [[nodiscard]] bool has_processors() const { return seed_ % 4 == 0; }
+  [[nodiscard]] bool has_processors() const { return has_late_masks_ || seed_ % 4 == 0; }
   // Likewise, those that share crowd it less.
   [[nodiscard]] bool shares() const { return seed_ % 3 != 0; }
   [[nodiscard]] bool has_priorities() const { return seed_ % 5 == 0; }
@@ -108,6 +122,9 @@ class Simulation {
                                   rig_.scheduler().cached_pages() < cached_pages);
     count_by_phase("preempted", rig_.scheduler().preemptions() > preemptions);
     count_by_phase("admitted", plan && std::ranges::count(plan->segments, 0, &Segment::position) > 0);
+    if (plan && plan->late_words > 0) {
+      count("late_beside_drafts", !plan->verifications.empty());
+    }
     count_by_phase("counted_an_unseen_token",
                    plan && std::ranges::any_of(plan->logits_rows, [](const LogitsRow& logits_row) {
                      return logits_row.processors.counts_last_sampled;
@@ -324,6 +341,7 @@ class Simulation {
 
   std::uint64_t seed_;
   bool has_long_requests_;
+  bool has_late_masks_ = false;
   std::uint64_t samples_ = 0;
   Capacity capacity_;
   Rig rig_;
@@ -384,6 +402,20 @@ TEST(SeededLongRequests, AreServedWhateverThePinOrThePolicy) {
   }
   for (const char* what : {"long_left_ep", "long_cut_short_a_switch_to_tp", "long_cut_short_a_switch_to_ep",
                            "long_preempted", "long_waited_for_earlier_ones"}) {
+    EXPECT_GE(coverage[what], 20) << what;
+  }
+}
+
+TEST(SeededLateMasks, ChangeNoReply) {
+  Coverage coverage;
+  for (int seed = 0; seed < kSeedsPerRankCount / 2; ++seed) {
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    const int ranks = 1 << (seed % 3);
+    Simulation simulation(ranks, seed % 2 == 0, ranks > 1 && seed % 7 == 1, seed, coverage, seed % 5 < 2);
+    ASSERT_NO_THROW(simulation.run_with_late_masks());
+  }
+  for (const char* what : {"late_in_mid_switch", "late_between_switches", "late_and_preempted", "late_and_taken_back",
+                           "late_beside_drafts"}) {
     EXPECT_GE(coverage[what], 20) << what;
   }
 }

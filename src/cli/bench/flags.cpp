@@ -70,6 +70,8 @@ void add_step_flags(CLI::App& command, BenchStepOptions& options) {
       ->check(at_least(1));
   command.add_option("--drafts", options.drafts, "Verify so many random drafts with each decode")
       ->check(CLI::Range(1, kMaxDrafts));
+  command.add_flag("--masked", options.masked,
+                   "Also decode each batch with a mask for every token, as under a grammar");
   const auto choose = [&options](const std::string& word) {
     if (word != "both") {
       options.layouts = {word == "ep" ? Layout::kEp : Layout::kTp};

@@ -99,6 +99,12 @@ void bench_step(const BenchStepOptions& given) {
         return time_decode(engine, layout, load, options.steps);
       });
     }
+    if (options.masked) {
+      run("masked", options.decodes, [&](Load load) {
+        load.masked = true;
+        return time_decode(engine, layout, load, options.steps);
+      });
+    }
     run("prefill", options.prefills,
         [&](const Load& load) { return time_prefill(engine, layout, load, options.rounds); });
   }

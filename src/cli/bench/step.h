@@ -15,6 +15,7 @@ struct BenchStepOptions {
   std::vector<Load> prefills;
   int arriving_tokens = 0;  // if not 0, each of the decodes is timed again beside prompts of this length
   int drafts = 0;           // that each decode verifies
+  bool masked = false;      // each of them is timed again with a mask for every token
   Sampling sampling;
   int steps = 32;
   int rounds = 3;

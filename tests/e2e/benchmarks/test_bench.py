@@ -28,6 +28,11 @@ def test_every_case_runs_in_both_layouts(dummy_model):
             assert config["num_experts_per_tok"] < case["experts_per_layer"] <= config["num_experts"]
 
 
+def test_masked_requests_decode_together(dummy_model):
+    cases = json.loads(bench(dummy_model, "--decode", "9x20", "--masked", "--layout", "tp", "--json").stdout)["cases"]
+    assert [(case["phase"], case["requests"]) for case in cases] == [("decode", 9), ("masked", 9)]
+
+
 def test_drafts_are_verified_and_read_more_experts(dummy_model):
     config = json.loads((dummy_model[0] / "config.json").read_text())
     for case in json.loads(bench(dummy_model, "--decode", "1x20", "--drafts", 3, "--json").stdout)["cases"]:

@@ -70,6 +70,12 @@ def test_processes_compute_what_threads_do_with_the_same_transport(family, tmp_p
         expected = replies_in_both_layouts(server)
     with Processes(2, *flags) as server:
         assert replies_in_both_layouts(server) == expected
+        # Each token needs a mask, which reaches the other process while its step is under way.
+        for layout in ["ep", "tp"]:
+            server.post("/layout", {"layout": layout})
+            body = {"prompt": PROMPT, "n": 3, "allowed_token_ids": [7, 90], "return_token_ids": True}
+            choices = server.post("/v1/completions", body)["choices"]
+            assert {token for choice in choices for token in choice["token_ids"]} == {7, 90}
     assert [reply["meta_info"]["cached_tokens"] for reply in expected] == [0] + [32] * 14
 
 
