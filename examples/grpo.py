@@ -1,7 +1,8 @@
 """GRPO on a tiny mixture of experts: torch trains, Moebius does the rollouts, and the weights flow back every step.
 
 The task is to count down: given 4, reply 3 2 1 0 and stop. Replies differ in length, so each step's rollout begins in
-EP with a full batch and ends in TP with the stragglers. It needs torch and transformers 5.
+EP with a full batch and ends in TP with the stragglers. On a GPU the weights never leave its memory.
+It needs torch and transformers 5.
 """
 
 import argparse
@@ -74,7 +75,8 @@ def train_step(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=120)
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="of trainer and engine")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--device", choices=["cpu", "cuda"], default=device, help="of trainer and engine")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
 

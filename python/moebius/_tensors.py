@@ -7,7 +7,7 @@ from typing import Any
 from moebius import _core
 
 DLPACK_CUDA = (2, 13)  # a card's own memory, and managed memory
-LEGACY_DEFAULT_STREAM = 1  # on which the engine reads
+LEGACY_DEFAULT_STREAM = 1  # which the engine waits for
 STAGING_BYTES = 256 << 20
 
 Named = Mapping[str, Any] | Iterable[tuple[str, Any]]
@@ -17,12 +17,24 @@ def gather(named: Named, update: _core.Update) -> Iterator[None]:
     """Yields whenever the bucket must be written before `named` is asked for more."""
     pairs = named.items() if isinstance(named, Mapping) else named
     if exist_at_once(pairs):
-        for pair in pairs:
-            update.borrow(*export(pair))
+        for name, tensor in map(split, pairs):
+            update.borrow(name, export(name, tensor))
         return
+    cloned_bytes = 0
+
+    def keep(pair: object) -> bool:
+        nonlocal cloned_bytes
+        name, tensor = split(pair)
+        if not (update.has_cards() and is_torch(tensor) and tensor.is_cuda):
+            return update.stage(name, export(name, tensor))
+        cloned_bytes += tensor.numel() * tensor.element_size()
+        update.borrow(name, export(name, tensor, clone=cloned_bytes <= STAGING_BYTES))
+        return cloned_bytes <= STAGING_BYTES
+
     # A loop over `pairs` itself would keep each tensor alive while the next is made.
-    for has_room in map(lambda pair: update.stage(*export(pair)), pairs):  # noqa: C417
+    for has_room in map(keep, pairs):
         if not has_room:
+            cloned_bytes = 0
             yield
 
 
@@ -34,22 +46,33 @@ def exist_at_once(pairs: Iterable[object]) -> bool:
     return isinstance(pairs, Collection)
 
 
-def export(pair: object) -> tuple[str, object]:
-    """Copies only a tensor that is not contiguous."""
+def split(pair: object) -> tuple[str, Any]:
     if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
         raise TypeError("weights must be a folder, or tensors with their names, as from model.named_parameters()")
-    name, tensor = pair
+    return pair[0], pair[1]
+
+
+def is_torch(tensor: object) -> bool:
     torch = sys.modules.get("torch")
-    if torch is None or not isinstance(tensor, torch.Tensor):
-        return name, export_array(tensor)
+    return torch is not None and isinstance(tensor, torch.Tensor)
+
+
+def export(name: str, tensor: Any, *, clone: bool = False) -> object:
+    """Unless it is to `clone`, it copies only a tensor that is not contiguous."""
+    if not is_torch(tensor):
+        return export_array(tensor)
+    torch = sys.modules["torch"]
     if hasattr(tensor, "full_tensor"):
         raise TypeError(f"tensor {name} is sharded: pass its full_tensor()")
     if tensor.is_meta or tensor.layout != torch.strided:
         raise ValueError(f"tensor {name} is sparse or on the meta device: pass a dense one that has values")
+    if tensor.is_cuda:
+        torch.cuda.synchronize(tensor.device)  # any of its streams may still be writing it
     dense = tensor.detach().resolve_neg().contiguous()
-    if dense.is_cuda:
-        torch.cuda.synchronize(dense.device)  # any of its streams may still be writing it
-    return name, torch.utils.dlpack.to_dlpack(dense)
+    dense = dense.clone() if clone else dense
+    if dense.is_cuda and dense.data_ptr() != tensor.data_ptr():
+        torch.cuda.synchronize(dense.device)
+    return torch.utils.dlpack.to_dlpack(dense)
 
 
 def export_array(array: Any) -> object:

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <set>
 #include <utility>
 
 #include "base/error.h"
@@ -98,15 +99,35 @@ void BorrowedTensors::move_last_to(std::span<std::byte> copy) {
   places_.back() = {copy.data()};
 }
 
-void BorrowedTensors::read(std::uint64_t offset, std::span<std::byte> target) const {
+BorrowedTensors::Place BorrowedTensors::place_of(std::uint64_t offset, std::size_t bytes) const {
   const auto entry = std::ranges::upper_bound(entries_, offset, {}, &Entry::offset) - 1;
-  check(offset + target.size() <= entry->offset + entry->bytes, "a read lies within one borrowed tensor");
-  const Place& place = places_[entry - entries_.begin()];
-  const std::byte* source = place.data + (offset - entry->offset);
-  if (place.card) {
-    read_gpu_memory(*place.card, source, target);
+  check(offset + bytes <= entry->offset + entry->bytes, "a read lies within one borrowed tensor");
+  const Place& start = places_[entry - entries_.begin()];
+  return {start.data + (offset - entry->offset), start.card};
+}
+
+void BorrowedTensors::read(std::uint64_t offset, std::span<std::byte> target) const {
+  if (const Place place = place_of(offset, target.size()); place.card) {
+    read_gpu_memory(*place.card, place.data, target);
   } else {
-    std::memcpy(target.data(), source, target.size());
+    std::memcpy(target.data(), place.data, target.size());
+  }
+}
+
+DeviceAddress BorrowedTensors::on_device(std::uint64_t offset, int /*rank*/) const {
+  const Place place = place_of(offset, 0);
+  return has_cards_ && place.card ? DeviceAddress{place.data, place.card} : DeviceAddress{};
+}
+
+// Reading a byte does that.
+void BorrowedTensors::await_cards() const {
+  std::set<int> awaited;
+  for (std::size_t i = 0; has_cards_ && i < places_.size(); ++i) {
+    if (const std::optional<int> card = places_[i].card;
+        card && entries_[i].bytes > 0 && awaited.insert(*card).second) {
+      std::array<std::byte, 1> unused{};
+      read(entries_[i].offset, unused);
+    }
   }
 }
 

@@ -115,6 +115,7 @@ void bind_update(nb::module_& core) {
            nb::arg("version").none(), nb::arg("staging_bytes"), nb::keep_alive<1, 2>())
       .def("borrow", &Update::borrow, nb::arg("name"), nb::arg("tensor").none())
       .def("stage", &Update::stage, nb::arg("name"), nb::arg("tensor").none())
+      .def("has_cards", &Update::has_cards)
       .def("open_folder", &Update::open_folder)
       .def("seal", &Update::seal)
       .def("begin", &Update::begin)

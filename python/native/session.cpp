@@ -38,6 +38,7 @@ void Session::State::load(LaunchOptions launch) {
   give_up_if_closing();
   auto fresh = std::make_unique<Loaded>();
   fresh->model = read_served_model(launch.model, folder, launch.model_options(), launch.chat);
+  fresh->has_cards = !backend->uses_host_memory();
   fresh->engine = std::make_unique<Engine>(std::move(backend), fresh->model.spec, std::move(launch.engine));
   loaded = std::move(fresh);
 }

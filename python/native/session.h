@@ -23,6 +23,7 @@ using Outcome = std::shared_future<void>;
 struct Loaded {
   ServedModel model;
   Workers workers;
+  bool has_cards = false;
   std::unique_ptr<Engine> engine;  // last, since its callbacks use the others until it has gone
 };
 

@@ -62,7 +62,10 @@ ModelSpec spec_of(const Session& session) {
 }  // namespace
 
 Update::Update(const Session& session, std::optional<std::string> version, std::size_t staging_bytes)
-    : session_(session), version_(std::move(version)), staging_bytes_(staging_bytes) {}
+    : session_(session),
+      version_(std::move(version)),
+      has_cards_(session.use([](const Loaded& loaded) { return loaded.has_cards; })),
+      staging_bytes_(staging_bytes) {}
 
 void Update::borrow(const std::string& name, nanobind::handle tensor) {
   gathered_->add(name, borrowed_.emplace_back(as_array(name, tensor)));
@@ -71,7 +74,7 @@ void Update::borrow(const std::string& name, nanobind::handle tensor) {
 bool Update::stage(const std::string& name, nanobind::handle tensor) {
   borrow(name, tensor);
   const std::size_t bytes = borrowed_.back().nbytes();
-  if (bytes > staging_bytes_ - staged_bytes_) {
+  if (gathered_->is_last_on_device() || bytes > staging_bytes_ - staged_bytes_) {
     return false;
   }
   if (!staging_) {
@@ -89,7 +92,7 @@ void Update::open_folder(const std::filesystem::path& folder) {
 }
 
 void Update::seal() {
-  std::unique_ptr<BorrowedTensors> bucket = std::exchange(gathered_, std::make_unique<BorrowedTensors>());
+  std::unique_ptr<BorrowedTensors> bucket = std::exchange(gathered_, std::make_unique<BorrowedTensors>(has_cards_));
   if (bucket->entries().empty()) {
     if (names_.empty()) {
       throw Error("there are no tensors to update from: has their iterator been used up?");
@@ -102,6 +105,7 @@ void Update::seal() {
     }
   }
   read_aside([&] {
+    bucket->await_cards();
     sealed_ = std::make_shared<const Checkpoint>(std::move(bucket), spec_of(session_), &tied_, &waiting_);
     sealed_->screen_values();
   });

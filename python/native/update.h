@@ -28,8 +28,11 @@ class Update {
 
   // The tensor must keep its values until the bucket has been written.
   void borrow(const std::string& name, nanobind::handle tensor);
-  // Copies the tensor if there is room, and otherwise borrows it and returns false.
+  // Copies the tensor if there is room on the host and the ranks cannot read it where it lies. Otherwise it borrows it,
+  // and returns false.
   bool stage(const std::string& name, nanobind::handle tensor);
+  // Whether the ranks read tensors in GPU memory without the host.
+  [[nodiscard]] bool has_cards() const { return has_cards_; }
   // In place of tensors and seal(). Throws an Error if the folder does not suit the model.
   void open_folder(const std::filesystem::path& folder);
   // Throws an Error if the bucket does not suit the model.
@@ -49,11 +52,12 @@ class Update {
 
   const Session& session_;
   const std::optional<std::string> version_;
+  const bool has_cards_;
   const std::size_t staging_bytes_;
   std::unique_ptr<std::byte[]> staging_;  // NOLINT(*-avoid-c-arrays): a vector would touch all its pages
   std::size_t staged_bytes_ = 0;
 
-  std::unique_ptr<BorrowedTensors> gathered_ = std::make_unique<BorrowedTensors>();
+  std::unique_ptr<BorrowedTensors> gathered_ = std::make_unique<BorrowedTensors>(has_cards_);
   std::vector<Array> borrowed_;
   std::shared_ptr<const Checkpoint> sealed_;
   std::set<std::string> names_;  // in all the buckets sealed so far

@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
 
 namespace moebius {
 
@@ -15,14 +16,12 @@ struct WeightCopy;
 // Drop it only while no rank has work queued.
 using DeviceMemory = std::shared_ptr<std::byte>;
 
-// Bytes of an allocation that another process has made on a card.
-struct SharedMemory {
-  using Handle = std::array<std::byte, 64>;
+// What another process has exported, of an allocation or of an event.
+using SharedHandle = std::array<std::byte, 64>;
 
-  Handle allocation{};
-  std::uint64_t offset = 0;
-  std::uint64_t bytes = 0;
-  std::optional<Handle> written;  // an event that passes once they hold their values
+struct SharedAllocation {
+  DeviceMemory memory;
+  std::size_t bytes = 0;
 };
 
 // For the rank's own thread, except where it says otherwise.
@@ -32,11 +31,15 @@ class Intake {
 
   // The rank's, as CUDA numbers them. None on the CPU.
   [[nodiscard]] virtual std::optional<int> card() const = 0;
+  // As torch prints it. Empty on the CPU.
+  [[nodiscard]] virtual std::string card_uuid() = 0;
 
   // Any thread, while no rank waits for another. Throws an Error if there is no room.
   virtual DeviceMemory allocate(std::size_t bytes) = 0;
-  // Returns once the bytes hold their values. Throws an Error if they cannot be mapped, or pass the allocation's end.
-  virtual DeviceMemory open(const SharedMemory& shared) = 0;
+  // Both throw an Error if the handle cannot be opened. The second returns whether the event has passed by the time
+  // that now_seconds() reaches the deadline.
+  virtual SharedAllocation open_allocation(const SharedHandle& handle) = 0;
+  virtual bool await_event(const SharedHandle& handle, double deadline_seconds) = 0;
 
   // Any thread. Queues a copy between any two of the host's memory and the cards'.
   virtual void copy(void* target, const void* source, std::size_t bytes) = 0;

@@ -4,6 +4,7 @@
 #include <format>
 #include <functional>
 #include <future>
+#include <iterator>
 #include <string>
 #include <unordered_map>
 #include <unordered_set>
@@ -159,7 +160,11 @@ void Checkpoint::verify_unchanged() const {
 
 void Checkpoint::screen_values() const {
   constexpr std::size_t kMostBytes = std::size_t{64} << 20U;
-  std::vector<StoredTensor> by_size = tensors_;
+  std::vector<StoredTensor> by_size;
+  std::ranges::copy_if(tensors_, std::back_inserter(by_size), [](const StoredTensor& stored) {
+    return stored.file->on_device(stored.offset, 0).data == nullptr ||
+           (stored.spelling != nullptr && stored.spelling->order != CodeOrder::kBytes);
+  });
   std::ranges::stable_sort(by_size, {}, &StoredTensor::elements);
   std::size_t bytes = 0;
   for (const StoredTensor& stored : by_size) {

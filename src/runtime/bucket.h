@@ -15,7 +15,7 @@
 namespace moebius {
 
 enum class BucketSource : std::uint8_t {
-  kAddresses,  // in this process: the order is a list of std::uintptr_t, one for each tensor
+  kAddresses,  // in this process: the order is a list of std::uintptr_t, [rank][tensor]
   kShared,     // by another process on the same cards: see runtime/shared_tensors.h
   kBroadcast,  // over NCCL: see runtime/trainer_groups.h
 };
@@ -30,7 +30,7 @@ struct DeviceBucket {
 
   std::vector<TensorSource::Entry> tensors;
   BucketSource source = BucketSource::kAddresses;
-  Message order;  // what the source needs, in each process, to make its Delivery
+  Message order;  // what the source needs, in each process, to make its BucketDelivery
   // Stays with the leader, which calls it while it waits for the sender, and gives up if it throws an Error.
   std::function<void()> poll;
 };
@@ -39,9 +39,9 @@ struct DeviceBucket {
 std::size_t torch_element_bytes(std::string_view dtype);
 
 // Brings one bucket to one process's ranks. It is made while they are idle, and destroyed once they are idle again.
-class Delivery {
+class BucketDelivery {
  public:
-  virtual ~Delivery() = default;
+  virtual ~BucketDelivery() = default;
 
   // Runs on each rank's thread, for all at once, before anything is checked: so a refusal never strands a sender.
   // Returns where each tensor lies, whole and in row order, in memory that work queued on this rank from now on can

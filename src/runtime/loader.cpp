@@ -7,6 +7,7 @@
 #include <mutex>
 #include <vector>
 
+#include "runtime/device_loader.h"
 #include "runtime/piece_uploader.h"
 
 namespace moebius {
@@ -31,11 +32,15 @@ struct Read {
   }
 };
 
-// Cuts large tensors up, joins small ones, and leaves out what none of `ranks` holds.
+// Cuts large tensors up, joins small ones, and leaves out what none of this process's ranks holds.
 std::vector<Read> plan_reads(const Checkpoint& checkpoint, const Deployment& deployment, const ExpertSlots& slots,
-                             Layout layout, Range ranks) {
+                             Layout layout, Backend& backend) {
+  const Range ranks = backend.local_ranks();
   std::vector<Read> reads;
   for (const StoredTensor& stored : checkpoint.tensors()) {
+    if (loads_on_device(stored, backend.device(ranks.first), ranks.first)) {
+      continue;
+    }
     const std::vector<TensorPiece> pieces = cut_into_pieces(stored, kReadBytes);
     std::shared_future<float> largest;
     if (pieces.size() > 1 && stored.spelling == nullptr && stored.tensor.format.encoding == Encoding::kFp8Tensor) {
@@ -94,7 +99,7 @@ class Reader {
 
 void load_weights(const Checkpoint& checkpoint, const Deployment& deployment, const ExpertSlots& slots, Layout layout,
                   Backend& backend, const Progress& progress) {
-  const std::vector<Read> reads = plan_reads(checkpoint, deployment, slots, layout, backend.local_ranks());
+  const std::vector<Read> reads = plan_reads(checkpoint, deployment, slots, layout, backend);
   if (reads.empty()) {
     return;
   }

@@ -7,25 +7,30 @@
 #include "network/agreement.h"
 #include "runtime/bucket_reader.h"
 #include "runtime/rank_state.h"
+#include "runtime/shared_tensors.h"
 #include "runtime/trainer_groups.h"
 
 namespace moebius {
 namespace {
 
-class AddressDelivery final : public Delivery {
+class AddressDelivery final : public BucketDelivery {
  public:
-  explicit AddressDelivery(const Message& order) : addresses_(MessageReader(order).read<decltype(addresses_)>()) {}
+  explicit AddressDelivery(const DeviceBucket& bucket)
+      : addresses_(MessageReader(bucket.order).read<decltype(addresses_)>()), tensors_(bucket.tensors.size()) {}
 
-  std::vector<const std::byte*> deliver(int /*rank*/, Intake& /*intake*/) override {
-    std::vector<const std::byte*> pointers(addresses_.size());
-    std::ranges::transform(addresses_, pointers.begin(), [](std::uintptr_t address) {
-      return reinterpret_cast<const std::byte*>(address);  // NOLINT(performance-no-int-to-ptr)
-    });
+  std::vector<const std::byte*> deliver(int rank, Intake& /*intake*/) override {
+    check((rank + 1) * tensors_ <= addresses_.size(), "each rank has an address for each tensor");
+    std::vector<const std::byte*> pointers(tensors_);
+    std::ranges::transform(std::span(addresses_).subspan(rank * tensors_, tensors_), pointers.begin(),
+                           [](std::uintptr_t address) {
+                             return reinterpret_cast<const std::byte*>(address);  // NOLINT(performance-no-int-to-ptr)
+                           });
     return pointers;
   }
 
  private:
   std::vector<std::uintptr_t> addresses_;
+  std::size_t tensors_;
 };
 
 Message write_bucket(const DeviceBucket& bucket) {
@@ -48,10 +53,10 @@ DeviceBucket read_bucket(Message message) {
 
 }  // namespace
 
-std::unique_ptr<Delivery> RankGroup::State::open_delivery(const DeviceBucket& bucket, double /*seconds*/) {
+std::unique_ptr<BucketDelivery> RankGroup::State::open_delivery(const DeviceBucket& bucket, double seconds) {
   switch (bucket.source) {
     case BucketSource::kShared:
-      throw Error("CUDA IPC is not supported");
+      return open_shared_tensors(bucket, local, seconds);
     case BucketSource::kBroadcast:
       return trainer_groups().receive(bucket);
     case BucketSource::kAddresses:
@@ -60,7 +65,7 @@ std::unique_ptr<Delivery> RankGroup::State::open_delivery(const DeviceBucket& bu
   if (network != nullptr) {
     throw Error("the other processes cannot read these tensors; save them in a folder that all can read");
   }
-  return std::make_unique<AddressDelivery>(bucket.order);
+  return std::make_unique<AddressDelivery>(bucket);
 }
 
 // What the job throws stays out of RankThreads, where it would be final.
@@ -94,7 +99,7 @@ void RankGroup::load(const DeviceBucket& bucket, const BucketTerms& terms, std::
     state.buckets->begin_update();
   }
 
-  std::unique_ptr<Delivery> delivery;
+  std::unique_ptr<BucketDelivery> delivery;
   BucketAddresses addresses(state.local.count);
   try {
     all_or_none(state.network, [&] {

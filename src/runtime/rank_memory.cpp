@@ -1,5 +1,6 @@
 // Writing the ranks' weights, and releasing their memory. Across processes, each call succeeds on all or fails on all.
 #include <algorithm>
+#include <atomic>
 #include <format>
 #include <new>
 #include <optional>
@@ -8,6 +9,7 @@
 
 #include "layout/placement.h"
 #include "network/agreement.h"
+#include "runtime/device_loader.h"
 #include "runtime/given_scales.h"
 #include "runtime/loader.h"
 #include "runtime/rank_state.h"
@@ -48,17 +50,34 @@ Layout RankGroup::State::settled_layout() const {
   return tp_layers == 0 ? Layout::kEp : Layout::kTp;
 }
 
-void RankGroup::State::load(const std::function<const Checkpoint&()>& open, const Progress& progress,
-                            bool /*screens*/) {
+// A loader that has failed may have copies left over.
+void RankGroup::State::use_device_loaders(const std::function<void(DeviceLoader&)>& work) {
+  device_loaders.resize(local.count);
+  attempt_on_ranks([&](int rank) {
+    std::shared_ptr<DeviceLoader>& kept = device_loaders[rank - local.first];
+    std::shared_ptr<DeviceLoader> loader = kept ? std::move(kept) : std::make_shared<DeviceLoader>(context(rank));
+    work(*loader);
+    kept = std::move(loader);
+  });
+}
+
+void RankGroup::State::load(const std::function<const Checkpoint&()>& open, const Progress& progress, bool screens) {
   const Checkpoint* checkpoint = nullptr;
   std::optional<GivenScales> scales;
+  bool is_on_device = false;  // some of it
   try {
     std::string fingerprint;
     all_or_none(network, [&] {
       checkpoint = &open();
       checkpoint->verify_unchanged();  // it may have waited long for its turn
       scales.emplace(*checkpoint, deployment);
-      fingerprint = network == nullptr ? "" : checkpoint->fingerprint();
+      fingerprint = network == nullptr || checkpoint->folder().empty() ? "" : checkpoint->fingerprint();
+      is_on_device = std::ranges::any_of(checkpoint->tensors(), [this](const StoredTensor& stored) {
+        return loads_on_device(stored, backend->device(local.first), local.first);
+      });
+      if (is_on_device && screens) {
+        use_device_loaders([&](DeviceLoader& loader) { loader.screen(checkpoint->tensors()); });
+      }
     });
     if (network != nullptr) {
       agree(*network, {{"the weights' fingerprint", fingerprint}}, "give all of them the same files");
@@ -67,7 +86,14 @@ void RankGroup::State::load(const std::function<const Checkpoint&()>& open, cons
     throw WeightsRefused(error.what());
   }
   all_or_none(network, [&] {
-    load_weights(*checkpoint, deployment, slots, settled_layout(), *backend, progress);
+    const Layout layout = settled_layout();
+    std::atomic<std::size_t> taken = 0;
+    if (is_on_device) {
+      use_device_loaders([&](DeviceLoader& loader) { taken = loader.load(checkpoint->tensors(), slots, layout); });
+    }
+    if (taken < checkpoint->tensors().size()) {
+      load_weights(*checkpoint, deployment, slots, layout, *backend, progress);
+    }
     scales->upload(*backend);
   });
 }

@@ -19,7 +19,7 @@
 namespace moebius {
 
 class BucketReader;
-class Delivery;
+class BucketDelivery;
 class DeviceLoader;
 class TrainerGroups;
 
@@ -74,11 +74,12 @@ struct RankGroup::State {
   // In rank_memory.cpp.
   [[nodiscard]] Layout settled_layout() const;
   void load(const std::function<const Checkpoint&()>& open, const Progress& progress, bool screens = true);
+  void use_device_loaders(const std::function<void(DeviceLoader&)>& work);
   void release_parts(bool of_weights);
   void restore_parts(bool of_weights);
 
   // In rank_buckets.cpp.
-  std::unique_ptr<Delivery> open_delivery(const DeviceBucket& bucket, double seconds);
+  std::unique_ptr<BucketDelivery> open_delivery(const DeviceBucket& bucket, double seconds);
   TrainerGroups& trainer_groups();
   void attempt_on_ranks(const RankThreads::Job& job);
 

@@ -12,7 +12,7 @@ namespace {
 
 constexpr std::uint64_t kBroadcastWindowBytes = std::uint64_t{1} << 30U;
 
-class BroadcastDelivery final : public Delivery {
+class BroadcastDelivery final : public BucketDelivery {
  public:
   BroadcastDelivery(const TrainerGroup& group, const Backend& backend, std::vector<std::uint64_t> offsets)
       : group_(group), backend_(backend), offsets_(std::move(offsets)) {}
@@ -102,7 +102,7 @@ void TrainerGroups::obey(const GroupOrder& order, double seconds) {
 }
 
 // After a failure nobody knows which broadcast comes next, and NCCL would not notice the wrong one.
-std::unique_ptr<Delivery> TrainerGroups::receive(const DeviceBucket& bucket) {
+std::unique_ptr<BucketDelivery> TrainerGroups::receive(const DeviceBucket& bucket) {
   GroupId id = 0;
   int sender = 0;
   std::uint64_t buffer_bytes = 0;

@@ -41,7 +41,7 @@ class TrainerGroups {
 
   // `seconds` is the deadline for joining, and then for each of that group's buckets.
   void obey(const GroupOrder& order, double seconds);
-  std::unique_ptr<Delivery> receive(const DeviceBucket& bucket);
+  std::unique_ptr<BucketDelivery> receive(const DeviceBucket& bucket);
   // A group keeps its buffers from one bucket to the next.
   void free_buffers(const TrainerGroup* except = nullptr);
 

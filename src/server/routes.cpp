@@ -228,7 +228,7 @@ constexpr std::array kRoutes = {
     Route{"POST", "/init_weights_update_group", Need::kModel, init_weights_update_group, kControllers},
     Route{"POST", "/destroy_weights_update_group", Need::kModel, destroy_weights_update_group, kControllers},
     Route{"POST", "/update_weights_from_distributed", Need::kModel, update_weights_from_distributed, kControllers},
-    Route{"POST", "/update_weights_from_tensor", Need::kNothing, refuse_other_updates, kControllers},
+    Route{"POST", "/update_weights_from_tensor", Need::kModel, update_weights_from_tensor, kControllers},
     Route{"POST", "/update_weights_from_ipc", Need::kNothing, refuse_other_updates, kControllers},
     Route{"POST", "/update_weight_version", Need::kNothing, refuse_other_updates, kControllers},
     Route{"POST", "/pull_weights", Need::kNothing, refuse_other_updates, kControllers},

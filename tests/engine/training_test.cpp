@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "client.h"
+#include "runtime/bucket.h"
 #include "support/backends.h"
 
 namespace moebius {
@@ -97,6 +98,44 @@ UpdateId open_transaction(Engine& engine, const std::string& version) {
   begun->get_future().get();
   return id;
 }
+
+// A trainer whose RandomWeights lie in the memory of the first of an engine's two ranks.
+class DeviceTrainer {
+ public:
+  DeviceTrainer(std::unique_ptr<Backend> backend, const EngineOptions& options)
+      : backend_(*backend), engine_(std::move(backend), tiny_model(), options) {}
+
+  Engine& engine() { return engine_; }
+
+  // Only while the engine is idle. If it has diverged, the last tensor ends with a NaN.
+  std::shared_ptr<const DeviceBucket> bucket(std::uint64_t seed, std::string_view part = "", bool diverged = false) {
+    const RandomWeights weights(seed, part);
+    Device& device = backend_.device(0);
+    DeviceBucket bucket;
+    std::vector<std::uintptr_t> addresses;
+    for (const TensorSource::Entry& entry : weights.entries()) {
+      std::vector<std::byte> bytes(entry.bytes);
+      weights.read(entry.offset, bytes);
+      std::fill(bytes.end() - (diverged && &entry == &weights.entries().back() ? 4 : 0), bytes.end(), std::byte{0xFF});
+      std::byte* memory = memory_.emplace_back(device.intake().allocate(entry.bytes)).get();
+      device.intake().copy(memory, bytes.data(), bytes.size());
+      device.wait();
+      addresses.push_back(reinterpret_cast<std::uintptr_t>(memory));
+      bucket.add(entry.name, "float32", entry.shape);
+    }
+    std::vector<std::uintptr_t> for_both = addresses;
+    for_both.insert(for_both.end(), addresses.begin(), addresses.end());
+    bucket.order = make_message(for_both);
+    return std::make_shared<const DeviceBucket>(std::move(bucket));
+  }
+
+  std::string call(TrainerCall call) { return ask(engine_, &Engine::update_from_trainer, std::move(call)).get(); }
+
+ private:
+  Backend& backend_;
+  Engine engine_;
+  std::vector<DeviceMemory> memory_;
+};
 
 // Alone and unshared, it has the same bits whenever the weights and the layout are the same.
 std::vector<float> fingerprint(Engine& engine) {
@@ -304,6 +343,63 @@ TEST_P(Training, AnAbandonedTransactionLosesWhatItWroteAndNothingElse) {
   EXPECT_TRUE(engine.status().damaged);
   EXPECT_EQ(*engine.status().weight_version, "one");
   ASSERT_EQ(update(engine, "one", 1, "layers.1").get(), "");
+  EXPECT_EQ(fingerprint(engine), expected);
+}
+
+TEST_P(Training, ATrainersBucketsAreCommittedByItsWordByTheEndOfAPauseOrAtOnce) {
+  DeviceTrainer trainer(make_backend({.ranks = 2}), pinned_to(Layout::kEp));
+  Engine& engine = trainer.engine();
+  ASSERT_EQ(update(engine, "host", 1).get(), "");
+  const std::vector<float> expected = fingerprint(engine);
+  const auto version = [&] { return *engine.status().weight_version; };
+
+  EXPECT_EQ(trainer.call({.buckets = {trainer.bucket(2)}, .options = {"at once"}}), "");
+  EXPECT_EQ(version(), "at once");
+  EXPECT_NE(fingerprint(engine), expected);
+
+  ask(engine, &Engine::pause, PauseMode::kAbort).get();
+  EXPECT_EQ(trainer.call({.buckets = {trainer.bucket(1, "model.")}, .options = {"paused"}}), "");
+  EXPECT_EQ(trainer.call({.buckets = {trainer.bucket(1, "lm_head")}}), "");
+  EXPECT_EQ(version(), "at once");
+  EXPECT_EQ(ask(engine, &Engine::resume).get(), "");
+  EXPECT_EQ(version(), "paused");
+  EXPECT_EQ(fingerprint(engine), expected);
+
+  ASSERT_EQ(update(engine, "host", 2).get(), "");
+  EXPECT_EQ(trainer.call({.begins = true}), "");
+  auto held = std::async(std::launch::async, [&] { return fingerprint(engine); });
+  EXPECT_EQ(trainer.call({.buckets = {trainer.bucket(1, "lm_head"), trainer.bucket(1, "model.")}}), "");
+  EXPECT_EQ(version(), "host");
+  EXPECT_EQ(trainer.call({.commits = true, .options = {"said"}}), "");
+  EXPECT_EQ(version(), "said");
+  EXPECT_EQ(held.get(), expected);
+  EXPECT_THAT(trainer.call({.commits = true}), testing::HasSubstr("no update is open"));
+}
+
+TEST_P(Training, ATrainerThatDivergesOrFallsSilentLosesWhatItWroteUntilTheNextUpdate) {
+  EngineOptions options = pinned_to(Layout::kTp);
+  options.update_timeout_seconds = 0.05;
+  DeviceTrainer trainer(make_backend({.ranks = 2}), options);
+  Engine& engine = trainer.engine();
+  ASSERT_EQ(trainer.call({.buckets = {trainer.bucket(1)}}), "");
+  const std::vector<float> expected = fingerprint(engine);
+
+  EXPECT_THAT(trainer.call({.buckets = {trainer.bucket(2, "", true), trainer.bucket(2)}}),
+              testing::ContainsRegex("layers.2.mlp.experts.down_proj holds a NaN.*nothing has changed"));
+  EXPECT_EQ(fingerprint(engine), expected);
+
+  EXPECT_THAT(trainer.call({.buckets = {trainer.bucket(2, "lm_head"), trainer.bucket(2, "layers.0", true)}}),
+              testing::ContainsRegex("holds a NaN.*serving has stopped"));
+  EXPECT_TRUE(engine.status().damaged);
+  EXPECT_EQ(trainer.call({.buckets = {trainer.bucket(1)}}), "");
+  EXPECT_EQ(fingerprint(engine), expected);
+
+  EXPECT_EQ(trainer.call({.begins = true, .buckets = {trainer.bucket(2, "lm_head")}}), "");
+  EXPECT_EQ(start(engine, seeded_request(1, 4, 1)).get().finish, Finish::kFailed);  // held until the deadline
+  EXPECT_THAT(engine.status().unavailable_reason.value_or(""), testing::HasSubstr("lacks 1 of its tensors"));
+  EXPECT_THAT(trainer.call({.commits = true}), testing::HasSubstr("timed out"));
+  EXPECT_EQ(trainer.call({.begins = true, .buckets = {trainer.bucket(2, "norm")}}), "");
+  EXPECT_EQ(update(engine, "mended", 1).get(), "");
   EXPECT_EQ(fingerprint(engine), expected);
 }
 

@@ -108,6 +108,7 @@ bool carry_out(WeightCopy copy) {
 class CpuIntake final : public Intake {
  public:
   [[nodiscard]] std::optional<int> card() const override { return std::nullopt; }
+  [[nodiscard]] std::string card_uuid() override { return {}; }
 
   DeviceMemory allocate(std::size_t bytes) override {
     auto* memory = static_cast<std::byte*>(::operator new(bytes, std::nothrow));
@@ -117,9 +118,8 @@ class CpuIntake final : public Intake {
     return {memory, [](std::byte* own) { ::operator delete(own); }};
   }
 
-  DeviceMemory open(const SharedMemory& /*shared*/) override {
-    throw Error("this server runs on the CPU, and so cannot map a GPU's memory; update its weights from disk");
-  }
+  SharedAllocation open_allocation(const SharedHandle& /*handle*/) override { refuse_sharing(); }
+  bool await_event(const SharedHandle& /*handle*/, double /*deadline_seconds*/) override { refuse_sharing(); }
 
   void copy(void* target, const void* source, std::size_t bytes) override { std::memcpy(target, source, bytes); }
   void clear(void* target, std::size_t bytes) override { std::memset(target, 0, bytes); }
@@ -135,6 +135,10 @@ class CpuIntake final : public Intake {
   std::optional<int> finish() override { return std::exchange(fault_, std::nullopt); }
 
  private:
+  [[noreturn]] static void refuse_sharing() {
+    throw Error("this server runs on the CPU, and so cannot map a GPU's memory; update its weights from disk");
+  }
+
   std::optional<int> fault_;
 };
 

@@ -9,6 +9,7 @@
 #include "cli/bench/machine/projection.h"
 #include "cli/bench/step.h"
 #include "cli/bench/switch.h"
+#include "cli/bench/update.h"
 #include "cli/nodes/flags.h"
 
 namespace moebius {
@@ -183,6 +184,18 @@ void add_balance_flags(CLI::App& command, BenchBalanceOptions& options) {
   add_json_flag(command, options.json);
 }
 
+void add_update_flags(CLI::App& command, BenchUpdateOptions& options) {
+  add_engine_flags(command, options.launch);
+  command.option_defaults()->group("Cases");
+  with_commas(add_value(command, "--layouts", options.layouts, CLI::IsMember({"tp", "ep"}), "In which to update"));
+  with_commas(add_value(command, "--bucket-mib", options.bucket_mib, at_least(1), "The most that a bucket holds"));
+  add_value(command, "--trainer-dtype", options.dtype, CLI::IsMember({"bfloat16", "float16", "float32"}),
+            "Of the tensors that are sent");
+  add_value(command, "--rounds", options.rounds, within(1, 1000, "a number from 1 to 1000"),
+            "Updates to take the median of, after the first");
+  add_json_flag(command, options.json);
+}
+
 void add_papers_model_flags(CLI::App& command, LaunchOptions& launch, int& requests) {
   add_launch_flag(command, "--hf-overrides", launch)->description("Merged over Qwen3-235B-A22B's config.json");
   add_value(command, "--requests", requests, within(8, 8192, "a number from 8 to 8192"), "The largest batch");
@@ -226,6 +239,8 @@ void add_bench_commands(CLI::App& app, Action& action) {
                        add_bench_switch_flags, bench_switch);
   add_spanning_command(bench, "balance", "Time the gaps that balancing the experts leaves", action, add_balance_flags,
                        bench_balance);
+  add_command(bench, "update", "Time updates of the weights from device memory", action, add_update_flags,
+              bench_update);
   add_command(bench, "projection", "Estimate steps on eight GPUs from one", action, add_projection_flags,
               bench_projection);
   add_spanning_command(bench, "machine", "Test this machine, repeat the paper's benchmarks and write a report", action,

@@ -1,12 +1,14 @@
 #include "server/admin/broadcast_updates.h"
 
 #include <simdutf.h>
+#include <algorithm>
 
 #include <format>
 #include <string>
 #include <utility>
 
 #include "frontend/generation/sampling_fields.h"
+#include "frontend/pickle/shared_buckets.h"
 #include "server/admin/trainer_links.h"
 #include "server/admin/trainer_replies.h"
 
@@ -218,7 +220,8 @@ void init_weight_transfer_engine(const Call& call) {
   with_fields(call, [&](const RequestFields& body) {
     const RequestFields fields = body.object("init_info");
     DoneCallback done = answering(call, "the weight transfer is set up");
-    if (size_of(fields.json()) == 0) {  // as for CUDA IPC, which needs no group
+    const auto is_about_packing = [](const JsonMember& member) { return member.name.starts_with("packed"); };
+    if (std::ranges::all_of(members_of(fields.json()), is_about_packing)) {  // as for CUDA IPC, which needs no group
       done(std::nullopt);
       return;
     }
@@ -248,6 +251,11 @@ void init_weight_transfer_engine(const Call& call) {
 // No refusal gets a 500, which TRL would answer by asking again without broadcasting again.
 void update_weights(const Call& call) {
   with_fields(call, [&](const RequestFields& body) {
+    if (const RequestFields info = body.object("update_info"); info.find("ipc_handles_pickled") != nullptr) {
+      call.service.engine->update_from_trainer({.buckets = {read_vllm_shared_bucket(info)}},
+                                               answering(call, "the tensors are written"));
+      return;
+    }
     const auto read = [&body] {
       const RequestFields fields = body.object("update_info");
       return Broadcasts{.listed = read_listed_tensors(fields, "dtype_names"),

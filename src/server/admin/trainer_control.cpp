@@ -8,6 +8,7 @@
 #include "frontend/json/api_error.h"
 #include "frontend/json/request_fields.h"
 #include "frontend/model/update_checkpoint.h"
+#include "frontend/pickle/shared_buckets.h"
 #include "server/admin/trainer_replies.h"
 
 namespace moebius {
@@ -15,6 +16,7 @@ namespace {
 
 constexpr std::size_t kMaxTags = 16;
 constexpr auto kNotInUpdates = std::to_array<Unsupported>({{"load_format", R"("auto")", R"("safetensors")"}});
+constexpr auto kNotInTensorUpdates = std::to_array<Unsupported>({{"load_format", R"("flattened_bucket")"}});
 
 PauseMode read_pause_mode(const RequestFields& fields) {
   const std::string mode = fields.string("mode").value_or("abort");
@@ -95,6 +97,14 @@ void update_weights_from_disk(const Call& call) {
     }
     service.engine->update_weights(std::move(weights), std::move(options),
                                    answering_update(call, "the weights are updated"));
+  });
+}
+
+void update_weights_from_tensor(const Call& call) {
+  with_fields(call, [&](const RequestFields& fields) {
+    refuse(fields, kNotInTensorUpdates);
+    send_to_engine(call, {.buckets = {read_sglang_shared_bucket(fields, call.service.engine->capacity().ranks)},
+                          .options = read_update_options(fields)});
   });
 }
 

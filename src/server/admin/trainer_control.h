@@ -11,6 +11,7 @@ void continue_generation(const Call& call);
 void abort_request(const Call& call);
 void flush_cache(const Call& call);
 void update_weights_from_disk(const Call& call);
+void update_weights_from_tensor(const Call& call);
 void begin_weight_update(const Call& call);
 void end_weight_update(const Call& call);
 void release_memory_occupation(const Call& call);

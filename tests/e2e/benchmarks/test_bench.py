@@ -66,6 +66,17 @@ def test_balancing_evens_out_skewed_routing(dummy_model):
     assert case["longest_gap_over_step"] >= case["median_gap_over_step"] > 0
 
 
+def test_updates_are_timed_in_both_layouts(dummy_model):
+    result = run("bench", "update", *dummy_model, "--bucket-mib", 1, "--trainer-dtype", "float32", "--json")
+    assert result.returncode == 0, result.stderr
+    report = json.loads(result.stdout)
+    assert report["sent_bytes"] == 2 * report["kept_bytes"]
+    assert [case["layout"] for case in report["cases"]] == ["tp", "ep"]
+    for case in report["cases"]:
+        assert case["buckets"] >= report["sent_bytes"] / 2**20
+        assert case["bytes_per_second"] == pytest.approx(3 * report["kept_bytes"] / case["seconds"])
+
+
 def test_the_table_has_a_row_for_a_case(dummy_model):
     *_, heading, row = bench(dummy_model, "--layout", "ep", "--decode", "2X16").stdout.splitlines()
     assert heading.split()[:4] == ["layout", "phase", "requests", "tokens"]

@@ -24,7 +24,7 @@ CONTROL = [
     ("POST", "/update_weights_from_disk", {}, 400),
     ("POST", "/release_memory_occupation", {"keep_weights": True}, 200),
     ("POST", "/resume_memory_occupation", {}, 200),
-    ("POST", "/update_weights_from_tensor", {}, 501),
+    ("POST", "/update_weights_from_tensor", {}, 400),
     ("POST", "/init_weights_update_group", {}, 400),
     ("POST", "/update_weights_from_distributed", {}, 400),
     ("POST", "/destroy_weights_update_group", {}, 200),

@@ -1,0 +1,56 @@
+// One rank's part in loading the tensors that lie in device memory, of which no byte passes through the host.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "device/intake.h"
+#include "device/weight_copy.h"
+#include "layout/expert_slots.h"
+#include "model/stored_tensor.h"
+#include "runtime/rank_context.h"
+
+namespace moebius {
+
+// Whether it lies there, and is of values or of FP8's codes. The answer is the same for all of a process's ranks.
+bool loads_on_device(const StoredTensor& stored, Device& device, int rank);
+
+// For the rank's thread, while no rank has other work queued. Both calls pass over the tensors that do not load on the
+// device, return once the rank is idle, and throw an Error that names a tensor with a value out of range.
+class DeviceLoader {
+ public:
+  explicit DeviceLoader(const RankContext& context) : context_(context), intake_(context.device.intake()) {}
+
+  // Only reads the small ones. That is quick, and finds a diverged run before anything is overwritten.
+  void screen(std::span<const StoredTensor> tensors);
+  // Returns how many it has not passed over.
+  std::size_t load(std::span<const StoredTensor> tensors, const ExpertSlots& slots, Layout layout);
+
+ private:
+  // Device memory that the copies between two launches share.
+  struct Room {
+    DeviceMemory memory;
+    std::size_t bytes = 0;
+    std::size_t taken = 0;
+
+    std::byte* take(std::size_t wanted);
+  };
+
+  // A kCheck of all of it, once it is within reach and `cell_bytes` are free in `largest_`.
+  WeightCopy fetch(const StoredTensor& stored, int tag, std::size_t cell_bytes = 0);
+  SourceMatrix reach(const StoredArray& array, std::size_t lines);
+  void add(const StoredTensor& stored, int tag, const ExpertSlots& slots, Layout layout);
+  void add_measuring(WeightCopy& copy, std::size_t cell_bytes);
+  void launch();
+  void finish(std::span<const StoredTensor> tensors);
+
+  RankContext context_;
+  Intake& intake_;
+  std::vector<WeightCopy> measures_;  // which run before the copies
+  std::vector<WeightCopy> copies_;
+  Room fetched_;  // tensors from other cards
+  Room largest_;  // the magnitudes of cells
+};
+
+}  // namespace moebius

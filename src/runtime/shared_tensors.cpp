@@ -1,0 +1,152 @@
+#include "runtime/shared_tensors.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <format>
+#include <map>
+#include <tuple>
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "model/extras.h"
+
+namespace moebius {
+namespace {
+
+constexpr std::uint64_t kCountersInFile = 10'000;
+constexpr std::uint64_t kCounterFileHeaderBytes = 64;
+
+// A request names the file, which must therefore be nothing but torch's.
+void require_torch_counter(const SharedStorage& storage) {
+  constexpr std::string_view kStart = "/torch_";
+  constexpr std::size_t kLongestName = 64;
+  const std::string& name = storage.counter_file;
+  if (!name.starts_with(kStart) || name.size() > kLongestName ||
+      name.find_first_not_of("0123456789_", kStart.size()) != std::string::npos ||
+      storage.counter_index >= kCountersInFile) {
+    throw Error(std::format("counter {} of `{}` is none of torch's", storage.counter_index, printable(name)));
+  }
+}
+
+// torch sets it to 1 for each sharing. It may have been lowered already, since a trainer may send one sharing with
+// several buckets, and each process of a machine tries. A file that is missing is on another machine.
+void lower_counter(const SharedStorage& storage) {
+  const int file = open(("/dev/shm" + storage.counter_file).c_str(), O_RDWR | O_NOFOLLOW | O_CLOEXEC);
+  if (file < 0) {
+    return;
+  }
+  constexpr auto kFileBytes = static_cast<off_t>(kCounterFileHeaderBytes + (kCountersInFile * sizeof(std::int64_t)));
+  const auto offset = static_cast<off_t>(kCounterFileHeaderBytes + (storage.counter_index * sizeof(std::int64_t)));
+  std::int64_t count = 0;
+  if (lseek(file, 0, SEEK_END) == kFileBytes && pread(file, &count, sizeof(count), offset) > 0 && count-- == 1) {
+    std::ignore = pwrite(file, &count, sizeof(count), offset);
+  }
+  close(file);
+}
+
+std::vector<SharedCopy> read_copies(const Message& order) {
+  std::vector<SharedCopy> copies;
+  for (MessageReader reader(order); !reader.at_end();) {
+    SharedCopy& copy = copies.emplace_back();
+    reader.read_into(copy.card_uuid, copy.places);
+    copy.storages.resize(reader.read<std::size_t>());
+    for (SharedStorage& one : copy.storages) {
+      reader.read_into(one.allocation, one.offset, one.bytes, one.written, one.counter_file, one.counter_index);
+    }
+  }
+  return copies;
+}
+
+class SharedDelivery final : public BucketDelivery {
+ public:
+  SharedDelivery(const Message& order, Range ranks, double seconds)
+      : copies_(read_copies(order)), first_rank_(ranks.first), opened_(ranks.count), seconds_(seconds) {}
+  SharedDelivery(const SharedDelivery&) = delete;
+  SharedDelivery& operator=(const SharedDelivery&) = delete;
+
+  ~SharedDelivery() override {
+    opened_.clear();
+    for (const SharedCopy& copy : copies_) {
+      for (const SharedStorage& storage : copy.storages) {
+        if (storage.bytes > 0) {
+          lower_counter(storage);
+        }
+      }
+    }
+  }
+
+  std::vector<const std::byte*> deliver(int rank, Intake& intake) override {
+    const SharedCopy& copy = copy_for(rank, intake.card_uuid());
+    const double deadline_seconds = now_seconds() + seconds_;
+    std::vector<const std::byte*> starts;
+    for (const SharedStorage& storage : copy.storages) {
+      starts.push_back(storage.bytes == 0 ? nullptr : open(storage, rank, intake));
+      if (storage.written && !intake.await_event(*storage.written, deadline_seconds)) {
+        throw Error(std::format("the trainer has not finished writing its tensors after {:g} s", seconds_));
+      }
+    }
+    std::vector<const std::byte*> addresses;
+    addresses.reserve(copy.places.size());
+    for (const SharedCopy::Place& place : copy.places) {
+      addresses.push_back(starts[place.storage] + place.offset);
+    }
+    return addresses;
+  }
+
+ private:
+  [[nodiscard]] const SharedCopy& copy_for(int rank, const std::string& uuid) const {
+    const SharedCopy& own = copies_[rank % copies_.size()];
+    const auto near = std::ranges::find(copies_, uuid, &SharedCopy::card_uuid);
+    return own.card_uuid.empty() || own.card_uuid == uuid || near == copies_.end() ? own : *near;
+  }
+
+  const std::byte* open(const SharedStorage& storage, int rank, Intake& intake) {
+    SharedAllocation& allocation = opened_[rank - first_rank_][storage.allocation];
+    if (!allocation.memory) {
+      allocation = intake.open_allocation(storage.allocation);
+    }
+    if (storage.offset > allocation.bytes || storage.bytes > allocation.bytes - storage.offset) {
+      throw Error(std::format("a storage of {} bytes from {} on passes the end of its allocation, which has {}",
+                              storage.bytes, storage.offset, allocation.bytes));
+    }
+    return allocation.memory.get() + storage.offset;
+  }
+
+  std::vector<SharedCopy> copies_;
+  int first_rank_;
+  std::vector<std::map<SharedHandle, SharedAllocation>> opened_;  // [local rank]
+  double seconds_;
+};
+
+}  // namespace
+
+void share_bucket(DeviceBucket& bucket, std::span<const SharedCopy> copies) {
+  check(!copies.empty(), "a shared bucket lies somewhere");
+  bucket.source = BucketSource::kShared;
+  bucket.order.clear();
+  for (const SharedCopy& copy : copies) {
+    check(copy.places.size() == bucket.tensors.size(), "each copy of a bucket has all of its tensors");
+    for (std::size_t i = 0; i < copy.places.size(); ++i) {
+      const std::uint64_t bytes = copy.storages.at(copy.places[i].storage).bytes;
+      if (copy.places[i].offset > bytes || bucket.tensors[i].bytes > bytes - copy.places[i].offset) {
+        throw Error(std::format("tensor {} passes the end of its storage", printable(bucket.tensors[i].name)));
+      }
+    }
+    append_bytes(bucket.order, make_message(copy.card_uuid, copy.places, copy.storages.size()));
+    for (const SharedStorage& one : copy.storages) {
+      if (one.bytes > 0) {
+        require_torch_counter(one);
+      }
+      append_bytes(bucket.order, make_message(one.allocation, one.offset, one.bytes, one.written, one.counter_file,
+                                              one.counter_index));
+    }
+  }
+}
+
+std::unique_ptr<BucketDelivery> open_shared_tensors(const DeviceBucket& bucket, Range local_ranks, double seconds) {
+  return std::make_unique<SharedDelivery>(bucket.order, local_ranks, seconds);
+}
+
+}  // namespace moebius
