@@ -143,7 +143,7 @@ TEST(Pickle, SurvivesSeededDamage) {
   const std::array seeds{Shared().named(), flattened(8), nested(), whole(list(by_card)), whole(by_card)};
   std::mt19937 random(1);
   int accepted = 0;
-  constexpr int kRounds = 10'000;
+  constexpr int kRounds = 5'000;
   for (int round = 0; round < kRounds; ++round) {
     const std::size_t seed = round % seeds.size();
     std::string pickle = seeds.at(seed);

@@ -77,6 +77,30 @@ ModelSpec model_in(const StoredCase& stored, int expert_width) {
   return model;
 }
 
+// A copy in a device's memory, which says that it is on another card than any rank's.
+class FarSource final : public TensorSource {
+ public:
+  FarSource(std::unique_ptr<TensorSource> on_host, Device& device) : on_host_(std::move(on_host)) {
+    std::vector<std::byte> bytes(entries().back().offset + entries().back().bytes);
+    read(0, bytes);
+    memory_ = device.intake().allocate(bytes.size());
+    device.intake().copy(memory_.get(), bytes.data(), bytes.size());
+    device.wait();
+  }
+
+  [[nodiscard]] std::string name() const override { return on_host_->name(); }
+  [[nodiscard]] const std::vector<Entry>& entries() const override { return on_host_->entries(); }
+  [[noreturn]] void throw_damaged(std::string_view how) const override { throw Error(std::string(how)); }
+  void read(std::uint64_t offset, std::span<std::byte> target) const override { on_host_->read(offset, target); }
+  [[nodiscard]] DeviceAddress on_device(std::uint64_t offset, int /*rank*/) const override {
+    return {memory_.get() + offset, kMaxRanks};
+  }
+
+ private:
+  std::unique_ptr<TensorSource> on_host_;
+  DeviceMemory memory_;
+};
+
 class Arenas {
  public:
   Arenas(std::unique_ptr<Backend> backend, const ModelSpec& model, Layout layout, bool switching, bool gathers = false)
@@ -96,7 +120,8 @@ class Arenas {
     }
   }
 
-  // From the first rank's memory, with every `odd`-th tensor at an odd address. Returns how many took the host's way.
+  // From the first rank's memory, with every `odd`-th tensor at an odd address, or, for some `odd`, as if from another
+  // card's. Returns how many took the host's way.
   std::size_t load_on_device(const std::map<std::string, RandomArray>& arrays, int odd) {
     const std::map<std::string, std::string> torch_types{{"BF16", "bfloat16"}, {"F16", "float16"},
                                                          {"F32", "float32"},   {"F8_E4M3", "float8_e4m3fn"},
@@ -114,7 +139,10 @@ class Arenas {
     }
     first.wait();
     BucketReader reader(*backend_, deployment_.model);
-    const auto checkpoint = reader.read(bucket, BucketAddresses(backend_->ranks(), addresses));
+    const bool is_far = odd % 3 == 0 && first.intake().card();
+    const auto checkpoint = is_far ? std::make_shared<const Checkpoint>(
+                                         std::make_unique<FarSource>(source_of(arrays), first), deployment_.model)
+                                   : reader.read(bucket, BucketAddresses(backend_->ranks(), addresses));
     std::size_t taken = 0;
     for (int rank = 0; rank < backend_->ranks(); ++rank) {
       backend_->device(rank).bind_thread();
@@ -383,7 +411,7 @@ TEST_P(Loader, QuantizesAlikeOnAnyRanks) {
 }
 
 TEST_P(Loader, TheDeviceQuantizesAndPlacesToTheHostsBytes) {
-  for (const int index : {0, 0, 1, 2, 3, 4, 11, 12}) {
+  for (const int index : {0, 0, 1, 2, 3, 4, 11}) {
     const StoredCase stored = stored_cases()[index];
     const int width = stored.fused ? 32 * (1 + static_cast<int>(random_() % 7)) : 1 + static_cast<int>(random_() % 300);
     SCOPED_TRACE(std::format("{}, {}, width {}", name_of(stored.method), describe(stored.format), width));

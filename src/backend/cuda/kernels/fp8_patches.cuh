@@ -51,7 +51,7 @@ struct Divisor {
   float inverse;
 
   __device__ explicit Divisor(float by)
-      : raise(by < 0x1p-60F ? 0x1p64F : 1.0F), scale(by * raise), inverse(__fdiv_rn(1.0F, scale)) {}
+      : raise(by < 0x1p-60F ? 0x1p64F : 1.0F), scale(by * raise), inverse(1.0F / scale) {}
 
   [[nodiscard]] __device__ float into(float value) const {
     const float raised = value * raise;
