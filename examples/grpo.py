@@ -75,7 +75,7 @@ def train_step(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=120)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = "cuda" if torch.cuda.is_available() and "with CUDA" in moebius.describe_build() else "cpu"
     parser.add_argument("--device", choices=["cpu", "cuda"], default=device, help="of trainer and engine")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()

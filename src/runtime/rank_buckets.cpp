@@ -56,7 +56,7 @@ DeviceBucket read_bucket(Message message) {
 std::unique_ptr<BucketDelivery> RankGroup::State::open_delivery(const DeviceBucket& bucket, double seconds) {
   switch (bucket.source) {
     case BucketSource::kShared:
-      return open_shared_tensors(bucket, local, seconds);
+      return open_shared_tensors(bucket, seconds);
     case BucketSource::kBroadcast:
       return trainer_groups().receive(bucket);
     case BucketSource::kAddresses:

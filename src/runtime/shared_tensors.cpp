@@ -6,7 +6,10 @@
 #include <algorithm>
 #include <format>
 #include <map>
+#include <mutex>
+#include <set>
 #include <tuple>
+#include <utility>
 
 #include "base/clock.h"
 #include "base/error.h"
@@ -37,10 +40,9 @@ void lower_counter(const SharedStorage& storage) {
   if (file < 0) {
     return;
   }
-  constexpr auto kFileBytes = static_cast<off_t>(kCounterFileHeaderBytes + (kCountersInFile * sizeof(std::int64_t)));
   const auto offset = static_cast<off_t>(kCounterFileHeaderBytes + (storage.counter_index * sizeof(std::int64_t)));
   std::int64_t count = 0;
-  if (lseek(file, 0, SEEK_END) == kFileBytes && pread(file, &count, sizeof(count), offset) > 0 && count-- == 1) {
+  if (pread(file, &count, sizeof(count), offset) == sizeof(count) && count-- == 1) {
     std::ignore = pwrite(file, &count, sizeof(count), offset);
   }
   close(file);
@@ -61,8 +63,8 @@ std::vector<SharedCopy> read_copies(const Message& order) {
 
 class SharedDelivery final : public BucketDelivery {
  public:
-  SharedDelivery(const Message& order, Range ranks, double seconds)
-      : copies_(read_copies(order)), first_rank_(ranks.first), opened_(ranks.count), seconds_(seconds) {}
+  SharedDelivery(const Message& order, double seconds)
+      : copies_(read_copies(order)), seconds_(seconds), deadline_seconds_(now_seconds() + seconds) {}
   SharedDelivery(const SharedDelivery&) = delete;
   SharedDelivery& operator=(const SharedDelivery&) = delete;
 
@@ -77,14 +79,15 @@ class SharedDelivery final : public BucketDelivery {
     }
   }
 
+  // One rank at a time, and each handle once for a card: CUDA may refuse a handle that another thread has open.
   std::vector<const std::byte*> deliver(int rank, Intake& intake) override {
+    const std::scoped_lock lock(mutex_);
     const SharedCopy& copy = copy_for(rank, intake.card_uuid());
-    const double deadline_seconds = now_seconds() + seconds_;
     std::vector<const std::byte*> starts;
     for (const SharedStorage& storage : copy.storages) {
-      starts.push_back(storage.bytes == 0 ? nullptr : open(storage, rank, intake));
-      if (storage.written && !intake.await_event(*storage.written, deadline_seconds)) {
-        throw Error(std::format("the trainer has not finished writing its tensors after {:g} s", seconds_));
+      starts.push_back(storage.bytes == 0 ? nullptr : open(storage, intake));
+      if (storage.written && !passed_.contains(*storage.written)) {
+        await(*storage.written, intake);
       }
     }
     std::vector<const std::byte*> addresses;
@@ -102,8 +105,15 @@ class SharedDelivery final : public BucketDelivery {
     return own.card_uuid.empty() || own.card_uuid == uuid || near == copies_.end() ? own : *near;
   }
 
-  const std::byte* open(const SharedStorage& storage, int rank, Intake& intake) {
-    SharedAllocation& allocation = opened_[rank - first_rank_][storage.allocation];
+  void await(const SharedHandle& event, Intake& intake) {
+    if (!intake.await_event(event, deadline_seconds_)) {
+      throw Error(std::format("the trainer has not finished writing its tensors after {:g} s", seconds_));
+    }
+    passed_.insert(event);
+  }
+
+  const std::byte* open(const SharedStorage& storage, Intake& intake) {
+    SharedAllocation& allocation = opened_[{intake.card(), storage.allocation}];
     if (!allocation.memory) {
       allocation = intake.open_allocation(storage.allocation);
     }
@@ -115,9 +125,11 @@ class SharedDelivery final : public BucketDelivery {
   }
 
   std::vector<SharedCopy> copies_;
-  int first_rank_;
-  std::vector<std::map<SharedHandle, SharedAllocation>> opened_;  // [local rank]
   double seconds_;
+  double deadline_seconds_;
+  std::mutex mutex_;
+  std::map<std::pair<std::optional<int>, SharedHandle>, SharedAllocation> opened_;  // by card
+  std::set<SharedHandle> passed_;
 };
 
 }  // namespace
@@ -145,8 +157,8 @@ void share_bucket(DeviceBucket& bucket, std::span<const SharedCopy> copies) {
   }
 }
 
-std::unique_ptr<BucketDelivery> open_shared_tensors(const DeviceBucket& bucket, Range local_ranks, double seconds) {
-  return std::make_unique<SharedDelivery>(bucket.order, local_ranks, seconds);
+std::unique_ptr<BucketDelivery> open_shared_tensors(const DeviceBucket& bucket, double seconds) {
+  return std::make_unique<SharedDelivery>(bucket.order, seconds);
 }
 
 }  // namespace moebius

@@ -8,7 +8,6 @@
 #include <string>
 #include <vector>
 
-#include "base/numbers.h"
 #include "runtime/bucket.h"
 
 namespace moebius {
@@ -41,6 +40,6 @@ struct SharedCopy {
 void share_bucket(DeviceBucket& bucket, std::span<const SharedCopy> copies);
 
 // It waits so many seconds at most for the trainer's writes, and lowers the counters when it is destroyed.
-std::unique_ptr<BucketDelivery> open_shared_tensors(const DeviceBucket& bucket, Range local_ranks, double seconds);
+std::unique_ptr<BucketDelivery> open_shared_tensors(const DeviceBucket& bucket, double seconds);
 
 }  // namespace moebius

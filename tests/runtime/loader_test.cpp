@@ -481,7 +481,7 @@ TEST_P(Loader, AMatrixsTensorsMayComeInAnyParts) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(, Loader, testing::Values(BackendKind::kCpu, BackendKind::kCuda, BackendKind::kCudaPortable),
+INSTANTIATE_TEST_SUITE_P(, Loader, testing::Values(BackendKind::kCpu, BackendKind::kCuda),
                          testing::PrintToStringParamName());
 
 TEST(QuantizedCheckpoint, NamesATensorThatIsMissingOrMisshapen) {

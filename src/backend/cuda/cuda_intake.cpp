@@ -15,12 +15,13 @@ namespace {
 
 constexpr unsigned kNoFault = ~0U;
 
-// Another process's memory belongs to the card's primary context, which ranks that share the card all see.
+// Another process's memory belongs to the card's primary context, which ranks that share the card all see. Deleters use
+// this too, so it leaves a broken card for the next call to report.
 class OnWholeCard {
  public:
   explicit OnWholeCard(int card) {
-    must(MOEBIUS_DRIVER(cuCtxGetCurrent)(&before_));
-    must(cudaSetDevice(card));
+    MOEBIUS_DRIVER(cuCtxGetCurrent)(&before_);
+    cudaSetDevice(card);
   }
   OnWholeCard(const OnWholeCard&) = delete;
   OnWholeCard& operator=(const OnWholeCard&) = delete;
