@@ -42,7 +42,8 @@ void lower_counter(const SharedStorage& storage) {
   }
   const auto offset = static_cast<off_t>(kCounterFileHeaderBytes + (storage.counter_index * sizeof(std::int64_t)));
   std::int64_t count = 0;
-  if (pread(file, &count, sizeof(count), offset) == sizeof(count) && count-- == 1) {
+  if (pread(file, &count, sizeof(count), offset) == sizeof(count) && count == 1) {
+    count = 0;
     std::ignore = pwrite(file, &count, sizeof(count), offset);
   }
   close(file);
