@@ -6,7 +6,9 @@ It needs torch and transformers 5.
 """
 
 import argparse
+import hashlib
 import itertools
+import os
 import tempfile
 import time
 
@@ -72,14 +74,25 @@ def train_step(
     return rewards.mean().item(), (logprobs.detach() - sampled)[in_reply].abs()
 
 
+def fingerprint(groups: list[moebius.RequestOutput]) -> str:
+    """Changes with any token of a rollout, and with any bit of its logprobs."""
+    samples = [(sample.token_ids, sample.token_logprobs) for group in groups for sample in group.outputs]
+    return hashlib.sha256(repr(samples).encode()).hexdigest()[:12]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=120)
     device = "cuda" if torch.cuda.is_available() and "with CUDA" in moebius.describe_build() else "cpu"
     parser.add_argument("--device", choices=["cpu", "cuda"], default=device, help="of trainer and engine")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--switch-high", type=int, default=4 * GROUP, help="the fewest requests that run in EP")
+    parser.add_argument("--exact", action="store_true", help="give the same rollouts wherever the switches fall")
     arguments = parser.parse_args()
 
+    if arguments.exact:  # the trainer must repeat itself too
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        torch.use_deterministic_algorithms(True)
     torch.manual_seed(arguments.seed)
     model = transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(**CONFIG)).to(arguments.device)
     optimizer = torch.optim.Adam(model.parameters(), lr=2e-3)
@@ -95,12 +108,13 @@ def main() -> None:
             max_num_seqs=NUMBERS * GROUP,
             kv_cache_tokens=8192,
             switch_policy="rollout",
-            switch_high=4 * GROUP,
+            switch_high=arguments.switch_high,
             switch_cooldown=0,
+            enable_deterministic_inference=arguments.exact,
             log_level="warning",
         )
 
-    print("step  reward  switches  logprob gap: mean     max  seconds")
+    print("step  reward  switches  logprob gap: mean     max  seconds  fingerprint")
     start = time.monotonic()
     with llm:
         for step in range(arguments.steps):
@@ -119,7 +133,8 @@ def main() -> None:
 
             mean_reward, gaps = train_step(model, optimizer, groups)
             seconds = time.monotonic() - start
-            print(f"{step:4} {mean_reward:7.3f} {switches:9} {gaps.mean():18.4f} {gaps.max():7.4f} {seconds:8.1f}")
+            figures = f"{step:4} {mean_reward:7.3f} {switches:9} {gaps.mean():18.4f} {gaps.max():7.4f} {seconds:8.1f}"
+            print(figures, fingerprint(groups), sep="  ")
 
 
 if __name__ == "__main__":

@@ -46,6 +46,7 @@ class LLM:
         gpu_memory_utilization: float | None = None,
         enable_prefix_caching: bool = True,
         enable_return_routed_experts: bool = False,
+        enable_deterministic_inference: bool = False,
         log_level: Literal["debug", "info", "warning", "error"] | None = None,
         **options: object,
     ) -> None:
@@ -60,6 +61,7 @@ class LLM:
             "gpu_memory_utilization": gpu_memory_utilization,
             "enable_prefix_caching": enable_prefix_caching,
             "enable_return_routed_experts": enable_return_routed_experts,
+            "enable_deterministic_inference": enable_deterministic_inference,
             "log_level": log_level,
         }
         self._thread = threading.local()

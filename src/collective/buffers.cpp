@@ -21,8 +21,9 @@ CollectiveBuffers::CollectiveBuffers(const Dimensions& dimensions, const Topolog
 
   // The most that one rank brings to a dispatch or a join.
   const ParcelShape parcel{.width = dimensions.hidden, .choices = dimensions.experts_per_token};
-  const std::size_t brought_bytes =
-      std::max(parcel.bytes(dimensions.max_ep_rows, dimensions.max_ep_rows), dimensions.max_samples * row_bytes);
+  const std::size_t share_bytes = std::max(dimensions.joined_share, dimensions.hidden_slice) * sizeof(Bf16);
+  const std::size_t brought_bytes = std::max({parcel.bytes(dimensions.max_ep_rows, dimensions.max_ep_rows),
+                                              dimensions.max_samples * row_bytes, tp_rows * share_bytes});
   // Across nodes, logits are packed twice.
   const std::size_t logit_bytes = std::min<std::size_t>(nodes, 2) * ranks * dimensions.vocabulary_shard * sizeof(float);
   const std::size_t large_bytes =
@@ -47,6 +48,13 @@ CollectiveBuffers::CollectiveBuffers(const Dimensions& dimensions, const Topolog
   holders = allocator.take<std::int32_t>(ep_rows);
   returns = allocator.take<std::int32_t>(nodes, dimensions.max_ep_rows);
   slot_counts = allocator.take<std::int32_t>(2, nodes);
+  const std::size_t joined_values =
+      tp_rows * std::max<std::size_t>(dimensions.joined_width, ranks * dimensions.hidden_slice);
+  const std::size_t returned_values =
+      std::size_t{1} * dimensions.max_ep_rows * dimensions.experts_per_token * dimensions.hidden;
+  for (Bf16** values : {&apart, &together}) {
+    *values = allocator.take<Bf16>(dimensions.exact ? std::max(joined_values, returned_values) : 0);
+  }
   chosen = allocator.take<TableWrite>(ranks, dimensions.max_samples);
   bytes = allocator.used_bytes();
 }

@@ -34,6 +34,10 @@ struct CollectiveBuffers {
   std::int32_t* returns;
   std::int32_t* slot_counts;  // [sent, received][node]
 
+  // Of exact mode: a join's columns rank by rank or a combine's terms choice by choice, and then the same row by row.
+  Bf16* apart;
+  Bf16* together;
+
   TableWrite* chosen;  // [rank][max_samples]
 
   std::size_t bytes;  // a multiple of 1,024

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "collective/buffers.h"
+#include "collective/exact_patterns.h"
 #include "collective/patterns.h"
 
 namespace moebius {
@@ -23,6 +24,7 @@ class CollectiveExchange final : public Exchange {
         packer_(std::move(packer)),
         courier_(seat, buffers_.inbox, *packer_, std::move(links)),
         patterns_(seat, dimensions.hidden, buffers_, *packer_, courier_),
+        exact_(seat, dimensions_, buffers_, *packer_, courier_, patterns_),
         node_(courier_.node()),
         rail_(courier_.rail()) {}
 
@@ -56,8 +58,16 @@ class CollectiveExchange final : public Exchange {
 
   void reduce_add_norm(const AddNorm& step) override {
     check_tp_rows(step.hidden.rows);
+    if (dimensions_.exact) {
+      add_own(step, exact_.join_slices(step.branch, step.hidden.rows));
+      return;
+    }
     packer_->sum_terms(step.branch, std::array{RowRun{{0, step.hidden.rows}, courier_.claim<Bf16>(buffers_.whole)}});
     packer_->add_norm(step, patterns_.sum_for_all(step.hidden.rows), /*replaces=*/false);
+  }
+
+  const Bf16* join_columns(const Bf16* own, int rows, const ColumnCuts& cuts) override {
+    return exact_.join_columns(own, rows, cuts, cuts[topology_.ranks]);
   }
 
   Routed dispatch(const Routed& routed, const RowCounts& rows) override {
@@ -95,6 +105,10 @@ class CollectiveExchange final : public Exchange {
 
   void combine_add_norm(const AddNorm& step, const RowCounts& rows) override {
     const JoinedRows joined = checked_ep_rows(rows, step.hidden.rows);
+    if (dimensions_.exact) {
+      add_own(step, exact_.return_terms(step.branch, joined, route_));
+      return;
+    }
     Bf16* sums = courier_.claim<Bf16>(buffers_.whole);
     std::array<RowRun, kMaxRanks> runs;
     for (int rank = 0; rank < topology_.ranks; ++rank) {
@@ -142,6 +156,11 @@ class CollectiveExchange final : public Exchange {
   }
 
  private:
+  void add_own(AddNorm step, const Branch& branch) {
+    step.branch = branch;
+    device_.ops().add_norm(step);
+  }
+
   void check_tp_rows(int rows) const { check(rows <= dimensions_.max_tp_rows, "the step's rows fit the buffers"); }
 
   [[nodiscard]] JoinedRows checked_ep_rows(const RowCounts& rows, int own) const {
@@ -243,6 +262,7 @@ class CollectiveExchange final : public Exchange {
   std::unique_ptr<Packer> packer_;
   Courier courier_;
   Patterns patterns_;
+  ExactPatterns exact_;
   Circle node_;
   Circle rail_;
   ReturnRoute route_;  // of the last dispatch

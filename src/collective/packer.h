@@ -35,6 +35,17 @@ struct RowRun {
   Bf16* sums = nullptr;
 };
 
+// Some terms of some rows of a branch of any width, and where their sums go.
+struct TermSums {
+  Branch branch;
+  int width = 0;  // of the branch
+  Range rows;
+  Range terms;  // of each row's; its extras count too
+  Bf16* sums = nullptr;
+  int columns = 0;  // the first so many, a multiple of 8
+  int stride = 0;   // from one sum to the next
+};
+
 // All three are multiples of four bytes.
 struct ByteCopy {
   const std::byte* source = nullptr;
@@ -50,6 +61,7 @@ class Packer {
   virtual void copy(std::span<const ByteCopy> copies) = 0;
 
   virtual void sum_terms(const Branch& branch, std::span<const RowRun> runs) = 0;
+  virtual void sum_some_terms(std::span<const TermSums> sums) = 0;  // in order, for exact mode
   // Without the embedding's scale. A token of another rank's shard gives zeros.
   virtual void look_up(const Embedding& embedding, int rows, Bf16* values) = 0;
   // With `targets`, each row goes to that row of `sums`, or nowhere if it is negative.

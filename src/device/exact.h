@@ -8,6 +8,7 @@
 //   them, and the same part of any bias. Its Branch is as wide, and Exchange::reduce_add_norm lays the ranks' side by
 //   side. That projection takes all ranks' heads or channels, which the operation gets from its Join.
 // - EP's combine brings each of a row's terms to its owner by itself. It takes extras, which are of the owner's rows.
+//   A row has all of its experts_per_token terms, or else it is padding.
 // - Whoever adds a Branch to the residual sums its terms in order and then its extras, and rounds that to BF16.
 //
 // No exchange overlaps with arithmetic, and activations are never FP8.
@@ -21,5 +22,10 @@ struct Join {
   Exchange* exchange = nullptr;
   ColumnCuts cuts{};
 };
+
+// What a block's last projection takes, given the rank's own heads or channels.
+inline const Bf16* all_columns(const Join* join, const Bf16* own, int rows) {
+  return join == nullptr ? own : join->exchange->join_columns(own, rows, join->cuts);
+}
 
 }  // namespace moebius

@@ -1,4 +1,5 @@
-// What ranks do together. All ranks make the same calls in the same order, idle ones too.
+// What ranks do together. All ranks make the same calls in the same order, idle ones too. device/exact.h says what
+// differs in exact mode.
 //
 // Arenas are laid out alike, so a pointer into this rank's arena also names the same place on every peer. Sums run
 // in rank order in FP32 and give every rank the same bits. Every wait has a deadline: past it, a call here or the
@@ -37,6 +38,10 @@ class Exchange {
 
   // TP: Ops::add_norm with the sum of every rank's branch.
   virtual void reduce_add_norm(const AddNorm& step) = 0;
+
+  // Exact mode's TP: lays the ranks' columns of the same rows side by side, with cuts at multiples of kBand. The result
+  // lasts until the next exchange, and at most two of these come between two reductions.
+  virtual const Bf16* join_columns(const Bf16* own, int rows, const ColumnCuts& cuts) = 0;
 
   // EP: sends each token once to each rank that has one of its experts. Expert e is on rank e % ranks, at index
   // e / ranks. Returns the rows of all ranks joined, with local expert indices, and -1 for other ranks' experts.

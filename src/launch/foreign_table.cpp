@@ -169,7 +169,6 @@ constexpr auto kForeignFlags = std::to_array<ForeignFlag>({
      "a template gets each message's content as one string"},
     {"--speculative-accept-threshold-single --speculative-accept-threshold-acc", kOne, "1 1.0", kRefused,
      "it would change what is sampled"},
-    {"--enable-deterministic-inference", kNone, "false", kRefused, "rounding depends on the batch and the layout"},
     {"--enable-priority-scheduling", kNone, "false", kRefused,
      "`priority` always works, and as in vLLM the lowest goes first"},
     {"--enable-force-include-usage", kNone, "false", kRefused, "send `stream_options` in each request"},

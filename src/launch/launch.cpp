@@ -85,7 +85,7 @@ PreparedLaunch prepare_with_followers(Network& network, LaunchOptions& options) 
 
 ModelOptions LaunchOptions::model_options() const {
   if (rope_scaling.empty()) {
-    return {hf_overrides, quantization, !dummy_weights};
+    return {hf_overrides, quantization, !dummy_weights, exact};
   }
   std::string merged;
   JsonWriter json(merged);
@@ -98,7 +98,7 @@ ModelOptions LaunchOptions::model_options() const {
     json.key(name).raw(text_of(*value));
   }
   json.end_object();
-  return {merged, quantization, !dummy_weights};
+  return {merged, quantization, !dummy_weights, exact};
 }
 
 ModelSpec read_model_config(const std::filesystem::path& folder, const LaunchOptions& options) {

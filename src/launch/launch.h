@@ -20,6 +20,7 @@ struct LaunchOptions {
   std::string rope_scaling;  // in JSON, as one more of those
   std::string quantization;
   bool dummy_weights = false;
+  bool exact = false;
   ServedModelOptions chat;  // its tokenizer may be an id on the hub, until the model is fetched
   std::string tokenizer_revision = HubSettings().revision;
   DeviceChoice device = DeviceChoice::kAuto;

@@ -274,6 +274,8 @@ std::vector<Option> make_option_table() {
 
       {"--weight-version", kTraining, "What replies call the first weights",
        any_text(kText, MOEBIUS_FIELD(engine.weight_version))},
+      {"--enable-deterministic-inference", kTraining, "Give a request the same bits in any batch and layout",
+       toggle(MOEBIUS_FIELD(exact))},
       {"--enable-return-routed-experts", kTraining, "Let requests ask which experts their tokens took",
        toggle(MOEBIUS_FIELD(engine.runtime.deployment.record_routed_experts))},
       {"--logprobs-mode", kTraining,

@@ -73,8 +73,9 @@ Sharding shard_model(const ModelSpec& model, int ranks) {
   return {
       .ranks = ranks,
       .experts = round_up(model.experts, ranks),
-      .expert_width = round_up(model.expert_width, (has_quantized_experts(model) ? kBand : 8) * ranks),
+      .expert_width = round_up(model.expert_width, (model.exact || has_quantized_experts(model) ? kBand : 8) * ranks),
       .vocabulary_shard = round_up(ceil_div(model.vocabulary, ranks), 64),
+      .hidden_slice = model.exact ? round_up(ceil_div(model.hidden, ranks), kBand) : 0,
   };
 }
 
@@ -104,6 +105,14 @@ Share padded_share_of(const ModelSpec& model, const Sharding& sharding, const Te
   const TensorKind& kind = tensor_kind(tensor.role);
   const Mixer& mixer = model.mixer(tensor.layer);
   const int rows = kind.by_slots() ? sharding.experts : tensor.rows;
+  const Range all_slices{0, sharding.ranks * sharding.hidden_slice};
+  if (model.exact && kind.ends_block()) {
+    return {.rows = layout == Layout::kTp ? Range{rank * sharding.hidden_slice, sharding.hidden_slice} : all_slices,
+            .columns = part_of(kind.columns, tensor.columns, mixer, sharding, rank, Layout::kEp)};
+  }
+  if (model.exact && kind.purpose == Purpose::kBranchBias) {
+    return {.rows = {0, rows}, .columns = all_slices};
+  }
   return {
       .rows = part_of(tensor.transposed ? kind.columns : kind.rows, rows, mixer, sharding, rank, layout),
       .columns = part_of(tensor.transposed ? kind.rows : kind.columns, tensor.columns, mixer, sharding, rank, layout)};
@@ -119,7 +128,7 @@ Packing pack_share(const ModelSpec& model, const Sharding& sharding, const Tenso
   for (int rank = 1; rank < sharding.ranks; ++rank) {
     cut = std::gcd(cut, padded_share_of(model, sharding, tensor, rank, Layout::kTp).columns.first);
   }
-  return pack_matrix(tensor.format, share.rows.count, share.columns.count, cut, tensor_kind(tensor.role).by_columns());
+  return pack_matrix(tensor.format, share.rows.count, share.columns.count, cut, tensor.by_columns);
 }
 
 }  // namespace moebius

@@ -20,7 +20,8 @@ struct Sharding {
   int experts = 0;
   int expert_width = 0;
   int vocabulary_shard = 0;
-  Gathering gathering;  // which the planner adds where KV is short
+  int hidden_slice = 0;  // in exact mode, the rows that TP gives a rank of each block's last projection
+  Gathering gathering;   // which the planner adds where KV is short
 
   // An MLP's intermediate channels go to the ranks in blocks, as evenly as those allow, and at least one block to each.
   static constexpr int kMlpBlock = 64;

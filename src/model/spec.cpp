@@ -128,6 +128,7 @@ ModelSpec make_spec(std::string_view config_text, const std::filesystem::path& f
 
   ModelSpec model;
   model.family = family.model_type;
+  model.exact = options.exact;
   model.layers = config.size("num_hidden_layers", kMaxLayers);
   model.stored_layers = count_stored_layers(original);
   model.hidden = config.multiple("hidden_size", 64, kMaxHidden);

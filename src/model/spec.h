@@ -56,6 +56,7 @@ struct ModelSpec {
 
   std::vector<Format> formats;  // see format_of in model/tensors.h; empty if all weights are BF16
   Dialect dialect;
+  bool exact = false;  // exact mode, in which the ranks divide some tensors otherwise
 
   std::vector<TokenId> end_tokens;  // of config.json; a ServedModel adds those of the model's other files
 
@@ -74,6 +75,7 @@ struct ModelOptions {
   std::string hf_overrides;   // a JSON object merged over config.json, or empty
   std::string quantization;   // as --quantization gives it, or empty
   bool uses_weights = false;  // whose tensors then say which modules are quantized, and not the config's lists
+  bool exact = false;
 };
 
 // From the text of a config.json.

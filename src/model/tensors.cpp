@@ -199,13 +199,15 @@ void set_format(ModelSpec& model, Role role, int layer, const Format& format) {
 Tensor describe_tensor(const ModelSpec& model, Role role, int layer, int expert) {
   const TensorKind& kind = tensor_kind(role);
   const Format format = format_of(model, role, layer);
-  const bool transposed = kind.by_columns() && !format.is_quantized();
+  const bool by_columns = kind.columns == Axis::kExpertChannels && !model.exact;
+  const bool transposed = by_columns && !format.is_quantized();
   return {.role = role,
           .layer = layer,
           .expert = expert,
           .rows = size_of(transposed ? kind.columns : kind.rows, model, layer),
           .columns = size_of(transposed ? kind.rows : kind.columns, model, layer),
           .format = format,
+          .by_columns = by_columns,
           .transposed = transposed};
 }
 

@@ -129,12 +129,10 @@ struct TensorKind {
   bool (*exists)(const ModelSpec& model, int layer);
   bool adjoins = false;  // in the arena it follows the one before with no gap, so that one product can take both
 
-  // Whether a switch cuts it between columns, which must therefore be contiguous.
-  [[nodiscard]] bool by_columns() const { return columns == Axis::kExpertChannels; }
+  [[nodiscard]] bool ends_block() const { return purpose == Purpose::kBranch || purpose == Purpose::kExpertBranch; }
   // Whether it is multiplied by activations, and so may be quantized.
   [[nodiscard]] bool is_linear() const {
-    return role == Role::kHead || purpose == Purpose::kProjection || purpose == Purpose::kQueryOrKey ||
-           purpose == Purpose::kBranch || purpose == Purpose::kExpertBranch;
+    return role == Role::kHead || purpose == Purpose::kProjection || purpose == Purpose::kQueryOrKey || ends_block();
   }
   // Whether its rows belong to the experts, and so lie in the order of their slots. A router's do not.
   [[nodiscard]] bool by_slots() const { return rows == Axis::kExperts && !is_linear(); }
@@ -157,6 +155,7 @@ struct Tensor {
   int rows = 0;
   int columns = 0;
   Format format;
+  bool by_columns = false;  // whether a switch cuts it between columns, which must therefore be contiguous
   bool transposed = false;  // from its kind's shape, which is how BF16 lies by columns
 };
 

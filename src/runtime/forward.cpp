@@ -129,8 +129,8 @@ Forward::Stage Forward::make_stage(const StepShape& shape, Layout layout, std::b
               .chosen_tokens = context_.at<std::int32_t>(kept ? memory_.kept_chosen_tokens : memory_.chosen_tokens)};
   stage.batch.has_drafts = shape.has_drafts;
   std::ranges::transform(shape.ep, stage.rows_by_rank.begin(), &BatchShape::rows);
-  stage.in_halves =
-      packed != nullptr && capacity_.ranks > 1 && exchange_.overlaps(is_tp ? batch.rows : sum_of(stage.rows_by_rank));
+  stage.in_halves = packed != nullptr && capacity_.ranks > 1 && !model_.exact &&
+                    exchange_.overlaps(is_tp ? batch.rows : sum_of(stage.rows_by_rank));
   return stage;
 }
 
@@ -231,7 +231,8 @@ Routed Forward::enter(const Block& block, const Branch& mixed) const {
   }
   const Routed arrived = exchange_.dispatch(
       ops_.narrow_inputs(route(block), weights.experts, sum_of(stage.rows_by_rank)), stage.rows_by_rank);
-  if (weights.mlp) {  // a shared expert runs where its rows are, which may be overwritten now that they are sent
+  // A shared expert runs where its rows are, which may be overwritten now that they are sent.
+  if (weights.mlp && !model_.exact) {
     add(stage, run_mlp(block), weights.next_norm);
   }
   return arrived;
@@ -245,12 +246,12 @@ Branch Forward::compute(const Block& block, const Routed& arrived) const {
   if (block.stage.is_second_half) {
     experts.expert_counter = nullptr;  // the first half has counted them
   }
-  if (block.dispatches) {
+  if (block.dispatches && !model_.exact) {
     return ops_.experts(arrived, experts);
   }
-  const Routed routed = route(block);
+  const Routed routed = block.dispatches ? arrived : route(block);
   const Branch shared = run_mlp(block);
-  return ops_.experts(routed, experts).plus(shared, model_.hidden);
+  return ops_.experts(routed, experts).plus(shared, block.weights.mlp ? block.weights.mlp->down.rows : 0);
 }
 
 void Forward::leave(const Block& block, const Branch& branch) const {

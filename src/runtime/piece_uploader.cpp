@@ -52,7 +52,7 @@ struct PlanePart {
 
     const std::size_t bands = ceil_div(part.rows.count, kBand);
     const std::size_t runs = ceil_div(part.columns.count, on_host.run);
-    const bool by_columns = tensor_kind(piece.stored->tensor.role).by_columns();
+    const bool by_columns = piece.stored->tensor.by_columns;
     int& host_stride = by_columns ? on_host.run_stride : on_host.band_stride;
     lines = by_columns ? runs : bands;
     line_bytes = line_stride = host_stride;  // whole lines take their padding along, and so go as one

@@ -1,5 +1,7 @@
 #include "runtime/weights.h"
 
+#include <algorithm>
+
 #include "layout/placement.h"
 #include "model/tensors.h"
 
@@ -21,6 +23,9 @@ Matrix view(const RankContext& context, Role role, int layer, Layout layout) {
   const int row = used.rows.first - held.rows.first;
   const int column = used.columns.first - held.columns.first;
   Matrix matrix{.rows = used.rows.count, .columns = used.columns.count};
+  if (tensor_kind(role).purpose == Purpose::kBranch) {  // exact mode pads them for TP's sake
+    matrix.rows = std::min(matrix.rows, model.hidden);
+  }
   if (!tensor.format.is_quantized()) {
     matrix.data = context.at<Bf16>(placement.offsets[0]) + (std::ptrdiff_t{row} * placement.stride) + column;
     matrix.stride = placement.stride;
@@ -78,6 +83,9 @@ class LayerView {
                      .down = matrix(Role::kMlpDown),
                      .scale = matrix(Role::kMlpScale)};
     }
+    if (has_slices() && context_.deployment.sharding.ranks > 1) {
+      add_joins(weights);
+    }
     return weights;
   }
 
@@ -90,8 +98,34 @@ class LayerView {
   [[nodiscard]] const float* frequencies() const {
     return context_.at<float>(rope_offset(context_.deployment.memory, layer_));
   }
+  [[nodiscard]] bool has_slices() const { return model_.exact && layout_ == Layout::kTp; }
+
   // A bias that ends a block must be in TP's sum only once.
-  [[nodiscard]] bool adds_last_bias() const { return layout_ == Layout::kEp || context_.rank == 0; }
+  [[nodiscard]] const Bf16* last_bias(const Bf16* whole) const {
+    if (whole != nullptr && has_slices()) {
+      return whole + (std::ptrdiff_t{context_.rank} * context_.deployment.sharding.hidden_slice);
+    }
+    return layout_ == Layout::kEp || context_.rank == 0 ? whole : nullptr;
+  }
+
+  void add_joins(LayerWeights& weights) const {
+    const Sharding& sharding = context_.deployment.sharding;
+    const auto join_of = [&](const auto& columns_of) {
+      Join& join = *weights.joins.emplace_back(std::make_unique<Join>(Join{&context_.device.exchange()}));
+      for (int rank = 0; rank < sharding.ranks; ++rank) {
+        join.cuts[rank + 1] = join.cuts[rank] + columns_of(rank);
+      }
+      return &join;
+    };
+    const HeadSplit split(model_.mixer(layer_), sharding.ranks);
+    const Join* of_heads = join_of([&](int rank) { return split.query_heads_of(rank).count * own_.value_size; });
+    std::visit([&](auto& mixer) { mixer.join = of_heads; }, weights.mixer);
+    weights.experts.join = join_of([&](int /*rank*/) { return weights.experts.width; });
+    if (weights.mlp) {
+      weights.mlp->join = join_of(
+          [&](int rank) { return sharding.mlp_intermediate_of(model_.mlp_width(layer_), rank, layout_).count; });
+    }
+  }
 
   [[nodiscard]] MixerWeights mixer() const {
     if (own_.kind == Mixer::Kind::kAttention) {
@@ -112,7 +146,7 @@ class LayerView {
             .query_bias = matrix(Role::kQueryBias).data,
             .key_bias = matrix(Role::kKeyBias).data,
             .value_bias = matrix(Role::kValueBias).data,
-            .output_bias = adds_last_bias() ? matrix(Role::kOutputBias).data : nullptr,
+            .output_bias = last_bias(matrix(Role::kOutputBias).data),
             .sinks = own_.sinks ? floats(Role::kSinks) + first_query_head_ : nullptr,
             .first_query_head = first_query_head_,
             .first_kv_head = first_kv_head_};
@@ -172,6 +206,9 @@ class LayerView {
                           .width = tp ? sharding.expert_width / sharding.ranks : sharding.expert_width,
                           .expert_counter = context_.at<std::uint32_t>(context_.deployment.memory.expert_counter),
                           .swiglu_limit = model_.swiglu_limit};
+    if (has_slices() && context_.rank > 0) {  // every rank's down projection has all channels
+      experts.expert_counter = nullptr;
+    }
     if (model_.expert_biases) {  // they are small, so every rank has them all, and a switch leaves them alone
       const std::ptrdiff_t rank = context_.rank;
       const int step = tp ? 1 : sharding.ranks;
@@ -179,7 +216,7 @@ class LayerView {
       const Matrix down = matrix(Role::kDownBias);
       experts.gate_up_bias = gate_up.data + (rank * (tp ? 2 * experts.width : gate_up.stride));
       experts.gate_up_bias_stride = step * gate_up.stride;
-      experts.down_bias = adds_last_bias() ? down.data + (rank * down.stride) : nullptr;
+      experts.down_bias = last_bias(down.data + (tp ? 0 : rank * down.stride));
       experts.down_bias_stride = step * down.stride;
     }
     return experts;

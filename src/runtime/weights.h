@@ -1,10 +1,12 @@
 // A rank's weights as operations take them: views into its arena.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <variant>
 #include <vector>
 
+#include "device/exact.h"
 #include "device/mixer_operands.h"
 #include "runtime/rank_context.h"
 
@@ -19,7 +21,8 @@ struct LayerWeights {
   Slotting slotting;
   ExpertWeights experts;
   std::optional<MlpWeights> mlp;
-  Norm next_norm;  // the next layer's first, or the final one
+  Norm next_norm;                            // the next layer's first, or the final one
+  std::vector<std::unique_ptr<Join>> joins;  // that the others point to
 };
 
 struct Weights {

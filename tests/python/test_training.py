@@ -230,11 +230,30 @@ def test_sleep_gives_the_card_back_and_graphs_survive(start, folder):
         assert both_layouts() == before
 
 
-def test_the_example_learns_and_switches(device, monkeypatch, capsys):
+@pytest.fixture
+def run_example(device, monkeypatch, capsys):
+    """Returns a line for each step."""
     needs_torch_on(device)
-    monkeypatch.setattr(sys, "argv", ["grpo.py", "--steps", "50", "--device", device])
-    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "grpo.py"), run_name="__main__")
-    _, rewards, switches, mean_gaps, _, _ = np.loadtxt(capsys.readouterr().out.splitlines()[1:]).T
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["grpo.py", "--device", device, *arguments])
+        runpy.run_path(str(Path(__file__).parents[2] / "examples" / "grpo.py"), run_name="__main__")
+        return capsys.readouterr().out.splitlines()[1:]
+
+    yield run
+    torch.use_deterministic_algorithms(False)
+
+
+def test_in_exact_mode_the_examples_rollouts_do_not_depend_on_when_it_switches(run_example):
+    def fingerprints(switch_high, *arguments):
+        return [line.split()[-1] for line in run_example("--steps", "3", "--switch-high", switch_high, *arguments)]
+
+    assert fingerprints("20", "--exact") == fingerprints("150", "--exact")
+    assert fingerprints("20") != fingerprints("150")
+
+
+def test_the_example_learns_and_switches(run_example):
+    _, rewards, switches, mean_gaps = np.loadtxt(run_example("--steps", "50"), usecols=range(4)).T
     assert rewards[-3:].mean() > 2 * rewards[:3].mean()
     assert set(switches) == {2}
     assert 0 < mean_gaps.max() < 0.01

@@ -66,6 +66,21 @@ double mean_distance(const Transcript& one, const Transcript& other) {
 class RuntimeBalancing : public BackendTest {};
 MOEBIUS_ON_EVERY_TRANSPORT(RuntimeBalancing);
 
+TEST_P(RuntimeBalancing, InExactModeNoSwapOrSwitchChangesABit) {
+  ModelSpec model = swapped_model();
+  model.exact = true;
+  const Transcript undisturbed = Rig(make_backend({.ranks = 1}), {.model = model}).generate(10);
+  Rig rig(make_backend({.ranks = 4}), {.model = model, .graphs = true});
+  std::mt19937 random(1);
+  for (int layer = 0; layer < model.layers; ++layer) {
+    rig.switch_to(static_cast<int>(random() % (model.layers + 1)));
+    balance(rig, random_swaps(layer, rig.deployment().sharding.experts, random));
+  }
+  const Transcript disturbed = rig.generate(10, [&](int step) { rig.switch_to(step); });
+  EXPECT_EQ(disturbed.tokens, undisturbed.tokens);
+  EXPECT_EQ(disturbed.logprobs, undisturbed.logprobs);
+}
+
 TEST_P(RuntimeBalancing, SwapsInOneLayoutAreUndoneInTheOtherToTheByte) {
   const ModelSpec model = swapped_model();
   for (const int ranks : {2, 4}) {

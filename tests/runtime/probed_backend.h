@@ -65,6 +65,9 @@ class ProbedDevice final : public Device, Exchange {
     probed().embed(embedding, norm, hidden, rows);
   }
   void reduce_add_norm(const AddNorm& step) override { probed().reduce_add_norm(step); }
+  const Bf16* join_columns(const Bf16* own, int rows, const ColumnCuts& cuts) override {
+    return probed().join_columns(own, rows, cuts);
+  }
   Routed dispatch(const Routed& routed, const RowCounts& rows) override {
     probes_.before_dispatch(rank_, inner_, routed);
     return probed().dispatch(routed, rows);

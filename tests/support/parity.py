@@ -156,15 +156,20 @@ class Judge:
         switch_mode: str = "rolling",
         start: Callable[..., Server] = Server,
         gathers: bool = False,
+        exact: bool = False,
     ) -> None:
         """One server runs all modes. Its steps are short, so that prompts are prefilled in chunks among decodes."""
         flags = ["--device", device, "--ranks", ranks, "--layout", "tp", "--max-num-batched-tokens", 48]
         flags += ["--gather-weights", "on"] if gathers else []
+        flags += ["--enable-deterministic-inference"] if exact else []
         limits = ["--max-model-len", 512, "--max-num-seqs", 32, "--kv-cache-tokens", 8192 if device == "cpu" else 65536]
         with start(self.model, *flags, *limits, "--switch-mode", switch_mode) as server:
             assert ("EP gathers" in server.log) == gathers
             replies = {mode: complete_in_mode(server, mode, prompts, max_tokens) for mode in MODES}
             server.wait_until_idle()
         assert {"switching" in reply.layouts for reply in replies["switching"]} == {switch_mode == "rolling"}
+        if exact:
+            bits = [sorted((reply.tokens, reply.logprobs) for reply in replies[mode]) for mode in MODES]
+            assert bits[0] == bits[1] == bits[2]
         failures = [line for mode in MODES for line in self.failures(f"P={ranks} {mode}", replies[mode])]
         assert not failures, "\n".join(failures)

@@ -190,8 +190,8 @@ inline void dot(FloatRows x, const Matrix& w, const Bf16* next, FloatRows y) {
   constexpr int kMostSteps = 32;  // x then takes 160 KB of the stack and of the second-level cache
   const int tiled_rows = x.count >= kFewestRows ? w.rows / kSide * kSide : 0;
   if (tiled_rows < w.rows) {
-    HWY_NAMESPACE::dot(x, {row_of(w, tiled_rows), w.rows - tiled_rows, w.columns, w.stride}, next,
-                       {y.data + tiled_rows, y.count, y.stride});
+    HWY_NAMESPACE::dot<false>(x, {row_of(w, tiled_rows), w.rows - tiled_rows, w.columns, w.stride}, next,
+                              {y.data + tiled_rows, y.count, y.stride});
   }
   if (tiled_rows == 0) {
     return;
@@ -260,7 +260,7 @@ inline void axpy(FloatRows x, const Matrix& w, const Bf16* next, FloatRows y) {
   constexpr int kMostSteps = 4;  // keeps both operands in the first-level cache
   constexpr int kDepth = kMostSteps * kPairLanes;
   if (x.count < kFewestRows) {
-    HWY_NAMESPACE::axpy(x, w, next, y);
+    HWY_NAMESPACE::axpy<false>(x, w, next, y);
     return;
   }
   const Registers registers;

@@ -128,8 +128,9 @@ class Attention {
       return position < context ? cache_.lines(request, position, kv_head, side) : Lines{};
     };
     std::array<float, kTileTokens> scales;
-    for (int first = first_seen(tile.rows.first_row); first < context; first += kTileTokens) {
-      const int end = std::min(first + kTileTokens, context);
+    for (int first = first_seen(tile.rows.first_row), end = 0; first < context; first = end) {
+      // Where a window starts depends on the tile's first row, so exact mode counts from position 0.
+      end = std::min(first + kTileTokens - (rank_.dimensions.exact ? first % kTileTokens : 0), context);
       const auto apply_scales = [&](Side side) {
         if (cache_.is_fp8()) {
           for (int at = first; at < end; at += kPageTokens) {
@@ -156,9 +157,10 @@ class Attention {
           run = next;
         }
       };
-      for_each_run(
-          Side::kKeys, lines_at(first, Side::kValues),
-          [&](const Matrix& keys, const Bf16* next, FloatRows scores) { kernels().dot(queries, keys, next, scores); });
+      for_each_run(Side::kKeys, lines_at(first, Side::kValues),
+                   [&](const Matrix& keys, const Bf16* next, FloatRows scores) {
+                     scratch.products->dot(queries, keys, next, scores);
+                   });
       apply_scales(Side::kKeys);
       for (int i = 0; i < tile.count(); ++i) {
         softmax.weigh(i, end - first, first_seen(tile.row(i)) - first, batch_.positions[tile.row(i)] + 1 - first);
@@ -166,7 +168,7 @@ class Attention {
       apply_scales(Side::kValues);
       for_each_run(Side::kValues, lines_at(end, Side::kKeys),
                    [&](const Matrix& values, const Bf16* next, FloatRows weights) {
-                     kernels().axpy(weights, values, next, softmax.sums());
+                     scratch.products->axpy(weights, values, next, softmax.sums());
                    });
     }
     finish(tile, softmax);
@@ -196,7 +198,7 @@ class Attention {
 Branch CpuOps::attention(const Bf16* inputs, const AttentionWeights& weights, const KvLayer& kv, const Batch& batch) {
   check(batch.rows <= rank_.workspace.max_rows, "a step has no more rows than the workspace was sized for");
   Attention(rank_, weights, kv, batch).run(inputs);
-  return project_output(rank_, batch.rows, weights.output, weights.output_bias);
+  return project_output(rank_, batch.rows, weights.output, weights.join, weights.output_bias);
 }
 
 }  // namespace moebius::cpu

@@ -69,7 +69,8 @@ double product_rate(ThreadPool& thread_pool, int threads) {
   const double seconds = best_seconds(thread_pool, threads, [&](int task) {
     const FloatRows x{rows[task].data(), kBlockRows, kDepth + kRowPadding};
     for (int i = 0; i < kRepeats; ++i) {
-      kernels().dot(x, {weights.data(), kFeatures, kDepth, kDepth}, nullptr, {x[kBlockRows], kBlockRows, kFeatures});
+      kernels().products.dot(x, {weights.data(), kFeatures, kDepth, kDepth}, nullptr,
+                             {x[kBlockRows], kBlockRows, kFeatures});
     }
   });
   return 2.0 * threads * kRepeats * kBlockRows * kFeatures * kDepth / seconds;

@@ -68,11 +68,21 @@ void CpuExchange::sum_add_norm(const AddNorm& step, int joined_rows, int first_r
   });
 }
 
-void CpuExchange::reduce_add_norm(const AddNorm& step) { sum_add_norm(step, step.hidden.rows, 0); }
+void CpuExchange::reduce_add_norm(const AddNorm& step) {
+  if (rank_.dimensions.exact) {
+    join_add_norm(step);
+  } else {
+    sum_add_norm(step, step.hidden.rows, 0);
+  }
+}
 
 void CpuExchange::combine_add_norm(const AddNorm& step, const RowCounts& rows) {
   check(step.hidden.rows == rows[rank_.index], "a rank combines the rows that it dispatched");
-  sum_add_norm(step, rows_before(rows, rank_.dimensions.ranks), rows_before(rows, rank_.index));
+  if (rank_.dimensions.exact) {
+    return_add_norm(step, rows);
+  } else {
+    sum_add_norm(step, rows_before(rows, rank_.dimensions.ranks), rows_before(rows, rank_.index));
+  }
 }
 
 Routed CpuExchange::dispatch(const Routed& routed, const RowCounts& rows) {

@@ -1,7 +1,7 @@
 // Exchanges as loads and stores in peers' arenas, with one barrier each.
 //
 // A buffer is safe to write again once a later barrier has passed. That holds by the order of a step for all but
-// the partial sums, which follow one another directly and so take turns between two buffers.
+// the partial sums and exact mode's inboxes, which follow one another directly and so take turns between two buffers.
 #pragma once
 
 #include "backend/cpu/arenas.h"
@@ -20,6 +20,7 @@ class CpuExchange final : public Exchange {
   void embed(const Embedding& embedding, const Norm& norm, const Hidden& hidden,
              const std::optional<RowCounts>& rows) override;
   void reduce_add_norm(const AddNorm& step) override;
+  const Bf16* join_columns(const Bf16* own, int rows, const ColumnCuts& cuts) override;
   Routed dispatch(const Routed& routed, const RowCounts& rows) override;
   void combine_add_norm(const AddNorm& step, const RowCounts& rows) override;
   [[nodiscard]] bool overlaps(int rows) const override { return overlap_rows_ > 0 && rows >= overlap_rows_; }
@@ -43,6 +44,11 @@ class CpuExchange final : public Exchange {
 
   // Sums `joined_rows` rows of the branch over all ranks, and finishes the step with those from `first_row` on.
   void sum_add_norm(const AddNorm& step, int joined_rows, int first_row);
+
+  // Exact mode's forms, in exact_exchange.cpp.
+  void join_add_norm(const AddNorm& step);
+  void return_add_norm(const AddNorm& step, const RowCounts& rows);
+  Bf16* next_inbox();
 
   Rank& rank_;
   const Arenas& arenas_;

@@ -12,6 +12,9 @@ void CpuOps::add_norm(const AddNorm& step) {
   rank_.thread_pool.for_each(step.hidden.rows, kLightRows, [&](int row, int thread) {
     const std::span sum(rank_.workspace.scratch[thread].row, rank_.dimensions.hidden);
     sum_terms(step.branch, row, sum);
+    if (rank_.dimensions.exact) {
+      std::ranges::transform(sum, sum.begin(), [](float value) { return to_float(to_bf16(value)); });
+    }
     add_and_norm(step, row, sum);
   });
 }

@@ -32,6 +32,19 @@ class CpuPacker final : public Packer {
     }
   }
 
+  void sum_some_terms(std::span<const TermSums> sums) override {
+    for (const TermSums& some : sums) {
+      rank_.thread_pool.for_each(some.rows.count, kLightRows, [&](int i, int thread) {
+        // The widest are a join's, which need not fit a scratch row.
+        for (int first = 0; first < some.columns; first += width_) {
+          const std::span sum(rank_.workspace.scratch[thread].row, std::min(width_, some.columns - first));
+          sum_some(some.branch, some.width, some.rows.first + i, some.terms, first, sum);
+          narrow(sum, row_of(some.sums, i, some.stride) + first);
+        }
+      });
+    }
+  }
+
   void look_up(const Embedding& embedding, int rows, Bf16* values) override {
     rank_.thread_pool.for_each(rows, kLightRows, [&](int row, int /*thread*/) {
       if (const TokenId token = token_at(embedding, row); token / shard_ == rank_.index) {

@@ -246,7 +246,7 @@ class DeltaRule {
 Branch CpuOps::delta_rule(const Bf16* inputs, const DeltaWeights& weights, const KvLayer& states, const Batch& batch) {
   check(batch.rows <= rank_.workspace.max_rows, "a step has no more rows than the workspace was sized for");
   DeltaRule(rank_, weights, states, batch).run(inputs);
-  return project_output(rank_, batch.rows, weights.output);
+  return project_output(rank_, batch.rows, weights.output, weights.join);
 }
 
 void CpuOps::commit_drafts(const DeltaWeights& weights, const KvLayer& states, const Batch& batch) {

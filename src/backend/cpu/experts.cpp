@@ -8,6 +8,7 @@
 #include "backend/cpu/project.h"
 #include "backend/cpu/rows.h"
 #include "base/error.h"
+#include "device/exact.h"
 
 namespace moebius::cpu {
 namespace {
@@ -29,16 +30,43 @@ struct Block {
 class Experts {
  public:
   Experts(Rank& rank, const Routed& routed, const ExpertWeights& weights)
-      : rank_(rank), routed_(routed), weights_(weights), hidden_(rank.dimensions.hidden) {}
+      : rank_(rank),
+        routed_(routed),
+        weights_(weights),
+        hidden_(rank.dimensions.hidden),
+        is_transposed_(!weights.down.is_quantized() && !rank.dimensions.exact),
+        features_(is_transposed_ ? hidden_ : std::min(weights.down.rows, hidden_)),
+        channels_(weights.join != nullptr ? weights.down.columns : weights.width) {}
 
   void run() {
     const Starts starts = sort_choices();
+    for (int expert = 0; expert < weights_.count && weights_.expert_counter != nullptr; ++expert) {
+      *weights_.expert_counter += starts[expert + 1] > starts[expert] ? channels_ : 0;
+    }
+    if (!rank_.dimensions.exact) {
+      for_each_wave(starts, [&] {
+        activate_wave();
+        project_wave();
+      });
+      return;
+    }
+    for_each_wave(starts, [&] { activate_wave(); });
+    joined_ = all_columns(weights_.join, rank_.workspace.exact_activations,
+                          routed_.rows * rank_.dimensions.experts_per_token);
+    for_each_wave(starts, [&] { project_wave(); });
+  }
+
+ private:
+  using Starts = std::array<int, kMaxExperts + 1>;
+
+  void for_each_wave(const Starts& starts, const auto& body) {
+    const auto run_wave = [&] {
+      body();
+      wave_size_ = 0;
+    };
     for (int expert = 0; expert < weights_.count; ++expert) {
       const int count = starts[expert + 1] - starts[expert];
       const int blocks = ceil_div(count, kBlockRows);
-      if (count > 0 && weights_.expert_counter != nullptr) {
-        *weights_.expert_counter += weights_.width;
-      }
       for (int block = 0; block < blocks; ++block) {
         const Range part = even_part(count, blocks, block);
         wave_[wave_size_++] = {.expert = expert, .choices = {starts[expert] + part.first, part.count}};
@@ -49,9 +77,6 @@ class Experts {
     }
     run_wave();
   }
-
- private:
-  using Starts = std::array<int, kMaxExperts + 1>;
 
   [[nodiscard]] Starts sort_choices() const {
     const std::span choices(routed_.experts, std::size_t{1} * routed_.rows * rank_.dimensions.experts_per_token);
@@ -72,18 +97,20 @@ class Experts {
     return starts;
   }
 
-  void run_wave() {
+  void activate_wave() {
     for_each_piece(rank_, wave_size_, weights_.width, 32, [&](int block, Range intermediate, const Scratch& scratch) {
       activate(wave_[block], intermediate, scratch);
     });
-    for_each_piece(rank_, wave_size_, hidden_, 256, [&](int block, Range columns, const Scratch& scratch) {
-      if (weights_.down.is_quantized()) {
-        project_down_quantized(wave_[block], columns, scratch);
+  }
+
+  void project_wave() {
+    for_each_piece(rank_, wave_size_, features_, 256, [&](int block, Range columns, const Scratch& scratch) {
+      if (is_transposed_) {
+        project_down_transposed(wave_[block], columns, scratch);
       } else {
         project_down(wave_[block], columns, scratch);
       }
     });
-    wave_size_ = 0;
   }
 
   [[nodiscard]] int choice(const Block& block, int i) const {
@@ -118,7 +145,12 @@ class Experts {
       if (weights_.swiglu_limit != 0.0F) {
         clamp_swiglu(weights_.swiglu_limit, std::span(gate[i], intermediate.count), up[i]);
       }
-      kernels().activate(gate[i], up[i], intermediate.count, activations(block)[i] + intermediate.first);
+      const std::span activated(activations(block)[i] + intermediate.first, intermediate.count);
+      kernels().activate(gate[i], up[i], intermediate.count, activated.data());
+      if (rank_.dimensions.exact) {
+        narrow(activated,
+               row_of(rank_.workspace.exact_activations, choice(block, i), weights_.width) + intermediate.first);
+      }
     }
   }
 
@@ -127,16 +159,16 @@ class Experts {
                                          : nullptr;
   }
 
-  void project_down(const Block& block, Range columns, const Scratch& scratch) const {
+  void project_down_transposed(const Block& block, Range columns, const Scratch& scratch) const {
     const FloatRows y{scratch.outputs, block.choices.count, columns.count + kRowPadding};
     std::fill(y[0], y[y.count], 0.0F);
     Matrix down = some_rows(weights_.down, {0, weights_.width}, block.expert);
     down.data += columns.first;
     down.columns = columns.count;
-    kernels().axpy(activations(block), down, nullptr, y);
+    scratch.products->axpy(activations(block), down, nullptr, y);
     if (const Bf16* bias = down_bias(block)) {  // as one more channel that is always 1, because y is split
       float one = 1.0F;
-      kernels().axpy({&one, y.count, 0}, {bias + columns.first, 1, columns.count, columns.count}, nullptr, y);
+      scratch.products->axpy({&one, y.count, 0}, {bias + columns.first, 1, columns.count, columns.count}, nullptr, y);
     }
     for (int i = 0; i < y.count; ++i) {
       Bf16* term = row_of(rank_.workspace.terms, choice(block, i), hidden_);
@@ -144,19 +176,21 @@ class Experts {
     }
   }
 
-  // A quantized down projection is not transposed.
-  void project_down_quantized(const Block& block, Range columns, const Scratch& scratch) const {
-    const FloatRows x{scratch.inputs, block.choices.count, weights_.width + kRowPadding};
+  void project_down(const Block& block, Range columns, const Scratch& scratch) const {
+    const FloatRows x{scratch.inputs, block.choices.count, channels_ + kRowPadding};
     const FloatRows y{scratch.outputs, x.count, columns.count};
     for (int i = 0; i < x.count; ++i) {
-      narrow(std::span(activations(block)[i], weights_.width), scratch.widened.weights);
-      kernels().packer_for(weights_.down)(scratch.widened.weights, weights_.width, x[i]);
+      if (joined_ == nullptr) {
+        narrow(std::span(activations(block)[i], channels_), scratch.widened.weights);
+      }
+      kernels().packer_for(weights_.down)(
+          joined_ != nullptr ? row_of(joined_, choice(block, i), channels_) : scratch.widened.weights, channels_, x[i]);
     }
     multiply(x, some_rows(weights_.down, columns, block.expert), y, scratch);
     for (int i = 0; i < y.count; ++i) {
       add_bias(down_bias(block), columns.first, std::span(y[i], columns.count));
       std::transform(y[i], y[i] + columns.count,
-                     row_of(rank_.workspace.terms, choice(block, i), hidden_) + columns.first,
+                     row_of(rank_.workspace.terms, choice(block, i), features_) + columns.first,
                      [weight = routed_.weights[choice(block, i)]](float sum) { return to_bf16(weight * sum); });
     }
   }
@@ -165,6 +199,10 @@ class Experts {
   const Routed& routed_;
   const ExpertWeights& weights_;
   int hidden_;
+  bool is_transposed_;  // these three are of the down projection
+  int features_;
+  int channels_;
+  const Bf16* joined_ = nullptr;  // in exact mode, all channels' activations, by choice
   std::array<Block, kWaveBlocks> wave_;
   int wave_size_ = 0;
 };

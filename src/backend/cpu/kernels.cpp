@@ -181,30 +181,30 @@ HWY_FLATTEN void fill_packed_row(const DummyFill& fill, int row) {
 }
 
 std::vector<Kernels> tables() {
-  std::vector<Kernels> usable = {{.instruction_set = hwy::TargetName(HWY_TARGET),
-                                  .dot = dot,
-                                  .axpy = axpy,
-                                  .dot_quantized = dot_quantized<WidenedProduct{dot, kFewestWidenedRows, 0}>,
-                                  .pack = pack,
-                                  .pack_for_four_bits = pack_for_four_bits,
-                                  .unsplit = unsplit,
-                                  .activate = activate,
-                                  .sum_of_squares = sum_of_squares,
-                                  .largest = largest,
-                                  .exponentiate = exponentiate,
-                                  .weight_above = weight_above,
-                                  .widen_page = widen_page,
-                                  .delta_rule = delta_rule,
-                                  .fill_row = fill_row,
-                                  .fill_packed_row = fill_packed_row}};
+  std::vector<Kernels> usable = {
+      {.instruction_set = hwy::TargetName(HWY_TARGET),
+       .products = {dot<false>, axpy<false>, dot_quantized<WidenedProduct{dot<false>, kFewestWidenedRows, 0}>},
+       .exact_products = {dot<true>, axpy<true>, dot_quantized<WidenedProduct{dot<true>, kBlockRows + 1, 0}>},
+       .pack = pack,
+       .pack_for_four_bits = pack_for_four_bits,
+       .unsplit = unsplit,
+       .activate = activate,
+       .sum_of_squares = sum_of_squares,
+       .largest = largest,
+       .exponentiate = exponentiate,
+       .weight_above = weight_above,
+       .widen_page = widen_page,
+       .delta_rule = delta_rule,
+       .fill_row = fill_row,
+       .fill_packed_row = fill_packed_row}};
 #if HWY_TARGET == HWY_AVX3
   if (amx::request_registers()) {
     Kernels& with_amx = usable.emplace_back(usable.front());
     with_amx.instruction_set = "AMX";
-    with_amx.dot = amx::dot;
-    with_amx.axpy = amx::axpy;
+    with_amx.products.dot = amx::dot;
+    with_amx.products.axpy = amx::axpy;
     // Its product transposes x in each call, which takes a large panel to pay for.
-    with_amx.dot_quantized = dot_quantized<WidenedProduct{amx::dot, amx::kFewestRows, kPanelWeights}>;
+    with_amx.products.dot_quantized = dot_quantized<WidenedProduct{amx::dot, amx::kFewestRows, kPanelWeights}>;
   }
 #endif
   return usable;

@@ -54,17 +54,22 @@ struct DeltaToken {
   float beta;
 };
 
-struct Kernels {
-  const char* instruction_set;
-
-  // Both products prefetch within `w`, or, for a matrix as small as a page, the one of its shape at `next`.
-
+// The first two prefetch within `w`, or, for a matrix as small as a page, the one of its shape at `next`.
+struct Products {
   // y = x * transpose(w), from packed x to plain y.
   void (*dot)(FloatRows x, const Matrix& w, const Bf16* next, FloatRows y);
   // y += x * w, from plain x to split y. It may round x to BF16.
   void (*axpy)(FloatRows x, const Matrix& w, const Bf16* next, FloatRows y);
   // As dot, where x is from packer_for(w). With many rows of x, it may round weights to BF16.
   void (*dot_quantized)(FloatRows x, const Matrix& w, FloatRows y, const Widened& room);
+};
+
+struct Kernels {
+  const char* instruction_set;
+
+  Products products;
+  // Each of their outputs is summed in one order, and rounds nothing on the way, whatever the other rows of x and w.
+  Products exact_products;
 
   void (*pack)(const Bf16* row, int count, float* packed);
   void (*pack_for_four_bits)(const Bf16* row, int count, float* packed);

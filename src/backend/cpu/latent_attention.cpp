@@ -103,7 +103,7 @@ class LatentWave {
       std::ranges::transform(std::span(absorbed(rows.first + i, head), plain_size_), x[i], to_float);
     }
     std::fill(y[0], y[y.count], 0.0F);
-    kernels().axpy(x, up(head, {0, plain_size_}), nullptr, y);
+    scratch.products->axpy(x, up(head, {0, plain_size_}), nullptr, y);
     for (int i = 0; i < rows.count; ++i) {
       kernels().unsplit(y[i], kLatentSize, 1.0F, absorbed(rows.first + i, head));
     }
@@ -116,7 +116,7 @@ class LatentWave {
     for (int i = 0; i < rows.count; ++i) {
       kernels().pack(absorbed(rows.first + i, head), kLatentSize, x[i]);
     }
-    kernels().dot(x, up(head, {plain_size_, size}), nullptr, y);
+    scratch.products->dot(x, up(head, {plain_size_, size}), nullptr, y);
     for (int i = 0; i < rows.count; ++i) {
       narrow(std::span(y[i], size),
              row_of(row_of(rank_.workspace.heads, rows.first + i, mixer_.output_width()), head, size));
@@ -158,15 +158,16 @@ class LatentWave {
       }
       const Matrix latents{lines, count, kLatentSize, kAbsorbedSize};
       const FloatRows scores = softmax.scores();
-      kernels().dot(queries, latents, nullptr, scores);
-      kernels().dot(rope_queries, {lines + kLatentSize, count, kLatentRopeSize, kAbsorbedSize}, nullptr, rope_scores);
+      scratch.products->dot(queries, latents, nullptr, scores);
+      scratch.products->dot(rope_queries, {lines + kLatentSize, count, kLatentRopeSize, kAbsorbedSize}, nullptr,
+                            rope_scores);
       softmax.apply_scales(scales);
       for (int i = 0; i < tile.count(); ++i) {
         std::transform(scores[i], scores[i] + count, rope_scores[i], scores[i], std::plus());
         softmax.weigh(i, count, 0, batch_.positions[tile.row(i)] + 1 - first);
       }
       softmax.apply_scales(scales);
-      kernels().axpy(scores, latents, nullptr, softmax.sums());
+      scratch.products->axpy(scores, latents, nullptr, softmax.sums());
     }
     for (int i = 0; i < tile.count(); ++i) {
       softmax.finish(i, 1.0F, absorbed(tile.row(i), tile.head(i)));
@@ -193,7 +194,7 @@ Branch CpuOps::latent_attention(const Bf16* inputs, const LatentWeights& weights
     LatentWave(rank_, weights, kv, batch, rope, {first, std::min(kLatentWaveRows, batch.rows - first)})
         .run(row_of(inputs, first, rank_.dimensions.hidden));
   }
-  return project_output(rank_, batch.rows, weights.output);
+  return project_output(rank_, batch.rows, weights.output, weights.join);
 }
 
 }  // namespace moebius::cpu

@@ -7,6 +7,7 @@
 
 #include "backend/cpu/project.h"
 #include "backend/cpu/rows.h"
+#include "device/exact.h"
 #include "device/mixer_operands.h"
 #include "device/verifying.h"
 
@@ -109,8 +110,9 @@ inline void project_rounded(Rank& rank, const Bf16* inputs, int rows, const Matr
 }
 
 // A mixer's last step, from Workspace::heads.
-inline Branch project_output(Rank& rank, int rows, const Matrix& output, const Bf16* bias = nullptr) {
-  project_rounded(rank, rank.workspace.heads, rows, output, bias, rank.workspace.terms, output.rows);
+inline Branch project_output(Rank& rank, int rows, const Matrix& output, const Join* join, const Bf16* bias = nullptr) {
+  project_rounded(rank, all_columns(join, rank.workspace.heads, rows), rows, output, bias, rank.workspace.terms,
+                  output.rows);
   return {.terms = rank.workspace.terms};
 }
 

@@ -6,6 +6,7 @@
 #include "backend/cpu/project.h"
 #include "backend/cpu/rows.h"
 #include "base/error.h"
+#include "device/exact.h"
 
 namespace moebius::cpu {
 namespace {
@@ -46,9 +47,10 @@ Branch CpuOps::mlp(const Bf16* inputs, int rows, const MlpWeights& weights) {
     });
   }
   activate_mlp(rank_, inputs, rows, weights);
-  project(rank_, workspace.mlp_activations, rows, weights.down, 32, [&](int row, int column, std::span<float> values) {
+  const Bf16* activations = all_columns(weights.join, workspace.mlp_activations, rows);
+  project(rank_, activations, rows, weights.down, 32, [&](int row, int column, std::span<float> values) {
     multiply_by(workspace.mlp_scales[row], values);
-    narrow(values, row_of(workspace.mlp_terms, row, dimensions.hidden) + column);
+    narrow(values, row_of(workspace.mlp_terms, row, weights.down.rows) + column);
   });
   return {.terms = workspace.mlp_terms};
 }

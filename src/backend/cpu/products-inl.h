@@ -276,12 +276,28 @@ HWY_INLINE float dot_row(const float* x, const Bf16* w, int columns) {
   return hn::ReduceSum(kFloats, sum);
 }
 
-inline void dot(FloatRows x, const Matrix& w, const Bf16* next, FloatRows y) {
+// The same in the order of dot_tile.
+inline void dot_row_as_tile(FloatRows x, const Matrix& w, int row, FloatRows y, int depth) {
+  for (int i = 0; i < x.count; ++i) {
+    for (int k = 0; k < w.columns; k += depth) {
+      std::array<float, 2> twice{};
+      const Bf16* weights = row_of(w, row) + k;
+      dot_tile<1, 2>({.x = {x[i] + (k / kPackedPerFloat), 1, 0},
+                      .w = {weights, 1, std::min(depth, w.columns - k), 0},
+                      .y = {twice.data(), 1, 0}},
+                     0, weights, 0);
+      y[i][row] = k > 0 ? twice[0] + y[i][row] : twice[0];
+    }
+  }
+}
+
+template <bool Exact>
+void dot(FloatRows x, const Matrix& w, const Bf16* next, FloatRows y) {
   static constexpr PassOfRows kPasses = {dot_pass<1>, dot_pass<2>, dot_pass<3>, dot_pass<4>, dot_pass<5>};
   const int spacing = w.rows / kStreams;
   const bool is_lone_pass = x.count <= kTileRows;
   const int panel_rows = is_lone_pass ? spacing : 32 / kStreams;  // of each stream
-  const int depth = is_lone_pass ? w.columns : 1024;              // keeps a tile of x in the first-level cache
+  const int depth = is_lone_pass && !Exact ? w.columns : 1024;    // keeps a tile of x in the first-level cache
   for (int row = 0; row < spacing; row += panel_rows) {
     const Bf16* ahead = is_lone_pass ? w.data + kStreamLead : row_of(w, std::min(row + panel_rows, spacing - 1));
     for (int k = 0; k < w.columns; k += depth) {
@@ -295,8 +311,12 @@ inline void dot(FloatRows x, const Matrix& w, const Bf16* next, FloatRows y) {
     }
   }
   for (int row = kStreams * spacing; row < w.rows; ++row) {
-    for (int i = 0; i < x.count; ++i) {
-      y[i][row] = dot_row(x[i], row_of(w, row), w.columns);
+    if constexpr (Exact) {
+      dot_row_as_tile(x, w, row, y, depth);
+    } else {
+      for (int i = 0; i < x.count; ++i) {
+        y[i][row] = dot_row(x[i], row_of(w, row), w.columns);
+      }
     }
   }
 }
@@ -322,9 +342,10 @@ inline void run_paired_passes(Pass pass) {
   }
 }
 
-inline void axpy(FloatRows x, const Matrix& w, const Bf16* next, FloatRows y) {
+template <bool Exact>
+void axpy(FloatRows x, const Matrix& w, const Bf16* next, FloatRows y) {
   static constexpr PassOfRows kPasses = {axpy_pass<1>, axpy_pass<2>, axpy_pass<3>, axpy_pass<4>, axpy_pass<5>};
-  const bool streams = x.count <= kTileRows && w.rows > kPanelRows && w.rows % kStreams == 0;
+  const bool streams = !Exact && x.count <= kTileRows && w.rows > kPanelRows && w.rows % kStreams == 0;
   const int spacing = streams ? w.rows / kStreams : 1;
   for (int row = 0; row < (streams ? spacing : w.rows); row += streams ? 1 : kPanelRows) {
     const Bf16* ahead = streams ? row_of(w, row) + kStreamLead : row_of(w, std::min(row + kPanelRows, w.rows - 1));
@@ -333,7 +354,7 @@ inline void axpy(FloatRows x, const Matrix& w, const Bf16* next, FloatRows y) {
                     .y = y,
                     .spacing = spacing,
                     .ahead = next != nullptr ? next : ahead};
-    if (kMultipliesPairs && pass.w.rows == kPanelRows && x.count > kTileRows) {
+    if (!Exact && kMultipliesPairs && pass.w.rows == kPanelRows && x.count > kTileRows) {
       run_paired_passes(pass);
     } else {
       run_passes(kPasses, pass);

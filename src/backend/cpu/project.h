@@ -40,9 +40,9 @@ inline Matrix some_rows(const Matrix& matrix, Range rows, int expert = 0) {
 // y = x * transpose(w), in any format.
 inline void multiply(FloatRows x, const Matrix& w, FloatRows y, const Scratch& scratch) {
   if (w.is_quantized()) {
-    kernels().dot_quantized(x, w, y, scratch.widened);
+    scratch.products->dot_quantized(x, w, y, scratch.widened);
   } else {
-    kernels().dot(x, w, nullptr, y);
+    scratch.products->dot(x, w, nullptr, y);
   }
 }
 

@@ -1,4 +1,4 @@
-// Kernels::dot_quantized, compiled once for each instruction set.
+// Products::dot_quantized, compiled once for each instruction set.
 //
 // A few rows of x meet codes that are widened in registers, and scales multiply the sums, so no weight is rounded. For
 // more rows, a panel of weights is widened to BF16 once, and takes the product that BF16 weights do.
@@ -213,7 +213,7 @@ void widen_band(const Band band, bool has_scales, Bf16* weights, std::ptrdiff_t 
 
 // A product of BF16 weights, and when and how to widen for it.
 struct WidenedProduct {
-  decltype(&dot) multiply;
+  decltype(Products::dot) multiply;
   int fewest_rows;    // of x
   int panel_weights;  // at most kPanelWeights; a panel has one band at least
 };

@@ -49,17 +49,22 @@ inline void apply_norm(const Norm& norm, std::span<float> values) {
   apply_norm_weights(norm, 0, inverse_rms(values, norm.epsilon), values);
 }
 
-inline void sum_terms(const Branch& branch, int row, std::span<float> sum) {
-  const int hidden = static_cast<int>(sum.size());
+// Some of a row's terms, and its extras, from a column on.
+inline void sum_some(const Branch& branch, int width, int row, Range terms, int column, std::span<float> sum) {
+  const int first = (row * branch.terms_per_row) + terms.first;
   std::ranges::fill(sum, 0.0F);
-  for (int term = row * branch.terms_per_row; term < (row + 1) * branch.terms_per_row; ++term) {
+  for (int term = first; term < first + terms.count; ++term) {
     if (branch.present == nullptr || branch.present[term] >= 0) {
-      add_widened(row_of(branch.terms, term, hidden), sum);
+      add_widened(row_of(branch.terms, term, width) + column, sum);
     }
   }
   for (int extra = 0; extra < branch.extras_per_row; ++extra) {
-    add_widened(row_of(row_of(branch.extras, row, branch.extras_stride), extra, hidden), sum);
+    add_widened(row_of(row_of(branch.extras, row, branch.extras_stride), extra, width) + column, sum);
   }
+}
+
+inline void sum_terms(const Branch& branch, int row, std::span<float> sum) {
+  sum_some(branch, static_cast<int>(sum.size()), row, {0, branch.terms_per_row}, 0, sum);
 }
 
 inline void write_normed(const Hidden& hidden, int row, int width, const Norm& norm) {

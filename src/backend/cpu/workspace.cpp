@@ -37,20 +37,29 @@ Choices take_choices(BumpAllocator& allocator, int rows, int per_row) {
 }
 
 std::vector<Scratch> take_scratch(BumpAllocator& allocator, const Dimensions& dimensions, int threads) {
-  const int longest_input =
-      std::max({dimensions.hidden, kLatentSize, dimensions.most(&Mixer::query_rank),
-                dimensions.most(&Mixer::output_width), mlp_width(dimensions), dimensions.expert_width});
+  const int longest_input = std::max({dimensions.hidden, kLatentSize, dimensions.most(&Mixer::query_rank),
+                                      dimensions.most(&Mixer::output_width), mlp_width(dimensions),
+                                      dimensions.expert_width, dimensions.joined_width});
   std::vector<Scratch> scratch(threads);
   for (Scratch& own : scratch) {
     own.inputs = allocator.take<float>(kBlockRows, longest_input + kRowPadding);
     own.outputs = allocator.take<float>(std::size_t{2} * kBlockRows, kBlockColumns);
     own.widened = {.weights = allocator.take<Bf16>(Widened::weights_for(longest_input)),
                    .scales = allocator.take<float>(Widened::scales_for(longest_input))};
+    own.products = dimensions.exact ? &kernels().exact_products : &kernels().products;
     own.row = allocator.take<float>(std::max(dimensions.hidden, dimensions.vocabulary));
     own.candidates = allocator.take<std::int32_t>(dimensions.vocabulary);
     own.token_scores = allocator.take<float>(dimensions.most(index_query_width) > 0 ? dimensions.max_context : 0);
   }
   return scratch;
+}
+
+std::size_t exact_inbox_values(const Dimensions& dimensions) {
+  const std::size_t joined =
+      std::size_t{1} * dimensions.max_tp_rows * std::max(dimensions.joined_width, dimensions.hidden);
+  const std::size_t returned =
+      std::size_t{1} * dimensions.max_ep_rows * dimensions.experts_per_token * dimensions.hidden;
+  return dimensions.exact ? std::max(joined, returned) : 0;
 }
 
 }  // namespace
@@ -73,6 +82,8 @@ Workspace::Workspace(const Dimensions& dimensions, int threads, BumpAllocator al
       routed(take_choices(allocator, max_rows, dimensions.experts_per_token)),
       choices_by_expert(allocator.take<std::int32_t>(max_joined_rows, dimensions.experts_per_token)),
       activations(allocator.take<float>(std::size_t{kWaveBlocks} * kBlockRows, dimensions.expert_width)),
+      exact_activations(allocator.take<Bf16>(dimensions.exact ? max_joined_rows : 0,
+                                             std::size_t{1} * dimensions.experts_per_token * dimensions.expert_width)),
       mlp_scales(allocator.take<float>(max_rows)),
       mlp_activations(allocator.take<Bf16>(max_rows, mlp_width(dimensions))),
       mlp_terms(allocator.take<Bf16>(mlp_width(dimensions) > 0 ? max_rows : 0, dimensions.hidden)),
@@ -80,6 +91,8 @@ Workspace::Workspace(const Dimensions& dimensions, int threads, BumpAllocator al
       joined(take_choices(allocator, max_joined_rows, dimensions.experts_per_token)),
       partial_sums{allocator.take<float>(max_joined_rows, dimensions.hidden),
                    allocator.take<float>(max_joined_rows, dimensions.hidden)},
+      exact_inboxes{allocator.take<Bf16>(exact_inbox_values(dimensions)),
+                    allocator.take<Bf16>(exact_inbox_values(dimensions))},
       bytes(allocator.used_bytes()) {}
 
 }  // namespace moebius::cpu

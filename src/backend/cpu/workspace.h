@@ -40,6 +40,7 @@ struct Scratch {
   std::int32_t* candidates = nullptr;  // [vocabulary]
   float* token_scores = nullptr;       // [max_context], if there is an indexer
   Widened widened;
+  const Products* products = nullptr;
 };
 
 struct Choices {
@@ -72,6 +73,7 @@ struct Workspace {
   Choices routed;
   std::int32_t* choices_by_expert;  // indices into Routed::experts
   float* activations;               // [kWaveBlocks * kBlockRows][expert_width]
+  Bf16* exact_activations;          // [rows][experts_per_token][the rank's channels]
 
   float* mlp_scales;      // [rows]
   Bf16* mlp_activations;  // [rows][intermediate channels]
@@ -81,6 +83,7 @@ struct Workspace {
   Bf16* joined_inputs;
   Choices joined;
   std::array<float*, 2> partial_sums;  // [joined rows][hidden]
+  std::array<Bf16*, 2> exact_inboxes;
 
   std::size_t bytes;
 };

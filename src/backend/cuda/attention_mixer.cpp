@@ -3,7 +3,9 @@
 #include "backend/cuda/kernels/attention.h"
 #include "backend/cuda/kernels/drafts.h"
 #include "backend/cuda/kernels/epilogues.h"
+#include "backend/cuda/kernels/exact/mixers.h"
 #include "backend/cuda/mixers.h"
+#include "device/exact.h"
 
 namespace moebius::cuda {
 namespace {
@@ -23,10 +25,11 @@ void finish_heads(const Linears& linears, const Input* projected, int rows, cons
        .outputs = buffers.qkv,
        .output_stride = qkv_width(mixer),
        .rows = rows,
-       .parts = {
-           part(weights.query, weights.query_bias, weights.query_norm, weights.first_query_head, mixer.query_width()),
-           part(weights.key, weights.key_bias, weights.key_norm, weights.first_kv_head, mixer.key_width()),
-           part(weights.value, weights.value_bias, {}, 0, mixer.value_width())}});
+       .parts = {part(weights.query, weights.query_bias, weights.query_norm, weights.first_query_head,
+                      mixer.query_width()),
+                 part(weights.key, weights.key_bias, weights.key_norm, weights.first_kv_head, mixer.key_width()),
+                 part(weights.value, weights.value_bias, {}, 0, mixer.value_width())}},
+      linears.memory().dimensions.exact);
 }
 
 // Fills AttentionBuffers::qkv with the rank's own heads, short of the norms that take one head at a time.
@@ -87,6 +90,11 @@ Branch run_attention(const Linears& linears, const Bf16* inputs, const Attention
   check(mixer.window == 0 || kv.format == KvFormat::kBf16, "a window's states are in BF16");
   project_heads(linears, inputs, batch.rows, weights);
   Attention attention = describe_attention(weights, kv, batch, memory.workspace);
+  if (memory.dimensions.exact) {
+    exact::attend(linears.queue(), attention, exact::partials_of(memory));
+    return linears.project_output(all_columns(weights.join, buffers.attended, batch.rows), batch.rows, weights.output,
+                                  {}, weights.output_bias);
+  }
   if (batch.has_drafts) {
     cache_before_drafts(linears.queue(), attention);
   }

@@ -4,7 +4,9 @@
 #include <numeric>
 
 #include "backend/cuda/cuda_device.h"
+#include "backend/cuda/kernels/exact/sums.h"
 #include "backend/cuda/side_exchange.h"
+#include "backend/cuda_memory/exact_buffers.h"
 
 namespace moebius::cuda {
 namespace {
@@ -32,11 +34,26 @@ class DirectExchange final : public Exchange {
   void reduce_add_norm(const AddNorm& step) override {
     check_own(step);
     check(step.hidden.rows <= memory_.dimensions.max_tp_rows, "the step's rows fit the inbox");
-    if (is_aside_) {
+    if (memory_.dimensions.exact) {
+      exact::join_add_norm(queue_, peers_, step, hidden_, memory_.dimensions.hidden_slice, exact_.terms);
+      joins_ = 0;
+    } else if (is_aside_) {
       side_->reduce_add_norm(step, next_inbox());
     } else {
       cuda::reduce_add_norm(queue_, peers_, step, hidden_, next_inbox());
     }
+  }
+
+  const Bf16* join_columns(const Bf16* own, int rows, const ColumnCuts& cuts) override {
+    const Dimensions& dimensions = memory_.dimensions;
+    const int width = cuts[peers_.ranks];
+    memory_.check_own({own});
+    check(std::int64_t{rows} * width <= std::int64_t{dimensions.max_tp_rows} * dimensions.joined_width,
+          "the joined columns fit their buffer");
+    Bf16* joined = exact_.joined.at(joins_++);
+    exact::join_columns(queue_, peers_, own, rows, {cuts[peers_.rank], cuts[peers_.rank + 1] - cuts[peers_.rank]},
+                        width, joined);
+    return joined;
   }
 
   Routed dispatch(const Routed& routed, const RowCounts& rows) override {
@@ -64,7 +81,10 @@ class DirectExchange final : public Exchange {
   void combine_add_norm(const AddNorm& step, const RowCounts& rows) override {
     check_own(step);
     turn_ = combine_turn_;  // whatever came between, peers may still be reading the dispatch's inbox
-    if (is_aside_) {
+    if (memory_.dimensions.exact) {
+      exact::return_add_norm(queue_, peers_, step, rows, hidden_, exact_.terms);
+      next_inbox();
+    } else if (is_aside_) {
       side_->combine_add_norm(step, rows, arrivals_at({}), next_inbox(), sent_at({}));
     } else {
       cuda::combine_add_norm(queue_, peers_, step, rows, hidden_, next_inbox() + (place_.row * peers_.ranks * hidden_),
@@ -151,6 +171,9 @@ class DirectExchange final : public Exchange {
   Place next_place_;
   std::unique_ptr<SideExchange> side_;
   bool is_aside_ = false;
+  // Some other exchange always comes between two that use the same one of these.
+  ExactBuffers exact_ = exact_buffers(workspace_.exact, memory_.dimensions);
+  std::size_t joins_ = 0;  // since the last reduction
 };
 
 }  // namespace

@@ -3,9 +3,11 @@
 #include <utility>
 
 #include "backend/cuda/cuda_device.h"
+#include "backend/cuda/exact_rules.h"
 #include "backend/cuda/gemm_rules.h"
 #include "backend/cuda/kernels/drafts.h"
 #include "backend/cuda/kernels/epilogues.h"
+#include "backend/cuda/kernels/exact/sums.h"
 #include "backend/cuda/kernels/latent/latent.h"
 #include "backend/cuda/kernels/listing.h"
 #include "backend/cuda/kernels/memory.h"
@@ -13,6 +15,7 @@
 #include "backend/cuda/kernels/rows.h"
 #include "backend/cuda/kernels/sampling.h"
 #include "backend/cuda/mixers.h"
+#include "device/exact.h"
 
 namespace moebius::cuda {
 namespace {
@@ -70,7 +73,7 @@ class CudaOps final : public Ops {
         {.weights = {router.weights}, .inputs = inputs, .rows = batch.rows, .float_outputs = workspace_.router_logits},
         {});
     const Routed routed{inputs, workspace_.choices, workspace_.routing_weights, batch.rows};
-    grouped_ = grouping(routed, dimensions_.experts, choose_experts(queue_, last_experts_, mean_tokens(routed.rows)));
+    grouped_ = grouping(routed, dimensions_.experts, choose(last_experts_, routed.rows));
     choose_and_group(queue_,
                      {.logits = workspace_.router_logits,
                       .logit_stride = round_up(router.weights.rows, 8),
@@ -90,7 +93,7 @@ class CudaOps final : public Ops {
   }
 
   Routed narrow_inputs(const Routed& routed, const ExpertWeights& weights, int all_rows) override {
-    if (routed.fp8 || choose_experts(queue_, weights, mean_tokens(all_rows)).gate_up.kernel != GemmKernel::kFp8) {
+    if (routed.fp8 || choose(weights, all_rows).gate_up.kernel != GemmKernel::kFp8) {
       return routed;
     }
     memory_.check_own({routed.inputs});
@@ -107,7 +110,7 @@ class CudaOps final : public Ops {
     const int hidden = dimensions_.hidden;
     check(routed.rows * k <= workspace_.term_rows, "the experts' rows fit the workspace");
     const Routed inputs = narrow_inputs(routed, weights, routed.rows);
-    const ExpertChoice choice = choose_experts(queue_, weights, mean_tokens(routed.rows));
+    const ExpertChoice choice = choose(weights, routed.rows);
     const Grouping groups = grouping(routed, weights.count, choice);
     if (const Grouping done = std::exchange(grouped_, {});
         done.choices != groups.choices || done.tile_tokens != groups.tile_tokens) {
@@ -128,7 +131,7 @@ class CudaOps final : public Ops {
       gemm.routing_weights = routed.weights;
       gemm.groups = workspace_.groups;
       gemm.expert_counter = weights.expert_counter;
-      run_gemm(queue_, gemm, kernel, max_tiles);
+      (dimensions_.exact ? exact::run_gemm : run_gemm)(queue_, gemm, kernel, max_tiles);
     };
     run(choice.gate_up, {.kind = GemmKind::kGateUp,
                          .weights = {weights.gate, weights.up},
@@ -138,14 +141,16 @@ class CudaOps final : public Ops {
                          .outputs = workspace_.activations,
                          .output_run = choice.down.kernel == GemmKernel::kFp8 ? weights.down.packed.scales.run : 0,
                          .gating = {weights.gate_up_bias, weights.gate_up_bias_stride, weights.swiglu_limit}});
+    const int features = dimensions_.exact ? std::min(weights.down.rows, hidden) : hidden;
     run(choice.down, {.kind = GemmKind::kDown,
                       .weights = {weights.down},
-                      .features = hidden,
-                      .depth = weights.width,
-                      .inputs = workspace_.activations,
+                      .features = features,
+                      .depth = dimensions_.exact ? weights.down.columns : weights.width,
+                      .inputs = all_columns(weights.join, workspace_.activations, routed.rows * k),
                       .outputs = workspace_.terms});
     if (weights.down_bias != nullptr) {
-      add_expert_biases(queue_, {routed, k, weights.down_bias, weights.down_bias_stride, hidden, workspace_.terms});
+      (dimensions_.exact ? exact::add_expert_biases : add_expert_biases)(
+          queue_, {routed, k, weights.down_bias, weights.down_bias_stride, features, workspace_.terms});
     }
     return {.terms = workspace_.terms, .present = routed.experts, .terms_per_row = k};
   }
@@ -180,8 +185,9 @@ class CudaOps final : public Ops {
       linears_.run(gate_up, workspace_.mlp_narrowed);
     }
     activate(queue_, {first, second, rows, intermediate, scaled, splits});
-    const int terms = linears_.run_split({.weights = {weights.down}, .inputs = second, .rows = rows, .outputs = first},
-                                         workspace_.mlp_narrowed, most_splits(dimensions_.hidden, kMaxSplits));
+    const int terms = linears_.run_split(
+        {.weights = {weights.down}, .inputs = all_columns(weights.join, second, rows), .rows = rows, .outputs = first},
+        workspace_.mlp_narrowed, most_splits(dimensions_.hidden, kMaxSplits));
     return {.terms = first, .terms_per_row = terms};
   }
 
@@ -189,7 +195,7 @@ class CudaOps final : public Ops {
     memory_.check_own(
         {step.hidden.residual, step.hidden.normed, step.branch.terms, step.branch.extras, step.norm.weight});
     routed_inputs_ = nullptr;
-    cuda::add_norm(queue_, step, dimensions_.hidden);
+    (dimensions_.exact ? exact::add_norm : cuda::add_norm)(queue_, step, dimensions_.hidden);
   }
 
   void select_rows(const Hidden& from, const std::int32_t* rows, const Hidden& to) override {
@@ -208,7 +214,7 @@ class CudaOps final : public Ops {
                        samples.last_tokens});
     check(samples.max_count <= dimensions_.max_samples, "the samples fit the workspace");
     cuda::sample(queue_, logits, dimensions_.ranks * dimensions_.vocabulary_shard, dimensions_.vocabulary, samples,
-                 workspace_.surveys);
+                 workspace_.surveys, dimensions_.exact);
   }
 
   void list_tokens(const float* logits, const TokenLogprob* chosen, std::span<const ListedRow> rows,
@@ -232,6 +238,10 @@ class CudaOps final : public Ops {
   // The same in both layouts: under EP a rank sees every rank's rows, and has a matching share of the experts.
   [[nodiscard]] double mean_tokens(int rows) const {
     return 1.0 * rows * dimensions_.experts_per_token / dimensions_.experts;
+  }
+
+  [[nodiscard]] ExpertChoice choose(const ExpertWeights& weights, int rows) const {
+    return (dimensions_.exact ? exact::choose_experts : choose_experts)(queue_, weights, mean_tokens(rows));
   }
 
   [[nodiscard]] Grouping grouping(const Routed& routed, int experts, const ExpertChoice& choice) const {

@@ -4,7 +4,9 @@
 
 #include "backend/cuda/kernels/delta/delta.h"
 #include "backend/cuda/kernels/drafts.h"
+#include "backend/cuda/kernels/exact/mixers.h"
 #include "backend/cuda/mixers.h"
+#include "device/exact.h"
 
 namespace moebius::cuda {
 namespace {
@@ -108,6 +110,12 @@ Branch run_delta_rule(const Linears& linears, const Bf16* inputs, const DeltaWei
   linears.check_rows(batch.rows);
   DeltaRule rule = describe_delta_rule(linears, weights, states, batch);
   project_delta(linears, inputs, weights, rule);
+  if (linears.memory().dimensions.exact) {
+    check(!batch.has_drafts, "exact mode's delta rule takes no drafts");
+    exact::apply_delta_rule(linears.queue(), rule);
+    return linears.project_output(all_columns(weights.join, rule.buffers.outputs, batch.rows), batch.rows,
+                                  weights.output, {});
+  }
   if (batch.has_drafts) {
     decode_delta_drafts(linears.queue(), rule, weights.draft_inputs);
     apply_to_chunks(linears.queue(), rule);

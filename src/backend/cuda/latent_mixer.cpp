@@ -3,8 +3,10 @@
 #include <numbers>
 #include <utility>
 
+#include "backend/cuda/kernels/exact/mixers.h"
 #include "backend/cuda/latent_plan.h"
 #include "backend/cuda/mixers.h"
+#include "device/exact.h"
 
 namespace moebius::cuda {
 namespace latent {
@@ -74,13 +76,18 @@ void choose(const Linears& linears, const Bf16* inputs, const IndexerWeights& we
   }
 }
 
-void run_absorbed(Queue& queue, const Layer& layer, const Plan& plan, const AbsorbedBuffers& buffers) {
+void run_absorbed(Queue& queue, const RankMemory& memory, const Layer& layer, const Plan& plan) {
+  const AbsorbedBuffers& buffers = memory.workspace.latent.absorbed;
   // Only the attention kernel for many heads takes so long to start that it gains by starting sooner.
   bool follows_gemm = layer.mixer.query_rank > 0 && layer.mixer.indexer.heads == 0 && layer.mixer.query_heads > 16;
   for (const Run& run : plan.absorbed()) {
     for (const Run& part : plan.cut(run, buffers.lines / layer.mixer.query_heads)) {
       absorb_queries(queue, layer, part.rows, buffers.queries, std::exchange(follows_gemm, false));
-      attend_absorbed(queue, layer, part, buffers);
+      if (memory.dimensions.exact) {
+        exact::attend_absorbed(queue, layer, part.rows, buffers, exact::partials_of(memory));
+      } else {
+        attend_absorbed(queue, layer, part, buffers);
+      }
       project_values(queue, layer, part.rows, buffers.attended);
     }
   }
@@ -149,15 +156,16 @@ Branch run_latent_attention(const Linears& linears, const Bf16* inputs, const La
                       .block = LatentBlock(kv.format, mixer.indexer.heads > 0),
                       .batch = batch};
   latent::project(linears, inputs, weights, layer);
-  const latent::Plan plan(mixer, batch, linears.queue().multiprocessors());
+  const latent::Plan plan(mixer, batch, linears.queue().multiprocessors(), !linears.memory().dimensions.exact);
   if (mixer.indexer.heads > 0) {
     for (const latent::Run& run : plan.absorbed()) {
       latent::choose(linears, inputs, indexer, layer, plan, run);
     }
   }
-  latent::run_absorbed(linears.queue(), layer, plan, buffers.absorbed);
+  latent::run_absorbed(linears.queue(), linears.memory(), layer, plan);
   latent::run_expanded(linears, layer, plan, buffers.expanded);
-  return linears.project_output(buffers.outputs, batch.rows, weights.output, buffers.projected);
+  return linears.project_output(all_columns(weights.join, buffers.outputs, batch.rows), batch.rows, weights.output,
+                                buffers.projected);
 }
 
 }  // namespace moebius::cuda

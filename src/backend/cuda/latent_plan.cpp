@@ -32,7 +32,7 @@ bool expansion_pays(const Mixer& mixer, int rows, int earlier_tokens, int multip
 
 }  // namespace
 
-Plan::Plan(const Mixer& mixer, const Batch& batch, int multiprocessors) : batch_(batch) {
+Plan::Plan(const Mixer& mixer, const Batch& batch, int multiprocessors, bool may_expand) : batch_(batch) {
   if (batch.decode_rows > 0) {
     absorbed_.push_back({.rows = {0, batch.decode_rows}});
   }
@@ -44,7 +44,7 @@ Plan::Plan(const Mixer& mixer, const Batch& batch, int multiprocessors) : batch_
     const auto [first_row, rows] = batch.host_chunks[index];
     const int position = batch.host_positions[first_row];
     const int dense = mixer.indexer.tokens > 0 ? std::clamp(mixer.indexer.tokens - position, 0, rows) : rows;
-    const int expanded = expansion_pays(mixer, dense, position, multiprocessors) ? dense : 0;
+    const int expanded = may_expand && expansion_pays(mixer, dense, position, multiprocessors) ? dense : 0;
     if (expanded > 0) {
       expanded_.push_back({first_row, expanded});
     }

@@ -9,7 +9,7 @@ namespace moebius::cuda::latent {
 
 class Plan {
  public:
-  Plan(const Mixer& mixer, const Batch& batch, int multiprocessors);
+  Plan(const Mixer& mixer, const Batch& batch, int multiprocessors, bool may_expand);
 
   // The decode rows, and the rest of those that are not expanded. None is, unless the host knows the chunks.
   [[nodiscard]] const std::vector<Run>& absorbed() const { return absorbed_; }

@@ -5,6 +5,7 @@
 #include <numeric>
 #include <ranges>
 
+#include "backend/cuda/exact_rules.h"
 #include "backend/cuda/kernels/epilogues.h"
 
 namespace moebius::cuda {
@@ -55,14 +56,14 @@ void Linears::run(const Gemm& whole, std::span<Bf16> scratch) const {
     } else {
       gemm.outputs += first_feature;
     }
-    run_as(choose_linear(queue_, shape_of(gemm, scratch, 1)), gemm, scratch);
+    run_as(choose(shape_of(gemm, scratch, 1)), gemm, scratch);
     first_feature += features_of(alike);
     rest = rest.subspan(alike.size());
   }
 }
 
 int Linears::run_split(const Gemm& gemm, std::span<Bf16> scratch, int max_splits) const {
-  const GemmChoice choice = choose_linear(queue_, shape_of(gemm, scratch, max_splits));
+  const GemmChoice choice = choose(shape_of(gemm, scratch, max_splits));
   run_as(choice, gemm, scratch);
   return choice.splits;
 }
@@ -75,6 +76,10 @@ Branch Linears::project_output(const Bf16* inputs, int rows, const Matrix& outpu
   return {.terms = terms, .terms_per_row = choice.splits, .extras = bias, .extras_per_row = bias != nullptr ? 1 : 0};
 }
 
+GemmChoice Linears::choose(const LinearShape& shape) const {
+  return memory_.dimensions.exact ? exact::choose_linear(queue_, shape) : choose_linear(queue_, shape);
+}
+
 bool Linears::output_takes_fp8(int rows, const Matrix& output, std::span<Bf16> scratch) const {
   return output.packed.format.fp8_inputs && choose_output(rows, output, scratch).kernel == GemmKernel::kFp8;
 }
@@ -82,13 +87,18 @@ bool Linears::output_takes_fp8(int rows, const Matrix& output, std::span<Bf16> s
 // Few rows leave it too few tiles for the card, so it is cut by depth into terms.
 GemmChoice Linears::choose_output(int rows, const Matrix& output, std::span<Bf16> scratch) const {
   const int max_splits = std::min(kMaxSplits, memory_.workspace.term_rows / std::max(rows, 1));
-  return choose_linear(queue_, shape_of({.weights = {output}, .rows = rows}, scratch, max_splits));
+  return choose(shape_of({.weights = {output}, .rows = rows}, scratch, max_splits));
 }
 
 void Linears::run_as(const GemmChoice& choice, Gemm gemm, std::span<Bf16> scratch, int narrowed_rows) const {
   gemm.features = features_of(gemm.weights);
   gemm.depth = gemm.weights[0].columns;
   gemm.counter = memory_.workspace.tile_counter;
+  if (memory_.dimensions.exact) {
+    gemm.early = false;
+    exact::run_gemm(queue_, gemm, choice);
+    return;
+  }
   if (choice.kernel == GemmKernel::kFp8) {
     narrow_rows(queue_, {gemm.inputs, gemm.rows - narrowed_rows, gemm.depth, gemm.weights[0].packed.scales.run,
                          scratch.data()});

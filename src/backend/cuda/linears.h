@@ -38,6 +38,7 @@ class Linears {
   [[nodiscard]] bool output_takes_fp8(int rows, const Matrix& output, std::span<Bf16> scratch) const;
 
  private:
+  [[nodiscard]] GemmChoice choose(const LinearShape& shape) const;
   [[nodiscard]] GemmChoice choose_output(int rows, const Matrix& output, std::span<Bf16> scratch) const;
   void run_as(const GemmChoice& choice, Gemm gemm, std::span<Bf16> scratch, int narrowed_rows = 0) const;
 

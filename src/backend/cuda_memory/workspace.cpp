@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <format>
 
+#include "backend/cuda_memory/exact_buffers.h"
 #include "base/bump_allocator.h"
 #include "base/error.h"
 #include "device/operands.h"
@@ -72,6 +73,8 @@ Workspace allocate_workspace(std::byte* base, const Dimensions& dimensions, int 
   w.term_rows = static_cast<int>(expert_rows * std::max<std::size_t>(k, 1));
   w.terms = allocator.take<Bf16>(w.term_rows, d.hidden);
   w.surveys = allocator.take<Survey>(d.max_samples, kSurveySlices);
+  w.exact = allocator.take<std::byte>(0);
+  allocate_exact(allocator, dimensions);
   w.bytes = allocator.used_bytes();
   return w;
 }

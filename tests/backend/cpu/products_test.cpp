@@ -72,7 +72,7 @@ TEST_P(Products, DotMultipliesByTheTranspose) {
     for (int i = 0; i < count_; ++i) {
       kernels_.pack(x.bits(i), columns, packed.floats()[i]);
     }
-    kernels_.dot(packed.floats(), w.matrix(), rows <= 16 ? w.bits(0) : nullptr, y.floats());
+    kernels_.products.dot(packed.floats(), w.matrix(), rows <= 16 ? w.bits(0) : nullptr, y.floats());
     for (int i = 0; i < count_; ++i) {
       for (int row = 0; row < rows; ++row) {
         ASSERT_EQ(y.floats()[i][row], std::inner_product(x.floats()[i], x.floats()[i] + columns, w.floats()[row], 0.0F))
@@ -80,6 +80,39 @@ TEST_P(Products, DotMultipliesByTheTranspose) {
       }
     }
     EXPECT_TRUE(y.has_its_margins()) << rows << " x " << columns;
+  }
+}
+
+TEST_P(Products, ExactOnesGiveAnOutputTheSameBitsAmongAnyRows) {
+  constexpr int kRows = 43;
+  constexpr int kColumns = 1088;
+  std::minstd_rand random(count_);
+  const auto draw = [&] { return to_bf16(std::normal_distribution<float>()(random)); };
+  std::vector<Bf16> w(std::size_t{kRows} * kColumns);
+  std::vector<Bf16> row(kColumns);
+  std::ranges::generate(w, draw);
+  Grid x(count_, kColumns);
+  for (int i = 0; i < count_; ++i) {
+    std::ranges::generate(row, draw);
+    kernels_.pack(row.data(), kColumns, x.floats()[i]);
+  }
+  Grid dots(count_, kRows);
+  Grid sums(count_, kColumns);
+  Grid sums_alone(count_, kColumns);
+  const auto& [dot, axpy, dot_quantized] = kernels_.exact_products;
+  dot(x.floats(), {w.data(), kRows, kColumns, kColumns}, nullptr, dots.floats());
+  axpy(dots.floats(), {w.data(), 40, kColumns, kColumns}, nullptr, sums.floats());
+  for (int i = 0; i < count_; ++i) {
+    for (int j = 0; j < kRows; ++j) {
+      const Matrix one{&w[j * kColumns], 1, kColumns, kColumns};
+      float alone = 0.0F;
+      dot({x.floats()[i], 1, 0}, one, nullptr, {&alone, 1, 0});
+      ASSERT_EQ(dots.floats()[i][j], alone) << "row " << i << " by row " << j;
+      if (j < 40) {
+        axpy({&alone, 1, 0}, one, nullptr, {sums_alone.floats()[i], 1, 0});
+      }
+    }
+    ASSERT_TRUE(std::equal(sums.floats()[i], sums.floats()[i] + kColumns, sums_alone.floats()[i])) << "row " << i;
   }
 }
 
@@ -93,7 +126,7 @@ TEST_P(Products, AxpyAddsToWhatIsThere) {
     for (int i = 0; i < count_; ++i) {
       kernels_.unsplit(y.floats()[i], columns, 1.0F, &before[i * columns]);
     }
-    kernels_.axpy(x.floats(), w.matrix(), rows <= 16 ? w.bits(0) : nullptr, y.floats());
+    kernels_.products.axpy(x.floats(), w.matrix(), rows <= 16 ? w.bits(0) : nullptr, y.floats());
     for (int i = 0; i < count_; ++i) {
       kernels_.unsplit(y.floats()[i], columns, 1.0F, after.data());
       for (int column = 0; column < columns; ++column) {
@@ -149,7 +182,7 @@ TEST_P(Products, DotQuantizedMultipliesByWhatLoadValueReads) {
       }
       std::vector<Bf16> weights(Widened::weights_for(columns));
       std::vector<float> scales(Widened::scales_for(columns), kNan);
-      kernels_.dot_quantized(packed.floats(), w, y.floats(), {weights.data(), scales.data()});
+      kernels_.products.dot_quantized(packed.floats(), w, y.floats(), {weights.data(), scales.data()});
       std::vector<float> values(columns);
       for (int row = 0; row < rows; ++row) {
         std::ranges::generate(values, [&, column = 0]() mutable { return load_value(w.packed, row, column++); });

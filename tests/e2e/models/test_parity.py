@@ -125,6 +125,14 @@ def test_gathered_weights_agree_with_transformers(judge_of, name, ranks, mode):
     judge.check_server("cpu", ranks, random_prompts(judge), REPLY_TOKENS, mode, gathers=True)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", ["qwen3_next", "deepseek_v32", "gpt_oss"])
+def test_exact_mode_agrees_with_transformers_and_with_itself(judge_of, name, device):
+    judge = judge_of(name)
+    tokens = REPLY_TOKENS if device == "cpu" else FAST_REPLY_TOKENS
+    judge.check_server(device, AWKWARD_RANKS[name], random_prompts(judge), tokens, exact=True)
+
+
 def swap_two_experts(layer):
     down = next(weight for name, weight in layer.named_parameters() if name.endswith("down_proj"))
     down.data[[0, 1]] = down.data[[1, 0]]

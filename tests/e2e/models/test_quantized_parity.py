@@ -71,8 +71,8 @@ def prompts_of(lengths):
     return [generator.choices(range(515), k=length) for length in lengths]
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_cpu_agrees_with_transformers(source, tmp_path, case):
+@pytest.mark.parametrize(("case", "exact"), [*((case, False) for case in CASES), ("own_gptq", True)])
+def test_cpu_agrees_with_transformers(source, tmp_path, case, exact):
     library, write, ranks = CASES[case]
     if importlib.util.find_spec(library) is None:
         pytest.skip(f"needs {library}")
@@ -84,7 +84,9 @@ def test_cpu_agrees_with_transformers(source, tmp_path, case):
     else:
         written = write(tmp_path, source)
     prompts = prompts_of([1, 15, 17, 33, 49, 97])
-    Judge(written.plain).check_server("cpu", ranks, prompts, 32, start=lambda _, *flags: Server(written.folder, *flags))
+    Judge(written.plain).check_server(
+        "cpu", ranks, prompts, 32, start=lambda _, *flags: Server(written.folder, *flags), exact=exact
+    )
 
 
 class Fp8Inputs(torch.overrides.TorchFunctionMode):

@@ -138,7 +138,7 @@ __global__ __launch_bounds__(kMaxRowThreads) void bias_kernel(const ExpertBiases
 }  // namespace
 
 template <typename Input>
-void finish_rows(Queue& queue, const Finishing<Input>& finishing) {
+void finish_rows(Queue& queue, const Finishing<Input>& finishing, bool exact) {
   const auto parts = std::count_if(finishing.parts.begin(), finishing.parts.end(),
                                    [](const RowPart& part) { return part.columns > 0; });
   // Few rows are done soonest with a thread for each vector. A norm keeps a part in one block.
@@ -146,13 +146,13 @@ void finish_rows(Queue& queue, const Finishing<Input>& finishing) {
   const bool few = finishing.rows <= queue.multiprocessors() / 2;
   const bool normed =
       std::ranges::any_of(finishing.parts, [](const RowPart& part) { return part.norm.weight != nullptr; });
-  const int threads =
-      few && normed ? std::min(round_up(widest.columns / 8, 32), kFinishThreads) : row_threads(widest.columns);
+  const int threads = few && normed && !exact ? std::min(round_up(widest.columns / 8, 32), kFinishThreads)
+                                              : row_threads(widest.columns);
   const int blocks = few && !normed ? ceil_div(widest.kept.count / 8, threads) : 1;
   launch<finish_kernel<Input>>(queue, {dim3(finishing.rows, parts, blocks), threads}, finishing);
 }
-template void finish_rows(Queue&, const Finishing<Bf16>&);
-template void finish_rows(Queue&, const Finishing<float>&);
+template void finish_rows(Queue&, const Finishing<Bf16>&, bool);
+template void finish_rows(Queue&, const Finishing<float>&, bool);
 
 void activate(Queue& queue, const Activation& activation) {
   check(activation.splits <= kMostActivatedSplits, "a thread holds all splits at once");

@@ -29,9 +29,9 @@ struct Finishing {
   std::array<RowPart, 3> parts;
 };
 
-// For Bf16 and float.
+// For Bf16 and float. If it is `exact`, a norm's sum has one order for any number of rows.
 template <typename Input>
-void finish_rows(Queue& queue, const Finishing<Input>& finishing);
+void finish_rows(Queue& queue, const Finishing<Input>& finishing, bool exact);
 
 inline constexpr int kMostActivatedSplits = 4;
 

@@ -1,6 +1,7 @@
 // The collective transport's kernels; collective/packer.h says what each computes. Each is launched alone: it has
 // NCCL's kernel for a neighbour, which knows nothing of our overlap.
 #include "backend/cuda/cuda_device.h"
+#include "backend/cuda/kernels/exact/sums.h"
 #include "backend/cuda/kernels/norm.cuh"
 
 namespace moebius::cuda {
@@ -241,6 +242,8 @@ class CudaPacker final : public Packer {
     launch<sum_terms_kernel>(queue_, blocks(most, runs.size(), row_threads(hidden_)), branch, hidden_,
                              as_argument(runs));
   }
+
+  void sum_some_terms(std::span<const TermSums> sums) override { exact::sum_some_terms(queue_, sums); }
 
   void look_up(const Embedding& embedding, int rows, Bf16* values) override {
     memory_.check_own({embedding.shard, embedding.tokens, embedding.last_tokens});

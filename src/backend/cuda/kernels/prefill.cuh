@@ -56,6 +56,8 @@ class QueryTile {
   __device__ bool empty() const { return lines_ <= 0; }
   // Lines past the chunk's end repeat its last.
   __device__ int position(int line) const { return first_position_ + (packed(line) / group_); }
+  __device__ int row(int line) const { return first_row_ + (packed(line) / group_); }
+  __device__ int head(int line) const { return (kv_head_ * group_) + (packed(line) % group_); }
   __device__ int keys() const { return position(kQueryLines - 1) + 1; }
   __device__ int earlier_keys() const { return first_position_; }  // than the chunk's
   __device__ int kv_head() const { return kv_head_; }
@@ -211,8 +213,6 @@ class QueryTile {
   }
 
   __device__ int packed(int line) const { return first_line_ + min(line, lines_ - 1); }
-  __device__ int row(int line) const { return first_row_ + (packed(line) / group_); }
-  __device__ int head(int line) const { return (kv_head_ * group_) + (packed(line) % group_); }
 
   const Attention& attention_;
   int group_;

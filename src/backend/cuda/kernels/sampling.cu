@@ -277,10 +277,12 @@ __global__ __launch_bounds__(kThreads) void sample_kernel(float* logits, int str
 
 }  // namespace
 
-void sample(Queue& queue, float* logits, int stride, int vocabulary, const SampleBatch& samples, Survey* surveys) {
-  // A thread's tokens come one after another, so few rows get as many threads as the card holds.
+void sample(Queue& queue, float* logits, int stride, int vocabulary, const SampleBatch& samples, Survey* surveys,
+            bool exact) {
+  // A thread's tokens come one after another, so few rows get as many threads as the card holds. But that orders sums.
   const int blocks = kSurveySlices * samples.max_count;
-  const int threads = std::bit_floor<unsigned>(kThreads * queue.multiprocessors() / std::max(blocks, 1));
+  const int threads = exact ? 2 * kLeastSurveyThreads
+                            : std::bit_floor<unsigned>(kThreads * queue.multiprocessors() / std::max(blocks, 1));
   launch<survey_kernel>(queue, {blocks, std::clamp(threads, kLeastSurveyThreads, kThreads)}, logits, stride, vocabulary,
                         samples, surveys);
   launch<sample_kernel>(queue, {samples.max_count, kThreads}, logits, stride, vocabulary, samples, surveys);

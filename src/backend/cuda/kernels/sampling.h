@@ -8,6 +8,7 @@
 namespace moebius::cuda {
 
 // `logits` is [samples][stride], and the first `vocabulary` of each row count. `surveys` is [samples][kSurveySlices].
-void sample(Queue& queue, float* logits, int stride, int vocabulary, const SampleBatch& samples, Survey* surveys);
+void sample(Queue& queue, float* logits, int stride, int vocabulary, const SampleBatch& samples, Survey* surveys,
+            bool exact);
 
 }  // namespace moebius::cuda

@@ -1,4 +1,5 @@
 // The Hopper GEMM's BF16 weights, which the tensor cores read where the copy engine has put them.
+#include "backend/cuda/kernels/exact/gemm.h"
 #include "backend/cuda/kernels/gemm/hopper.cuh"
 
 namespace moebius::cuda {
@@ -6,6 +7,7 @@ namespace {
 
 using hopper::Problem;
 
+template <bool kTransposed>
 struct Bf16Weights {
   static constexpr int kSlabBytes = kSlab * kSlab * 2;
   static constexpr int kConsumerBytes = 2 * kSlabBytes;
@@ -36,7 +38,6 @@ struct Bf16Weights {
         filled.arrive_expecting(S::kWeightBytes);
 #pragma unroll
         for (int slab = 0; slab < kSlabs; ++slab) {
-          constexpr bool kTransposed = kKind == GemmKind::kDown;
           constexpr auto kCopy = S::kClustered ? multicast_box : copy_box;
           if (!S::kClustered || slab % 2 == cluster_rank()) {
             kCopy(base + (ring.stage * S::kStageBytes) + (slab * kSlabBytes), &problem.maps[at[slab].matrix],
@@ -50,7 +51,6 @@ struct Bf16Weights {
   template <GemmKind kKind, int kTokens, int kSums, typename Done>
   __device__ static void multiply(float (&sums)[2][kSums], SharedAddress stage, int consumer, std::uint64_t tokens,
                                   bool accumulate, Done earlier_done) {
-    constexpr bool kTransposed = kKind == GemmKind::kDown;
     const std::uint64_t weights = describe(stage + (consumer * kConsumerBytes));
     begin_wgmmas();
 #pragma unroll
@@ -77,14 +77,22 @@ void run(Queue& queue, const Gemm& gemm, int consumers, int tile_tokens, int max
       return run<kKind, true>(queue, gemm, consumers, tile_tokens, max_tiles);
     }
   }
-  return consumers == 2 ? hopper::run<kKind, Bf16Weights, 2, kClustered>(queue, gemm, tile_tokens, max_tiles)
-                        : hopper::run<kKind, Bf16Weights, 1, kClustered>(queue, gemm, tile_tokens, max_tiles);
+  using Weights = Bf16Weights<kKind == GemmKind::kDown>;
+  return consumers == 2 ? hopper::run<kKind, Weights, 2, kClustered>(queue, gemm, tile_tokens, max_tiles)
+                        : hopper::run<kKind, Weights, 1, kClustered>(queue, gemm, tile_tokens, max_tiles);
 }
 
 }  // namespace
 
 void gemm_hopper(Queue& queue, const Gemm& gemm, int consumers, int tile_tokens, int max_tiles) {
   with_kind(gemm.kind, [&](auto kind) { run<kind.value>(queue, gemm, consumers, tile_tokens, max_tiles); });
+}
+
+void gemm_hopper_down_by_rows(Queue& queue, const Gemm& gemm, int tile_tokens, int max_tiles) {
+  constexpr GemmKind kKind = GemmKind::kDown;
+  return tile_tokens > kWgmmaTokens
+             ? hopper::run<kKind, Bf16Weights<false>, 2, true>(queue, gemm, tile_tokens, max_tiles)
+             : hopper::run<kKind, Bf16Weights<false>, 2, false>(queue, gemm, tile_tokens, max_tiles);
 }
 
 }  // namespace moebius::cuda

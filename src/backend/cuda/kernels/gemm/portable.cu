@@ -1,4 +1,5 @@
 // The portable GEMM's BF16 weights.
+#include "backend/cuda/kernels/exact/gemm.h"
 #include "backend/cuda/kernels/gemm/portable.cuh"
 
 namespace moebius::cuda {
@@ -6,6 +7,7 @@ namespace {
 
 using portable::Share;
 using portable::Tile;
+using Large = Tile<128, 128, 64, 2, 4, 3>;
 
 template <GemmKind kKind, typename T>
 class Bf16Weights {
@@ -72,7 +74,6 @@ class Bf16Weights {
 template <GemmKind kKind>
 void run(Queue& queue, const Gemm& gemm, int tile_tokens, int max_tiles) {
   using Small = std::conditional_t<kKind == GemmKind::kDown, Tile<128, 32, 64, 8, 1, 3>, Tile<64, 32, 128, 4, 1, 3>>;
-  using Large = Tile<128, 128, 64, 2, 4, 3>;
   return tile_tokens == Small::kTokens ? portable::run<kKind, Small, Bf16Weights<kKind, Small>>(queue, gemm, max_tiles)
                                        : portable::run<kKind, Large, Bf16Weights<kKind, Large>>(queue, gemm, max_tiles);
 }
@@ -81,6 +82,10 @@ void run(Queue& queue, const Gemm& gemm, int tile_tokens, int max_tiles) {
 
 void gemm_portable(Queue& queue, const Gemm& gemm, int tile_tokens, int max_tiles) {
   with_kind(gemm.kind, [&](auto kind) { run<kind.value>(queue, gemm, tile_tokens, max_tiles); });
+}
+
+void gemm_portable_down_by_rows(Queue& queue, const Gemm& gemm, int max_tiles) {
+  portable::run<GemmKind::kDown, Large, Bf16Weights<GemmKind::kLinear, Large>>(queue, gemm, max_tiles);
 }
 
 }  // namespace moebius::cuda
