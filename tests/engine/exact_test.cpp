@@ -21,6 +21,10 @@ std::vector<Request> varied_requests() {
   requests[1].sampling = {.temperature = 0.7F, .top_p = 0.9F, .top_logprobs = 3, .seed = 5};
   requests[3].sampling.temperature = 0.0F;
   requests[4].penalties = {.presence = 0.5F, .frequency = 0.3F, .repetition = 1.2F};
+  // Of two tokens, so that some of its drafts are right.
+  requests[2].sampling.temperature = 1e4F;
+  requests[2].sampling.top_k = 2;
+  requests[2].logit_bias = {{7, 100.0F}, {300, 100.0F}};
   return requests;
 }
 
@@ -49,6 +53,7 @@ void expect_near_the_cpus(const ExactCase& exact_case, const Reply& first_reply)
 struct Coverage {
   std::uint64_t switches = 0;
   std::uint64_t cached_tokens = 0;
+  std::uint64_t accepted_drafts = 0;
   int retractions = 0;
   int tokens_in_mid_switch = 0;
 };
@@ -62,6 +67,10 @@ int differences_in_a_crowd(std::unique_ptr<Backend> backend, const ExactCase& ex
   options.runtime.deployment.max_num_seqs = 5;
   options.runtime.deployment.kv_format = exact_case.kv_format;
   options.runtime.deployment.gathers = below(2) == 0;
+  if (backend->uses_host_memory() || exact_case.model.mixers[0].kind != Mixer::Kind::kDelta) {
+    options.runtime.deployment.drafting = {
+        .method = DraftMethod::kLookup, .drafts = 3, .shortest_lookup = 1, .adapts = false};
+  }
   options.switch_mode = below(4) == 0 ? SwitchMode::kPaused : SwitchMode::kRolling;
   Engine engine(std::move(backend), exact_case.model, options);
 
@@ -91,6 +100,7 @@ int differences_in_a_crowd(std::unique_ptr<Backend> backend, const ExactCase& ex
     differences += (is_same ? 0 : 1) + (scores_same ? 0 : 1);
     coverage.tokens_in_mid_switch += replies[i].tokens_in_mid_switch;
   }
+  coverage.accepted_drafts += engine.status().drafting.accepted;
   coverage.switches += engine.status().switches;
   coverage.cached_tokens += engine.status().cached_prompt_tokens;
   return differences;
@@ -118,6 +128,7 @@ TEST_P(Exact, PlainAttentionOnAnyRanks) {
   const Coverage coverage = expect_same_bits(plain_case(), {1, 2, 4, 8});
   EXPECT_GT(coverage.switches, 0);
   EXPECT_GT(coverage.cached_tokens, 0);
+  EXPECT_GT(coverage.accepted_drafts, 0);
   EXPECT_GT(coverage.retractions, 0);
   EXPECT_GT(coverage.tokens_in_mid_switch, 0);
 }
