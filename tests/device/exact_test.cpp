@@ -2,7 +2,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
-#include <cstring>
+#include <bit>
 #include <numeric>
 #include <random>
 
@@ -62,9 +62,10 @@ MOEBIUS_ON_EVERY_BACKEND(OpsExact);
 // Of the first's values, how many have other bits in the second.
 template <typename T>
 int differing(const std::vector<T>& some, const std::vector<T>& all, std::size_t first = 0) {
+  using Bits = std::array<std::byte, sizeof(T)>;
   int count = 0;
   for (std::size_t i = 0; i < some.size(); ++i) {
-    count += std::memcmp(&some[i], &all.at((first + i) % all.size()), sizeof(T)) != 0 ? 1 : 0;
+    count += std::bit_cast<Bits>(some[i]) != std::bit_cast<Bits>(all.at(first + i)) ? 1 : 0;
   }
   return count;
 }
