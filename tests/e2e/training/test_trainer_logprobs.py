@@ -195,3 +195,17 @@ def test_a_large_set_has_ids_but_no_logprobs_and_salts_keep_prefixes_apart(tmp_p
         for salt, expected in [("ab", 32), ("other", 0)]:
             usage = server.post("/v1/completions", {"prompt": PROMPT, "cache_salt": salt, "max_tokens": 1})["usage"]
             assert usage["prompt_tokens_details"]["cached_tokens"] == expected
+
+
+def test_accepted_drafts_have_their_own_lists(tmp_path):
+    flags = ["--speculative-config", '{"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}']
+    with serve(tmp_path, "cpu", VOCABULARY, *flags, "--no-speculative-adaptive") as server:
+        body = request(PROMPT, 60, top_k=2, temperature=5, sampling_seed=1, logit_bias={7: 100, 9: 100}, **SLIME)
+        reply = server.post("/generate", body)
+        assert server.get("/layout")["steps"] < 55
+    ids, logprobs = (
+        decoded(reply["meta_info"][name], kind) for name, kind in [("top_p_token_ids", "i"), ("top_p_log_probs", "f")]
+    )
+    for i, (token, logprob) in enumerate(zip(reply["output_ids"], logprobs_of(reply), strict=True)):
+        kept = dict(zip(ids[2 * i : 2 * i + 2], logprobs[2 * i : 2 * i + 2], strict=True))
+        assert kept.keys() == {7, 9} and kept[token] == pytest.approx(logprob, abs=1e-6)
