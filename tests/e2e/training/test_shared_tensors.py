@@ -60,6 +60,7 @@ def as_flattened(tensors):
 
 
 def scores(server):
+    server.get("/flush_cache")
     return logprobs_of(generate(server, list(range(5, 45)), 8, temperature=0))
 
 
@@ -110,9 +111,10 @@ def test_shared_tensors_give_the_bits_of_an_update_from_disk(trained, served, la
     assert scores(server) != expected
 
     server.post("/layout", {"layout": layout})
+    bodies = [form(dict(list(weights.items())[first::3])) for first in range(3)]
     server.post("/pause_generation", {})
-    for first in range(3):
-        server.post(ROUTE, form(dict(list(weights.items())[first::3])) | {"weight_version": layout})
+    for body in bodies:
+        server.post(ROUTE, body | {"weight_version": layout})
     assert server.get("/get_weight_version") != {"weight_version": layout}
     server.post("/continue_generation", {})
     assert server.get("/get_weight_version") == {"weight_version": layout}
@@ -163,8 +165,9 @@ def test_a_tensor_is_read_after_it_is_written_and_within_its_allocation(trained,
 @pytest.mark.gpu
 def test_a_trainer_that_falls_silent_leaves_a_state_that_the_next_update_mends(trained, served):
     (_, weights), (server, expected) = trained, served
+    body = as_list({"lm_head.weight": -weights["lm_head.weight"]})  # torch may take a second to load a kernel
     server.post("/begin_weight_update", {})
-    server.post(ROUTE, as_list({"lm_head.weight": -weights["lm_head.weight"]}))
+    server.post(ROUTE, body)
     wait_until(lambda: server.request("GET", "/health")[0] == 503, "the update's deadline")
     server.post(ROUTE, as_flattened(weights))
     assert scores(server) == expected
