@@ -65,11 +65,16 @@ void time_attention(const std::string& family, const Mixer& mixer, int requests,
                            .rope_frequencies = rank.put(std::vector(mixer.rope.size / 2, 0.01F)),
                            .sinks = mixer.sinks ? rank.put(std::vector(mixer.query_heads, 1.0F)) : nullptr};
   weights.mixer.scale = 1.0F / std::sqrt(static_cast<float>(mixer.head_size));
-  Attention attention =
-      describe_attention(weights, {nullptr, rank.put(table), pages_per_slot, format},
-                         {rows, prefill ? 0 : rows, prefill ? requests : 0, rank.put(positions), rank.put(slots),
-                          rank.put(chunks), rank.put(slots), rank.put(written_states)},
-                         rank.workspace());
+  Attention attention = describe_attention(weights, {nullptr, rank.put(table), pages_per_slot, format},
+                                           {.rows = rows,
+                                            .decode_rows = prefill ? 0 : rows,
+                                            .chunk_count = prefill ? requests : 0,
+                                            .positions = rank.put(positions),
+                                            .slots = rank.put(slots),
+                                            .chunks = rank.put(chunks),
+                                            .read_states = rank.put(slots),
+                                            .written_states = rank.put(written_states)},
+                                           rank.workspace());
   attention.qkv = rank.random(rows, qkv_width(mixer));
   std::vector<std::byte*> caches(requests * tokens > 1 << 18 ? 2 : kLayers);
   for (std::byte*& cache : caches) {
