@@ -169,6 +169,8 @@ std::vector<Option> make_option_table() {
        any_text(kJson, MOEBIUS_FIELD(rope_scaling))},
       {"--quantization", kModel, "fp8 quantizes as the model loads; a quantized checkpoint needs no flag",
        quantization_word()},
+      {"--enable-deterministic-inference", kModel, "Give a request the same bits in any batch and layout",
+       toggle(MOEBIUS_FIELD(exact))},
       {"--revision", kModel, "A branch, tag or commit on the hub", any_text(kText, MOEBIUS_FIELD(hub.revision))},
       {"--download-dir", kModel, "The hub's cache (default: by HF_HOME)", any_text(kPath, MOEBIUS_FIELD(hub.cache))},
 
@@ -274,8 +276,6 @@ std::vector<Option> make_option_table() {
 
       {"--weight-version", kTraining, "What replies call the first weights",
        any_text(kText, MOEBIUS_FIELD(engine.weight_version))},
-      {"--enable-deterministic-inference", kTraining, "Give a request the same bits in any batch and layout",
-       toggle(MOEBIUS_FIELD(exact))},
       {"--enable-return-routed-experts", kTraining, "Let requests ask which experts their tokens took",
        toggle(MOEBIUS_FIELD(engine.runtime.deployment.record_routed_experts))},
       {"--logprobs-mode", kTraining,
