@@ -13,6 +13,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <deque>
+#include <limits>
 #include <mutex>
 #include <thread>
 #include <utility>
@@ -45,7 +46,11 @@ int raise_open_file_limit(int wanted_connections) {
 tcp::acceptor listen_on(asio::io_context& context, const std::string& host, int port) {
   try {
     const auto found = tcp::resolver(context).resolve(host, std::to_string(port), tcp::resolver::passive);
-    return {context, found.begin()->endpoint()};
+    tcp::acceptor acceptor(context, found.begin()->endpoint());
+    // Linux cuts this to its own limit. Our headers' SOMAXCONN is 128, past which a burst waits seconds for TCP's
+    // retries.
+    acceptor.listen(std::numeric_limits<int>::max());
+    return acceptor;
   } catch (const boost::system::system_error& error) {
     throw Error("cannot listen on " + host + ":" + std::to_string(port) + ": " + error.code().message() +
                 "; choose another --host or --port");

@@ -5,6 +5,7 @@
 #include <gtest/gtest.h>
 
 #include <condition_variable>
+#include <fstream>
 #include <list>
 #include <mutex>
 #include <random>
@@ -134,6 +135,20 @@ TEST_P(HttpTest, AReaderThatFellBehindGetsEveryByte) {
   const std::string& reply = slow.read_at_least(kFloodMebibytes * kMebibyte);
   EXPECT_EQ(reply.find_first_not_of('x', reply.find("\r\n\r\n") + 4), std::string::npos);
   EXPECT_GE(reply.size(), kFloodMebibytes * kMebibyte);
+}
+
+TEST(HttpListener, QueuesABurstOfConnectionsThatNobodyHasAccepted) {
+  constexpr int kBurst = 300;
+  int system_limit = 0;
+  std::ifstream("/proc/sys/net/core/somaxconn") >> system_limit;
+  if (system_limit < kBurst) {
+    GTEST_SKIP() << "net.core.somaxconn is too small";
+  }
+  const HttpServer server("127.0.0.1", 0, {}, {});
+  std::list<RawClient> clients;
+  for (int client = 0; client < kBurst; ++client) {
+    ASSERT_NO_THROW(clients.emplace_back(server.port())) << client;
+  }
 }
 
 TEST_P(HttpTest, ClosesAnIdleConnection) { EXPECT_EQ(RawClient(start({.idle_seconds = 0.0})).read_to_end(), ""); }
