@@ -27,7 +27,7 @@ def gather(named: Named, update: _core.Update) -> Iterator[None]:
         name, tensor = split(pair)
         if not (update.has_cards() and is_torch(tensor) and tensor.is_cuda):
             return update.stage(name, export(name, tensor))
-        cloned_bytes += tensor.numel() * tensor.element_size()
+        cloned_bytes += int(tensor.numel() * tensor.element_size())
         update.borrow(name, export(name, tensor, clone=cloned_bytes <= STAGING_BYTES))
         return cloned_bytes <= STAGING_BYTES
 
