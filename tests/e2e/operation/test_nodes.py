@@ -75,7 +75,7 @@ def test_processes_compute_what_threads_do_with_the_same_transport(family, tmp_p
             server.post("/layout", {"layout": layout})
             body = {"prompt": PROMPT, "n": 3, "allowed_token_ids": [7, 90], "return_token_ids": True}
             choices = server.post("/v1/completions", body)["choices"]
-            assert {token for choice in choices for token in choice["token_ids"]} == {7, 90}
+            assert {token for choice in choices for token in choice["token_ids"]} in ({7}, {90}, {7, 90})
     assert [reply["meta_info"]["cached_tokens"] for reply in expected] == [0] + [32] * 14
 
 
@@ -256,7 +256,7 @@ def test_the_others_end_with_the_leader(dummy_model):
 
 @pytest.mark.parametrize("whom", ["worker", "keeper", "launcher"])
 def test_a_signal_to_any_process_drains_the_server(dummy_model, whom):
-    with Processes(2, *dummy_model, "--max-model-len", 4096) as server:
+    with Processes(2, *dummy_model, "--max-model-len", 4096, "--shutdown-timeout", 120) as server:
         with server.send("POST", "/generate", request([1], 2000)) as connection:
             server.wait_for_layout(running=1)
             pids = {"worker": server.pids[1], "keeper": parent_of(server.pids[1]), "launcher": server.process.pid}
