@@ -54,7 +54,7 @@ __device__ inline Floats add_terms(Floats sum, const Bf16* terms, unsigned prese
 }
 
 // A kernel for few rows asks for the first extra along with the terms, which saves a trip to memory. One for many rows
-// has no registers to spare for that, and spilling them costs a prefill 5%.
+// has no registers to spare for that, and would spill them.
 enum class Rows : std::uint8_t { kFew, kMany };
 
 // In order, so that every rank that sums the same terms gets the same bits.
