@@ -253,6 +253,9 @@ void Engine::Loop::collect_step(const StepInFlight& step) {
   status_.experts_used += result.experts_used;
   deliver();
   last_step_seconds_ = result.device_seconds;
+  if (step.work.all.prompt_tokens == 0.0) {
+    last_decode_seconds_ = result.device_seconds;
+  }
   balancer_.observe_step(result.device_seconds);
   // While a layout is pinned the other is never tried, and nothing would keep the rule's idea of it from drifting.
   if (policy_decides() && step.layout) {

@@ -194,6 +194,7 @@ class Engine::Loop {
   std::deque<std::variant<StepInFlight, MoveInFlight, BalancingInFlight>> in_flight_;
   std::deque<OpenSwitch> switches_;  // only the last can have moves still to plan
   double last_step_seconds_ = 0.0;
+  double last_decode_seconds_ = 0.0;  // of the last step that had no prompt
   std::optional<Layout> pin_;
   double next_return_seconds_ = 0.0;  // when to try the pinned layout again
 

@@ -15,7 +15,7 @@ constexpr double kLateMaskWaitOverStep = 0.75;
 
 constexpr double kLongestMaskWaitSeconds = 0.005;
 constexpr double kShortestLateMaskWaitSeconds = 0.002;
-constexpr double kLongestLateMaskWaitSeconds = 0.025;  // the last step may have been a long prefill
+constexpr double kLongestLateMaskWaitSeconds = 0.025;  // that a step with prompts justifies: the next may have none
 // The one exception: to go on without a mask would cost its request a prefill.
 constexpr double kFurtherWaitWithStatesSeconds = 0.05;
 
@@ -35,8 +35,8 @@ void Engine::Loop::close_step() {
   while (in_flight_.size() > 1) {
     collect_next();
   }
-  await_late_masks(std::clamp(kLateMaskWaitOverStep * last_step_seconds_, kShortestLateMaskWaitSeconds,
-                              kLongestLateMaskWaitSeconds));
+  await_late_masks(std::max({kShortestLateMaskWaitSeconds, kLateMaskWaitOverStep * last_decode_seconds_,
+                             std::min(kLateMaskWaitOverStep * last_step_seconds_, kLongestLateMaskWaitSeconds)}));
   scheduler_.note_slow_masks();
   if (capacity().has_states()) {
     await_late_masks(kFurtherWaitWithStatesSeconds);
