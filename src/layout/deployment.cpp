@@ -24,7 +24,7 @@ constexpr double kLeastGatheringGain = 0.1;
 constexpr double kMostGatheredOverExperts = 0.35;
 constexpr int kHostStepTokens = 512;
 constexpr int kMinLogitsRowsPerRank = 64;     // so that a prompt's logprobs come at a fair pace even with few slots
-constexpr int kProcessorWordsPerSlot = 4096;  // most of a mask, or penalties for 1,365 different tokens
+constexpr int kProcessorWordsPerSlot = 4096;  // penalties for 1,365 different tokens; more if a mask is longer
 constexpr std::size_t kHostKvBytes = std::size_t{2} << 30U;  // over all ranks
 constexpr int kStatesPerSlot = 3;   // a request's own, and snapshots of its prompt and its reply
 constexpr int kStatesPerSpare = 8;  // so that a full server can still keep a prompt for its other samples
@@ -197,8 +197,8 @@ class Fitter {
         std::max({capacity.slots_per_rank, kMinLogitsRowsPerRank, capacity.rows_with_drafts});
     const int row_words =
         LogitsProcessors{.mask_words = mask_words_for(model_.vocabulary), .tokens = model_.vocabulary}.words();
-    capacity.processor_words_per_rank =
-        std::max(row_words, capacity.slots_per_rank * std::min(row_words, kProcessorWordsPerSlot));
+    const int slot_words = std::max(kProcessorWordsPerSlot, mask_words_for(model_.vocabulary));
+    capacity.processor_words_per_rank = std::max(row_words, capacity.slots_per_rank * std::min(row_words, slot_words));
 
     const std::int64_t request_pages =
         std::min(runs(Layout::kTp) ? capacity.tp_pages : capacity.ep_pages, kMaxTableEntries / capacity.slots);
