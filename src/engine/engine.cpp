@@ -94,6 +94,10 @@ void Engine::flush_prefix_cache(DoneCallback done) {
   loop_->mailbox().post(ControlCommand{FlushCommand{}, std::move(done)});
 }
 
+void Engine::flush_all_kv(DoneCallback done) {
+  loop_->mailbox().post(ControlCommand{FlushCommand{.retracts = true}, std::move(done)});
+}
+
 void Engine::release_memory(MemoryParts parts, bool keep_weights, DoneCallback done) {
   loop_->mailbox().post(ControlCommand{ReleaseCommand{parts, keep_weights}, std::move(done)});
 }
@@ -129,6 +133,10 @@ void Engine::update_weights(std::shared_ptr<const Checkpoint> weights, UpdateOpt
 
 void Engine::update_from_trainer(TrainerCall call, DoneCallback done) {
   loop_->mailbox().post(ControlCommand{std::move(call), std::move(done)});
+}
+
+void Engine::miss_bucket(std::string cause, DoneCallback done) {
+  loop_->mailbox().post(ControlCommand{MissedBucketCommand{std::move(cause)}, std::move(done)});
 }
 
 void Engine::order_trainer_group(std::shared_ptr<const GroupOrder> order, DoneCallback done) {

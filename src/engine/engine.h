@@ -116,6 +116,7 @@ struct EngineStatus {
   int states_total = 0;
   std::shared_ptr<const ExpertLoad> expert_load;  // see schedule/expert_balancer.h
   bool paused = false;
+  bool updating = false;  // an update of the weights is open, so nothing is generated
   std::shared_ptr<const std::string> weight_version;
   std::uint64_t weight_updates = 0;
   MemoryParts released;
@@ -172,11 +173,14 @@ class Engine {
   // but for an update that waits for requests to finish. Requests that arrive during a pause or an update wait.
 
   void pause(PauseMode mode, DoneCallback done);
+  // Also refuses a pause that still waits for requests to finish.
   void resume(DoneCallback done);
   // Ends every open request with Finish::kCancelled.
   void cancel_all(DoneCallback done);
   // Nothing cached by now is found again. Open requests are undisturbed.
   void flush_prefix_cache(DoneCallback done);
+  // The same, but running requests give up their KV too, and are prefilled again.
+  void flush_all_kv(DoneCallback done);
   // Refused while any request is running, or an update is open. Weights are lost, unless a copy is kept in host memory.
   void release_memory(MemoryParts parts, bool keep_weights, DoneCallback done);
   void restore_memory(MemoryParts parts, DoneCallback done);
@@ -197,8 +201,11 @@ class Engine {
   void update_weights(std::shared_ptr<const Checkpoint> weights, UpdateOptions options, DoneCallback done);
   // The same transaction for a trainer that has no ids, with buckets in device memory. Calls run in the order given.
   // A bucket begins an update if none is open, and the end of the pause then commits it, or, outside a pause, the end
-  // of the call. Any other beginning abandons it. Every bucket is delivered, even after a refusal.
+  // of the call. Any other beginning abandons it. Every bucket is delivered, even after a refusal. If a trainer goes on
+  // with an update that has failed, every tensor that it does not bring again is lost.
   void update_from_trainer(TrainerCall call, DoneCallback done);
+  // A trainer's bucket never got this far, so its update fails. `done` hears a refusal if one was open.
+  void miss_bucket(std::string cause, DoneCallback done);
   // See runtime/trainer_groups.h. Nothing is generated meanwhile.
   void order_trainer_group(std::shared_ptr<const GroupOrder> order, DoneCallback done);
   // Bytes of the embedding, in BF16, for an open update to compare a tied head with. All ranks must be in this process.

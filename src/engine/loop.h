@@ -85,6 +85,7 @@ class Engine::Loop {
     std::vector<TensorKey> written;  // wholly or in part, and perhaps twice
     // The rest are for kTrainersUpdate.
     bool is_implicit = false;
+    bool follows_failure = false;  // it goes on with one that failed, so whatever it does not write is out of date
     bool has_device_buckets = false;
     double deadline_seconds = 0.0;
   };
@@ -168,13 +169,16 @@ class Engine::Loop {
   std::string fail_update(const std::string& failure);
   void abandon(const std::string& why);
   void end_uncommitted(std::string cause);
+  OpenUpdate close_update();
 
   // In trainer_updates.cpp.
   Outcome carry_out(const TrainerCall& call);
+  Outcome carry_out(const MissedBucketCommand& action);
   Outcome carry_out(const TrainerGroupCommand& action);
   Outcome write_bucket(const std::shared_ptr<const DeviceBucket>& bucket);
   void drop_bucket(const std::shared_ptr<const DeviceBucket>& bucket);
   Outcome commit_trainers_update();
+  void end_silent_update();
   // While nothing runs.
   void await_command();
 
@@ -203,6 +207,7 @@ class Engine::Loop {
   std::deque<Command> held_;            // the requests behind those, and their masks
   int held_requests_ = 0;
   std::optional<OpenUpdate> open_update_;
+  bool trainer_may_go_on_ = false;  // with an update of several calls that has failed
   std::set<TensorKey> lost_tensors_;
   Loss loss_;  // the latest
   std::unordered_map<RequestId, Client> clients_;

@@ -40,7 +40,9 @@ struct PauseCommand {
 };
 struct ResumeCommand {};
 struct CancelAllCommand {};
-struct FlushCommand {};
+struct FlushCommand {
+  bool retracts = false;
+};
 struct ReleaseCommand {
   MemoryParts parts;
   bool keep_weights = false;
@@ -68,6 +70,9 @@ struct AbandonUpdateCommand {
   UpdateId id = 0;
 };
 
+struct MissedBucketCommand {
+  std::string cause;
+};
 struct TrainerGroupCommand {
   std::shared_ptr<const GroupOrder> order;
 };
@@ -75,7 +80,7 @@ struct TrainerGroupCommand {
 struct ControlCommand {
   std::variant<PauseCommand, ResumeCommand, CancelAllCommand, FlushCommand, ReleaseCommand, RestoreCommand,
                BeginUpdateCommand, WriteWeightsCommand, ReadEmbeddingCommand, AbandonUpdateCommand, TrainerCall,
-               TrainerGroupCommand>
+               MissedBucketCommand, TrainerGroupCommand>
       action;
   DoneCallback done;
 };

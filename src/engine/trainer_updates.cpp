@@ -1,7 +1,9 @@
 // The loop's part in the update of a trainer that calls from afar, and so may never say that it has ended.
 #include <spdlog/spdlog.h>
 
+#include <algorithm>
 #include <format>
+#include <set>
 #include <tuple>
 #include <utility>
 
@@ -18,13 +20,18 @@ Engine::Loop::Outcome Engine::Loop::carry_out(const TrainerCall& call) {
   }
   const bool is_implicit = !open_update_ && !call.begins;
   if (is_implicit && call.buckets.empty()) {
+    trainer_may_go_on_ = false;
     return "no update is open: it was never begun, or it has failed or timed out";
   }
+  const bool follows_failure = is_implicit && trainer_may_go_on_;
   if (!open_update_) {
     refusal = carry_out(BeginUpdateCommand{.id = kTrainersUpdate});
   }
-  if (!refusal) {
+  if (refusal) {
+    trainer_may_go_on_ = follows_failure || call.begins || status_.paused;
+  } else {
     open_update_->is_implicit = open_update_->is_implicit || is_implicit;
+    open_update_->follows_failure = open_update_->follows_failure || follows_failure;
     open_update_->options.version = call.options.version ? call.options.version : open_update_->options.version;
     open_update_->options.pause_afterwards = open_update_->options.pause_afterwards || call.options.pause_afterwards;
   }
@@ -39,7 +46,20 @@ Engine::Loop::Outcome Engine::Loop::carry_out(const TrainerCall& call) {
     return refusal;
   }
   open_update_->deadline_seconds = now_seconds() + options_.update_timeout_seconds;
-  return call.commits || (open_update_->is_implicit && !status_.paused) ? commit_trainers_update() : std::nullopt;
+  if (!call.commits && (!open_update_->is_implicit || status_.paused)) {
+    return std::nullopt;
+  }
+  refusal = commit_trainers_update();
+  trainer_may_go_on_ = trainer_may_go_on_ && !call.commits;
+  return refusal;
+}
+
+Engine::Loop::Outcome Engine::Loop::carry_out(const MissedBucketCommand& action) {
+  if (is_open(kTrainersUpdate)) {
+    return fail_update(action.cause);
+  }
+  trainer_may_go_on_ = trainer_may_go_on_ || status_.paused;
+  return std::nullopt;
 }
 
 Engine::Loop::Outcome Engine::Loop::carry_out(const TrainerGroupCommand& action) {
@@ -86,6 +106,18 @@ Engine::Loop::Outcome Engine::Loop::commit_trainers_update() {
   return std::nullopt;
 }
 
+// A trainer may have other work to do between its last bucket and the end of its pause.
+void Engine::Loop::end_silent_update() {
+  const std::set written(open_update_->written.begin(), open_update_->written.end());
+  const auto is_written = [&](const Tensor& tensor) { return written.contains(key_of(tensor)); };
+  if (open_update_->is_implicit && std::ranges::all_of(list_tensors(model_), is_written)) {
+    std::ignore = commit_trainers_update();
+  } else {
+    abandon(std::format("its trainer was silent for {:g} s", options_.update_timeout_seconds));
+  }
+  note_availability();
+}
+
 void Engine::Loop::await_command() {
   if (!is_open(kTrainersUpdate)) {
     mailbox_.wait(std::nullopt);
@@ -94,8 +126,7 @@ void Engine::Loop::await_command() {
   mailbox_.wait(std::chrono::duration<double>(open_update_->deadline_seconds - now_seconds()));
   read_mailbox();
   if (commands_.empty() && now_seconds() >= open_update_->deadline_seconds) {
-    abandon(std::format("its trainer was silent for {:g} s", options_.update_timeout_seconds));
-    note_availability();
+    end_silent_update();
   }
 }
 

@@ -102,6 +102,7 @@ void Engine::Loop::turn_away_if_unavailable() {
 
 Engine::Loop::Outcome Engine::Loop::carry_out(const PauseCommand& action) {
   status_.paused = true;
+  trainer_may_go_on_ = false;
   if (action.mode == PauseMode::kAbort) {
     cancel_open_requests();
   } else if (action.mode == PauseMode::kRetract) {
@@ -113,6 +114,14 @@ Engine::Loop::Outcome Engine::Loop::carry_out(const PauseCommand& action) {
 Engine::Loop::Outcome Engine::Loop::carry_out(const ResumeCommand& /*order*/) {
   Outcome refusal = is_open(kTrainersUpdate) && open_update_->is_implicit ? commit_trainers_update() : std::nullopt;
   status_.paused = false;
+  trainer_may_go_on_ = false;
+  std::erase_if(updates_, [](const ControlCommand& waiting) {
+    const bool is_pause = std::holds_alternative<PauseCommand>(waiting.action);
+    if (is_pause) {
+      waiting.done("generation was resumed before the open requests had finished");
+    }
+    return is_pause;
+  });
   return refusal;
 }
 
@@ -121,7 +130,10 @@ Engine::Loop::Outcome Engine::Loop::carry_out(const CancelAllCommand& /*order*/)
   return std::nullopt;
 }
 
-Engine::Loop::Outcome Engine::Loop::carry_out(const FlushCommand& /*order*/) {
+Engine::Loop::Outcome Engine::Loop::carry_out(const FlushCommand& action) {
+  if (action.retracts) {
+    scheduler_.retract_all();
+  }
   scheduler_.flush_prefix_cache();
   return std::nullopt;
 }

@@ -73,6 +73,9 @@ Engine::Loop::Outcome Engine::Loop::carry_out(const BeginUpdateCommand& action) 
     return "the weights' memory has been released; take it back first";
   }
   open_update_ = OpenUpdate{.id = action.id, .options = action.options, .start_seconds = now_seconds()};
+  trainer_may_go_on_ = false;
+  status_.updating = true;
+  publish();
   return action.whole ? carry_out(WriteWeightsCommand{.id = action.id, .bucket = action.whole, .commits = true})
                       : std::nullopt;
 }
@@ -134,8 +137,20 @@ Engine::Loop::Outcome Engine::Loop::write_with(const std::function<void()>& load
   return failure;
 }
 
+Engine::Loop::OpenUpdate Engine::Loop::close_update() {
+  OpenUpdate update = std::exchange(open_update_, std::nullopt).value();
+  status_.updating = false;
+  if (update.follows_failure && !update.written.empty()) {
+    for (const Tensor& tensor : list_tensors(model_)) {
+      lost_tensors_.insert(key_of(tensor));
+    }
+    loss_ = {.cause = "a trainer went on with an update that had failed", .by_update = true};
+  }
+  return update;
+}
+
 void Engine::Loop::commit() {
-  const OpenUpdate update = std::exchange(open_update_, std::nullopt).value();
+  const OpenUpdate update = close_update();
   for (const TensorKey& key : update.written) {
     lost_tensors_.erase(key);
   }
@@ -165,7 +180,9 @@ void Engine::Loop::abandon(const std::string& why) {
 
 // What it wrote belongs to no version.
 void Engine::Loop::end_uncommitted(std::string cause) {
-  const OpenUpdate update = std::exchange(open_update_, std::nullopt).value();
+  const OpenUpdate update = close_update();
+  trainer_may_go_on_ =
+      update.id == kTrainersUpdate && (!update.is_implicit || status_.paused || update.follows_failure);
   if (!update.written.empty()) {
     lost_tensors_.insert(update.written.begin(), update.written.end());
     loss_ = {.cause = std::move(cause), .by_update = true};

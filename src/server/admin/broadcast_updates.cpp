@@ -110,6 +110,19 @@ void post_job(const Call& call, TrainerLinks::Job job) {
   call.service.trainers->post(*call.service.engine, call.responder, std::move(job));
 }
 
+void post_bucket_job(const Call& call, TrainerLinks::Job job) {
+  post_job(call,
+           [&engine = *call.service.engine, responder = call.responder, job = std::move(job)](const LinkPoll& poll) {
+             try {
+               job(poll);
+             } catch (const ApiError& error) {
+               refuse_bucket(engine, responder, error);
+             } catch (const Error& error) {
+               refuse_bucket(engine, responder, {HttpStatus::kConflict, error.what()});
+             }
+           });
+}
+
 // The sender may be broadcasting already. If the request does not say what, its next would get those bytes.
 [[noreturn]] void refuse_and_close(TrainerLinks& links, const std::string& group, const std::string& cause) {
   throw ApiError(HttpStatus::kBadRequest,
@@ -147,12 +160,12 @@ void receive_broadcasts(const Call& call, const std::string& group, const std::f
   try {
     broadcasts = std::make_shared<Broadcasts>(read());
   } catch (const Error& error) {
-    post_job(call, [&service, group, cause = std::string(error.what())](const LinkPoll& /*poll*/) {
+    post_bucket_job(call, [&service, group, cause = std::string(error.what())](const LinkPoll& /*poll*/) {
       refuse_and_close(*service.trainers, group, cause);
     });
     return;
   }
-  post_job(call, [&service, group, broadcasts, done = std::move(done)](const LinkPoll& poll) {
+  post_bucket_job(call, [&service, group, broadcasts, done = std::move(done)](const LinkPoll& poll) {
     TrainerLink& link = service.trainers->joined(group, poll);
     TrainerCall trainer_call;
     try {
@@ -196,7 +209,7 @@ void init_weights_update_group(const Call& call) {
 }
 
 void update_weights_from_distributed(const Call& call) {
-  with_fields(call, [&](const RequestFields& fields) {
+  with_bucket(call, [&](const RequestFields& fields) {
     const auto read = [&fields] {
       refuse(fields, kNotInBroadcasts);
       Broadcasts broadcasts{
@@ -250,7 +263,7 @@ void init_weight_transfer_engine(const Call& call) {
 
 // No refusal gets a 500, which TRL would answer by asking again without broadcasting again.
 void update_weights(const Call& call) {
-  with_fields(call, [&](const RequestFields& body) {
+  with_bucket(call, [&](const RequestFields& body) {
     if (const RequestFields info = body.object("update_info"); info.find("ipc_handles_pickled") != nullptr) {
       call.service.engine->update_from_trainer({.buckets = {read_vllm_shared_bucket(info)}},
                                                answering(call, "the tensors are written"));

@@ -101,7 +101,7 @@ void update_weights_from_disk(const Call& call) {
 }
 
 void update_weights_from_tensor(const Call& call) {
-  with_fields(call, [&](const RequestFields& fields) {
+  with_bucket(call, [&](const RequestFields& fields) {
     refuse(fields, kNotInTensorUpdates);
     send_to_engine(call, {.buckets = {read_sglang_shared_bucket(fields, call.service.engine->capacity().ranks)},
                           .options = read_update_options(fields)});

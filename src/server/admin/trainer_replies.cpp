@@ -15,6 +15,10 @@ HttpStatus status_of_refused_update(const EngineStatus& status) {
   return status.damaged || status.failure ? HttpStatus::kInternalError : HttpStatus::kBadRequest;
 }
 
+void read_body(const Call& call, const std::function<void(const RequestFields&)>& work) {
+  work(RequestFields(*parse_object(call.input.empty() ? "{}" : call.input)));
+}
+
 }  // namespace
 
 void send_failure(Responder& responder, const ApiError& error) {
@@ -36,10 +40,24 @@ std::string success_json(std::string_view message, std::string_view more_members
 
 void with_fields(const Call& call, const std::function<void(const RequestFields&)>& work) {
   try {
-    work(RequestFields(*parse_object(call.input.empty() ? "{}" : call.input)));
+    read_body(call, work);
   } catch (const ApiError& error) {
     send_failure(*call.responder, error);
   }
+}
+
+void with_bucket(const Call& call, const std::function<void(const RequestFields&)>& work) {
+  try {
+    read_body(call, work);
+  } catch (const ApiError& error) {
+    refuse_bucket(*call.service.engine, call.responder, error);
+  }
+}
+
+void refuse_bucket(Engine& engine, std::shared_ptr<HttpResponder> responder, const ApiError& error) {
+  engine.miss_bucket(error.what(), [responder = std::move(responder), error](const std::optional<std::string>& more) {
+    send_failure(*responder, more ? ApiError(error.status(), *more, error.field()) : error);
+  });
 }
 
 DoneCallback answering(const Call& call, std::string_view message) {

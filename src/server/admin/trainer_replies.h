@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <string>
 #include <string_view>
 
@@ -16,6 +17,10 @@ std::string success_json(std::string_view message, std::string_view more_members
 
 // A body is optional where all its fields are. If `work` throws an ApiError, that is the answer.
 void with_fields(const Call& call, const std::function<void(const RequestFields&)>& work);
+
+// For a request that brings a bucket, whose update must not go on without it. The first calls the second.
+void with_bucket(const Call& call, const std::function<void(const RequestFields&)>& work);
+void refuse_bucket(Engine& engine, std::shared_ptr<HttpResponder> responder, const ApiError& error);
 
 // `message` must outlive the answer. The second adds the version, and has a status that says if weights were lost.
 DoneCallback answering(const Call& call, std::string_view message);

@@ -21,6 +21,13 @@ DoneCallback and_then(DoneCallback done, std::function<void(DoneCallback)> next)
   };
 }
 
+DoneCallback resuming_if_refused(Engine& engine, DoneCallback done) {
+  return [&engine, done = std::move(done)](const std::optional<std::string>& refusal) {
+    refusal ? engine.resume([done, refusal](const std::optional<std::string>& /*later*/) { done(refusal); })
+            : done(std::nullopt);
+  };
+}
+
 // Requests that are kept give up their KV if the cache is cleared.
 void pause_as_asked(const Call& call, bool clears_cache, const DoneCallback& done) {
   const std::string_view word = query_value(call.head.query, "mode").value_or("abort");
@@ -51,8 +58,11 @@ void go_to_sleep(const Call& call) {
       throw ApiError::in_field("level", "must be 0, 1 or 2");
     }
     const bool releases = level != "0";
-    const auto release = std::bind_front(&Engine::release_memory, call.service.engine.get(),
-                                         MemoryParts{.weights = releases, .kv_cache = releases}, level == "1");
+    Engine& engine = *call.service.engine;
+    const auto release = [&engine, keeps = level == "1", was_paused = engine.status().paused](DoneCallback done) {
+      engine.release_memory({.weights = true, .kv_cache = true}, keeps,
+                            was_paused ? std::move(done) : resuming_if_refused(engine, std::move(done)));
+    };
     const DoneCallback done = answering(call, "the engine is asleep");
     pause_as_asked(call, releases, releases ? and_then(done, release) : done);
   });
@@ -76,19 +86,11 @@ void wake_up(const Call& call) {
   });
 }
 
-// Retracting is a kind of pause, so one that was not asked for is ended again.
 void reset_prefix_cache(const Call& call) {
   with_query(call, [&](std::string_view query) {
     Engine& engine = *call.service.engine;
     const DoneCallback done = answering(call, "the prefix cache is flushed");
-    const auto flush = std::bind_front(&Engine::flush_prefix_cache, &engine);
-    if (!query_flag(query, "reset_running_requests", false)) {
-      flush(done);
-      return;
-    }
-    const bool was_paused = engine.status().paused;
-    engine.pause(PauseMode::kRetract,
-                 and_then(was_paused ? done : and_then(done, std::bind_front(&Engine::resume, &engine)), flush));
+    query_flag(query, "reset_running_requests", false) ? engine.flush_all_kv(done) : engine.flush_prefix_cache(done);
   });
 }
 

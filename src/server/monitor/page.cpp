@@ -39,6 +39,9 @@ std::string_view state_of(const Service& service, const EngineStatus& status) {
   if (status.unavailable_reason) {
     return status.damaged ? "damaged" : "asleep";
   }
+  if (status.updating) {
+    return "updating";
+  }
   return status.paused ? "paused" : "serving";
 }
 

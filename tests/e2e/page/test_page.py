@@ -79,6 +79,11 @@ def test_follows_a_trainer_and_drops_errors_with_their_causes(page, dummy_model)
         page.wait_for(".note", "tokens in")
         page.wait_for_no_alert()
 
+        server.post("/begin_weight_update", {})
+        page.wait_for("#state", "updating")
+        server.post("/end_weight_update", {})
+        page.wait_for_no_alert()
+
         server.post("/release_memory_occupation", {"keep_weights": True})
         page.wait_for("#state", "asleep")
         assert page.driver.title.startswith("asleep")

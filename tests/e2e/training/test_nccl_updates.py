@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import dataclasses
+import itertools
 import socket
 import time
 from pathlib import Path
@@ -232,6 +233,65 @@ def test_a_silent_sender_meets_the_deadline(impatient, versions):
         assert "has not ended after 2 s" in message and time.monotonic() - start >= 1.9
         assert "must be made anew" in impatient.request("POST", path, trainer.bucket(bucket))[1]["message"]
     assert scores(impatient) == before
+
+
+def fail_by_a_name(server, trainer):
+    assert trainer.send({"critic.weight": torch.ones(3)})[0] == 400
+
+
+def fail_by_a_field(server, trainer):
+    assert server.request("POST", "/update_weights_from_tensor", {"serialized_named_tensors": ["?"]})[0] == 400
+
+
+def fail_by_a_group(server, trainer):
+    body = trainer.bucket({NORM: torch.ones(3)}) | {"group_name": "none"}
+    assert server.request("POST", "/update_weights_from_distributed", body)[0] == 409
+
+
+def fail_by_silence(server, trainer):
+    wait_until(lambda: server.get("/stats")["state"] != "updating", "the update's deadline")
+
+
+PAUSED, BEGUN = ("/pause_generation", "/continue_generation"), ("/begin_weight_update", "/end_weight_update")
+
+
+@pytest.mark.parametrize(
+    ("bounds", "fail"),
+    [*itertools.product([PAUSED, BEGUN], [fail_by_a_name, fail_by_a_field, fail_by_a_group]), (BEGUN, fail_by_silence)],
+)
+def test_going_on_after_a_failure_never_serves_a_mix(impatient, versions, bounds, fail):
+    first, *rest = versions[1].buckets()
+    with SglangTrainer(impatient, "cpu", eager=True) as trainer, updating(impatient, versions):
+        impatient.post(bounds[0], {})
+        fail(impatient, trainer)
+        for bucket in rest:
+            assert trainer.send(bucket)[0] == 200
+        impatient.request("POST", bounds[1], {})
+        status, reply = impatient.request("POST", "/generate", {"input_ids": [1]})
+        assert status == 503 and "an update that had failed" in reply["error"]["message"]
+        assert trainer.send(first)[0] == 200
+
+
+def test_a_bucket_that_cannot_be_read_ends_its_update(impatient, versions):
+    with SglangTrainer(impatient, "cpu", eager=True) as trainer, updating(impatient, versions):
+        impatient.post("/begin_weight_update", {})
+        assert trainer.send(versions[1].buckets()[0])[0] == 200
+        body = trainer.bucket({NORM: torch.ones(3)}) | {"dtypes": ["complex64"]}
+        status, reply = impatient.request("POST", "/update_weights_from_distributed", body)
+        assert status == 400 and "serving has stopped" in reply["message"]
+        assert impatient.request("POST", "/end_weight_update")[0] != 200
+        assert impatient.request("GET", "/health")[0] == 503
+        load(impatient, versions[1])
+
+
+def test_a_whole_update_outlasts_a_long_pause(impatient, versions):
+    with SglangTrainer(impatient, "cpu", eager=True) as trainer, updating(impatient, versions):
+        impatient.post("/pause_generation", {})
+        for bucket in versions[1].buckets():
+            assert trainer.send(bucket, weight_version="late")[0] == 200
+        fail_by_silence(impatient, trainer)
+        impatient.post("/continue_generation", {})
+        assert impatient.get("/get_weight_version") == {"weight_version": "late"}
 
 
 def test_a_store_that_is_silent_or_hangs_up_is_reported(impatient):

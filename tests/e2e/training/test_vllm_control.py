@@ -83,6 +83,48 @@ def test_the_prefix_cache_is_reset_with_or_without_running_requests(server):
         assert set(reply.result()["output_ids"]) == {MARKS[0]}
 
 
+def ask_and_let_it_wait(server, pool, path, body=None):
+    """Returns once it holds new requests back."""
+    answer = pool.submit(server.request, "POST", path, body)
+
+    def holds_back():
+        probe = pool.submit(generate, server, [1], 1)
+        before = server.get("/layout")["generated_tokens"]
+        wait_until(lambda: server.get("/layout")["generated_tokens"] > before + 20, "more tokens")
+        return not probe.done() and server.get("/layout")["waiting"] > 0
+
+    wait_until(holds_back, path)
+    return answer
+
+
+def test_a_reset_lets_no_update_in_among_a_requests_tokens(server, folder):
+    version = server.get("/weight_info")
+    with ThreadPoolExecutor(4) as pool:
+        start_reply(server, pool, 8000)
+        update = ask_and_let_it_wait(server, pool, "/update_weights_from_disk", {"model_path": str(folder)})
+        server.post("/reset_prefix_cache?reset_running_requests=true", None)
+        assert server.get("/weight_info") == version
+        go_on_and_abort(server)
+        assert update.result()[0] == 200
+
+
+def test_a_resume_withdraws_a_pause_that_still_waits(server):
+    with ThreadPoolExecutor(4) as pool:
+        start_reply(server, pool, 8000)
+        pause = ask_and_let_it_wait(server, pool, "/pause?mode=wait")
+        server.post("/resume", None)
+        assert pause.result()[0] == 409
+        go_on_and_abort(server)
+    assert server.get("/is_paused") == {"is_paused": False}
+
+
+def test_a_refused_sleep_leaves_no_pause(server):
+    server.post("/start_weight_update", {})
+    assert server.request("POST", "/sleep")[0] == 409
+    server.post("/finish_weight_update", {})
+    assert server.get("/is_paused") == {"is_paused": False}
+
+
 @pytest.mark.parametrize("level", [0, 1, 2])
 def test_requests_wait_out_a_sleep(server, folder, level):
     server.post(f"/sleep?level={level}", None)

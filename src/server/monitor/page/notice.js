@@ -10,6 +10,11 @@ const STATES = {
     tone: "warning",
     explain: () => "Generation is paused. Requests wait for POST /continue_generation.",
   },
+  updating: {
+    label: "updating",
+    tone: "warning",
+    explain: () => "The weights are being updated. Requests wait until the update has ended.",
+  },
   asleep: {
     label: "asleep",
     tone: "warning",
