@@ -1,4 +1,4 @@
-// Whatever a request's pickle holds, reading it ends with a bucket that stays within its storages, or with an ApiError.
+// Whatever a request's pickle holds, reading it ends with a bucket that stays within its allocations, or with an error.
 #include "frontend/pickle/pickle.h"
 
 #include <gmock/gmock.h>
@@ -8,6 +8,7 @@
 
 #include "frontend/json/api_error.h"
 #include "frontend/pickle/shared_buckets.h"
+#include "runtime/shared_tensors.h"
 
 namespace moebius {
 namespace {
@@ -38,15 +39,17 @@ struct Shared {
   std::int64_t rows = 4;
   std::int64_t row_stride = 8;
   std::int64_t element_offset = 0;
+  std::int64_t storage_bytes = 128;
+  std::int64_t storage_offset = 512;
   std::string handle = "\x02" + ("c" + std::string(64, 'h'));
-  std::string counter_file = "/torch_1_2_3";
+  std::string counter_file = "/torch_0_0_0";
   std::int64_t counter = 7;
 
   [[nodiscard]] std::string arguments() const {
     return tuple(global("torch", "Tensor") + global("torch", "Size") + tuple(tuple(integer(rows) + "K\x08")) + "R" +
                  tuple(integer(row_stride) + "K\x01") + integer(element_offset) +
                  global("torch.storage", "TypedStorage") + global("torch", "bfloat16") + "K\0"s + bytes(handle) +
-                 "M\x80\0"s + "J\0\2\0\0"s + "\x89" + bytes(counter_file) + integer(counter) +
+                 integer(storage_bytes) + integer(storage_offset) + "\x89" + bytes(counter_file) + integer(counter) +
                  bytes(std::string(64, 'e')) + "\x88");
   }
   [[nodiscard]] std::string call() const {
@@ -63,8 +66,14 @@ std::string flattened(std::int64_t start) {
 }
 
 std::string nested() {
-  const std::string values = list(bytes(whole(Shared().call())));
+  const std::string values = list(bytes(whole(Shared().call())) + bytes(whole(Shared{.storage_offset = 64}.call())));
   return whole(list(tuple(text("weight") + object("LocalSerializedTensor", text("values") + values))));
+}
+
+// The second pair of a name and a tensor is the first again, which is the pickle's eighth value to be remembered.
+std::string repeated() {
+  const std::string values = list(bytes(whole(Shared().call())));
+  return whole(list(tuple(text("weight") + object("LocalSerializedTensor", text("values") + values)) + "h\x07"));
 }
 
 std::string in_base64(const std::string& raw) {
@@ -93,6 +102,36 @@ std::shared_ptr<const DeviceBucket> from_vllm(const std::string& pickle) {
       in_base64(pickle)))));
 }
 
+// Every handle leads to the same small allocation.
+class OneAllocation final : public Intake {
+ public:
+  static constexpr std::int64_t kBytes = 640;
+
+  // Where the rank finds each tensor in it. Throws an Error if the bucket is refused.
+  std::vector<std::int64_t> offsets_of(const DeviceBucket& bucket, int rank) {
+    std::vector<std::int64_t> offsets;
+    for (const std::byte* address : open_shared_tensors(bucket, 1.0)->deliver(rank, *this)) {
+      offsets.push_back(address == nullptr ? 0 : address - memory_.data());
+    }
+    return offsets;
+  }
+
+ private:
+  SharedAllocation open_allocation(const SharedHandle& /*handle*/) override {
+    return {{memory_.data(), [](std::byte* /*own*/) {}}, kBytes};
+  }
+  bool await_event(const SharedHandle& /*handle*/, double /*deadline_seconds*/) override { return true; }
+  [[nodiscard]] std::optional<int> card() const override { return 0; }
+  [[nodiscard]] std::string card_uuid() override { return "uuid-1"; }
+  DeviceMemory allocate(std::size_t /*bytes*/) override { return {}; }
+  void copy(void* /*target*/, const void* /*source*/, std::size_t /*bytes*/) override {}
+  void clear(void* /*target*/, std::size_t /*bytes*/) override {}
+  void place(std::span<const WeightCopy> /*copies*/) override {}
+  std::optional<int> finish() override { return std::nullopt; }
+
+  std::array<std::byte, kBytes> memory_{};
+};
+
 auto refuses_with(const char* words) { return testing::ThrowsMessage<ApiError>(testing::HasSubstr(words)); }
 
 TEST(Pickle, ReadsNumbersAndSharedValuesAndOnlyNotesCalls) {
@@ -117,12 +156,23 @@ TEST(Pickle, EveryTrainersFormGivesItsTensors) {
   }
 }
 
+TEST(Pickle, EachRankReadsTheTensorThatIsMeantForIt) {
+  const Shared low{.storage_offset = 64};
+  for (const auto& bucket :
+       {from_sglang(Shared().named(), low.named()), from_sglang(nested(), nested()), from_sglang(nested(), "")}) {
+    EXPECT_THAT(OneAllocation().offsets_of(*bucket, 0), testing::ElementsAre(512));
+    EXPECT_THAT(OneAllocation().offsets_of(*bucket, 1), testing::ElementsAre(64));
+  }
+  const std::string by_card = dict(text("uuid-0") + Shared().arguments() + text("uuid-1") + low.arguments());
+  EXPECT_THAT(OneAllocation().offsets_of(*from_vllm(whole(list(by_card))), 0), testing::ElementsAre(64));
+}
+
 TEST(Pickle, EachRefusalNamesItsCause) {
   const std::vector<std::pair<std::string, const char*>> cases = {
       {Shared{.rows = 9}.named(), "passes the end of its storage"},
       {Shared{.element_offset = 33}.named(), "passes the end of its storage"},
       {Shared{.element_offset = -1}.named(), "out of range"},
-      {Shared{.row_stride = 16}.named(), "not contiguous"},
+      {Shared{.row_stride = 16}.named(), "not contiguous; send its contiguous() (tensor weight)"},
       {Shared{.rows = 2}.named(), "the ranks are given different tensors"},
       {Shared{.handle = "\x02" + std::string(40, 'e')}.named(), "expandable_segments"},
       {Shared{.counter_file = "/torch_1/../other"}.named(), "none of torch's"},
@@ -132,9 +182,56 @@ TEST(Pickle, EachRefusalNamesItsCause) {
       {"\x80\x02N.", "protocol 4 or 5"},
       {whole("cbuiltins\nprint\n"), "opcode 0x63"},
       {whole("N" + std::string(100'000, '\x85')), "a tensor's name is missing"},
+      {repeated(), "it repeats the pickles within it"},
       {whole(std::string(Pickle::kMostValues + 1, 'N')), "too many values"}};
   for (const auto& [pickle, cause] : cases) {
     EXPECT_THAT([&pickle = pickle] { from_sglang(pickle); }, refuses_with(cause));
+  }
+}
+
+// Doubles do not wrap, and are exact wherever a tensor could fit.
+TEST(Pickle, TakesATensorOnlyIfItLiesWithinItsStorageAndThatWithinItsAllocation) {
+  std::mt19937 random(1);
+  const auto vary = [&](std::int64_t& number) {
+    constexpr std::array kPowers{0U, 4U, 31U, 32U, 39U, 47U, 48U, 59U, 60U, 62U, 63U};
+    const std::uint64_t step = std::uint64_t{1}
+                               << kPowers.at(random() % 2 == 0 ? random() % 2 : random() % kPowers.size());
+    if (random() % 3 == 0) {
+      number = static_cast<std::int64_t>(static_cast<std::uint64_t>(number) + (random() % 2 == 0 ? step : 0 - step));
+    }
+    return static_cast<double>(number);
+  };
+  int taken = 0;
+  constexpr int kRounds = 1'000;
+  for (int round = 0; round < kRounds; ++round) {
+    Shared shared{.element_offset = 32};  // it ends with its storage, and that with its allocation
+    const double rows = vary(shared.rows);
+    const double row_stride = vary(shared.row_stride);
+    const double first = 2 * vary(shared.element_offset);
+    const double storage_bytes = vary(shared.storage_bytes);
+    const double storage_offset = vary(shared.storage_offset);
+    const bool fits = rows > 0 && row_stride == 8 && first >= 0 && first + (16 * rows) <= storage_bytes &&
+                      storage_offset >= 0 && storage_offset + storage_bytes <= OneAllocation::kBytes;
+    std::vector<std::int64_t> offsets;
+    try {
+      offsets = OneAllocation().offsets_of(*from_sglang(shared.named(), ""), 0);
+    } catch (const Error& error) {
+      ASSERT_FALSE(fits) << round << ": " << error.what();
+      continue;
+    }
+    ASSERT_TRUE(fits) << round;
+    ASSERT_THAT(offsets, testing::ElementsAre(shared.storage_offset + (2 * shared.element_offset))) << round;
+    ++taken;
+  }
+  EXPECT_THAT(taken, testing::AllOf(testing::Gt(kRounds / 10), testing::Lt(kRounds / 2)));
+}
+
+void expect_within_the_allocation(const DeviceBucket& bucket, int rank) {
+  const std::vector<std::int64_t> offsets = OneAllocation().offsets_of(bucket, rank);
+  ASSERT_EQ(offsets.size(), bucket.tensors.size());
+  for (std::size_t i = 0; i < offsets.size(); ++i) {
+    ASSERT_GE(offsets[i], 0);
+    ASSERT_LE(offsets[i] + bucket.tensors[i].bytes, OneAllocation::kBytes);
   }
 }
 
@@ -156,12 +253,12 @@ TEST(Pickle, SurvivesSeededDamage) {
     }
     try {
       const auto bucket = seed < 3 ? from_sglang(pickle, "") : from_vllm(pickle);
+      ASSERT_NO_FATAL_FAILURE(expect_within_the_allocation(*bucket, round % 2)) << round;
       ++accepted;
-      for (const TensorSource::Entry& entry : bucket->tensors) {
-        ASSERT_LE(entry.bytes, 65535) << round;  // the most that its storage's two bytes can say
-      }
     } catch (const ApiError& error) {
       ASSERT_EQ(error.status(), HttpStatus::kBadRequest) << round;
+    } catch (const Error& error) {
+      ASSERT_THAT(error.what(), testing::HasSubstr("passes the end of its allocation")) << round;
     }
   }
   EXPECT_THAT(accepted, testing::AllOf(testing::Gt(kRounds / 100), testing::Lt(kRounds / 2)));

@@ -82,6 +82,16 @@ class SharedBucketBuilder {
   std::size_t places_ = 0;
 };
 
+// A bucket has thousands of tensors, so an error must say which.
+template <typename Read>
+auto about_tensor(const std::string& name, const Read& read) {
+  try {
+    return read();
+  } catch (const Error& error) {
+    throw Error(std::format("{} (tensor {})", error.what(), printable(name)));
+  }
+}
+
 const PickleValue* field_of(const PickleValue& object, std::string_view name) {
   return object.kind == PickleValue::Kind::kCall ? object.items.back()->find(name) : object.find(name);
 }
@@ -104,21 +114,41 @@ void add_flattened(const PickleValue& root, SharedBucketBuilder& builder) {
 }
 
 // A LocalSerializedTensor has a pickle of its own for each rank. Together they are no longer than the outer one.
-void add_named(const PickleValue& root, std::size_t outer_bytes, std::size_t rank, SharedBucketBuilder& builder) {
+// Returns for how many ranks there are such pickles.
+std::size_t add_named(const PickleValue& root, std::size_t& bytes_left, std::size_t rank,
+                      SharedBucketBuilder& builder) {
+  std::size_t ranks = 1;
   for (const PickleValue* pair : pickled_list(&root, "the tensors")) {
     const auto parts = pickled_list(pair, "a name with its tensor");
     const std::string name = pickled_name(parts.size() == 2 ? parts[0] : nullptr, "a tensor's name");
     if (!parts[1]->calls("LocalSerializedTensor")) {
-      builder.add_whole(read_pickled_tensor(*parts[1]), name);
+      builder.add_whole(about_tensor(name, [&] { return read_pickled_tensor(*parts[1]); }), name);
       continue;
     }
     const auto values = pickled_list(field_of(*parts[1], "values"), "`values`");
     const std::string_view inner = values.empty() ? "" : values[rank % values.size()]->text;
-    if (inner.size() > outer_bytes) {
+    if (inner.size() > bytes_left) {
       throw Error("it repeats the pickles within it");
     }
-    outer_bytes -= inner.size();
-    builder.add_whole(read_pickled_tensor(Pickle(inner).root()), name);
+    bytes_left -= inner.size();
+    ranks = std::max(ranks, values.size());
+    builder.add_whole(about_tensor(name, [&] { return read_pickled_tensor(Pickle(inner).root()); }), name);
+  }
+  return ranks;
+}
+
+// It is for the ranks from `first` to `end`, which share one copy unless it has one for each.
+void add_pickle(const std::string& bytes, std::size_t first, std::size_t end, SharedBucketBuilder& builder) {
+  const Pickle pickle(bytes);
+  std::size_t bytes_left = bytes.size();
+  for (std::size_t rank = first, copies = 1; rank < std::min(end, first + copies); ++rank) {
+    builder.begin_copy();
+    if (pickle.root().kind == PickleValue::Kind::kDict) {
+      add_flattened(pickle.root(), builder);
+    } else {
+      copies = add_named(pickle.root(), bytes_left, rank, builder);
+    }
+    builder.end_copy();
   }
 }
 
@@ -178,12 +208,7 @@ std::shared_ptr<const DeviceBucket> read_sglang_shared_bucket(const RequestField
   }
   return build_from(fields, kField, [&](SharedBucketBuilder& builder) {
     for (std::size_t rank = 0; rank < pickles.size(); ++rank) {
-      const std::string bytes = from_base64(pickles[rank]);
-      const Pickle pickle(bytes);
-      builder.begin_copy();
-      pickle.root().kind == PickleValue::Kind::kDict ? add_flattened(pickle.root(), builder)
-                                                     : add_named(pickle.root(), bytes.size(), rank, builder);
-      builder.end_copy();
+      add_pickle(from_base64(pickles[rank]), rank, rank + (ranks / pickles.size()), builder);
     }
   });
 }
@@ -213,8 +238,14 @@ std::shared_ptr<const DeviceBucket> read_vllm_shared_bucket(const RequestFields&
       builder.begin_copy(uuid);
       for (std::size_t i = 0; i < dicts.size(); ++i) {
         const PickleValue* handle = dicts[i]->find(uuid);
-        const PickledTensor tensor = read_pickled_tensor(handle == nullptr ? PickleValue() : *handle);
-        is_packed ? add_packed(info, names, tensor, builder) : builder.add_whole(tensor, names[i]);
+        const auto read = [&] {
+          if (handle == nullptr) {
+            throw Error("there is no handle for GPU " + printable(uuid));
+          }
+          return read_pickled_tensor(*handle);
+        };
+        is_packed ? add_packed(info, names, read(), builder)
+                  : builder.add_whole(about_tensor(names[i], read), names[i]);
       }
       builder.end_copy();
     }
