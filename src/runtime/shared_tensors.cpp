@@ -35,16 +35,18 @@ void require_torch_counter(const SharedStorage& storage) {
 
 // torch sets it to 1 for each sharing. It may have been lowered already, since a trainer may send one sharing with
 // several buckets, and each process of a machine tries. A file that is missing is on another machine.
-void lower_counter(const SharedStorage& storage) {
-  const int file = open(("/dev/shm" + storage.counter_file).c_str(), O_RDWR | O_NOFOLLOW | O_CLOEXEC);
+void lower_counters(const std::string& name, const std::set<std::uint64_t>& indices) {
+  const int file = open(("/dev/shm" + name).c_str(), O_RDWR | O_NOFOLLOW | O_CLOEXEC);
   if (file < 0) {
     return;
   }
-  const auto offset = static_cast<off_t>(kCounterFileHeaderBytes + (storage.counter_index * sizeof(std::int64_t)));
-  std::int64_t count = 0;
-  if (pread(file, &count, sizeof(count), offset) == sizeof(count) && count == 1) {
-    count = 0;
-    std::ignore = pwrite(file, &count, sizeof(count), offset);
+  for (const std::uint64_t index : indices) {
+    const auto offset = static_cast<off_t>(kCounterFileHeaderBytes + (index * sizeof(std::int64_t)));
+    std::int64_t count = 0;
+    if (pread(file, &count, sizeof(count), offset) == sizeof(count) && count == 1) {
+      count = 0;
+      std::ignore = pwrite(file, &count, sizeof(count), offset);
+    }
   }
   close(file);
 }
@@ -71,12 +73,16 @@ class SharedDelivery final : public BucketDelivery {
 
   ~SharedDelivery() override {
     opened_.clear();
+    std::map<std::string, std::set<std::uint64_t>> counters;  // by file
     for (const SharedCopy& copy : copies_) {
       for (const SharedStorage& storage : copy.storages) {
         if (storage.bytes > 0) {
-          lower_counter(storage);
+          counters[storage.counter_file].insert(storage.counter_index);
         }
       }
+    }
+    for (const auto& [file, indices] : counters) {
+      lower_counters(file, indices);
     }
   }
 
