@@ -1,0 +1,201 @@
+// Tensors in device memory leave the arenas with the very bytes that they get by way of the host.
+#include "runtime/device_loader.h"
+
+#include <gmock/gmock.h>
+
+#include <algorithm>
+#include <cstring>
+#include <format>
+#include <random>
+
+#include "arenas.h"
+#include "random_checkpoint.h"
+#include "runtime/bucket_reader.h"
+#include "support/backends.h"
+#include "support/folder_test.h"
+
+namespace moebius {
+namespace {
+
+// A copy in a device's memory, which says that it is on another card than any rank's.
+class FarSource final : public TensorSource {
+ public:
+  FarSource(std::unique_ptr<TensorSource> on_host, Device& device) : on_host_(std::move(on_host)) {
+    std::vector<std::byte> bytes(entries().back().offset + entries().back().bytes);
+    read(0, bytes);
+    memory_ = device.intake().allocate(bytes.size());
+    device.intake().copy(memory_.get(), bytes.data(), bytes.size());
+    device.wait();
+  }
+
+  [[nodiscard]] std::string name() const override { return on_host_->name(); }
+  [[nodiscard]] const std::vector<Entry>& entries() const override { return on_host_->entries(); }
+  [[noreturn]] void throw_damaged(std::string_view how) const override { throw Error(std::string(how)); }
+  void read(std::uint64_t offset, std::span<std::byte> target) const override { on_host_->read(offset, target); }
+  [[nodiscard]] DeviceAddress on_device(std::uint64_t offset, int /*rank*/) const override {
+    return {memory_.get() + offset, kMaxRanks};
+  }
+
+ private:
+  std::unique_ptr<TensorSource> on_host_;
+  DeviceMemory memory_;
+};
+
+class DeviceArenas : public Arenas {
+ public:
+  using Arenas::Arenas;
+
+  void shuffle_experts(std::mt19937 random) {
+    for (int layer = 0; layer < slots_.layers(); ++layer) {
+      std::ranges::shuffle(slots_[layer], random);
+    }
+  }
+
+  // From the first rank's memory, with every `odd`-th tensor at an odd address, or, for some `odd`, as if from another
+  // card's. Returns how many took the host's way.
+  std::size_t load_on_device(const std::map<std::string, RandomArray>& arrays, int odd) {
+    const std::map<std::string, std::string> torch_types{{"BF16", "bfloat16"}, {"F16", "float16"},
+                                                         {"F32", "float32"},   {"F8_E4M3", "float8_e4m3fn"},
+                                                         {"U8", "uint8"},      {"I32", "int32"}};
+    Device& first = backend_->device(0);
+    DeviceBucket bucket;
+    std::vector<DeviceMemory> memory;
+    std::vector<const std::byte*> addresses;
+    for (const auto& [name, array] : arrays) {
+      bucket.add(name, torch_types.at(array.dtype), array.shape);
+      std::byte* start = memory.emplace_back(first.intake().allocate(array.bytes.size() + 1)).get();
+      start += memory.size() % odd == 0 ? 1 : 0;
+      first.intake().copy(start, array.bytes.data(), array.bytes.size());
+      addresses.push_back(start);
+    }
+    first.wait();
+    BucketReader reader(*backend_, deployment_.model);
+    const bool is_far = odd % 3 == 0 && first.intake().card();
+    const auto checkpoint = is_far ? std::make_shared<const Checkpoint>(
+                                         std::make_unique<FarSource>(source_of(arrays), first), deployment_.model)
+                                   : reader.read(bucket, BucketAddresses(backend_->ranks(), addresses));
+    std::size_t taken = 0;
+    for (int rank = 0; rank < backend_->ranks(); ++rank) {
+      backend_->device(rank).bind_thread();
+      taken = DeviceLoader({deployment_, backend_->device(rank), rank}).load(checkpoint->tensors(), slots_, layout_);
+    }
+    load(*checkpoint);
+    return checkpoint->tensors().size() - taken;
+  }
+
+  // All of the ranks' arenas, but for their workspaces.
+  std::vector<std::byte> bytes() {
+    std::vector<std::byte> all;
+    for (int rank = 0; rank < backend_->ranks(); ++rank) {
+      Device& device = backend_->device(rank);
+      const std::span<std::byte> part = device.arena().subspan(deployment_.memory.weights);
+      all.resize(all.size() + part.size());
+      device.download(&all[all.size() - part.size()], part.data(), part.size());
+      device.wait();
+    }
+    return all;
+  }
+};
+
+class DeviceLoading : public BackendTest {
+ protected:
+  // Returns how many tensors took the host's way.
+  std::size_t expect_the_hosts_bytes(const ModelSpec& model, const std::map<std::string, RandomArray>& arrays,
+                                     int most_ranks) {
+    const int ranks = most_ranks >> (random_() % 3);
+    const Layout layout = random_() % 2 == 0 ? Layout::kTp : Layout::kEp;
+    const bool gathers = ranks > 1 && random_() % 3 == 0;
+    const bool switching = gathers || random_() % 2 == 0;
+    std::array<std::vector<std::byte>, 2> bytes;
+    std::size_t by_host = 0;
+    const int odd = 1 + static_cast<int>(random_() % 9);
+    for (const bool on_device : {false, true}) {
+      DeviceArenas arenas(make_backend({.ranks = std::max(ranks, 1)}), model, layout, switching, gathers);
+      arenas.shuffle_experts(random_);
+      if (on_device) {
+        by_host = arenas.load_on_device(arrays, odd);
+      } else {
+        arenas.load(Checkpoint(source_of(arrays), model));
+      }
+      bytes.at(on_device ? 1 : 0) = arenas.bytes();
+    }
+    EXPECT_EQ(std::memcmp(bytes[0].data(), bytes[1].data(), bytes[0].size()), 0)
+        << ranks << " ranks in " << name(layout) << (gathers ? ", gathering" : "");
+    return by_host;
+  }
+
+  // Rounds each of FP32 to BF16 or FP16, or leaves it.
+  void vary_types(std::map<std::string, RandomArray>& arrays) {
+    for (auto& [name, array] : arrays) {
+      const auto choice = random_() % 4;
+      if (array.dtype != "F32" || choice == 0) {
+        continue;
+      }
+      auto* halves = reinterpret_cast<std::uint16_t*>(array.bytes.data());
+      for (std::size_t i = 0; i < array.bytes.size() / sizeof(float); ++i) {
+        float value = 0.0F;
+        std::memcpy(&value, &array.bytes[i * sizeof(float)], sizeof(float));
+        halves[i] = choice == 1 ? to_fp16(value) : to_bf16(value).bits;
+      }
+      array.dtype = choice == 1 ? "F16" : "BF16";
+      array.bytes.resize(array.bytes.size() / 2);
+    }
+  }
+
+  std::mt19937 random_{1};
+};
+
+TEST_P(DeviceLoading, QuantizesAndPlacesToTheHostsBytes) {
+  for (const int index : {0, 0, 1, 2, 3, 4, 11}) {
+    const StoredCase stored = stored_cases()[index];
+    const int width = stored.fused ? 32 * (1 + static_cast<int>(random_() % 7)) : 1 + static_cast<int>(random_() % 300);
+    SCOPED_TRACE(std::format("{}, {}, width {}", name_of(stored.method), describe(stored.format), width));
+    const ModelSpec model = model_in(stored, width);
+    EXPECT_EQ(expect_the_hosts_bytes(model, RandomCheckpoint(model, stored.fused, random_).arrays, 8), 0);
+
+    ModelSpec plain = model;
+    plain.formats.clear();
+    RandomCheckpoint values(plain, false, random_);
+    values.add_unquantized(plain, random_);
+    vary_types(values.arrays);
+    std::ranges::fill(values.arrays.at("model.layers.0.self_attn.k_proj.weight").bytes, std::byte{0x80});  // tiny
+    EXPECT_EQ(expect_the_hosts_bytes(index == 3 ? plain : model, values.arrays, 8), 0);
+  }
+}
+
+TEST_P(DeviceLoading, PartsFusedTensorsAndLeavesFourBitsToTheHost) {
+  for (const char* family : {"gpt_oss", "qwen3_next", "qwen3_5_moe", "deepseek_v32", "qwen3_moe"}) {
+    SCOPED_TRACE(family);
+    const ModelSpec model = model_with_slices(family);
+    RandomCheckpoint values(model, false, random_);
+    values.add_unquantized(model, random_);
+    vary_types(values.arrays);
+    EXPECT_EQ(expect_the_hosts_bytes(model, values.arrays, 2), 0);
+  }
+  const ModelSpec model = model_in(stored_cases()[5], 64);
+  RandomCheckpoint mixed(model, false, random_);
+  const std::size_t quantized = mixed.values.size();
+  mixed.add_unquantized(model, random_);
+  EXPECT_EQ(expect_the_hosts_bytes(model, mixed.arrays, 2), quantized);
+}
+
+TEST_P(DeviceLoading, FindsAnyValueOutOfRange) {
+  const ModelSpec model = model_in(stored_cases()[0], 40);
+  RandomCheckpoint written(model, false, random_);
+  written.add_unquantized(model, random_);
+  vary_types(written.arrays);
+  DeviceArenas arenas(make_backend({.ranks = 2}), model, Layout::kTp, true);
+  for (int round = 0; round < 12; ++round) {
+    auto arrays = written.arrays;
+    auto& [name, array] = *std::next(arrays.begin(), static_cast<int>(random_() % arrays.size()));
+    const std::size_t element = array.dtype == "F32" ? 4 : (array.dtype == "F8_E4M3" ? 1 : 2);
+    std::fill_n(&array.bytes[random_() % array.bytes.size() / element * element], element, std::byte{0xFF});
+    EXPECT_THAT([&] { arenas.load_on_device(arrays, 5); }, fails_with("tensor " + name + " holds a NaN"));
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, DeviceLoading, testing::Values(BackendKind::kCpu, BackendKind::kCuda),
+                         testing::PrintToStringParamName());
+
+}  // namespace
+}  // namespace moebius
