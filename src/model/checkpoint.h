@@ -24,6 +24,13 @@ class TiedHead {
   void note(const StoredTensor& stored);
   // After the last part. Throws an Error if only the head has come.
   void finish() const;
+  // The same, but a lone head may also equal the embedding of `earlier` updates. It leaves its own embedding there.
+  void finish_after(TiedHead& earlier) const {
+    if (head_ != earlier.embedding_) {
+      finish();
+    }
+    earlier.embedding_ = embedding_ ? embedding_ : earlier.embedding_;
+  }
 
  private:
   std::optional<std::size_t> embedding_;  // digests

@@ -69,9 +69,9 @@ std::shared_ptr<const Checkpoint> BucketReader::read(const DeviceBucket& bucket,
   return checkpoint;
 }
 
-void BucketReader::finish_update() const {
+void BucketReader::finish_update() {
   waiting_.finish();
-  tied_.finish();
+  tied_.finish_after(committed_);
 }
 
 }  // namespace moebius

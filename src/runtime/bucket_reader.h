@@ -25,7 +25,9 @@ class BucketReader {
   // The result may be loaded until the next call. Throws an Error that names a tensor which does not suit the model.
   std::shared_ptr<const Checkpoint> read(const DeviceBucket& bucket, BucketAddresses addresses);
   // Throws an Error if a tensor still waits for another.
-  void finish_update() const;
+  void finish_update();
+  // Call it when weights come by another way.
+  void forget_embedding() { committed_ = {}; }
 
  private:
   struct Known {
@@ -36,6 +38,7 @@ class BucketReader {
   Backend& backend_;
   const ModelSpec& model_;
   TiedHead tied_;
+  TiedHead committed_;  // where each bucket is an update, a tied head comes in a later one than its embedding
   WaitingParts waiting_;
 
   // A trainer sends the same buckets at every step, and matching their names takes longer than a card takes to copy

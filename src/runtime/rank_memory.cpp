@@ -9,6 +9,7 @@
 
 #include "layout/placement.h"
 #include "network/agreement.h"
+#include "runtime/bucket_reader.h"
 #include "runtime/device_loader.h"
 #include "runtime/given_scales.h"
 #include "runtime/loader.h"
@@ -131,6 +132,9 @@ void RankGroup::load(const Checkpoint& checkpoint) {
       throw WeightsRefused("the other processes cannot read these tensors; save them in a folder that all can read");
     }
     state.announce(RankCall::kLoad, std::filesystem::absolute(checkpoint.folder()).string());
+  }
+  if (state.buckets) {
+    state.buckets->forget_embedding();
   }
   state.load([&]() -> const Checkpoint& { return checkpoint; }, {});
 }
