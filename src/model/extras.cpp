@@ -42,10 +42,7 @@ constexpr auto kQuantizedExtraEndings =
 
 bool is_extra_by_name(std::string_view name, const ModelSpec& model) {
   const auto is_ending = [&](std::string_view end) { return name.ends_with(end); };
-  constexpr std::string_view kModel = "model.";
-  const std::string_view inner = name.substr(name.starts_with(kModel) ? kModel.size() : 0);
-  return std::ranges::any_of(kExtraModules, [&](std::string_view start) { return inner.starts_with(start); }) ||
-         std::ranges::any_of(kExtraEndings, is_ending) ||
+  return is_extra_module(name) || std::ranges::any_of(kExtraEndings, is_ending) ||
          (model.dialect.method != Dialect::Method::kNone && std::ranges::any_of(kQuantizedExtraEndings, is_ending));
 }
 
@@ -72,6 +69,12 @@ std::string printable(std::string_view name) {
   std::string text(name.substr(0, kMostBytes));
   std::ranges::replace_if(text, [](unsigned char letter) { return letter < ' ' || letter > '~'; }, '?');
   return text;
+}
+
+bool is_extra_module(std::string_view name) {
+  constexpr std::string_view kModel = "model.";
+  const std::string_view inner = name.substr(name.starts_with(kModel) ? kModel.size() : 0);
+  return std::ranges::any_of(kExtraModules, [&](std::string_view start) { return inner.starts_with(start); });
 }
 
 std::optional<int> layer_of(std::string_view name) {

@@ -13,6 +13,9 @@ namespace moebius {
 // A name from a checkpoint, fit for one line of a log.
 std::string printable(std::string_view name);
 
+// Whether it lies in a module beside the language model, such as a vision tower or a drafter.
+bool is_extra_module(std::string_view name);
+
 // Of a plain name, if it is within a layer.
 std::optional<int> layer_of(std::string_view name);
 

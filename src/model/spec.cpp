@@ -32,6 +32,36 @@ constexpr std::string_view kCommonDefaults =
 constexpr std::array kOuterKeys{"model_type",          "architectures",       "auto_map",
                                 "quantization_config", "tie_word_embeddings", "eos_token_id"};
 
+// These count outside text_config too, where it lacks them.
+constexpr std::array kSharedKeys{"dtype",
+                                 "torch_dtype",
+                                 "compression_config",
+                                 "transformers_weights",
+                                 "configuration_files",
+                                 "is_encoder_decoder",
+                                 "is_causal"};
+
+// transformers builds the language model from text_config alone. A key that `patch` sets is still known to the file.
+json without_idle_keys(json file, const json& patch, const Family& family) {
+  if (family.text_types.empty() || !file.contains("text_config")) {
+    return file;
+  }
+  json kept = json::object();
+  const json& inner = file["text_config"];
+  for (const auto& [key, value] : file.items()) {
+    if (key == "text_config" || std::ranges::count(kOuterKeys, key) + std::ranges::count(kSharedKeys, key) > 0) {
+      kept[key] = value;
+    } else if (patch.contains(key)) {
+      kept[key] = nullptr;
+    } else if ((key == "rope_scaling" || key == "rope_parameters") && !value.empty() &&
+               std::find(inner.begin(), inner.end(), value) == inner.end()) {
+      throw Error(std::format(
+          "config.json: {} is outside text_config, where transformers ignores it; move it inside, or remove it", key));
+    }
+  }
+  return kept;
+}
+
 json without_text_config(json config, const Family& family) {
   if (family.text_types.empty() || !config.contains("text_config")) {
     return config;
@@ -118,8 +148,8 @@ ModelSpec make_spec(std::string_view config_text, const std::filesystem::path& f
   json patch = overrides.empty() ? json::object() : parse_json_object(overrides, "--hf-overrides");
   // The family comes first, since no remedy for anything else would help a model of an unknown one.
   const Family& family = find_family(Config(patch.contains("model_type") ? patch : original).text("model_type"));
-  original = without_text_config(std::move(original), family);
   patch = without_text_config(std::move(patch), family);
+  original = without_text_config(without_idle_keys(std::move(original), patch, family), family);
   Config config(with_one_spelling(original, family));
   config.override_with(with_one_spelling(patch, family));
   refuse_other_architectures(config, family);

@@ -68,7 +68,7 @@ const std::map<std::string, std::string>& published_configs() {
           "modules_to_not_convert": ["model.language_model.layers.1.linear_attn.in_proj_qkv"]}})"},
       {"gpt-oss", R"({"model_type": "gpt_oss", "hidden_size": 2880, "num_hidden_layers": 36, "vocab_size": 201088,
           "num_attention_heads": 64, "num_local_experts": 128, "experts_per_token": 4, "intermediate_size": 2880,
-          "swiglu_limit": 7.0, "quantization_config": {"quant_method": "mxfp4"}})"},
+          "num_experts_per_tok": 4, "swiglu_limit": 7.0, "quantization_config": {"quant_method": "mxfp4"}})"},
       {"mimo", R"({"model_type": "mimo_v2_flash", "hidden_size": 4096, "num_hidden_layers": 4, "vocab_size": 152576,
           "num_attention_heads": 64, "swa_num_key_value_heads": 8, "hybrid_layer_pattern": [0, 1, 1, 0],
           "moe_layer_freq": [0, 1, 0, 1], "layernorm_epsilon": 2e-5, "sliding_window_size": 96,
@@ -138,6 +138,53 @@ TEST(Families, OverridesReachTheTextConfigEitherWay) {
   EXPECT_EQ(published("k2.5", R"({"text_config": {"num_experts": 16}})").experts, 16);
   EXPECT_EQ(published("k2.5", R"({"text_config": {"num_hidden_layers": 2}})").stored_layers, 61);
   EXPECT_TRUE(published("k2.5", R"({"quantization_config": null})").formats.empty());
+}
+
+ModelSpec published_with(const std::string& name, const std::string& settings, std::string_view overrides = {}) {
+  return parse_model_spec(std::string(published_configs().at(name)).insert(1, settings + ", "), overrides);
+}
+
+TEST(Families, SettingsOutsideTheTextConfigChangeNothing) {
+  const std::string idle = R"("rope_theta": 50, "max_position_embeddings": 64, "original_max_position_embeddings": 32,
+      "rms_norm_eps": 0.5, "partial_rotary_factor": 0.5, "sliding_window": 8, "rope_scaling": null, "own": {})";
+  for (const char* name : {"qwen3.5", "k2.5"}) {
+    const ModelSpec model = published_with(name, idle, R"({"own": {"a": 1}})");
+    EXPECT_EQ(model.mixers, published(name).mixers);
+    EXPECT_EQ(model.max_positions, published(name).max_positions);
+    EXPECT_EQ(model.norm_epsilon, 1e-6F);
+    EXPECT_EQ(published_with(name, idle, R"({"rms_norm_eps": 0.25})").norm_epsilon, 0.25F);
+    for (const std::string key : {"rope_scaling", "rope_parameters", "transformers_weights"}) {
+      EXPECT_THAT([&] { published_with(name, '"' + key + R"(": {"rope_type": "linear", "factor": 4})"); },
+                  ThrowsMessage<Error>(HasSubstr("config.json: " + key + " is ")));
+    }
+  }
+  EXPECT_EQ(published_with("qwen3.5", R"("rope_scaling": {"factor": 4})", R"({"rope_scaling": null})").mixers,
+            published("qwen3.5").mixers);
+  EXPECT_NO_THROW(published_with("k2.5", R"("rope_scaling": {"type": "yarn", "factor": 40, "mscale": 1,
+      "mscale_all_dim": 1, "original_max_position_embeddings": 4096})"));  // a copy of what is inside
+  EXPECT_EQ(format_of(published_with("k2.5", R"("dtype": "float16")"), Role::kUp, 1).encoding, Encoding::kInt4Fp16);
+}
+
+TEST(Families, GptOssReadsOnlyWhatTransformersDoes) {
+  EXPECT_EQ(published_with("gpt-oss", R"("rope_scaling": {})").mixer(0).rope.scaling.factor, 32);
+  EXPECT_EQ(published_with("gpt-oss", R"("rope_parameters": {})").mixer(0).rope.scaling.factor, 1);
+  EXPECT_EQ(published("gpt-oss", R"({"num_experts_per_tok": 2})").experts_per_token, 2);
+}
+
+TEST(Families, ALayersShareOfRopeIsAssumedOnlyWhereTransformersIsSure) {
+  const auto turning = [](const std::string& top, const std::string& own) {
+    return published_with("mimo", top + R"("rope_parameters": {"sliding_attention": {"rope_theta": 8,
+        "partial_rotary_factor": 0.25}, "full_attention": {"rope_theta": 9)" +
+                                      own + "}}")
+        .mixer(0)
+        .rope.size;
+  };
+  const std::string half = R"("partial_rotary_factor": 0.5, )";
+  const auto is_refused = ThrowsMessage<Error>(HasSubstr("no rope_parameters.full_attention.partial_rotary_factor"));
+  EXPECT_EQ(turning("", ""), 64);
+  EXPECT_EQ(turning(half, R"(, "partial_rotary_factor": 0.25)"), 48);
+  EXPECT_THAT([&] { turning(half, ""); }, is_refused);
+  EXPECT_THAT([&] { turning("", R"(, "rope_type": "linear", "factor": 2)"); }, is_refused);
 }
 
 TEST(Families, TheWholeModelsEndTokenComesBeforeTheTextConfigs) {
@@ -228,6 +275,8 @@ TEST(Families, RefuseByName) {
       {"qwen3.5", R"({"norm_topk_prob": false})", "norm_topk_prob"},
       {"gpt-oss", R"({"sliding_window": 8192})", "sliding_window"},
       {"gpt-oss", R"({"swiglu_limit": 10})", "swiglu_limit"},
+      {"gpt-oss", R"({"experts_per_token": 2})", "the same as num_experts_per_tok"},
+      {"gpt-oss", R"({"num_experts_per_tok": null})", "has no num_experts_per_tok"},
       {"mimo", R"({"num_hidden_layers": 5})", "hybrid_layer_pattern lists 4 layers"},
       {"mimo", R"({"swa_head_dim": 128})", "swa_head_dim"},
       {"mimo", R"({"v_head_dim": 64})", "v_head_dim of 64"},

@@ -59,6 +59,9 @@ TEST(Quantization, EachDialectGivesItsFormat) {
       {R"("quant_method": "gptq", "pack_impl": "cpu", "act_bits": 16, "act_data_type": "int", "act_dynamic": true,
           "act_group_size": 128, "act_sym": true, "super_bits": null)",
        {kInt4Fp16, 128}},
+      {R"("quant_method": "awq_marlin", "version": "gemm", "zero_point": true)", {kInt4Wide, 128}},
+      {R"("quant_method": "gptq_marlin", "group_size": 64)", {kInt4Fp16, 64}},
+      {R"("quant_method": "modelopt_fp8", "quant_algo": "FP8", "ignore": ["lm_head"])", {kFp8Tensor, 0, true}},
       {R"("quant_method": "mxfp4")", {kMxfp4, 32}},
       {R"("quant_method": "awq", "w_bit": 4, "q_group_size": 64, "version": "GEMM")", {kInt4Wide, 64}},
       {R"("quant_method": "awq", "zero_point": false)", {kInt4Fp16, 128}},
@@ -92,7 +95,8 @@ TEST(Quantization, ListsChooseModules) {
       "modules_in_block_to_quantize": [["self_attn.q_proj"], ["self_attn.o_proj"]])")),
             "INT4 with FP16 scales in groups of 128 (attention), BF16 (the rest)");
 
-  const ModelSpec mixed = quantized_as(R"("quant_algo": "MIXED_PRECISION", "quantized_layers": {
+  const ModelSpec mixed = quantized_as(R"("quant_method": "modelopt_mixed", "quant_algo": "MIXED_PRECISION",
+      "quantized_layers": {"mtp.layers.0.mlp.experts": {"quant_algo": "MXFP8"},
       "model.layers.1.mlp.experts": {"quant_algo": "NVFP4"}, "model.layers.1.self_attn.k_proj": {"quant_algo": "FP8"}})");
   EXPECT_EQ(format_of(mixed, Role::kDown, 1).encoding, Encoding::kNvfp4);
   EXPECT_EQ(format_of(mixed, Role::kKey, 1).encoding, Encoding::kFp8Tensor);
@@ -133,6 +137,13 @@ TEST(Quantization, RefusesByName) {
       {R"("quant_method": "gptq", "dynamic": {"-:(": {}})", "regular expression"},
       {R"("quant_method": "awq", "version": "gemv")", "version is \"gemv\""},
       {R"("quant_method": "awq", "backend": "llm-awq")", "backend"},
+      {R"("quant_method": "awq_marlin", "version": "marlin")", "version is \"marlin\""},
+      {R"("quant_method": "gptq_marlin", "is_marlin_format": true)", "Marlin's packing"},
+      {R"("quant_method": "gptq_marlin", "format": "marlin")", "format is \"marlin\""},
+      {R"("quant_algo": "MIXED_PRECISION", "quantized_layers": {"linear_attn.conv1d": {"quant_algo": "FP8"}})",
+       "quantized_layers.linear_attn.conv1d is quantized"},
+      {R"("quant_algo": "MIXED_PRECISION", "quantized_layers": {"model.embed_tokens": {"quant_algo": "FP8"}})",
+       "quantized_layers.model.embed_tokens is quantized"},
       {R"("quant_algo": "W4A8_AWQ")", "quant_algo is \"W4A8_AWQ\""},
       {R"("quant_algo": "NVFP4", "group_size": 32)", "group_size is 32"},
       {R"("quant_algo": "NVFP4", "pre_quant_scale": true)", "pre_quant_scale"},

@@ -72,6 +72,7 @@ def test_every_dialect_means_the_same(llm, folder_with):
         {
             "k_proj.k_scale": torch.tensor(SUITABLE),
             "v_proj.v_scale": torch.tensor(SUITABLE),
+            "q_proj.q_scale": torch.tensor(1.0),
             "prob_scale": torch.tensor(0.0),
         },
         {"k_cache.scale": torch.tensor([SUITABLE]), "v_cache.scale": torch.tensor([SUITABLE])},

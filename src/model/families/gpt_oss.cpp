@@ -1,3 +1,5 @@
+#include <nlohmann/json.hpp>
+
 #include "model/family.h"
 
 namespace moebius::families {
@@ -8,7 +10,7 @@ Family gpt_oss() {
                         "head_dim": 64, "attention_bias": true, "sliding_window": 128, "rope_theta": 150000,
                         "rope_scaling": {"rope_type": "yarn", "factor": 32, "truncate": false,
                                          "original_max_position_embeddings": 4096}})";
-  family.synonyms = {{"num_experts", "num_local_experts"}, {"num_experts_per_tok", "experts_per_token"}};
+  family.synonyms = {{"num_experts", "num_local_experts"}};
   family.read = [](const Config& config, ModelSpec& model) {
     config.require(R"({"swiglu_limit": 7, "swiglu_alpha": 1.702})");
     config.refuse_null("rope_scaling");  // transformers would take it for the default
@@ -16,6 +18,10 @@ Family gpt_oss() {
     read_windowed_layers(config, model, {.qkv_bias = bias, .output_bias = bias, .sinks = true},
                          [](int layer) { return layer % 2 == 0; });
     read_experts(config, model, "num_local_experts", "intermediate_size");
+    if (config.overrides().contains("experts_per_token") && config.has("experts_per_token")) {
+      config.expect(config.at("experts_per_token") == model.experts_per_token, "experts_per_token",
+                    "the same as num_experts_per_tok, which is the one that transformers reads");
+    }
     model.router_bias = model.expert_biases = true;
     model.swiglu_limit = 7.0F;
   };

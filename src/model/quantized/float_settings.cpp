@@ -1,8 +1,10 @@
 // The configs of the dialects that have only floating-point codes: fp8, mxfp4 and modelopt.
 #include <algorithm>
+#include <format>
 #include <map>
 #include <utility>
 
+#include "model/extras.h"
 #include "model/quantized/settings.h"
 
 namespace moebius {
@@ -29,12 +31,28 @@ Format read_algorithm(const Config& settings) {
   return {.encoding = algorithm == "fp8" ? Encoding::kFp8Tensor : Encoding::kFp8Channel, .fp8_inputs = true};
 }
 
-void add_mixed_rules(const Config& modules, std::vector<FormatRule>& rules) {
-  std::map<Encoding, std::pair<Format, std::vector<std::string>>> by_encoding;
-  for (const std::string& name : modules.keys()) {
+Format read_module_format(const Config& modules, const std::string& name) {
+  try {
     const Config module = modules.section(name);
     const Format format = read_algorithm(module);
     refuse_other_keys(module, "group_size");
+    if (format.is_quantized() && (name.ends_with("conv1d") || name.ends_with("embed_tokens"))) {
+      throw Error(std::format("{} is quantized, which is not supported for a convolution or an embedding",
+                              modules.name_of(name)));
+    }
+    return format;
+  } catch (const Error&) {
+    if (!is_extra_module(name)) {
+      throw;
+    }
+    return {};  // its tensors are refused if they are ever read
+  }
+}
+
+void add_mixed_rules(const Config& modules, std::vector<FormatRule>& rules) {
+  std::map<Encoding, std::pair<Format, std::vector<std::string>>> by_encoding;
+  for (const std::string& name : modules.keys()) {
+    const Format format = read_module_format(modules, name);
     by_encoding[format.encoding].first = format;
     by_encoding[format.encoding].second.push_back(name);
   }

@@ -29,13 +29,15 @@ Quantization read_by_method(const Config& settings, const Config& config) {
     return read_modelopt(settings);
   }
   std::ignore = settings.text("quant_method");
-  const std::string method = read_word(
-      settings, "quant_method", {"fp8", "compressed-tensors", "modelopt", "modelopt_fp4", "mxfp4", "awq", "gptq"});
+  const std::string method = read_word(settings, "quant_method",
+                                       {"fp8", "compressed-tensors", "modelopt", "modelopt_fp4", "modelopt_fp8",
+                                        "modelopt_mixed", "mxfp4", "awq", "awq_marlin", "gptq", "gptq_marlin"});
   if (method == "compressed-tensors") {
     return read_compressed_tensors(settings, int4_in_own_type(config));
   }
-  if (method == "awq" || method == "gptq") {
-    return method == "awq" ? read_awq(settings) : read_gptq(settings);
+  // "_marlin" only names vLLM's kernel. Other keys say how the tensors are packed.
+  if (method.starts_with("awq") || method.starts_with("gptq")) {
+    return method.starts_with("awq") ? read_awq(settings) : read_gptq(settings);
   }
   if (method.starts_with("modelopt")) {
     return read_modelopt(settings);

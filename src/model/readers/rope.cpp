@@ -132,10 +132,15 @@ void read_scaling(const Config& config, Mixer& mixer, int& max_positions) {
 // As if the model had only layers of one type.
 Config config_for_layers(const Config& config, const RopeForm& form) {
   nlohmann::json own{{"rope_scaling", config.section("rope_scaling").at(form.layer_type)}};
-  for (const char* key : {"max_position_embeddings", "partial_rotary_factor"}) {
-    own[key] = config.has(key) ? config.at(key) : nlohmann::json();
-  }
+  own["max_position_embeddings"] = config.at("max_position_embeddings");
   respell_rope(own);
+  // Otherwise the layers must have a share of their own: which one transformers assumes depends on their scaling.
+  constexpr double kAssumedShare = 0.334;
+  const nlohmann::json::json_pointer type("/rope_scaling/rope_type");
+  if (config.has("partial_rotary_factor") && config.at("partial_rotary_factor") == kAssumedShare &&
+      (!own.contains(type) || own.at(type) == "default")) {
+    own.emplace("partial_rotary_factor", kAssumedShare);
+  }
   return Config(own, "config.json", std::format("rope_parameters.{}.", form.layer_type));
 }
 
@@ -174,6 +179,9 @@ double slowed_share(const RopeSettings& rope, int pair, double frequency) {
 }  // namespace
 
 void respell_rope(nlohmann::json& config) {
+  if (config.contains("rope_scaling") && config["rope_scaling"] == nlohmann::json::object()) {
+    config.erase("rope_scaling");  // unlike an empty rope_parameters, it leaves a family's default in place
+  }
   nlohmann::json unread;
   if (config.contains("rope_parameters")) {
     (config["rope_scaling"].empty() ? config["rope_scaling"] : unread) = config["rope_parameters"];
