@@ -22,10 +22,14 @@ SCRIPTS = {
     "!": [*CALL.split("/"), ARGUMENTS[:9], ARGUMENTS[9:], "<|call|>"],
     "%": ["<|channel|>commentary", " to=", "functions", ".clock", " json", "<|mess", "age|>", "oops"],
 }
-# The cue comes last, to pick the script.
+# The cue comes last, to pick the script. Like the model's own, it refuses two headers in an assistant's text.
 TEMPLATE = (
     "{# <|channel|> <|message|> #}{{ reasoning_effort }}{% if tools %}T{% endif %}"
-    "{% for message in messages %}{{ message.content }}{% endfor %}"
+    "{% for message in messages %}{% set text = (message.thinking or '') ~ '/' ~ (message.content or '') %}"
+    "{% if message.role != 'assistant' %}{{ message.content }}"
+    "{% elif '<|channel|>analysis<|message|>' in text or '<|channel|>final<|message|>' in text %}"
+    "{{ raise_exception('a header is in the text') }}"
+    "{% else %}[{{ text }}{{ message.tool_calls[0].function.name if message.tool_calls }}]{% endif %}{% endfor %}"
 )
 FLAGS = ["--device", "cpu", "--ranks", 1, "--max-model-len", 1024, "--kv-cache-tokens", 8192]
 
@@ -189,6 +193,26 @@ def test_efforts_are_the_models_own(server, chats):
         assert server.post("/detokenize", {"tokens": tokens})["prompt"] == own + "?"
     with pytest.raises(openai.BadRequestError, match="always reasons"):
         chats.create(**ask("?", reasoning_effort="none"))
+
+
+THINKS, ANSWERS = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>"
+CLOCK = {"tool_calls": [{"id": "1", "type": "function", "function": {"name": "clock", "arguments": "{}"}}]}
+
+
+@pytest.mark.parametrize(
+    ("message", "shown"),
+    [
+        ({"content": "".join(SCRIPTS["?"][:-1])}, "Let me see./Sunny"),
+        ({"content": "", "reasoning_content": f"Hm.{ANSWERS}Yes"}, "Hm.\nYes/"),
+        ({"content": f"a{ANSWERS}b{ANSWERS}c{THINKS}d", "reasoning_content": "r"}, "r\na\nb/c\nd"),
+        ({"content": f"<|channel|>fi{THINKS}nal<|message|>"}, "/<|channel|>fi\nnal<|message|>"),
+        ({"content": f"{THINKS}Ask.", "reasoning_content": ANSWERS} | CLOCK, "Ask./clock"),
+    ],
+)
+def test_headers_in_an_earlier_reply_are_taken_out(server, message, shown):
+    user = {"role": "user", "content": THINKS}
+    tokens = server.post("/tokenize", {"messages": [user, {"role": "assistant"} | message, user]})["tokens"]
+    assert server.post("/detokenize", {"tokens": tokens})["prompt"] == f"{THINKS}[{shown}]{THINKS}"
 
 
 def test_a_name_that_no_header_can_hold_is_refused(chats):
