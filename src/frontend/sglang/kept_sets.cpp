@@ -36,16 +36,17 @@ KeptForms read_kept_forms(const RequestFields& fields, const RequestFields& own,
   KeptForms forms{.top_p_logprobs = custom.flag("return_top_p_log_probs")};
   forms.top_p_ids = forms.top_p_logprobs || custom.flag("return_top_p_token_ids");
 
-  const std::optional<std::string> scored = own.string("sampling_logprobs_mode");
+  const RequestFields& scoring = own.find("sampling_logprobs_mode") != nullptr ? own : sampling;
+  const std::optional<std::string> scored = scoring.string("sampling_logprobs_mode");
   const bool is_flat = fields.flag("return_flat_raw_sampling_mask");
   const bool in_base64 = fields.flag("return_flat_raw_sampling_mask_b64");
   if (scored && scored != "selected" && scored != "support") {
-    own.reject("sampling_logprobs_mode", R"(must be "selected" or "support")");
+    scoring.reject("sampling_logprobs_mode", R"(must be "selected" or "support")");
   }
   if (in_base64 && !is_flat) {
     fields.reject("return_flat_raw_sampling_mask_b64", "needs `return_flat_raw_sampling_mask`");
   }
-  if (own.flag("return_sampling_mask")) {
+  if (own.flag("return_sampling_mask", sampling.flag("return_sampling_mask"))) {
     const KeptForms::Mask flat = in_base64 ? KeptForms::Mask::kBase64 : KeptForms::Mask::kFlat;
     forms.mask = is_flat ? flat : KeptForms::Mask::kNested;
     forms.scores_mask = scored == "support";

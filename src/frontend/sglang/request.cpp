@@ -50,7 +50,8 @@ constexpr auto kByPrompt = std::to_array<std::string_view>(
      "return_sampling_mask", "sampling_logprobs_mode", "cache_salt", "extra_key"});
 // So may sampling_params, but a GenerationRequest has only one of each of these.
 constexpr auto kSameInABatch = std::to_array<std::string_view>(
-    {"n", "stop", "no_stop_trim", "skip_special_tokens", "min_new_tokens", "json_schema", "regex", "ebnf"});
+    {"n", "stop", "no_stop_trim", "skip_special_tokens", "min_new_tokens", "json_schema", "regex", "ebnf",
+     "include_stop_str_in_output", "min_tokens", "allowed_token_ids", "bad_words", "structured_outputs"});
 
 bool is_list(const Json* value) { return value != nullptr && kind_of(*value) == JsonKind::kList; }
 
@@ -96,21 +97,40 @@ void require_same(const RequestFields& sampling, const RequestFields& first) {
   }
 }
 
+// Here alone a null is not the same as nothing: it lifts the limit.
+bool has_own_limit(const RequestFields& sampling) { return member_of(sampling.json(), "max_new_tokens") != nullptr; }
+
+// vLLM's names count where SGLang's are missing.
+FieldNames names_in(const RequestFields& sampling) {
+  FieldNames names = kSglangNames;
+  if (!has_own_limit(sampling) && sampling.find("max_tokens") != nullptr) {
+    names.max_tokens = "sampling_params.max_tokens";
+  }
+  if (sampling.find(names.min_tokens) == nullptr) {
+    names.min_tokens = "min_tokens";
+  }
+  return names;
+}
+
 SamplingParams read_sglang_params(const RequestFields& sampling, const ServedModel& model, int max_model_len) {
   refuse(sampling, kNotInSamplingParams);
-  SamplingParams params = read_sampling_params(sampling, model, kSglangNames);
+  SamplingParams params = read_sampling_params(sampling, model, names_in(sampling));
   if (params.top_k >= model.spec.vocabulary) {
     params.top_k = 0;
   }
-  params.seed = sampling.bits("sampling_seed");
-  // Here alone a null is not the same as nothing: it lifts the limit.
-  const bool given = member_of(sampling.json(), "max_new_tokens") != nullptr;
-  params.max_tokens = given ? read_reply_limit(sampling, "max_new_tokens", 0, max_model_len) : kDefaultNewTokens;
+  read_vllm_params(sampling, params);
+  if (const auto seed = sampling.bits("sampling_seed")) {
+    params.seed = seed;
+  }
+  params.max_tokens = has_own_limit(sampling)
+                          ? read_reply_limit(sampling, "max_new_tokens", 0, max_model_len)
+                          : read_reply_limit(sampling, "max_tokens", 0, max_model_len).value_or(kDefaultNewTokens);
   params.until_full = !params.max_tokens;
   return params;
 }
 
-void read_logprobs(const RequestFields& own, SglangPrompt& prompt, SamplingParams& params) {
+void read_logprobs(const RequestFields& own, const RequestFields& sampling, SglangPrompt& prompt,
+                   SamplingParams& params) {
   prompt.logprobs = own.flag("return_logprob");
   if (!prompt.logprobs) {
     return;
@@ -120,8 +140,8 @@ void read_logprobs(const RequestFields& own, SglangPrompt& prompt, SamplingParam
   prompt.logprobs_from = start == -1 ? length : start;
   params.prompt_logprobs = prompt.logprobs_from + 1 < length;
   // slime's trainer works its logprobs out over the kept tokens.
-  params.logprobs_mode =
-      read_logprobs_mode(own, prompt.kept.top_p_ids ? LogprobsMode::kProcessed : LogprobsMode::kTempered);
+  const LogprobsMode usual = prompt.kept.top_p_ids ? LogprobsMode::kProcessed : LogprobsMode::kTempered;
+  params.logprobs_mode = read_logprobs_mode(own, read_logprobs_mode(sampling, usual));
   params.top_logprobs = own.integer("top_logprobs_num", 0, kMaxTopLogprobs).value_or(0);
   prompt.top_logprobs = params.top_logprobs > 0;
   if (const Json* named = own.find("token_ids_logprob")) {
@@ -165,7 +185,7 @@ GenerationRequest read_generate_request(std::string_view body, const ServedModel
   const Delivery delivery = fields.flag("stream") ? Delivery::kStream : Delivery::kWhole;
   RequestBuilder builder(
       model, max_model_len,
-      {.names = kSglangNames, .delivery = delivery, .holds_streams = true, .uses_model_defaults = false});
+      {.names = names_in(first), .delivery = delivery, .holds_streams = true, .uses_model_defaults = false});
   builder.constrain(read_answer_form(first, model));
 
   std::vector<ChoiceName> names;
@@ -183,7 +203,7 @@ GenerationRequest read_generate_request(std::string_view body, const ServedModel
     SglangPrompt& prompt = prompts.emplace_back(input.tokens);
     prompt.kept = read_kept_forms(fields, own, sampling);
     params.kept_tokens = prompt.kept.wanted();
-    read_logprobs(own, prompt, params);
+    read_logprobs(own, sampling, prompt, params);
     read_cache_keys(own, params);
     if (params.return_routed_experts) {
       const int length = static_cast<int>(prompt.tokens.size());

@@ -18,8 +18,13 @@ constexpr FieldNames kTokensNames{.logprobs = "sampling_params.prompt_logprobs",
                                   .max_tokens = "sampling_params.max_tokens"};
 
 constexpr auto kNotInTokensRequest = std::to_array<Unsupported>({{"features"}, {"kv_transfer_params", "{}"}});
-constexpr auto kNotInTokensParams = std::to_array<Unsupported>(
-    {{"logprob_token_ids", "[]"}, {"logits_processors", "[]"}, {"repetition_detection"}, {"extra_args", "{}"}});
+constexpr auto kNotInTokensParams = std::to_array<Unsupported>({{"logprob_token_ids", "[]"},
+                                                                {"logits_processors", "[]"},
+                                                                {"repetition_detection"},
+                                                                {"extra_args", "{}"},
+                                                                {"max_new_tokens"},
+                                                                {"min_new_tokens", "0"},
+                                                                {"sampling_seed"}});
 
 }  // namespace
 
@@ -37,7 +42,9 @@ GenerationRequest read_tokens_request(std::string_view body, const ServedModel& 
   params.priority = fields.integer("priority", std::numeric_limits<int>::min()).value_or(0);
   params.max_tokens = read_reply_limit(sampling, "max_tokens", 1, max_model_len);
   params.until_full = !params.max_tokens;
-  params.kept_tokens = model.returns_sampling_mask ? KeptTokens::kIds : KeptTokens::kNone;
+  const bool wants_mask =
+      sampling.flag("return_sampling_mask", fields.flag("return_sampling_mask", model.returns_sampling_mask));
+  params.kept_tokens = wants_mask ? KeptTokens::kIds : KeptTokens::kNone;
 
   TokensReplyOptions reply{.id = read_name(fields, "request_id").value_or(""),
                            .samples = params.n,
@@ -47,7 +54,7 @@ GenerationRequest read_tokens_request(std::string_view body, const ServedModel& 
   params.top_logprobs = std::max(reply.logprobs.value_or(0), reply.prompt_logprobs.value_or(0));
   params.prompt_logprobs = reply.prompt_logprobs.has_value();
   if (reply.logprobs) {
-    params.logprobs_mode = read_logprobs_mode(sampling, model.logprobs_mode);
+    params.logprobs_mode = read_logprobs_mode(sampling, read_logprobs_mode(fields, model.logprobs_mode));
   }
 
   const Delivery delivery = fields.flag("stream") ? Delivery::kStream : Delivery::kWhole;

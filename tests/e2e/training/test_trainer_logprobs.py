@@ -160,6 +160,24 @@ def test_trl_gets_processed_logprobs_on_both_of_vllms_routes(server, truth):
     assert complete(logprobs_mode="raw_logprobs")["token_logprobs"] == raw
 
 
+def test_fields_count_under_either_name_and_in_either_place(server, truth):
+    def parts(reply):
+        return reply["output_ids"], logprobs_of(reply), reply["meta_info"]["output_token_sampling_mask"]
+
+    fields = {"logprobs_mode": "raw_logprobs", "return_sampling_mask": True}
+    expected = parts(generate(server, fields))
+    assert parts(server.post("/generate", request(PROMPT, 6, seed=1, **CUTS, **fields))) == expected
+    overruled = {"seed": 2, "logprobs_mode": "processed_logprobs", "return_sampling_mask": False}
+    assert parts(generate(server, fields, **overruled)) == expected
+
+    params = CUTS | {"max_tokens": 6, "seed": 1, "logprobs": 0, "ignore_eos": True, "return_sampling_mask": False}
+    (choice,) = server.post(TOKENS, {"token_ids": PROMPT, "sampling_params": params} | fields)["choices"]
+    assert (choice["token_ids"], choice["sampling_mask"]) == (truth[0], None)
+    assert [entry["logprob"] for entry in choice["logprobs"]["content"]] == pytest.approx(expected[1], abs=1e-4)
+    status, reply = server.request("POST", TOKENS, {"token_ids": PROMPT, "sampling_params": {"sampling_seed": 1}})
+    assert status == 400 and "`sampling_params.sampling_seed` is not supported" in reply["error"]["message"]
+
+
 def test_a_crowd_keeps_its_own_lists_across_switches(server, truth):
     def ask(top_k):
         bias = {"logit_bias": {top_k: 1}} if top_k % 3 == 0 else {}
@@ -186,6 +204,9 @@ def test_a_large_set_has_ids_but_no_logprobs_and_salts_keep_prefixes_apart(tmp_p
             assert token in kept and kept == sorted(set(kept)) and 9000 <= len(kept) < 9010
         status, refusal = server.request("POST", "/generate", body | {"sampling_logprobs_mode": "support"})
         assert status == 400 and "at most 8192 can have logprobs" in refusal["error"]["message"]
+        params = {"max_tokens": 1, "top_k": 3, "return_sampling_mask": True}  # the server has no flag for it
+        (choice,) = server.post(TOKENS, {"token_ids": PROMPT, "sampling_params": params})["choices"]
+        assert choice["token_ids"][0] in choice["sampling_mask"][0]
 
         def cached_tokens(**keys):
             return server.post("/generate", request(PROMPT, 1) | keys)["meta_info"]["cached_tokens"]
