@@ -4,6 +4,9 @@
 
 #include <limits>
 
+#include "base/packed_matrix.h"
+#include "model/tensors.h"
+
 namespace moebius {
 namespace {
 
@@ -54,6 +57,39 @@ TEST(Roofline, AnFp8CacheIsReadWithItsScales) {
   EXPECT_NEAR(
       bytes(1, Layout::kTp, {1, 1, 101, 8, KvFormat::kFp8}) - bytes(1, Layout::kTp, {1, 1, 100, 8, KvFormat::kFp8}),
       48 * 4 * 2 * (128 + 4), 1.0);
+}
+
+ModelSpec with_experts_in(const Format& format) {
+  ModelSpec model = kQwen30B;
+  for (int layer = 0; layer < model.layers; ++layer) {
+    for (const Role role : {Role::kGate, Role::kUp, Role::kDown}) {
+      set_format(model, role, layer, format);
+    }
+  }
+  return model;
+}
+
+constexpr double kActiveExpertWeights = 48.0 * 8 * 3 * 2048 * 768;
+
+TEST(Roofline, QuantizedWeightsAreReadWithTheirScales) {
+  const auto bytes_per_expert_weight = [](const Format& format) {
+    const StepWork work{1, 1, 100, 8};
+    const double all = roofline_seconds(with_experts_in(format), 1, Layout::kTp, work, {1.0, kUnlimited});
+    return 2.0 + ((all - bytes(1, Layout::kTp, work)) / kActiveExpertWeights);
+  };
+  EXPECT_NEAR(bytes_per_expert_weight({Encoding::kMxfp4, 32}), 0.5 + (1.0 / 32), 1e-9);
+  EXPECT_NEAR(bytes_per_expert_weight({Encoding::kInt4, 128}), 0.5 + (2.0 / 128), 1e-9);
+  // A block's scale is stored once for each band of rows.
+  EXPECT_NEAR(bytes_per_expert_weight({Encoding::kFp8Block, 128}), 1.0 + (4.0 / (kBand * 128)), 1e-9);
+}
+
+TEST(Roofline, OnlyProductsWithFp8ActivationsTakeHalfTheTime) {
+  const auto seconds = [](const Format& format) {
+    return roofline_seconds(with_experts_in(format), 1, Layout::kTp, {1, 100, 0, 128},
+                            {.read_bytes_per_second = kUnlimited, .flops_per_second = 1.0, .fp8_speedup = 2.0});
+  };
+  EXPECT_EQ(seconds({Encoding::kFp8Block, 128}), seconds({}));
+  EXPECT_NEAR(seconds({}) - seconds({Encoding::kFp8Block, 128, true}), 100 * kActiveExpertWeights, 1.0);
 }
 
 TEST(Roofline, PrefillCountsHalfOfAttentionAndOneRowOfLogits) {

@@ -2,11 +2,13 @@
 #include <gmock/gmock.h>
 
 #include <algorithm>
+#include <array>
 #include <future>
 #include <utility>
 #include <vector>
 
 #include "client.h"
+#include "model/tensors.h"
 #include "rescoring.h"
 #include "support/backends.h"
 
@@ -50,8 +52,7 @@ TEST_P(PrefixCache, SamplesPrefillOnceAndKeepTheirLogprobsAcrossSwitches) {
   }
 }
 
-TEST_P(PrefixCache, AnIdleConversationIsFoundAfterEachSwitch) {
-  Engine engine(make_backend({.ranks = 2}), tiny_model(), pinned_to(Layout::kTp));
+void expect_a_conversation_to_be_found(Engine& engine) {
   Request turn = seeded_request(1, 36, 20);
   std::vector<Request> turns;
   std::vector<Reply> replies;
@@ -62,6 +63,25 @@ TEST_P(PrefixCache, AnIdleConversationIsFoundAfterEachSwitch) {
   EXPECT_EQ(engine.status().cached_prompt_tokens, 48 + 64);
   EXPECT_EQ(engine.status().kv_pages_cached, 5);
   expect_undisturbed(engine, turns, replies);
+}
+
+TEST_P(PrefixCache, AnIdleConversationIsFoundAfterEachSwitch) {
+  Engine engine(make_backend({.ranks = 2}), tiny_model(), pinned_to(Layout::kTp));
+  expect_a_conversation_to_be_found(engine);
+}
+
+TEST_P(PrefixCache, AConversationIsFoundWithQuantizedWeightsToo) {
+  constexpr std::array kFormats{Format{Encoding::kFp8Block, 128}, Format{Encoding::kInt4, 32},
+                                Format{Encoding::kNvfp4, 16}};
+  ModelSpec model = tiny_model();
+  for (int layer = 0; layer < model.layers; ++layer) {
+    for (const Role role :
+         {Role::kQuery, Role::kKey, Role::kValue, Role::kOutput, Role::kGate, Role::kUp, Role::kDown}) {
+      set_format(model, role, layer, kFormats.at(layer));
+    }
+  }
+  Engine engine(make_backend({.ranks = 2}), model, pinned_to(Layout::kTp));
+  expect_a_conversation_to_be_found(engine);
 }
 
 TEST_P(PrefixCache, FoundRowsHaveTheRoutesThatTheirPrefillTook) {

@@ -127,10 +127,13 @@ TEST_P(RuntimeLaunch, HalvesAgreeWithWholeStepsOfFp8Experts) {
     std::vector<TokenId>& prompt = prompts.emplace_back((2 * chunk) + 1);
     std::iota(prompt.begin(), prompt.end(), 30 * chunk);
   }
+  bool on_hopper = false;
   for (const auto& [ranks, tp_layers] : {std::pair{2, 0}, {8, 1}}) {
     std::array<std::atomic<int>, 2> narrow_dispatches{};
     const auto score = [&, ranks = ranks, tp_layers = tp_layers](int in_halves) {
-      Rig rig(make_backend({.ranks = ranks, .overlap_tokens = in_halves}), {.model = model});
+      std::unique_ptr<Backend> backend = make_backend({.ranks = ranks, .overlap_tokens = in_halves});
+      on_hopper = !on_cpu() && backend->description().find("portable kernels") == std::string::npos;
+      Rig rig(std::move(backend), {.model = model});
       rig.probes().before_dispatch = [&](int, Device&, const Routed& routed) {
         narrow_dispatches.at(in_halves) += routed.fp8 ? 1 : 0;
       };
@@ -142,7 +145,7 @@ TEST_P(RuntimeLaunch, HalvesAgreeWithWholeStepsOfFp8Experts) {
     const Transcript whole = score(0);
     EXPECT_LT(mean_difference(score(1), whole), kMostGap) << ranks << " ranks";
     EXPECT_EQ(narrow_dispatches[1], 2 * narrow_dispatches[0]);
-    RecordProperty("narrow_dispatches", narrow_dispatches[1]);
+    EXPECT_EQ(narrow_dispatches[0] > 0, on_hopper) << ranks << " ranks";
   }
 }
 

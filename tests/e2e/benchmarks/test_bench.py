@@ -56,6 +56,18 @@ def test_the_ratio_is_to_the_time_that_the_models_arithmetic_needs(dummy_model):
         assert case["ratio"] == pytest.approx(case["seconds"] / expected_seconds)
 
 
+def test_quantized_weights_run_and_have_fewer_bytes_to_read(dummy_model):
+    def least_bytes(*flags):
+        report = json.loads(bench(dummy_model, "--decode", "1x20", "--tflops", 1e6, "--json", *flags).stdout)
+        assert [case["layout"] for case in report["cases"] if case["seconds"] > 0] == ["tp", "ep"]
+        return [case["floor_seconds"] * report["read_bytes_per_second"] for case in report["cases"]]
+
+    quantized = least_bytes("--hf-overrides", '{"quantization_config": {"quant_method": "mxfp4"}}')
+    # A token meets two experts in each of two layers, and a weight shrinks from 16 bits to 4.25.
+    saved = 2 * 2 * 3 * 64 * 64 * (16 - 4.25) / 8
+    assert quantized == pytest.approx([plain - saved for plain in least_bytes()], rel=1e-4)
+
+
 def test_balancing_evens_out_skewed_routing(dummy_model):
     flags = ["--layouts", "ep", "--decode", "128x8", "--steps", 200, "--distinct-tokens", 2, "--max-model-len", 256]
     result = run("bench", "balance", *dummy_model, *flags, "--kv-cache-tokens", 32768, "--json")
