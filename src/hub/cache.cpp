@@ -114,7 +114,7 @@ HubSnapshot::State HubSnapshot::inspect(const std::string& name) const {
   const std::uint64_t size = fs::file_size(path, error);
   const auto listed = listing_.find(name);
   if (is_listed() && listed == listing_.end()) {
-    return State::kAbsent;
+    return error ? State::kAbsent : State::kStray;
   }
   if (error) {
     return is_listed() || !target.empty() ? State::kMissing : State::kAbsent;
@@ -255,13 +255,20 @@ void HubSnapshot::link_whole(const std::string& name, const fs::path& target) co
 // What looks spoiled may be a user's own edit. A download never writes into the old file, so a link keeps it.
 void HubSnapshot::keep_aside(const std::string& name) const {
   const fs::path path = folder_ / name;
-  spdlog::warn("{} is not the file that the hub lists; downloading it again", path.string());
-  const fs::path copy = repository_ / "replaced" / commit_ / name;
+  spdlog::warn("{} is not the file that the hub lists; {}", path.string(),
+               lists(name) ? "downloading it again" : "it lists none of that name");
+  fs::path copy = repository_ / "replaced" / commit_ / name;
+  for (int number = 2; fs::exists(copy); ++number) {
+    copy = repository_ / "replaced" / commit_ / std::format("{}.{}", name, number);
+  }
   fs::create_directories(copy.parent_path());
   std::error_code error;  // another process may be mending it too
   fs::create_hard_link(fs::canonical(path, error), copy, error);
-  if (!error || fs::copy_file(path, copy, fs::copy_options::overwrite_existing, error)) {
+  if (!error || fs::copy_file(path, copy, error)) {
     spdlog::warn("what it held is now in {}; delete that unless it is your own work", copy.string());
+  }
+  if (!lists(name)) {
+    fs::remove(path);
   }
 }
 

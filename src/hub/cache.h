@@ -37,6 +37,7 @@ class HubSnapshot {
     kAbsent,   // and nothing shows that the commit has it
     kMissing,  // though the commit has it
     kSpoiled,
+    kStray,  // the commit has no such file
   };
 
   HubSnapshot(const HubSettings& settings, const std::string& model, std::string commit);
@@ -56,7 +57,7 @@ class HubSnapshot {
   // Small files are hashed every time. Weights are only measured, unless they were written to since they were linked.
   [[nodiscard]] State inspect(const std::string& name) const;
 
-  // Tells the user of a spoiled file, and saves what it holds.
+  // Tells the user of a spoiled or stray file, and saves what it holds. A stray one is then removed.
   void keep_aside(const std::string& name) const;
 
   // Makes room for a listed file that is missing or spoiled. Returns nothing if another commit had it already.

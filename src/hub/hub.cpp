@@ -47,6 +47,10 @@ bool is_model_id(const std::string& model) {
          !model.starts_with('.') && model.find("..") == std::string::npos && model.find("--") == std::string::npos;
 }
 
+bool is_wrong(HubSnapshot::State state) {
+  return state == HubSnapshot::State::kSpoiled || state == HubSnapshot::State::kStray;
+}
+
 struct Flaw {
   std::string name;
   HubSnapshot::State state;
@@ -69,7 +73,7 @@ struct Survey {
     } else if (state != HubSnapshot::State::kTrue) {
       flaws.push_back({name, state});
     }
-    return state != HubSnapshot::State::kAbsent;
+    return state != HubSnapshot::State::kAbsent && state != HubSnapshot::State::kStray;
   }
 
   void need_small_files() {
@@ -117,7 +121,7 @@ std::optional<std::string> first_flaw(const std::optional<HubSnapshot>& snapshot
     return std::nullopt;
   }
   const auto& [name, state] = survey.flaws.front();
-  return name + (state == HubSnapshot::State::kSpoiled ? " is not the file that the hub listed" : " is missing");
+  return name + (is_wrong(state) ? " is not the file that the hub listed" : " is missing");
 }
 
 void mend(const HubClient& hub, const Survey& survey, std::string_view job, const Progress& progress) {
@@ -127,8 +131,11 @@ void mend(const HubClient& hub, const Survey& survey, std::string_view job, cons
       throw Error(std::format("{} has no {}: choose a model in transformers' format, with safetensors weights",
                               hub.model, name));
     }
-    if (state == HubSnapshot::State::kSpoiled) {
+    if (is_wrong(state)) {
       survey.snapshot.keep_aside(name);
+    }
+    if (state == HubSnapshot::State::kStray) {
+      continue;
     }
     if (std::optional<HubFile> file = survey.snapshot.prepare(name)) {
       files.push_back(std::move(*file));
@@ -155,7 +162,7 @@ void complete(const HubClient& hub, HubSnapshot& snapshot, ModelFiles files, con
     Survey weights(snapshot);
     weights.need_weights();
     if (check_model && !weights.flaws.empty()) {
-      check_model(snapshot.folder());
+      check_model(snapshot.folder(), ModelFiles::kWithoutWeights);
     }
     mend(hub, weights, "Downloading weights", progress);
   }
@@ -171,8 +178,12 @@ fs::path update(const HubClient& hub, std::optional<HubSnapshot>& cached, ModelF
   }
   HubSnapshot latest(hub.settings, hub.model, commit);
   complete(hub, latest, files, progress, check_model);
-  // The ref is how offline use finds the weights, so it leaves them only for other weights.
-  if (!first_flaw(latest, ModelFiles::kWithWeights) || first_flaw(cached, ModelFiles::kWithWeights)) {
+  // The ref is how offline use finds the weights, so it leaves them only for others that can run.
+  const bool replaces_weights = !first_flaw(cached, ModelFiles::kWithWeights);
+  if (replaces_weights && files == ModelFiles::kWithWeights && check_model) {
+    check_model(latest.folder(), files);
+  }
+  if (!replaces_weights || files == ModelFiles::kWithWeights) {
     latest.point_ref_here(hub.settings.revision);
   }
   return latest.folder();

@@ -16,8 +16,9 @@ enum class ModelFiles : std::uint8_t {
   kWithWeights,     // those and the safetensors checkpoint
 };
 
-// Is shown the folder with only the small files, and throws if the weights are not worth downloading.
-using ModelCheck = std::function<void(const std::filesystem::path& folder)>;
+// Throws if the model cannot run. It is shown the small files before any weights are downloaded, and all the files of a
+// new commit before that takes the place of a cached one.
+using ModelCheck = std::function<void(const std::filesystem::path& folder, ModelFiles files)>;
 
 // Returns the folder that holds `model`'s files, downloading those that the cache lacks or has wrong. A cached model
 // works when the hub cannot be reached. Throws Error if the model does not exist, is gated, or can be neither fetched

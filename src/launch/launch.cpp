@@ -10,9 +10,11 @@
 #include "launch/progress_display.h"
 #include "launch/shared_model.h"
 #include "layout/sharding.h"
+#include "model/checkpoint.h"
 #include "model/weight_files.h"
 #include "network/orders.h"
 #include "runtime/startup.h"
+#include "text/tokenizer.h"
 
 namespace moebius {
 namespace {
@@ -38,10 +40,17 @@ std::filesystem::path fetch_if_it_fits(LaunchOptions& options, const LimitsFor& 
   RuntimeOptions& runtime = options.engine.runtime;
   runtime.progress = make_progress_display();
   fetch_tokenizer(options, runtime.progress);
-  const auto check_model = [&](const std::filesystem::path& folder) {
+  const auto check_model = [&](const std::filesystem::path& folder, ModelFiles files) {
     const ModelSpec model = read_model_config(folder, options);
     refuse_adapter(folder);
-    fit_to_memory(limits_for(model), model, runtime.deployment);
+    if (files == ModelFiles::kWithoutWeights) {
+      fit_to_memory(limits_for(model), model, runtime.deployment);
+      return;
+    }
+    const Checkpoint headers(folder, read_model_spec(folder, options.model_options()));
+    if (!options.chat.tokenizer && Tokenizer::exists_in(folder)) {
+      const Tokenizer readable(folder);
+    }
   };
   std::filesystem::path folder =
       resolve_model(options.model, options.dummy_weights ? ModelFiles::kWithoutWeights : ModelFiles::kWithWeights,
@@ -50,7 +59,7 @@ std::filesystem::path fetch_if_it_fits(LaunchOptions& options, const LimitsFor& 
     return folder;
   }
   if (!has_weight_files(folder)) {
-    check_model(folder);
+    check_model(folder, ModelFiles::kWithoutWeights);
     throw Error(
         std::format("{} has neither model.safetensors nor model.safetensors.index.json; add the weights, or run "
                     "without them by --load-format dummy",

@@ -63,7 +63,7 @@ class HubTest : public FolderTest {
 TEST_F(HubTest, FetchesNoWeightsForAModelThatFailsItsCheck) {
   FakeHub hub(sharded_model());
   set("HF_ENDPOINT", hub.endpoint());
-  const auto refuse = [](const std::filesystem::path& folder) {
+  const auto refuse = [](const std::filesystem::path& folder, ModelFiles /*files*/) {
     EXPECT_TRUE(std::filesystem::exists(folder / "config.json"));
     throw Error("too large");
   };

@@ -294,11 +294,31 @@ def test_a_cache_that_the_hub_shows_to_be_incomplete_is_no_fallback(hub, user):
 def test_an_edit_in_the_cache_is_kept_aside(hub, user, files, name):
     user.python()
     copy = user.repository / "replaced" / hub.refs["main"] / name
-    for letter in [b"1", b"2"]:
-        edit = letter * len(files[name])
+    edits = {copy: b"1" * len(files[name]), copy.with_name(f"{name}.2"): b"2" * len(files[name])}
+    for saved, edit in edits.items():
         user.path(name).write_bytes(edit)
-        assert str(copy) in user.chat()
-        assert copy.read_bytes() == edit and user.path(name).read_bytes() == files[name]
+        assert str(saved) in user.chat()
+        assert user.path(name).read_bytes() == files[name]
+    assert {saved: saved.read_bytes() for saved in edits} == edits
+
+
+@pytest.mark.parametrize("name", ["added_tokens.json", "model.safetensors"])
+def test_a_file_that_the_commit_lacks_is_moved_aside(hub, user, name):
+    user.chat()
+    user.path(name).write_bytes(PAGE)
+    assert f"{name} is not the file" in user.fail(**OFFLINE)
+    assert "it lists none of that name" in user.chat()
+    assert (user.repository / "replaced" / hub.refs["main"] / name).read_bytes() == PAGE
+    user.assert_cache_is_true()
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", SHARD])
+def test_a_whole_commit_that_cannot_run_leaves_the_cached_one_in_use(hub, user, files, name):
+    user.chat()
+    hub.publish(files | {name: b"{}"})
+    for _ in range(2):
+        assert "using the cached copy" in user.chat()
+    user.chat(**OFFLINE)
 
 
 def test_weights_are_hashed_once_after_a_write_and_not_for_a_new_commit(hub, user, files):
