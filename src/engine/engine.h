@@ -201,8 +201,8 @@ class Engine {
   void update_weights(std::shared_ptr<const Checkpoint> weights, UpdateOptions options, DoneCallback done);
   // The same transaction for a trainer that has no ids, with buckets in device memory. Calls run in the order given.
   // A bucket begins an update if none is open, and the end of the pause then commits it, or, outside a pause, the end
-  // of the call. Any other beginning abandons it. Every bucket is delivered, even after a refusal. If a trainer goes on
-  // with an update that has failed, every tensor that it does not bring again is lost.
+  // of the call. Any other beginning abandons it. Every bucket is delivered, even after a refusal. A trainer that goes
+  // on with an update that has failed is refused, unless the engine is damaged: then it must bring every tensor.
   void update_from_trainer(TrainerCall call, DoneCallback done);
   // A trainer's bucket never got this far, so its update fails. `done` hears a refusal if one was open.
   void miss_bucket(std::string cause, DoneCallback done);

@@ -24,12 +24,15 @@ Engine::Loop::Outcome Engine::Loop::carry_out(const TrainerCall& call) {
     return "no update is open: it was never begun, or it has failed or timed out";
   }
   const bool follows_failure = is_implicit && trainer_may_go_on_;
-  if (!open_update_) {
+  if (follows_failure && !status_.damaged) {
+    refusal = "this bucket's update has failed or timed out; begin or pause anew, and send all of it again";
+  } else if (!open_update_) {
     refusal = carry_out(BeginUpdateCommand{.id = kTrainersUpdate});
   }
   if (refusal) {
     trainer_may_go_on_ = follows_failure || call.begins || status_.paused;
   } else {
+    trainer_may_go_on_ = trainer_may_go_on_ && !call.begins;
     open_update_->is_implicit = open_update_->is_implicit || is_implicit;
     open_update_->follows_failure = open_update_->follows_failure || follows_failure;
     open_update_->options.version = call.options.version ? call.options.version : open_update_->options.version;

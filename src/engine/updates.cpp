@@ -73,7 +73,6 @@ Engine::Loop::Outcome Engine::Loop::carry_out(const BeginUpdateCommand& action) 
     return "the weights' memory has been released; take it back first";
   }
   open_update_ = OpenUpdate{.id = action.id, .options = action.options, .start_seconds = now_seconds()};
-  trainer_may_go_on_ = false;
   status_.updating = true;
   publish();
   return action.whole ? carry_out(WriteWeightsCommand{.id = action.id, .bucket = action.whole, .commits = true})
@@ -144,7 +143,7 @@ Engine::Loop::OpenUpdate Engine::Loop::close_update() {
     for (const Tensor& tensor : list_tensors(model_)) {
       lost_tensors_.insert(key_of(tensor));
     }
-    loss_ = {.cause = "a trainer went on with an update that had failed", .by_update = true};
+    trainer_may_go_on_ = false;
   }
   return update;
 }
@@ -181,8 +180,9 @@ void Engine::Loop::abandon(const std::string& why) {
 // What it wrote belongs to no version.
 void Engine::Loop::end_uncommitted(std::string cause) {
   const OpenUpdate update = close_update();
-  trainer_may_go_on_ =
-      update.id == kTrainersUpdate && (!update.is_implicit || status_.paused || update.follows_failure);
+  if (update.id == kTrainersUpdate && (!update.is_implicit || status_.paused || update.follows_failure)) {
+    trainer_may_go_on_ = true;
+  }
   if (!update.written.empty()) {
     lost_tensors_.insert(update.written.begin(), update.written.end());
     loss_ = {.cause = std::move(cause), .by_update = true};

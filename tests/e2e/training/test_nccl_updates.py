@@ -259,17 +259,41 @@ PAUSED, BEGUN = ("/pause_generation", "/continue_generation"), ("/begin_weight_u
     ("bounds", "fail"),
     [*itertools.product([PAUSED, BEGUN], [fail_by_a_name, fail_by_a_field, fail_by_a_group]), (BEGUN, fail_by_silence)],
 )
-def test_going_on_after_a_failure_never_serves_a_mix(impatient, versions, bounds, fail):
-    first, *rest = versions[1].buckets()
+def test_going_on_after_a_failure_keeps_the_old_weights(impatient, versions, bounds, fail):
     with SglangTrainer(impatient, "cpu", eager=True) as trainer, updating(impatient, versions):
+        before = scores(impatient)
         impatient.post(bounds[0], {})
         fail(impatient, trainer)
-        for bucket in rest:
+        for bucket in versions[1].buckets()[1:]:
+            status, reply = trainer.send(bucket)
+            assert status == 400 and "pause anew" in reply["message"]
+        impatient.request("POST", bounds[1], {})
+        assert scores(impatient) == before
+        send_as_slime(impatient, trainer, versions[1])
+
+
+@pytest.mark.parametrize("bounds", [PAUSED, BEGUN])
+def test_going_on_after_a_loss_must_bring_every_tensor(impatient, versions, bounds):
+    first, missed, *rest = versions[1].buckets()
+    with SglangTrainer(impatient, "cpu", eager=True) as trainer, updating(impatient, versions):
+        impatient.post(bounds[0], {})
+        assert trainer.send(first)[0] == 200
+        fail_by_a_field(impatient, trainer)
+        for bucket in [first, *rest]:
             assert trainer.send(bucket)[0] == 200
         impatient.request("POST", bounds[1], {})
-        status, reply = impatient.request("POST", "/generate", {"input_ids": [1]})
-        assert status == 503 and "an update that had failed" in reply["error"]["message"]
+        assert impatient.request("POST", "/generate", {"input_ids": [1]})[0] == 503
+        assert trainer.send(missed)[0] == 200
+
+
+def test_an_update_from_disk_ends_the_trainers_for_good(impatient, versions):
+    first, second, *_ = versions[0].buckets()
+    with SglangTrainer(impatient, "cpu", eager=True) as trainer, updating(impatient, versions):
+        impatient.post("/begin_weight_update", {})
         assert trainer.send(first)[0] == 200
+        load(impatient, versions[1])
+        assert trainer.send(second)[0] == 400
+        assert impatient.request("POST", "/end_weight_update")[0] == 400
 
 
 def test_a_bucket_that_cannot_be_read_ends_its_update(impatient, versions):
