@@ -26,9 +26,11 @@ __device__ SplitHead find_split_head(const Attention& attention) {
 
 // The parts of a split head are shared out to `lanes` neighbouring lanes for every four of its group's numbers, and
 // those threads to the first `lanes` of the blocks that it runs past the end of. So many parts take no longer than few.
-__global__ __launch_bounds__(kMaxHeadGroup* kMaxHeadSize /
-                             4) void merge_kernel(const __grid_constant__ Attention attention,
-                                                  const DecodePartials partials, int quads) {
+//
+// With 40 registers, two blocks fit beside two of decode attention's. Idle ones wait too, so that the next kernel finds
+// the same room on every multiprocessor.
+__global__ __maxnreg__(40) void merge_kernel(const __grid_constant__ Attention attention, const DecodePartials partials,
+                                             int quads) {
   constexpr int kAtOnce = 4;
   release_next_kernel();
   const auto block_of = [](int stretch) {
@@ -39,11 +41,8 @@ __global__ __launch_bounds__(kMaxHeadGroup* kMaxHeadSize /
   const int lane_shift = min(32 - __clz((split.parts - 1) / kAtOnce), 5);
   const int lanes = 1 << lane_shift;
   const int slice = blockIdx.y - split.first_stretch;
-  const bool idle = split.parts == 0 || slice >= lanes;
-  if (!idle || block_of(blockIdx.y) == 0) {
-    await_inputs();
-  }
-  if (idle) {
+  await_inputs();
+  if (split.parts == 0 || slice >= lanes) {
     return;
   }
   const int thread = (slice * blockDim.x) + threadIdx.x;
