@@ -3,90 +3,13 @@
 
 #include <algorithm>
 #include <cstring>
-#include <format>
-#include <numeric>
 
-#include "base/error.h"
 #include "client.h"
-#include "runtime/bucket.h"
+#include "random_weights.h"
 #include "support/backends.h"
 
 namespace moebius {
 namespace {
-
-// Random FP32 weights for tiny_model(), under their checkpoint names: those whose names hold `part`.
-class RandomWeights final : public TensorSource {
- public:
-  explicit RandomWeights(std::uint64_t seed, std::string_view part = "", bool readable = true)
-      : seed_(seed), part_(part), readable_(readable) {
-    add("model.embed_tokens.weight", {500, 128});
-    add("lm_head.weight", {500, 128});
-    add("model.norm.weight", {128});
-    for (int layer = 0; layer < 3; ++layer) {
-      const std::string start = std::format("model.layers.{}.", layer);
-      add(start + "input_layernorm.weight", {128});
-      add(start + "post_attention_layernorm.weight", {128});
-      add(start + "self_attn.q_proj.weight", {256, 128});
-      add(start + "self_attn.k_proj.weight", {128, 128});
-      add(start + "self_attn.v_proj.weight", {128, 128});
-      add(start + "self_attn.o_proj.weight", {128, 256});
-      add(start + "self_attn.q_norm.weight", {64});
-      add(start + "self_attn.k_norm.weight", {64});
-      add(start + "mlp.gate.weight", {8, 128});
-      add(start + "mlp.experts.gate_up_proj", {8, 128, 128});
-      add(start + "mlp.experts.down_proj", {8, 128, 64});
-    }
-  }
-
-  [[nodiscard]] std::string name() const override { return "the test's weights"; }
-  [[nodiscard]] const std::vector<Entry>& entries() const override { return entries_; }
-  [[noreturn]] void throw_damaged(std::string_view how) const override { throw Error(std::string(how)); }
-
-  void read(std::uint64_t offset, std::span<std::byte> target) const override {
-    if (!readable_) {
-      throw Error("the disk went away");
-    }
-    for (std::size_t at = 0; at < target.size(); at += sizeof(float)) {
-      const float value = random_unit(seed_, offset + at) - 0.5F;
-      std::memcpy(&target[at], &value, sizeof(value));
-    }
-  }
-
- private:
-  void add(const std::string& name, const std::vector<std::uint64_t>& shape) {
-    const std::uint64_t bytes = std::reduce(shape.begin(), shape.end(), sizeof(float), std::multiplies());
-    if (name.find(part_) != std::string::npos) {
-      entries_.push_back({name, "F32", shape, bytes_, bytes});
-    }
-    bytes_ += bytes;
-  }
-
-  std::uint64_t seed_;
-  std::string part_;
-  bool readable_;
-  std::vector<Entry> entries_;
-  std::uint64_t bytes_ = 0;
-};
-
-template <typename... Arguments>
-std::shared_ptr<const Checkpoint> random_bucket(Arguments... arguments) {
-  return std::make_shared<Checkpoint>(std::make_unique<RandomWeights>(arguments...), tiny_model());
-}
-
-// Calls engine.method(arguments..., done). The future holds the refusal, or an empty string.
-template <typename Method, typename... Arguments>
-std::future<std::string> ask(Engine& engine, Method method, Arguments... arguments) {
-  auto promise = std::make_shared<std::promise<std::string>>();
-  auto future = promise->get_future();
-  (engine.*method)(std::move(arguments)...,
-                   [promise](const std::optional<std::string>& refusal) { promise->set_value(refusal.value_or("")); });
-  return future;
-}
-
-template <typename... Arguments>
-std::future<std::string> update(Engine& engine, const std::string& version, Arguments... arguments) {
-  return ask(engine, &Engine::update_weights, random_bucket(arguments...), UpdateOptions{version});
-}
 
 // Returns once it has begun.
 UpdateId open_transaction(Engine& engine, const std::string& version) {
@@ -97,51 +20,6 @@ UpdateId open_transaction(Engine& engine, const std::string& version) {
   });
   begun->get_future().get();
   return id;
-}
-
-// A trainer whose RandomWeights lie in the memory of the first of an engine's two ranks.
-class DeviceTrainer {
- public:
-  DeviceTrainer(std::unique_ptr<Backend> backend, const EngineOptions& options)
-      : backend_(*backend), engine_(std::move(backend), tiny_model(), options) {}
-
-  Engine& engine() { return engine_; }
-
-  // Only while the engine is idle. If it has diverged, the last tensor ends with a NaN.
-  std::shared_ptr<const DeviceBucket> bucket(std::uint64_t seed, std::string_view part = "", bool diverged = false) {
-    const RandomWeights weights(seed, part);
-    Device& device = backend_.device(0);
-    DeviceBucket bucket;
-    std::vector<std::uintptr_t> addresses;
-    for (const TensorSource::Entry& entry : weights.entries()) {
-      std::vector<std::byte> bytes(entry.bytes);
-      weights.read(entry.offset, bytes);
-      std::fill(bytes.end() - (diverged && &entry == &weights.entries().back() ? 4 : 0), bytes.end(), std::byte{0xFF});
-      std::byte* memory = memory_.emplace_back(device.intake().allocate(entry.bytes)).get();
-      device.intake().copy(memory, bytes.data(), bytes.size());
-      device.wait();
-      addresses.push_back(reinterpret_cast<std::uintptr_t>(memory));
-      bucket.add(entry.name, "float32", entry.shape);
-    }
-    std::vector<std::uintptr_t> for_both = addresses;
-    for_both.insert(for_both.end(), addresses.begin(), addresses.end());
-    bucket.order = make_message(for_both);
-    return std::make_shared<const DeviceBucket>(std::move(bucket));
-  }
-
-  std::string call(TrainerCall call) { return ask(engine_, &Engine::update_from_trainer, std::move(call)).get(); }
-
- private:
-  Backend& backend_;
-  Engine engine_;
-  std::vector<DeviceMemory> memory_;
-};
-
-// Alone and unshared, it has the same bits whenever the weights and the layout are the same.
-std::vector<float> fingerprint(Engine& engine) {
-  Request request = seeded_request(7, 40, 8);
-  request.prompt_logprobs = true;
-  return start(engine, request).get().logprobs;
 }
 
 constexpr MemoryParts kAllMemory{.weights = true, .kv_cache = true};
@@ -343,63 +221,6 @@ TEST_P(Training, AnAbandonedTransactionLosesWhatItWroteAndNothingElse) {
   EXPECT_TRUE(engine.status().damaged);
   EXPECT_EQ(*engine.status().weight_version, "one");
   ASSERT_EQ(update(engine, "one", 1, "layers.1").get(), "");
-  EXPECT_EQ(fingerprint(engine), expected);
-}
-
-TEST_P(Training, ATrainersBucketsAreCommittedByItsWordByTheEndOfAPauseOrAtOnce) {
-  DeviceTrainer trainer(make_backend({.ranks = 2}), pinned_to(Layout::kEp));
-  Engine& engine = trainer.engine();
-  ASSERT_EQ(update(engine, "host", 1).get(), "");
-  const std::vector<float> expected = fingerprint(engine);
-  const auto version = [&] { return *engine.status().weight_version; };
-
-  EXPECT_EQ(trainer.call({.buckets = {trainer.bucket(2)}, .options = {"at once"}}), "");
-  EXPECT_EQ(version(), "at once");
-  EXPECT_NE(fingerprint(engine), expected);
-
-  ask(engine, &Engine::pause, PauseMode::kAbort).get();
-  EXPECT_EQ(trainer.call({.buckets = {trainer.bucket(1, "model.")}, .options = {"paused"}}), "");
-  EXPECT_EQ(trainer.call({.buckets = {trainer.bucket(1, "lm_head")}}), "");
-  EXPECT_EQ(version(), "at once");
-  EXPECT_EQ(ask(engine, &Engine::resume).get(), "");
-  EXPECT_EQ(version(), "paused");
-  EXPECT_EQ(fingerprint(engine), expected);
-
-  ASSERT_EQ(update(engine, "host", 2).get(), "");
-  EXPECT_EQ(trainer.call({.begins = true}), "");
-  auto held = std::async(std::launch::async, [&] { return fingerprint(engine); });
-  EXPECT_EQ(trainer.call({.buckets = {trainer.bucket(1, "lm_head"), trainer.bucket(1, "model.")}}), "");
-  EXPECT_EQ(version(), "host");
-  EXPECT_EQ(trainer.call({.commits = true, .options = {"said"}}), "");
-  EXPECT_EQ(version(), "said");
-  EXPECT_EQ(held.get(), expected);
-  EXPECT_THAT(trainer.call({.commits = true}), testing::HasSubstr("no update is open"));
-}
-
-TEST_P(Training, ATrainerThatDivergesOrFallsSilentLosesWhatItWroteUntilTheNextUpdate) {
-  EngineOptions options = pinned_to(Layout::kTp);
-  options.update_timeout_seconds = 0.05;
-  DeviceTrainer trainer(make_backend({.ranks = 2}), options);
-  Engine& engine = trainer.engine();
-  ASSERT_EQ(trainer.call({.buckets = {trainer.bucket(1)}}), "");
-  const std::vector<float> expected = fingerprint(engine);
-
-  EXPECT_THAT(trainer.call({.buckets = {trainer.bucket(2, "", true), trainer.bucket(2)}}),
-              testing::ContainsRegex("layers.2.mlp.experts.down_proj holds a NaN.*nothing has changed"));
-  EXPECT_EQ(fingerprint(engine), expected);
-
-  EXPECT_THAT(trainer.call({.buckets = {trainer.bucket(2, "lm_head"), trainer.bucket(2, "layers.0", true)}}),
-              testing::ContainsRegex("holds a NaN.*serving has stopped"));
-  EXPECT_TRUE(engine.status().damaged);
-  EXPECT_EQ(trainer.call({.buckets = {trainer.bucket(1)}}), "");
-  EXPECT_EQ(fingerprint(engine), expected);
-
-  EXPECT_EQ(trainer.call({.begins = true, .buckets = {trainer.bucket(2, "lm_head")}}), "");
-  EXPECT_EQ(start(engine, seeded_request(1, 4, 1)).get().finish, Finish::kFailed);  // held until the deadline
-  EXPECT_THAT(engine.status().unavailable_reason.value_or(""), testing::HasSubstr("lacks 1 of its tensors"));
-  EXPECT_THAT(trainer.call({.commits = true}), testing::HasSubstr("timed out"));
-  EXPECT_EQ(trainer.call({.begins = true, .buckets = {trainer.bucket(2, "norm")}}), "");
-  EXPECT_EQ(update(engine, "mended", 1).get(), "");
   EXPECT_EQ(fingerprint(engine), expected);
 }
 

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "base/error.h"
-#include "device/backend.h"
+#include "support/forwarding_backend.h"
 
 namespace moebius {
 
@@ -22,9 +22,9 @@ enum class Fault : int {
   kSkews,      // every logprob
 };
 
-class FailingDevice final : public Device {
+class FailingDevice final : public ForwardingDevice {
  public:
-  FailingDevice(Device& inner, const std::atomic<Fault>& fault) : inner_(inner), fault_(fault) {}
+  FailingDevice(Device& inner, const std::atomic<Fault>& fault) : ForwardingDevice(inner), fault_(fault) {}
 
   // Every step, and every switch that moves KV, uploads its plan.
   void upload(void* target, const void* host, std::size_t bytes) override {
@@ -35,11 +35,6 @@ class FailingDevice final : public Device {
     inner_.upload(target, host, bytes);
   }
 
-  std::span<std::byte> arena() override { return inner_.arena(); }
-  void bind_thread() override { inner_.bind_thread(); }
-  Ops& ops() override { return inner_.ops(); }
-  Intake& intake() override { return inner_.intake(); }
-  Exchange& exchange() override { return inner_.exchange(); }
   void download(void* host, const void* source, std::size_t bytes) override {
     fault_.wait(Fault::kStuckInSteps);
     inner_.download(host, source, bytes);
@@ -62,18 +57,16 @@ class FailingDevice final : public Device {
     fault_.wait(Fault::kStuckInCapture);
     return inner_.make_event();
   }
-  std::unique_ptr<Graph> capture(const std::function<void()>& step) override { return inner_.capture(step); }
 
  private:
-  Device& inner_;
   bool flipped_ = false;
   const std::atomic<Fault>& fault_;
 };
 
-class FailingBackend final : public Backend {
+class FailingBackend final : public ForwardingBackend {
  public:
   FailingBackend(std::unique_ptr<Backend> inner, const std::atomic<Fault>& fault)
-      : inner_(std::move(inner)), fault_(fault) {}
+      : ForwardingBackend(std::move(inner)), fault_(fault) {}
 
   void start(const Dimensions& dimensions, std::span<const std::size_t> part_ends) override {
     inner_->start(dimensions, part_ends);
@@ -82,29 +75,10 @@ class FailingBackend final : public Backend {
     }
   }
   Device& device(int rank) override { return rank == ranks() - 1 ? *last_ : inner_->device(rank); }
-
-  [[nodiscard]] std::string description() const override { return inner_->description(); }
-  [[nodiscard]] int ranks() const override { return inner_->ranks(); }
-  [[nodiscard]] Topology topology() const override { return inner_->topology(); }
-  [[nodiscard]] bool has_graphs() const override { return inner_->has_graphs(); }
-  [[nodiscard]] bool uses_host_memory() const override { return inner_->uses_host_memory(); }
-  [[nodiscard]] bool has_links() const override { return inner_->has_links(); }
-  [[nodiscard]] Range local_ranks() const override { return inner_->local_ranks(); }
-  [[nodiscard]] Network* network() const override { return inner_->network(); }
   Ceilings measure_ceilings() override { return {}; }  // which would take a second
   LinkSurvey survey() override { return {}; }
-  [[nodiscard]] std::size_t max_arena_bytes() const override { return inner_->max_arena_bytes(); }
-  [[nodiscard]] std::size_t workspace_bytes(const Dimensions& dimensions) const override {
-    return inner_->workspace_bytes(dimensions);
-  }
-  HostMemory allocate_host(std::size_t bytes) override { return inner_->allocate_host(bytes); }
-  void release_part(int part) override { inner_->release_part(part); }
-  void restore_part(int part) override { inner_->restore_part(part); }
-  void abort() override { inner_->abort(); }
-  std::vector<std::string> diagnose() override { return inner_->diagnose(); }
 
  private:
-  std::unique_ptr<Backend> inner_;
   const std::atomic<Fault>& fault_;
   std::unique_ptr<Device> last_;
 };

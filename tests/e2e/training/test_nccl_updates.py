@@ -14,6 +14,7 @@ from checkpoints import make_model
 from nodes import Nodes
 from serving import Server, strict_json, wait_until
 from sglang_client import generate, logprobs_of
+from switching import interrupt_a_switch
 from trainers import (
     HOST_NCCL,
     PATIENCE_SECONDS,
@@ -58,6 +59,7 @@ def arguments(versions, device, *more):
     if device == "cpu" and not HOST_NCCL.exists():
         pytest.skip(f"needs {HOST_NCCL}")
     more = more or ("--weight-update-timeout", PATIENCE_SECONDS[device], "--vllm-packing", "split")
+    more += ("--no-enable-eplb",)  # a new placement changes EP's bits
     return [versions[0].folder, "--device", device, "--ranks", 2, "--kv-cache-tokens", 2048, "--layout", "tp", *more]
 
 
@@ -126,6 +128,17 @@ def test_vllms_chunks_give_the_bits_of_the_disk(server, versions, device, how):
                 send_as_trl(server, trainer, versions[1], listed=layout == "tp")
             assert server.get("/weight_info") == {"weight_version": "trl"}
         server.post("/shutdown_weight_transfer_engine", None)
+
+
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+def test_a_bucket_may_arrive_in_a_rolling_switch(server, versions, device):
+    def send():
+        status, reply = trainer.send(versions[1].tensors, load_format="flattened_bucket", abort_all_requests=True)
+        assert status == 200, reply
+
+    with SglangTrainer(server, device) as trainer, updating(server, versions):
+        interrupt_a_switch(server, lambda: load(server, versions[0]), send)
+        server.post("/layout", {"layout": "tp"})
 
 
 def test_a_refused_bucket_is_drained_and_the_group_goes_on(server, versions, device):
