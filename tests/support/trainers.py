@@ -139,10 +139,12 @@ class SglangTrainer(Trainer):
         self.name, self.eager = name, eager
 
     def __enter__(self) -> "SglangTrainer":
-        body = self.meeting | self.seats | {"group_name": self.name, "backend": "nccl"}
-        status, reply = self.post_during("/init_weights_update_group", body, self.make_group)
+        status, reply = self.post_during("/init_weights_update_group", self.invitation(), self.make_group)
         assert status == 200, reply
         return self
+
+    def invitation(self) -> dict[str, Any]:
+        return self.meeting | self.seats | {"group_name": self.name, "backend": "nccl"}
 
     def make_group(self) -> None:
         self.open_store(libuv=True)
@@ -187,6 +189,19 @@ class SglangTrainer(Trainer):
             self.in_time(lambda: dist.distributed_c10d._abort_process_group(self.group))
             self.group = None
         super().__exit__()
+
+
+class ArealTrainer(SglangTrainer):
+    """Replays the requests of AReaL's client where that is not installed. test_real_trainers.py compares the two."""
+
+    def __init__(self, server: Server, device: str) -> None:
+        super().__init__(server, device, "update_weight_group")
+
+    def invitation(self) -> dict[str, Any]:
+        return super().invitation() | {"master_port": str(self.port)}
+
+    def bucket(self, tensors: Tensors, **fields: object) -> dict[str, Any]:
+        return super().bucket(tensors, abort_all_requests=True, **fields)
 
 
 def split_chunks(tensors: Tensors, size: int) -> Iterator[torch.Tensor]:

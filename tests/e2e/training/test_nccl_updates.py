@@ -18,6 +18,7 @@ from switching import interrupt_a_switch
 from trainers import (
     HOST_NCCL,
     PATIENCE_SECONDS,
+    ArealTrainer,
     SglangTrainer,
     VllmTrainer,
     describe,
@@ -118,6 +119,13 @@ def test_sglangs_buckets_give_the_bits_of_the_disk(server, versions, device):
         server.post("/destroy_weights_update_group", {"group_name": trainer.name})
         status, reply = server.request("POST", "/update_weights_from_distributed", trainer.bucket(versions[1].tensors))
         assert status == 409 and "no such group" in reply["message"]
+
+
+def test_areals_requests_give_the_bits_of_the_disk(server, versions, device):
+    with ArealTrainer(server, device) as trainer:
+        for layout in LAYOUTS:
+            with updating(server, versions, layout):
+                send_as_slime(server, trainer, versions[1])
 
 
 @pytest.mark.parametrize("how", [{}, {"pack": None, "store": False}], ids=["packed", "unpacked-with-id"])

@@ -10,11 +10,12 @@ import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from proxy import Proxy
 from safetensors.torch import load_file
 from serving import Server, wait_until
 from sglang_client import generate, logprobs_of, request
 from small_models import MARKS, write_marked_model
-from trainers import SglangTrainer, nccl_environment
+from trainers import ArealTrainer, nccl_environment
 
 FLAGS = ["--device", "cpu", "--max-model-len", 8192, "--kv-cache-tokens", 32768, "--enable-return-routed-experts"]
 
@@ -74,11 +75,14 @@ def test_areal_makes_a_group_and_broadcasts(marked, monkeypatch):
     config = InferenceEngineConfig(experiment_name="test", trial_name="test", backend="sglang:d1t2")
     engine = remote.RemoteSGLangEngine(config)
     tensors = list(load_file(marked[1] / "model.safetensors").items())
+    buckets = [dict(tensors[:3]), dict(tensors[3:])]
 
-    with Server(marked[0], *FLAGS, env=nccl_environment("cpu")) as server, contextlib.ExitStack() as stack:
-        engine.initialize(addr=f"127.0.0.1:{server.port}", train_data_parallel_size=1)
+    with contextlib.ExitStack() as stack:
+        server = stack.enter_context(Server(marked[0], *FLAGS, env=nccl_environment("cpu")))
+        proxy = stack.enter_context(Proxy(server, dropped_headers=("Host",)))
+        engine.initialize(addr=f"127.0.0.1:{proxy.server_port}", train_data_parallel_size=1)
         stack.callback(engine.destroy)
-        wire = stack.push(SglangTrainer(server, "cpu", "update_weight_group"))
+        wire = stack.push(ArealTrainer(server, "cpu"))
         meta = WeightUpdateMeta.from_fsdp_xccl(ModelAllocation.from_str(config.backend))
         meta.nccl_master_address, meta.nccl_master_port, meta.nccl_group_name = "127.0.0.1", wire.port, wire.name
         made = engine.init_weights_update_group(meta)
@@ -86,13 +90,20 @@ def test_areal_makes_a_group_and_broadcasts(marked, monkeypatch):
         made.result()
 
         engine.pause_generation()
-        for bucket in [tensors[:3], tensors[3:]]:
-            specs = [ParamSpec(name, tuple(t.shape), str(t.dtype).removeprefix("torch.")) for name, t in bucket]
+        for bucket in buckets:
+            specs = [ParamSpec(name, tuple(t.shape), str(t.dtype).removeprefix("torch.")) for name, t in bucket.items()]
             written = engine.update_weights_from_distributed(meta, specs)
-            wire.broadcast([tensor for _, tensor in bucket])
+            wire.broadcast(list(bucket.values()))
             written.result()
         engine.continue_generation()
-        assert generate(server, [1, 2, 3], 2, temperature=0)["output_ids"] == [MARKS[1]] * 2
+        reply = generate(server, [1, 2, 3], 2, temperature=0)
+        assert reply["output_ids"] == [MARKS[1]] * 2
+        server.post("/update_weights_from_disk", {"model_path": str(marked[1])})
+        assert logprobs_of(generate(server, [1, 2, 3], 2, temperature=0)) == logprobs_of(reply)
+
+        assert proxy.posted("/init_weights_update_group") == [wire.invitation()]
+        assert proxy.posted("/update_weights_from_distributed") == [wire.bucket(bucket) for bucket in buckets]
+        assert proxy.posted("/pause_generation") == proxy.posted("/continue_generation") == [{}]
 
 
 def free_port():
