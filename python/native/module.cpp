@@ -100,7 +100,7 @@ void bind_session(nb::module_& core) {
       .def("routed_experts_shape",
            [](const Session& self) {
              return self.use([](const Loaded& loaded) {
-               return std::pair(loaded.model.spec.layers, loaded.model.spec.experts_per_token);
+               return std::pair(loaded.model.spec.own_layers(), loaded.model.spec.experts_per_token);
              });
            })
       .def("set_layout", set_layout, WithoutGil())

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <format>
 #include <future>
+#include <utility>
 
 #include "base/clock.h"
 #include "base/error.h"
@@ -130,7 +131,7 @@ Mark decode_together(Engine& engine, std::optional<Layout> layout, const Load& l
       ceil_div(std::int64_t{load.requests} * load.prompt_tokens, std::max(budget - load.requests, 1));
   const int longest = layout == Layout::kEp ? std::min(capacity.max_request_tokens, capacity.ep_pages * kPageTokens)
                                             : capacity.max_request_tokens;
-  const int room_for_drafts = 3 * capacity.max_drafts;  // which stop short of a reply's end
+  const std::int64_t room_for_drafts = (prefill_steps + last_step + 3) * capacity.max_drafts;  // if all are accepted
   const auto max_tokens = static_cast<int>(std::min<std::int64_t>(prefill_steps + last_step + 2 + room_for_drafts,
                                                                   std::max(longest - load.prompt_tokens, 1)));
 
@@ -160,6 +161,7 @@ Mark decode_together(Engine& engine, std::optional<Layout> layout, const Load& l
   int pacer = 0;
   int step = 0;
   std::uint64_t tokens_at_start = 0;
+  std::uint64_t last_engine_step = 0;
   bool all_decoded = false;
   const std::uint64_t preemptions = engine.status().preemptions;
   const Mark start = run_to_token(engine, layout, std::move(requests), [&](int i) {
@@ -173,6 +175,11 @@ Mark decode_together(Engine& engine, std::optional<Layout> layout, const Load& l
     }
     if (waiting > 0 || i != pacer) {
       return false;
+    }
+    if (capacity.max_drafts > 0) {
+      if (const std::uint64_t steps = engine.status().steps; std::exchange(last_engine_step, steps) == steps) {
+        return false;  // an accepted draft
+      }
     }
     on_step(step);
     if (step == 0) {

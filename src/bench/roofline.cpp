@@ -75,19 +75,30 @@ double roofline_seconds(const ModelSpec& model, int ranks, Layout layout, const 
   const bool tp = layout == Layout::kTp;
   const double busy_ranks = tp ? ranks : std::min(ranks, work.requests);
   const double copies = tp ? 1.0 : busy_ranks;  // of what EP does not divide
-  const double tokens = work.requests * (work.new_tokens + work.drafts);
-  const double pairs = tokens * model.experts_per_token;
-  const double experts = work.experts_used * model.layers / std::max(model.expert_layers({0, model.layers}), 1);
+  const int own_layers = model.own_layers();
+  const double passes = own_layers < model.layers ? work.drafts : 0.0;
+  const double own_tokens = work.requests * (work.new_tokens + work.drafts);
+  // The count has a draft layer's experts too, which are taken to be all different.
+  const double pass_experts = passes > 0.0 && model.has_experts(own_layers)
+                                  ? std::min(1.0 * work.requests * model.experts_per_token, 1.0 * model.experts)
+                                  : 0.0;
+  const double own_experts =
+      ((work.experts_used * own_layers) - (passes * pass_experts)) / std::max(model.expert_layers({0, own_layers}), 1);
   const CacheMap cache(model, shard_model(model, ranks), {.ranks = ranks});
 
   double seconds = 0.0;
   for (int layer = 0; layer < model.layers; ++layer) {
+    const bool drafts = layer == own_layers;
+    const double times = drafts ? passes : 1.0;
+    const double tokens = drafts ? work.requests : own_tokens;
+    const double pairs = tokens * model.experts_per_token;
+    const double experts = drafts ? pass_experts : own_experts;
     const auto add = [&](std::initializer_list<Use> uses) {
-      seconds += products_seconds(model, layer, ceilings, uses);
+      seconds += times * products_seconds(model, layer, ceilings, uses);
     };
     const CacheGroup& group = cache.groups()[cache.group_of(layer)];
     const double kv_copies = tp ? 1.0 * group.tp_blocks(ranks) / group.heads : 1.0;
-    seconds += mixing_seconds(model.mixer(layer), kv_copies, work, ceilings);
+    seconds += times * mixing_seconds(model.mixer(layer), kv_copies, work, ceilings);
     add({{Role::kQuery, copies, tokens},
          {Role::kKey, copies * kv_copies, tokens},
          {Role::kValue, copies * kv_copies, tokens},
@@ -106,6 +117,11 @@ double roofline_seconds(const ModelSpec& model, int ranks, Layout layout, const 
     add({{Role::kMlpGate, copies, tokens}, {Role::kMlpUp, copies, tokens}, {Role::kMlpDown, copies, tokens}});
     add({{Role::kRouter, busy_ranks, tokens}});
     add({{Role::kGate, experts, pairs}, {Role::kUp, experts, pairs}, {Role::kDown, experts, pairs}});
+    if (drafts) {  // EAGLE-3 projects the model's hidden states once, and has a head of its own
+      seconds += (model.is_eagle(layer) ? std::min(passes, 1.0) : passes) *
+                 products_seconds(model, layer, ceilings, {{Role::kDraftInput, busy_ranks, tokens}});
+      add({model.is_eagle(layer) ? Use{Role::kDraftHead, 1.0, tokens} : Use{Role::kHead, 1.0, tokens}});
+    }
   }
   return seconds + products_seconds(model, 0, ceilings, {{Role::kHead, 1.0, work.requests * (1.0 + work.drafts)}});
 }

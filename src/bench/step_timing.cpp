@@ -12,7 +12,8 @@ namespace {
 StepTiming timing_between(const Mark& first, const Mark& last, int steps, const Engine& engine, StepWork work) {
   const double seconds = last.seconds - first.seconds;
   const auto engine_steps = static_cast<double>(last.status.steps - first.status.steps);
-  work.experts_used = (last.status.experts_used - first.status.experts_used) / engine_steps / engine.model().layers;
+  work.experts_used =
+      (last.status.experts_used - first.status.experts_used) / engine_steps / engine.model().own_layers();
   work.drafts = static_cast<double>(last.status.drafting.drafts - first.status.drafting.drafts) / steps / work.requests;
   work.kv_format = engine.capacity().kv_format;
   return {.work = work,

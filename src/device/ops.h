@@ -5,6 +5,7 @@
 #include <span>
 
 #include "base/token_lists.h"
+#include "device/draft_operands.h"
 #include "device/mixer_operands.h"
 #include "device/operands.h"
 #include "device/verifying.h"
@@ -31,7 +32,8 @@ class Ops {
   virtual Branch delta_rule(const Bf16* inputs, const DeltaWeights& weights, const KvLayer& states,
                             const Batch& batch) = 0;
 
-  // Verifying::place and Verifying::accept, for every run.
+  // Verifying::guess, place and accept, for every run.
+  virtual void guess_drafts(const Verifying& verifying, int pass) = 0;
   virtual void place_drafts(const Verifying& verifying) = 0;
   virtual void accept_drafts(const Verifying& verifying) = 0;
   // The delta rule cannot be rewound, so it leaves drafts out of the states. This adds those that the batch still has.
@@ -60,7 +62,13 @@ class Ops {
   // Row i of `to` becomes row rows[i] of `from`. Residuals are left out if to.residual is null.
   virtual void select_rows(const Hidden& from, const std::int32_t* rows, const Hidden& to) = 0;
 
-  // The same for `count` rows of `width` indices.
+  // The other way: row i of `from` becomes row rows[i] of `to`, unless that is negative.
+  virtual void scatter_rows(const Hidden& from, const std::int32_t* rows, const Hidden& to) = 0;
+
+  virtual void copy_rows(const RowCopy& copy) = 0;
+  virtual void spread_logits(const LogitSpread& spread) = 0;
+
+  // As select_rows, for `count` rows of `width` indices.
   virtual void select_indices(const std::int32_t* from, const std::int32_t* rows, int count, int width,
                               std::int32_t* to) = 0;
 

@@ -24,6 +24,8 @@ struct DraftRun {
   std::int32_t sample = 0;
   std::int32_t draft_sample = 0;  // the first draft's, which the others' follow
   std::int32_t sampled = 0;       // where its rows' samples leave their tokens in `last_tokens`, past those of slots
+  std::int32_t pass_row = -1;     // these two are in a draft layer's passes
+  std::int32_t pass_sample = -1;
   Guess guess;
 };
 
@@ -42,10 +44,36 @@ struct Verifying {
   TokenId* last_tokens = nullptr;
   std::int32_t* next_positions = nullptr;  // [slot]: after its last run
 
+  // For a draft layer.
+  std::int32_t* pass_positions = nullptr;
+  SampleRow* pass_samples = nullptr;
+  std::int32_t* ending_slots = nullptr;  // see StepInputs
+  int last_batch = 0;
+
+  // Before each of a draft layer's passes, and after the last: adds to the guess what the pass before has sampled.
+  constexpr void guess(int index, int pass) const {
+    DraftRun& run = runs[index];
+    Guess& guess = run.guess;
+    if (pass == 0) {
+      guess.position = position_of(run);
+      guess.count = 1;
+      guess.is_blind = true;
+    } else if (pass <= run.drafts) {
+      guess.tokens[guess.count++] = last_tokens[run.sampled];
+    }
+    // The layer's row at a position has the model's hidden state there, and the token after it.
+    if (run.pass_row >= 0) {
+      pass_positions[run.pass_row] = pass < run.drafts ? guess.position + pass - 1 : kPadding;
+    }
+    if (run.pass_sample >= 0) {
+      pass_samples[run.pass_sample].position = guess.position + pass;
+    }
+  }
+
   // Before the step: gives a run's rows their positions and tokens.
   constexpr void place(int index) const {
     DraftRun& run = runs[index];
-    const int position = run.position == DraftRun::kAfterLastRun ? next_positions[run.slot] : run.position;
+    const int position = position_of(run);
     const TokenId token = run.token >= 0 ? run.token : last_tokens[last_token_of(run.token)];
     const Guess& guess = run.guess;
     const int first = position - guess.position;
@@ -80,9 +108,17 @@ struct Verifying {
     for (int offset = accepted + 1; offset <= taken; ++offset) {
       set_position(run, offset, kPadding);
     }
+    if (const int row = run.first_rows[last_batch]; ending_slots != nullptr && row >= 0) {
+      ending_slots[row + run.drafts] = -1;
+      ending_slots[row + accepted] = run.slot;
+    }
   }
 
  private:
+  [[nodiscard]] constexpr int position_of(const DraftRun& run) const {
+    return run.position == DraftRun::kAfterLastRun ? next_positions[run.slot] : run.position;
+  }
+
   constexpr void set_position(const DraftRun& run, int offset, int position) const {
     for (int batch = 0; batch < 2; ++batch) {
       if (const int row = run.first_rows[batch]; row >= 0) {

@@ -33,7 +33,7 @@ Engine::Loop::Loop(std::unique_ptr<Backend> backend, ModelSpec model, EngineOpti
               .pinned = options_.pinned || !capacity().switches(),
               .weight_version = std::make_shared<const std::string>(options_.weight_version)} {
   const DraftOptions& drafting = options_.runtime.deployment.drafting;
-  scheduler_.speculate(make_drafter(drafting, model_.vocabulary), drafting.adapts);
+  scheduler_.speculate(make_drafter(drafting, capacity(), model_.vocabulary), drafting.adapts);
   scheduler_.take_masks_late();
   pin_ = status_.pinned ? std::optional(status_.layout) : std::nullopt;
 }

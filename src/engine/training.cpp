@@ -1,4 +1,7 @@
 // The loop's part in training: obeying a trainer, pausing, and releasing its memory.
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
 #include <format>
 #include <span>
 #include <utility>
@@ -76,10 +79,19 @@ void Engine::Loop::watch_transfer(const std::function<void()>& work, double extr
 
 void Engine::Loop::note_availability() {
   const bool asleep = status_.released.weights || status_.released.kv_cache;
-  status_.damaged = !lost_tensors_.empty() && (loss_.by_update || !asleep);
+  const auto lost_drafting = static_cast<std::size_t>(
+      capacity().has_draft_layer
+          ? std::ranges::count_if(lost_tensors_,
+                                  [this](const TensorKey& key) { return std::get<1>(key) == model_.own_layers(); })
+          : 0);
+  const std::size_t lost = lost_tensors_.size() - lost_drafting;
+  if (lost == 0 && !asleep && scheduler_.suspend_drafts(lost_drafting > 0) && lost_drafting > 0) {
+    spdlog::warn("There are no drafts until an update brings the {} tensors that the draft layer lacks", lost_drafting);
+  }
+  status_.damaged = lost > 0 && (loss_.by_update || !asleep);
   if (status_.damaged) {
     status_.unavailable_reason =
-        std::format("it lacks {} of its tensors since {}; update the weights", lost_tensors_.size(), loss_.cause);
+        std::format("it lacks {} of its tensors since {}; update the weights", lost, loss_.cause);
   } else {
     status_.unavailable_reason = asleep ? std::optional<std::string>("its memory has been released") : std::nullopt;
   }

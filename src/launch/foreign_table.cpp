@@ -24,6 +24,7 @@ constexpr auto kSynonyms = std::to_array<Synonym>({
     {"--json-model-override-args", "--hf-overrides"},
     {"--disable-radix-cache", "--no-enable-prefix-caching"},
     {"--disable-cuda-graph", "--enforce-eager"},
+    {"--speculative-draft-model --speculative-model", "--speculative-draft-model-path"},
     {"-sc", "--speculative-config"},
     {"--num-speculative-tokens", "--speculative-num-steps"},
     {"--speculative-ngram-max-trie-depth", "--speculative-ngram-max-match-window-size"},
@@ -39,7 +40,7 @@ constexpr std::string_view kOwnCache = "Moebius lays out its own cache, and keep
 constexpr std::string_view kOwnScheduler = "Moebius has its own scheduler";
 constexpr std::string_view kOwnProcesses = "Moebius starts and loads its ranks in its own way";
 constexpr std::string_view kOwnLog = "Moebius has its own log and metrics";
-constexpr std::string_view kNoDraftModels = "no draft model is run, which changes only the speed";
+constexpr std::string_view kOwnDrafting = "Moebius makes and verifies drafts in its own way";
 constexpr std::string_view kOnlyText = "a request with anything but text is refused";
 constexpr std::string_view kOneEntrance = "the first node takes all requests; see docs/nodes.md";
 constexpr std::string_view kNoAdapters = "merge the adapter into the checkpoint";
@@ -127,17 +128,15 @@ constexpr auto kForeignFlags = std::to_array<ForeignFlag>({
      "false", kIgnored, kOwnLog},
 
     // What is lacking, but either changes no reply or is refused in the requests that need it.
-    {"--speculative-draft-model-path --speculative-draft-model --speculative-draft-model-revision "
-     "--speculative-draft-model-quantization --speculative-draft-load-format --speculative-token-map "
-     "--speculative-model",
-     kOne, "", kIgnored, kNoDraftModels},
-    {"--enable-multi-layer-eagle --enable-mtp", kNone, "false", kIgnored, kNoDraftModels},
+    {"--speculative-draft-model-quantization --speculative-draft-load-format --speculative-token-map", kOne, "",
+     kIgnored, kOwnDrafting},
+    {"--enable-multi-layer-eagle --enable-mtp", kNone, "false", kIgnored, kOwnDrafting},
     {"--speculative-eagle-topk --speculative-ngram-min-bfs-breadth --speculative-ngram-max-bfs-breadth", kOne, "1",
      kIgnored, "drafts are a chain, and never a tree"},
     {"--speculative-attention-mode --speculative-draft-attention-backend --speculative-moe-runner-backend "
      "--speculative-moe-a2a-backend --speculative-ngram-match-type --speculative-ngram-branch-length "
      "--speculative-ngram-capacity",
-     kOne, "", kIgnored, "Moebius makes and verifies drafts in its own way"},
+     kOne, "", kIgnored, kOwnDrafting},
     {"--limit-mm-per-prompt --mm-encoder-tp-mode --mm-encoder-attn-backend --mm-attention-backend "
      "--mm-processor-cache-type --mm-processor-cache-gb --mm-processor-kwargs --mm-process-config "
      "--media-io-kwargs --allowed-local-media-path",

@@ -36,10 +36,29 @@ void fetch_tokenizer(LaunchOptions& options, const Progress& progress) {
   }
 }
 
+void fetch_drafter(LaunchOptions& options, const Progress& progress) {
+  if (options.model_options().draft_layer != DraftLayer::Kind::kEagle3) {
+    return;
+  }
+  if (options.draft_model.empty()) {
+    throw Error("EAGLE-3 needs its head: give --speculative-draft-model-path, or model in --speculative-config");
+  }
+  HubSettings hub = options.hub;
+  hub.revision = options.draft_revision;
+  try {
+    options.draft_model =
+        resolve_model(options.draft_model,
+                      options.dummy_weights ? ModelFiles::kWithoutWeights : ModelFiles::kWithWeights, progress, hub);
+  } catch (const Error& error) {
+    throw Error(std::string("for the EAGLE-3 head, ") + error.what());
+  }
+}
+
 std::filesystem::path fetch_if_it_fits(LaunchOptions& options, const LimitsFor& limits_for) {
   RuntimeOptions& runtime = options.engine.runtime;
   runtime.progress = make_progress_display();
   fetch_tokenizer(options, runtime.progress);
+  fetch_drafter(options, runtime.progress);
   const auto check_model = [&](const std::filesystem::path& folder, ModelFiles files) {
     const ModelSpec model = read_model_config(folder, options);
     refuse_adapter(folder);
@@ -93,8 +112,14 @@ PreparedLaunch prepare_with_followers(Network& network, LaunchOptions& options) 
 }  // namespace
 
 ModelOptions LaunchOptions::model_options() const {
+  ModelOptions reading{hf_overrides, quantization, !dummy_weights, exact};
+  if (const DraftOptions& drafting = engine.runtime.deployment.drafting;
+      drafting.runs_layer() && drafting.max_drafts() > 0) {
+    reading.draft_layer = drafting.method == DraftMethod::kMtp ? DraftLayer::Kind::kMtp : DraftLayer::Kind::kEagle3;
+    reading.draft_folder = draft_model;
+  }
   if (rope_scaling.empty()) {
-    return {hf_overrides, quantization, !dummy_weights, exact};
+    return reading;
   }
   std::string merged;
   JsonWriter json(merged);
@@ -107,7 +132,8 @@ ModelOptions LaunchOptions::model_options() const {
     json.key(name).raw(text_of(*value));
   }
   json.end_object();
-  return {merged, quantization, !dummy_weights, exact};
+  reading.hf_overrides = merged;
+  return reading;
 }
 
 ModelSpec read_model_config(const std::filesystem::path& folder, const LaunchOptions& options) {

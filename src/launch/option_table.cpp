@@ -153,9 +153,8 @@ OptionValue log_level_choice() {
 }
 
 OptionValue speculative_config() {
-  return {.type = OptionType::kJson, .set = [](LaunchOptions& options, const std::string& text) {
-            read_speculative_config(text, options.engine.runtime.deployment.drafting);
-          }};
+  return {.type = OptionType::kJson,
+          .set = [](LaunchOptions& options, const std::string& text) { read_speculative_config(text, options); }};
 }
 
 std::vector<Option> make_option_table() {
@@ -259,10 +258,14 @@ std::vector<Option> make_option_table() {
       {"--switch-cooldown", kSwitching, "Seconds from one switch to the next (default: 5, or 0 if adaptive)",
        number(range_from(0), MOEBIUS_FIELD(engine.policy.cooldown_seconds))},
 
-      {"--speculative-algorithm", kSpeculation, "ngram drafts what followed the last few tokens before (default: none)",
+      {"--speculative-algorithm", kSpeculation, "Where drafts come from: ngram, mtp or eagle3 (default: none)",
        field_value(kText, MOEBIUS_FIELD(engine.runtime.deployment.drafting.method), read_draft_method)},
+      {"--speculative-draft-model-path", kSpeculation, "An EAGLE-3 head, as a Hugging Face id or a folder",
+       any_text(kText, MOEBIUS_FIELD(draft_model))},
+      {"--speculative-draft-model-revision", kSpeculation, "Its branch, tag or commit",
+       any_text(kText, MOEBIUS_FIELD(draft_revision))},
       {"--speculative-num-steps", kSpeculation,
-       "The most drafts for a request in a step (default: 7; more than 15 are never run)",
+       "The most drafts for a request in a step (default: 7 for ngram, and otherwise 3)",
        integer(1, MOEBIUS_FIELD(engine.runtime.deployment.drafting.drafts))},
       {"--speculative-num-draft-tokens", kSpeculation, "The same, plus one",
        integer(1, MOEBIUS_FIELD(engine.runtime.deployment.drafting.rows))},

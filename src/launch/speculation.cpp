@@ -25,6 +25,14 @@ std::string read_word(std::string_view name, const Json& value) {
   return std::string(string_of(value));
 }
 
+// As vLLM tells it by the name.
+DraftMethod method_of_model(const std::string& model) {
+  if (is_among(model, "ngram [ngram]")) {
+    return DraftMethod::kLookup;
+  }
+  return to_lower_case(model).find("eagle3") != std::string::npos ? DraftMethod::kEagle3 : DraftMethod::kLacking;
+}
+
 }  // namespace
 
 DraftMethod read_draft_method(const std::string& text) {
@@ -35,14 +43,21 @@ DraftMethod read_draft_method(const std::string& text) {
   if (is_among(word, "ngram ngram_gpu [ngram] suffix")) {
     return DraftMethod::kLookup;
   }
-  if (word.ends_with("_mtp") ||
-      is_among(word, "mtp nextn eagle eagle3 dflash dspark medusa mlp_speculator draft_model standalone")) {
+  // SGLang runs a checkpoint's own layer by the name of EAGLE too.
+  if (word.ends_with("_mtp") || is_among(word, "mtp nextn eagle")) {
+    return DraftMethod::kMtp;
+  }
+  if (word == "eagle3") {
+    return DraftMethod::kEagle3;
+  }
+  if (is_among(word, "dflash dspark medusa mlp_speculator draft_model standalone")) {
     return DraftMethod::kLacking;
   }
-  throw Error(std::format("there is no method '{}'; use ngram, or none", text));
+  throw Error(std::format("there is no method '{}'; use ngram, mtp, eagle3 or none", text));
 }
 
-void read_speculative_config(const std::string& json, DraftOptions& options) {
+void read_speculative_config(const std::string& json, LaunchOptions& launch) {
+  DraftOptions& options = launch.engine.runtime.deployment.drafting;
   const auto config = parse_object(json, "its value");
   for (const auto& [name, value] : members_of(*config)) {
     if (kind_of(*value) == JsonKind::kNull) {
@@ -50,9 +65,11 @@ void read_speculative_config(const std::string& json, DraftOptions& options) {
     }
     if (name == "method") {
       options.method = read_draft_method(read_word(name, *value));
-    } else if (name == "model" && member_of(*config, "method") == nullptr) {
-      options.method =
-          is_among(read_word(name, *value), "ngram [ngram]") ? DraftMethod::kLookup : DraftMethod::kLacking;
+    } else if (name == "model") {
+      launch.draft_model = read_word(name, *value);
+      options.method = member_of(*config, "method") == nullptr ? method_of_model(launch.draft_model) : options.method;
+    } else if (name == "revision") {
+      launch.draft_revision = read_word(name, *value);
     } else if (name == "num_speculative_tokens") {
       options.drafts = read_count(name, *value);
     } else if (name == "prompt_lookup_min") {

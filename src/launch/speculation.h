@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "launch/launch.h"
 #include "layout/draft_options.h"
 
 namespace moebius {
@@ -11,6 +12,6 @@ namespace moebius {
 DraftMethod read_draft_method(const std::string& text);
 
 // vLLM's --speculative-config. Members that only tune vLLM pass in silence.
-void read_speculative_config(const std::string& json, DraftOptions& options);
+void read_speculative_config(const std::string& json, LaunchOptions& launch);
 
 }  // namespace moebius

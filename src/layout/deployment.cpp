@@ -188,7 +188,9 @@ class Fitter {
       capacity.pages_per_state = static_cast<int>(cache.state_bytes() / cache.page_bytes());
     }
     capacity.slots_per_rank = ceil_div(capacity.slots, capacity.ranks);
-    if (const int drafts = options_.drafting.max_drafts(); drafts > 0) {
+    capacity.has_draft_layer = model_.own_layers() < model_.layers;
+    if (const int drafts = options_.drafting.max_drafts();
+        drafts > 0 && options_.drafting.runs_layer() == capacity.has_draft_layer) {
       capacity.max_drafts = drafts;
       capacity.rows_with_drafts =
           std::min({kMostRowsWithDrafts, capacity.slots * (drafts + 1), tp_step_tokens_, ep_step_tokens_});
@@ -207,7 +209,8 @@ class Fitter {
 
     capacity.tp_step_tokens = tp_step_tokens_;
     capacity.ep_step_tokens = ep_step_tokens_;
-    capacity.routed_experts_per_row = options_.record_routed_experts ? model_.layers * model_.experts_per_token : 0;
+    capacity.routed_experts_per_row =
+        options_.record_routed_experts ? model_.own_layers() * model_.experts_per_token : 0;
     return capacity;
   }
 

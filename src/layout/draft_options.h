@@ -11,13 +11,16 @@ namespace moebius {
 
 enum class DraftMethod : std::uint8_t {
   kNone,
-  kLookup,   // what followed the last few tokens before
+  kLookup,  // what followed the last few tokens before
+  kMtp,     // these two run the model's draft layer, if it has one
+  kEagle3,
   kRandom,   // for timing: its drafts all run, and are hardly ever accepted
   kLacking,  // another engine's, in whose place there are no drafts
 };
 
 struct DraftOptions {
   static constexpr int kUsualDrafts = 7;
+  static constexpr int kUsualLayerDrafts = 3;  // each of which takes a pass
   static constexpr int kLongestLookup = 32;
 
   DraftMethod method = DraftMethod::kNone;
@@ -27,12 +30,13 @@ struct DraftOptions {
   std::optional<int> longest_lookup;
   bool adapts = true;  // or else every draft runs that has room
 
+  [[nodiscard]] bool runs_layer() const { return method == DraftMethod::kMtp || method == DraftMethod::kEagle3; }
   [[nodiscard]] int max_drafts() const {
     if (method == DraftMethod::kNone || method == DraftMethod::kLacking) {
       return 0;
     }
     return drafts || rows ? std::min({drafts.value_or(kMaxDrafts), rows.value_or(kMaxDrafts + 1) - 1, kMaxDrafts})
-                          : kUsualDrafts;
+                          : (runs_layer() ? kUsualLayerDrafts : kUsualDrafts);
   }
 };
 

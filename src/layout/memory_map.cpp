@@ -6,6 +6,7 @@
 #include "base/bump_allocator.h"
 #include "base/limits.h"
 #include "base/sampling.h"
+#include "layout/draft_passes.h"
 
 namespace moebius {
 namespace {
@@ -43,6 +44,16 @@ void map_activations(const ModelSpec& model, const Sharding& sharding, const Cap
     draft_bytes += draft_input_bytes(model.mixer(layer), capacity);
   }
   map.draft_inputs = arena.reserve(draft_bytes);
+
+  const std::size_t draft_row_bytes = capacity.has_draft_layer ? model.hidden * sizeof(Bf16) : 0;
+  const std::size_t tap_bytes = model.is_eagle(model.layers - 1) ? DraftLayer::kTaps * draft_row_bytes : 0;
+  map.stacked = arena.reserve(rows * 2 * draft_row_bytes);
+  map.waiting_residual = arena.reserve(capacity.slots * draft_row_bytes * 2);
+  map.waiting_normed = arena.reserve(capacity.slots * draft_row_bytes);
+  map.taps = arena.reserve(rows * tap_bytes);
+  map.kept_taps = arena.reserve(kept_rows * tap_bytes);
+  map.draft_logits = arena.reserve(sizeof(float) * (ep_rows > 0 ? sharding.ranks : 1) * most_pass_rows(capacity) *
+                                   model.draft.tokens.size());
 }
 
 // Experts take the same room in both layouts.
@@ -95,6 +106,8 @@ MemoryMap map_memory(const ModelSpec& model, const Sharding& sharding, const Cap
   map.rope_frequencies = arena.reserve(map.cache.groups().size() * (kMaxHeadSize / 2) * sizeof(float));
   const std::size_t scaled_heads = capacity.kv_format == KvFormat::kFp8 ? model.paged_mixer().kv_heads : 0;
   map.kv_scales = arena.reserve(sizeof(Bf16) * model.layers * scaled_heads * 2);
+  map.draft_columns =
+      arena.reserve(model.draft.tokens.empty() ? 0 : sizeof(std::int32_t) * sharding.ranks * sharding.vocabulary_shard);
   map.expert_slots = arena.reserve(sizeof(std::int32_t) * model.layers * sharding.experts);
   map_tensors(model, sharding, held_layout(capacity), arena, map);
 

@@ -56,6 +56,7 @@ struct Segment {
 
   // How many of its rows are drafts: none, or all but the first. It then has a Verification, and keeps to one state.
   std::int32_t drafts = 0;
+  TokenId next_token = kLastSampled;  // after its last row, for a draft layer
 
   [[nodiscard]] bool decodes() const { return length == drafts + 1; }
 };

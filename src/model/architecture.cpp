@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <format>
 #include <nlohmann/json.hpp>
+#include <span>
 
 #include "base/error.h"
 #include "model/quantized/names.h"
@@ -75,11 +76,14 @@ std::string_view without_text_ending(std::string_view model_type) {
 std::vector<std::pair<std::string, std::string>> architecture_of(const ModelSpec& model) {
   Facts facts;
   facts.add("model_type", without_text_ending(model.family));
-  facts.add("num_hidden_layers", model.layers);
+  facts.add("num_hidden_layers", model.own_layers());
   facts.add("hidden_size", model.hidden);
   facts.add("vocab_size", model.vocabulary);
-  facts.add("the pattern of layer_types or indexer_types", nlohmann::json(model.layer_mixers).dump());
-  for (const Mixer& mixer : model.mixers) {
+  std::vector<int> pattern = model.layer_mixers;
+  pattern.resize(model.own_layers());
+  const bool is_uniform = std::ranges::max(pattern) == 0;
+  facts.add("the pattern of layer_types or indexer_types", is_uniform ? "[]" : nlohmann::json(pattern).dump());
+  for (const Mixer& mixer : std::span(model.mixers).first(std::ranges::max(pattern) + 1)) {
     facts.add(mixer);
   }
   facts.add("num_experts", model.experts);

@@ -91,9 +91,17 @@ Checkpoint::Checkpoint(const std::filesystem::path& folder, const ModelSpec& mod
   for (const std::filesystem::path& path : paths_) {
     directory.add(*files_.emplace_back(std::make_shared<SafetensorsFile>(path)));
   }
+  if (!model.draft.folder.empty()) {
+    for (const std::filesystem::path& path : list_weight_files(model.draft.folder)) {
+      directory.add(*files_.emplace_back(std::make_shared<SafetensorsFile>(path)), kDrafterFolderPrefix);
+    }
+  }
   Locator locator(directory, model);
   for (const Tensor& tensor : list_tensors(model)) {
     const std::vector<StoredTensor> copies = locator.locate(tensor);
+    if (copies.empty() && tensor.layer == model.own_layers()) {  // trainers do not save it
+      continue;
+    }
     if (copies.empty()) {
       throw_missing(model, tensor);
     }
@@ -127,6 +135,9 @@ Checkpoint::Checkpoint(std::unique_ptr<TensorSource> some, const ModelSpec& mode
   std::unordered_set<int> layers;
   for (const std::string_view name : directory.unused()) {
     layers.insert(layer_of(name).value_or(0));
+    if (model.own_layers() < model.layers && !(layer_of(name) && layer_of(name) < model.own_layers())) {
+      layers.insert(model.own_layers());
+    }
   }
   for (const Tensor& tensor : list_tensors(model)) {
     if (!layers.contains(tensor.layer)) {

@@ -38,9 +38,10 @@ StoredArray FoundEntry::checked(std::span<const Dtype> dtypes, std::span<const S
   return {entry->name, file, entry->offset, *dtype, bytes};
 }
 
-void Directory::add(const TensorSource& file) {
+void Directory::add(const TensorSource& file, std::string_view prefix) {
   for (const TensorSource::Entry& entry : file.entries()) {
-    if (const auto [earlier, fresh] = entries_.try_emplace(plain_name(entry.name), &file, &entry); !fresh) {
+    if (const auto [earlier, fresh] = entries_.try_emplace(plain_name(entry.name).insert(0, prefix), &file, &entry);
+        !fresh) {
       file.throw_damaged(std::format("{} is also in {}", entry.name, earlier->second.file->name()));
     }
   }

@@ -27,8 +27,8 @@ struct FoundEntry {
 
 class Directory {
  public:
-  // `file` must outlive it. Throws an Error if another has one of its names.
-  void add(const TensorSource& file);
+  // `file` must outlive it. Throws an Error if another has one of its names. Those get `prefix` in front.
+  void add(const TensorSource& file, std::string_view prefix = {});
 
   // Null if there is none.
   [[nodiscard]] const FoundEntry* find(std::string_view name) const;

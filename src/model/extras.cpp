@@ -56,7 +56,7 @@ std::string advice_on(std::string_view name, const ModelSpec& model) {
   if (name.find("lora_") != std::string_view::npos || name.starts_with("base_model.")) {
     return "merge the adapter into the weights first";
   }
-  if (layer_of(name) >= model.layers) {
+  if (layer_of(name) >= model.own_layers()) {
     return "make num_hidden_layers in config.json count every layer; to run fewer, set it with --hf-overrides";
   }
   return "check that the weights match config.json and have transformers' names";
@@ -98,7 +98,7 @@ void require_only_extras(std::vector<std::string_view> unused, const ModelSpec& 
   std::erase_if(unused, [&](std::string_view name) {
     const int layer = layer_of(name).value_or(-1);
     return is_extra_by_name(name, model) || is_idle_indexer(name, layer, model) ||
-           (layer >= model.layers && (layer < model.stored_layers || drafters.contains(layer)));
+           (layer >= model.own_layers() && (layer < model.stored_layers || drafters.contains(layer)));
   });
   if (!unused.empty()) {
     const std::string_view first = std::ranges::min(unused);

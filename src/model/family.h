@@ -41,6 +41,11 @@ struct Family {
   // For the roles that do not have their usual names: every name in use, the published checkpoints' first.
   std::vector<Holder> names;
   std::vector<std::string_view> shared_experts = {"mlp.shared_experts."};
+
+  // Where its checkpoints have their layer for multi-token prediction: after the last, or under "mtp.".
+  enum class Mtp : std::uint8_t { kNone, kFurtherLayer, kOwnModule };
+  Mtp mtp = Mtp::kNone;
+  std::string_view mtp_final_norm = "shared_head.norm.weight";  // of a further layer
 };
 
 // Throws an Error that lists the families there are.

@@ -75,7 +75,7 @@ std::vector<Bf16> read_kv_scale(const FoundEntry& found, std::uint64_t heads) {
 
 std::vector<StoredKvScale> take_kv_scales(Directory& directory, const ModelSpec& model) {
   std::vector<StoredKvScale> stored;
-  for (int layer = 0; layer < model.layers; ++layer) {
+  for (int layer = 0; layer < model.own_layers(); ++layer) {
     // A window stays in BF16, and a latent is neither keys nor values.
     const bool uses_them = model.mixer(layer).kind == Mixer::Kind::kAttention && !model.mixer(layer).has_state();
     for (const auto& [name, sides] : kKvScaleNames) {

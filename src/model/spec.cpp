@@ -12,6 +12,7 @@
 #include "base/json_file.h"
 #include "base/limits.h"
 #include "model/config.h"
+#include "model/drafters.h"
 #include "model/family.h"
 #include "model/quantized/assignment.h"
 #include "model/quantized/settings.h"
@@ -174,7 +175,22 @@ ModelSpec make_spec(std::string_view config_text, const std::filesystem::path& f
   const bool is_dropped = patch.contains("quantization_config") && patch["quantization_config"].is_null();
   const Quantization quantization = is_dropped ? Quantization{} : read_quantization(config, folder);
   refuse_unknown(patch, original, config, family);
+  if (options.draft_layer == DraftLayer::Kind::kMtp) {
+    try {
+      ModelSpec drafting = with_mtp_layer(model, Config(with_one_spelling(original, family)), family);
+      assign_formats(drafting, quantization, folder, options);
+      if (options.uses_weights) {
+        require_draft_tensors(folder, drafting);
+      }
+      return drafting;
+    } catch (const Error& error) {  // if it is not the draft layer's, it comes again
+      model.draft.fault = error.what();
+    }
+  }
   assign_formats(model, quantization, folder, options);
+  if (options.draft_layer == DraftLayer::Kind::kEagle3) {
+    add_eagle3_layer(model, options.draft_folder, options.uses_weights);
+  }
   return model;
 }
 
@@ -191,7 +207,9 @@ const Mixer& ModelSpec::paged_mixer() const { return *std::ranges::find(mixers, 
 
 bool ModelSpec::has_states() const { return std::ranges::any_of(mixers, &Mixer::has_state); }
 
-bool ModelSpec::has_experts(int layer) const { return experts > 0 && !std::ranges::binary_search(dense_layers, layer); }
+bool ModelSpec::has_experts(int layer) const {
+  return experts > 0 && !is_eagle(layer) && !std::ranges::binary_search(dense_layers, layer);
+}
 
 int ModelSpec::expert_layers(Range among) const {
   int count = 0;

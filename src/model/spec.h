@@ -1,6 +1,7 @@
 // A model's shapes and architecture, whatever its family.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <filesystem>
 #include <string>
@@ -11,6 +12,7 @@
 #include "base/number_format.h"
 #include "base/numbers.h"
 #include "base/routing.h"
+#include "model/draft_layer.h"
 
 namespace moebius {
 
@@ -24,7 +26,7 @@ struct Dialect {
 struct ModelSpec {
   std::string family;  // config.json's model_type
 
-  int layers = 0;
+  int layers = 0;         // with the draft layer
   int stored_layers = 0;  // its checkpoint may hold this many: more if overrides cut some, or a drafter follows
   int hidden = 0;
   int vocabulary = 0;
@@ -59,7 +61,12 @@ struct ModelSpec {
   bool exact = false;  // exact mode, in which the ranks divide some tensors otherwise
 
   std::vector<TokenId> end_tokens;  // of config.json; a ServedModel adds those of the model's other files
+  DraftLayer draft;
 
+  [[nodiscard]] int own_layers() const { return layers - (draft.kind == DraftLayer::Kind::kNone ? 0 : 1); }
+  [[nodiscard]] bool is_eagle(int layer) const {
+    return draft.kind == DraftLayer::Kind::kEagle3 && layer == layers - 1;
+  }
   [[nodiscard]] int mixer_index(int layer) const { return layer_mixers.empty() ? 0 : layer_mixers[layer]; }
   [[nodiscard]] const Mixer& mixer(int layer) const { return mixers[mixer_index(layer)]; }
   void add_layer_mixer(const Mixer& mixer);        // gives it to the first layer that has none
@@ -68,7 +75,10 @@ struct ModelSpec {
   [[nodiscard]] bool has_experts(int layer) const;
   [[nodiscard]] int expert_layers(Range among) const;
   // A layer's MLP takes every token: it is the shared expert, or all that a dense layer has. 0 if there is none.
-  [[nodiscard]] int mlp_width(int layer) const { return has_experts(layer) ? shared_width : dense_width; }
+  [[nodiscard]] int mlp_width(int layer) const {
+    return has_experts(layer) ? shared_width : (is_eagle(layer) ? draft.mlp_width : dense_width);
+  }
+  [[nodiscard]] int widest_mlp() const { return std::max({dense_width, shared_width, draft.mlp_width}); }
 };
 
 struct ModelOptions {
@@ -76,6 +86,8 @@ struct ModelOptions {
   std::string quantization;   // as --quantization gives it, or empty
   bool uses_weights = false;  // whose tensors then say which modules are quantized, and not the config's lists
   bool exact = false;
+  DraftLayer::Kind draft_layer = DraftLayer::Kind::kNone;
+  std::filesystem::path draft_folder;  // of an EAGLE-3 head
 };
 
 // From the text of a config.json.

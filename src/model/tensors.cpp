@@ -34,6 +34,10 @@ bool if_experts_with(const ModelSpec& model, int layer) {
   return model.has_experts(layer) && model.*kFlag;
 }
 
+bool if_drafts(const ModelSpec& model, int layer) { return layer == model.own_layers(); }
+bool if_eagle(const ModelSpec& model, int layer) { return model.is_eagle(layer); }
+bool if_mtp(const ModelSpec& model, int layer) { return if_drafts(model, layer) && !model.is_eagle(layer); }
+
 constexpr bool kAdjoins = true;
 
 constexpr auto kKinds = std::to_array<TensorKind>({
@@ -44,11 +48,11 @@ constexpr auto kKinds = std::to_array<TensorKind>({
 
     {Role::kAttentionNorm, Scope::kLayer, "input_layernorm.weight", Axis::kAbsent, Axis::kHidden, Purpose::kNorm,
      always},
-    {Role::kQuery, Scope::kLayer, "self_attn.q_proj.weight", Axis::kQueries, Axis::kHidden, Purpose::kQueryOrKey,
+    {Role::kQuery, Scope::kLayer, "self_attn.q_proj.weight", Axis::kQueries, Axis::kMixerInput, Purpose::kQueryOrKey,
      if_plain_query},
-    {Role::kKey, Scope::kLayer, "self_attn.k_proj.weight", Axis::kKeys, Axis::kHidden, Purpose::kQueryOrKey,
+    {Role::kKey, Scope::kLayer, "self_attn.k_proj.weight", Axis::kKeys, Axis::kMixerInput, Purpose::kQueryOrKey,
      kIfAttention, kAdjoins},
-    {Role::kValue, Scope::kLayer, "self_attn.v_proj.weight", Axis::kValues, Axis::kHidden, Purpose::kProjection,
+    {Role::kValue, Scope::kLayer, "self_attn.v_proj.weight", Axis::kValues, Axis::kMixerInput, Purpose::kProjection,
      kIfAttention, kAdjoins},
     {Role::kOutput, Scope::kLayer, "self_attn.o_proj.weight", Axis::kHidden, Axis::kAttended, Purpose::kBranch,
      unless_delta},
@@ -124,6 +128,12 @@ constexpr auto kKinds = std::to_array<TensorKind>({
      Purpose::kBias, if_experts_with<&ModelSpec::expert_biases>},
     {Role::kDownBias, Scope::kLayer, "mlp.experts.down_proj_bias", Axis::kExperts, Axis::kHidden, Purpose::kBranchBias,
      if_experts_with<&ModelSpec::expert_biases>},
+
+    {Role::kDraftInput, Scope::kLayer, "", Axis::kHidden, Axis::kDraftInput, Purpose::kProjection, if_drafts},
+    {Role::kDraftEmbeddingNorm, Scope::kLayer, "", Axis::kAbsent, Axis::kHidden, Purpose::kNorm, if_mtp},
+    {Role::kDraftHiddenNorm, Scope::kLayer, "", Axis::kAbsent, Axis::kHidden, Purpose::kNorm, if_drafts},
+    {Role::kDraftFinalNorm, Scope::kLayer, "", Axis::kAbsent, Axis::kHidden, Purpose::kFinalNorm, if_drafts},
+    {Role::kDraftHead, Scope::kLayer, "", Axis::kDraftTokens, Axis::kHidden, Purpose::kEmbedding, if_eagle},
 });
 static_assert(kKinds.size() == kRoles);
 
@@ -132,6 +142,12 @@ int size_of(Axis axis, const ModelSpec& model, int layer) {
   switch (axis) {
     case Axis::kHidden:
       return model.hidden;
+    case Axis::kMixerInput:
+      return model.hidden * (model.is_eagle(layer) ? 2 : 1);
+    case Axis::kDraftInput:
+      return model.hidden * (model.is_eagle(layer) ? DraftLayer::kTaps : 2);
+    case Axis::kDraftTokens:
+      return static_cast<int>(model.draft.tokens.size());
     case Axis::kVocabulary:
       return model.vocabulary;
     case Axis::kQueries:

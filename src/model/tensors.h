@@ -66,16 +66,24 @@ enum class Role : std::uint8_t {
   kDecayBiases,
   kDeltaNorm,
   kDeltaOutput,
+  kDraftInput,  // these are of model/draft_layer.h
+  kDraftEmbeddingNorm,
+  kDraftHiddenNorm,
+  kDraftFinalNorm,
+  kDraftHead,
 };
-inline constexpr std::size_t kRoles = static_cast<std::size_t>(Role::kDeltaOutput) + 1;
+inline constexpr std::size_t kRoles = static_cast<std::size_t>(Role::kDraftHead) + 1;
 
 // What a tensor's rows or columns count. That decides both their number and how the ranks divide them.
 enum class Axis : std::uint8_t {
   kAbsent,  // one, which a checkpoint's shape leaves out: the tensor is a vector
   kOne,
   kHidden,
+  kMixerInput,  // the same, but in EAGLE-3's layer twice
+  kDraftInput,
   kVocabulary,
-  kQueries,  // these five are heads times their size
+  kDraftTokens,  // never divided
+  kQueries,      // these five are heads times their size
   kKeys,
   kValues,
   kAttended,  // the heads' outputs

@@ -66,6 +66,24 @@ WeightName name_in(const ModelSpec& model, const Tensor& tensor, const std::stri
   return weight;
 }
 
+// Empty unless only a draft layer has the role.
+std::string draft_name_of(const DraftLayer& draft, Role role) {
+  switch (role) {
+    case Role::kDraftInput:
+      return draft.input_name;
+    case Role::kDraftEmbeddingNorm:
+      return draft.embedding_norm_name;
+    case Role::kDraftHiddenNorm:
+      return draft.hidden_norm_name;
+    case Role::kDraftFinalNorm:
+      return draft.final_norm_name;
+    case Role::kDraftHead:
+      return kDrafterFolderPrefix + std::string(kHeadName);
+    default:
+      return {};
+  }
+}
+
 }  // namespace
 
 std::string_view WeightName::module() const {
@@ -76,7 +94,12 @@ std::string_view WeightName::module() const {
 std::vector<WeightName> weight_names(const ModelSpec& model, const Tensor& tensor) {
   const Family& family = find_family(model.family);
   const TensorKind& kind = tensor_kind(tensor.role);
-  const std::string prefix = kind.scope == Scope::kModel ? "" : std::format("model.layers.{}.", tensor.layer);
+  if (const std::string name = draft_name_of(model.draft, tensor.role); !name.empty()) {
+    return {name_in(model, tensor, name, {"", {tensor.role}})};
+  }
+  const std::string layer =
+      tensor.layer < model.own_layers() ? std::format("model.layers.{}.", tensor.layer) : model.draft.layer_prefix;
+  const std::string prefix = kind.scope == Scope::kModel ? "" : layer;
   std::vector<WeightName> all;
   for (const std::vector<Holder>* holders : {&family.names, &usual_holders()}) {
     for (const Holder& holder : *holders) {

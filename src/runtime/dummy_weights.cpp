@@ -33,19 +33,19 @@ Distribution distribution_of(const ModelSpec& model, const Tensor& tensor) {
   const float unit = 1.0F / root(tensor.columns);  // turns inputs of size 1 into outputs of size 1
   const Mixer& mixer = model.mixer(tensor.layer);
   const float gain = std::sqrt(kScoreDeviation / (mixer.scale * root(mixer.head_size)));
-  const float branch = kBranchesDeviation / (root(2 * model.layers) * model.branch_scale);
+  const float branch = kBranchesDeviation / (root(2 * model.own_layers()) * model.branch_scale);
+  const float norm_offset = model.is_eagle(tensor.layer) ? 0.0F : model.norm_offset;
   switch (tensor_kind(tensor.role).purpose) {
     case Purpose::kEmbedding:
       return {.deviation = 1.0F / model.embedding_scale};
     case Purpose::kFinalNorm:  // of random sign, or a tied head would always predict the token it was given
-      return {.mean = -model.norm_offset,
-              .deviation = kLogitDeviation * unit * model.embedding_scale / model.logit_scale};
+      return {.mean = -norm_offset, .deviation = kLogitDeviation * unit * model.embedding_scale / model.logit_scale};
     case Purpose::kNorm:
-      return {.mean = 1.0F - model.norm_offset, .deviation = kNormDeviation};
+      return {.mean = 1.0F - norm_offset, .deviation = kNormDeviation};
     case Purpose::kPlainNorm:
       return {.mean = 1.0F, .deviation = kNormDeviation};
     case Purpose::kHeadNorm:
-      return {.mean = gain - model.norm_offset, .deviation = gain * kNormDeviation};
+      return {.mean = gain - norm_offset, .deviation = gain * kNormDeviation};
     case Purpose::kQueryOrKey:
       return {.deviation = gain * unit};
     case Purpose::kBranch:

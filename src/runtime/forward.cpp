@@ -46,33 +46,41 @@ void Forward::run(const StepShape& shape, std::byte* packed, const Spans& spans)
   const StepInputs inputs = allocate_step_inputs(context_.at(memory_.plan), shape, capacity_, context_.rank);
   const Stage tp = make_stage(shape, Layout::kTp, packed);
   const Stage ep = make_stage(shape, Layout::kEp, packed);
-  const bool starts_tp = tp.layers.count > 0;
-  const bool ends_ep = ep.layers.count > 0;
-  auto* last_tokens = context_.at<TokenId>(memory_.last_tokens);
+  const bool starts_tp = shape.tp_layers > 0;
+  const bool ends_ep = shape.tp_layers < model_.layers;
 
-  exchange_.embed({.shard = weights_.embedding,
-                   .tokens = inputs.tokens,
-                   .last_tokens = last_tokens,
-                   .scale = model_.embedding_scale},
-                  weights_.first_norm, (starts_tp ? tp : ep).hidden,
-                  starts_tp ? std::nullopt : std::optional(ep.rows_by_rank));
+  embed(starts_tp ? tp : ep, inputs.tokens, weights_.first_norm);
   run_layers(shape, tp, spans.tp);
   if (starts_tp && ends_ep) {
     ops_.select_rows(tp.hidden, inputs.kept_rows, ep.hidden);
     if (const Indexer& next = model_.mixer(shape.tp_layers).indexer; next.tokens > 0 && next.heads == 0) {
       ops_.select_indices(tp.chosen_tokens, inputs.kept_rows, ep.hidden.rows, next.tokens, ep.chosen_tokens);
     }
+    if (tp.taps != nullptr) {
+      ops_.select_indices(reinterpret_cast<const std::int32_t*>(tp.taps), inputs.kept_rows, ep.hidden.rows,
+                          DraftLayer::kTaps * model_.hidden / 2, reinterpret_cast<std::int32_t*>(ep.taps));
+    }
   }
   run_layers(shape, ep, spans.ep);
-
   if (shape.logit_rows > 0) {
-    compute_logits(shape, inputs, (ends_ep ? ep : tp).hidden);
+    compute_logits(shape, inputs, (ends_ep ? ep : tp).hidden, false);
   }
-  sample(shape);
+  sample(shape, inputs);
+}
+
+void Forward::embed(const Stage& stage, const std::int32_t* tokens, const Norm& norm) const {
+  exchange_.embed({.shard = weights_.embedding,
+                   .tokens = tokens,
+                   .last_tokens = context_.at<TokenId>(memory_.last_tokens),
+                   .scale = model_.embedding_scale},
+                  norm, stage.hidden, stage.layout == Layout::kTp ? std::nullopt : std::optional(stage.rows_by_rank));
 }
 
 void Forward::sample(const StepShape& shape) const {
-  const StepInputs inputs = allocate_step_inputs(context_.at(memory_.plan), shape, capacity_, context_.rank);
+  sample(shape, allocate_step_inputs(context_.at(memory_.plan), shape, capacity_, context_.rank));
+}
+
+void Forward::sample(const StepShape& shape, const StepInputs& inputs) const {
   auto* last_tokens = context_.at<TokenId>(memory_.last_tokens);
   const SampleBatch samples{.samples = inputs.samples,
                             .count = inputs.sample_count,
@@ -89,21 +97,8 @@ void Forward::sample(const StepShape& shape) const {
 
 void Forward::run_span(const StepShape& shape, Layout layout, int first_layer) const {
   Stage stage = make_stage(shape, layout, nullptr);
-  stage.layers = {first_layer, std::min(kSpanLayers, model_.layers - first_layer)};
+  stage.layers = {first_layer, std::min(kSpanLayers, model_.own_layers() - first_layer)};
   run_layers(shape, stage, {});
-}
-
-void Forward::commit_drafts(const StepShape& shape) const {
-  for (const Layout layout : kLayouts) {
-    const Stage stage = make_stage(shape, layout, nullptr);
-    for (int layer = stage.layers.first; layer < stage.layers.end(); ++layer) {
-      const LayerWeights& weights = (layout == Layout::kTp ? weights_.tp_layers : weights_.ep_layers)[layer];
-      if (const auto* delta = std::get_if<DeltaWeights>(&weights.mixer)) {
-        ops_.commit_drafts(with_draft_inputs(*delta, layer),
-                           {.pages = context_.at(kv_layer_offset(memory_, layer, layout))}, stage.batch);
-      }
-    }
-  }
 }
 
 DeltaWeights Forward::with_draft_inputs(DeltaWeights weights, int layer) const {
@@ -111,8 +106,10 @@ DeltaWeights Forward::with_draft_inputs(DeltaWeights weights, int layer) const {
   return weights;
 }
 
-Forward::Stage Forward::make_stage(const StepShape& shape, Layout layout, std::byte* packed) const {
+Forward::Stage Forward::make_stage(const StepShape& shape, Layout layout, std::byte* packed,
+                                   std::byte* on_device) const {
   const bool is_tp = layout == Layout::kTp;
+  const int boundary = std::min(shape.tp_layers, model_.own_layers());
   const auto inputs_at = [&](std::byte* base) {
     const StepInputs inputs = allocate_step_inputs(base, shape, capacity_, context_.rank);
     return is_tp ? inputs.tp : inputs.ep;
@@ -121,13 +118,16 @@ Forward::Stage Forward::make_stage(const StepShape& shape, Layout layout, std::b
   // The same span of EP serves whether or not layers of TP come before it.
   const bool kept = !is_tp && (shape.in_spans ? capacity_.switches() : shape.tp_layers > 0);
   Stage stage{.layout = layout,
-              .layers = is_tp ? Range{0, shape.tp_layers} : Range{shape.tp_layers, model_.layers - shape.tp_layers},
-              .batch = make_batch(batch, inputs_at(context_.at(memory_.plan)), inputs_at(packed)),
+              .layers = is_tp ? Range{0, boundary} : Range{boundary, model_.own_layers() - boundary},
+              .batch = make_batch(batch, inputs_at(on_device != nullptr ? on_device : context_.at(memory_.plan)),
+                                  inputs_at(packed)),
               .hidden = {.residual = context_.at<float>(kept ? memory_.kept_residual : memory_.residual),
                          .normed = context_.at<Bf16>(kept ? memory_.kept_normed : memory_.normed),
                          .rows = batch.rows},
               .chosen_tokens = context_.at<std::int32_t>(kept ? memory_.kept_chosen_tokens : memory_.chosen_tokens)};
   stage.batch.has_drafts = shape.has_drafts;
+  stage.taps =
+      model_.is_eagle(model_.layers - 1) ? context_.at<Bf16>(kept ? memory_.kept_taps : memory_.taps) : nullptr;
   std::ranges::transform(shape.ep, stage.rows_by_rank.begin(), &BatchShape::rows);
   stage.in_halves = packed != nullptr && capacity_.ranks > 1 && !model_.exact &&
                     exchange_.overlaps(is_tp ? batch.rows : sum_of(stage.rows_by_rank));
@@ -155,21 +155,24 @@ const Bf16* Forward::given_scales(int layer, int first_kv_head) const {
 
 void Forward::run_layers(const StepShape& shape, const Stage& stage, Graphs spans) const {
   for (int layer = stage.layers.first; layer < stage.layers.end();) {
-    const int span_end = std::min(layer + kSpanLayers, model_.layers);
+    const int span_end = std::min(layer + kSpanLayers, model_.own_layers());
     if (!spans.empty() && layer % kSpanLayers == 0 && span_end <= stage.layers.end()) {
       spans[layer / kSpanLayers]->launch();
       layer = span_end;
     } else {
       run_layer(shape, stage, layer++);
+      if (stage.taps != nullptr) {
+        tap(stage, layer);
+      }
     }
   }
 }
 
 void Forward::run_layer(const StepShape& shape, const Stage& stage, int layer) const {
   const bool is_tp = stage.layout == Layout::kTp;
-  const LayerWeights& weights = (is_tp ? weights_.tp_layers : weights_.ep_layers)[layer];
+  const LayerWeights& weights = weights_of(stage, layer);
   const bool dispatches = !is_tp && capacity_.ranks > 1 && model_.has_experts(layer);
-  const Branch mixed = mix(stage, weights.mixer, layer);
+  const Branch mixed = mix(stage, stage.hidden.normed, weights.mixer, layer);
   if (dispatches) {
     add(stage, mixed, weights.expert_norm);
   }
@@ -190,8 +193,7 @@ void Forward::run_layer(const StepShape& shape, const Stage& stage, int layer) c
   leave(second, branches[1]);
 }
 
-Branch Forward::mix(const Stage& stage, const MixerWeights& weights, int layer) const {
-  const Bf16* inputs = stage.hidden.normed;
+Branch Forward::mix(const Stage& stage, const Bf16* inputs, const MixerWeights& weights, int layer) const {
   KvLayer kv{.pages = context_.at(kv_layer_offset(memory_, layer, stage.layout))};
   if (!model_.mixer(layer).has_state()) {
     kv.page_table = context_.at<std::int32_t>(memory_.page_tables) + page_table_index(capacity_, stage.layout, 0, 0);
@@ -212,7 +214,7 @@ Branch Forward::mix(const Stage& stage, const MixerWeights& weights, int layer) 
 
 Routed Forward::route(const Block& block) const {
   Router router = block.weights.router;
-  if (capacity_.routed_experts_per_row > 0) {
+  if (capacity_.routed_experts_per_row > 0 && block.layer < model_.own_layers()) {
     router.choices = context_.at<std::int32_t>(memory_.routed_experts) +
                      route_offset(model_, block.shape, context_.rank, block.layer) +
                      (std::ptrdiff_t{block.stage.first_row} * model_.experts_per_token);
@@ -280,12 +282,20 @@ void Forward::add(const Stage& stage, const Branch& branch, const Norm& norm) co
 }
 
 // The head is split by vocabulary in both layouts, so every rank needs every scored row.
-void Forward::compute_logits(const StepShape& shape, const StepInputs& inputs, const Hidden& hidden) const {
+void Forward::compute_logits(const StepShape& shape, const StepInputs& inputs, const Hidden& hidden,
+                             bool drafts) const {
   auto* rows = context_.at<Bf16>(memory_.scored);
   auto* logits = context_.at<float>(memory_.logits);
+  const auto apply_head = [&](float* shard) {
+    if (drafts && weights_.draft.head.rows > 0) {
+      apply_draft_head(rows, shape.logit_rows, shard);
+    } else {
+      ops_.logits(rows, shape.logit_rows, weights_.head, model_.logit_scale, shard);
+    }
+  };
   ops_.select_rows(hidden, inputs.scored_rows, {.normed = rows, .rows = inputs.scored_count});
   if (capacity_.ranks == 1) {
-    ops_.logits(rows, shape.logit_rows, weights_.head, model_.logit_scale, logits);
+    apply_head(logits);
     return;
   }
   if (shape.tp_layers < model_.layers) {
@@ -294,7 +304,7 @@ void Forward::compute_logits(const StepShape& shape, const StepInputs& inputs, c
     rows = joined;
   }
   auto* shard = context_.at<float>(memory_.logit_shard);
-  ops_.logits(rows, shape.logit_rows, weights_.head, model_.logit_scale, shard);
+  apply_head(shard);
   exchange_.scatter_logits(shard, inputs.owners, shape.logit_rows, shape.samples, logits);
 }
 

@@ -31,9 +31,15 @@ class Forward {
   void sample(const StepShape& shape) const;
   // Queues only the span that starts at a layer. See layout/spans.h.
   void run_span(const StepShape& shape, Layout layout, int first_layer) const;
-  // What is left of a step with drafts once some are accepted, which may be nothing. It too can be captured.
-  [[nodiscard]] bool commits_drafts() const { return draft_offsets_.back() > 0; }
-  void commit_drafts(const StepShape& shape) const;
+
+  // These are in forward_drafts.cpp, and can be captured too.
+  // What is left of a step once its tokens are chosen and its drafts accepted.
+  [[nodiscard]] bool has_ending(const StepShape& shape) const {
+    return capacity_.has_draft_layer || (shape.has_drafts && draft_offsets_.back() > 0);
+  }
+  void end(const StepShape& shape, std::byte* packed = nullptr) const;
+  // See layout/draft_passes.h. Its inputs are at DraftInputs::pass.
+  void run_draft_pass(const StepShape& shape, bool is_first) const;
 
  private:
   // Some layers in one layout, and the rows that go through them.
@@ -44,6 +50,7 @@ class Forward {
     Hidden hidden;
     RowCounts rows_by_rank{};  // under EP
     std::int32_t* chosen_tokens = nullptr;
+    Bf16* taps = nullptr;
     bool in_halves = false;
     int first_row = 0;  // of a half
     bool is_second_half = false;
@@ -59,12 +66,17 @@ class Forward {
   };
 
   [[nodiscard]] const Bf16* given_scales(int layer, int first_kv_head) const;
-  [[nodiscard]] Stage make_stage(const StepShape& shape, Layout layout, std::byte* packed) const;
+  [[nodiscard]] Stage make_stage(const StepShape& shape, Layout layout, std::byte* packed,
+                                 std::byte* on_device = nullptr) const;
   // For a feed-forward block, which takes each row by itself.
   [[nodiscard]] Stage half_of(const Stage& stage, bool second) const;
   void run_layers(const StepShape& shape, const Stage& stage, Graphs spans) const;
   void run_layer(const StepShape& shape, const Stage& stage, int layer) const;
-  [[nodiscard]] Branch mix(const Stage& stage, const MixerWeights& weights, int layer) const;
+  [[nodiscard]] Branch mix(const Stage& stage, const Bf16* inputs, const MixerWeights& weights, int layer) const;
+  [[nodiscard]] const LayerWeights& weights_of(const Stage& stage, int layer) const {
+    return (stage.layout == Layout::kTp ? weights_.tp_layers : weights_.ep_layers)[layer];
+  }
+  void embed(const Stage& stage, const std::int32_t* tokens, const Norm& norm) const;
   [[nodiscard]] DeltaWeights with_draft_inputs(DeltaWeights weights, int layer) const;
   [[nodiscard]] Routed route(const Block& block) const;
   // A feed-forward block in three parts, of which only the first and the last make an exchange. Under TP the first is
@@ -75,7 +87,15 @@ class Forward {
   [[nodiscard]] Branch run_mlp(const Block& block) const;  // of no terms if the layer has none
   // Adds a branch of the stage's own rows to their residual: under TP, that of every rank.
   void add(const Stage& stage, const Branch& branch, const Norm& norm) const;
-  void compute_logits(const StepShape& shape, const StepInputs& inputs, const Hidden& hidden) const;
+  // Ends with every rank knowing the tokens.
+  void sample(const StepShape& shape, const StepInputs& inputs) const;
+  void compute_logits(const StepShape& shape, const StepInputs& inputs, const Hidden& hidden, bool drafts) const;
+
+  // In forward_drafts.cpp.
+  void tap(const Stage& stage, int layers_done) const;
+  void mix_draft_layer(const Stage& stage, const std::int32_t* tokens) const;
+  void apply_draft_head(const Bf16* rows, int count, float* shard) const;
+  [[nodiscard]] Hidden waiting_rows() const;
 
   RankContext context_;
   const ModelSpec& model_;

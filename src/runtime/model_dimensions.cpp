@@ -9,7 +9,7 @@ void size_joins(const ModelSpec& model, const Sharding& sharding, Dimensions& di
   const int expert_channels = model.experts_per_token * sharding.expert_width;
   dimensions.hidden_slice = sharding.hidden_slice;
   dimensions.joined_width = std::max({dimensions.most(&Mixer::output_width), expert_channels,
-                                      sharding.padded_mlp(std::max(model.dense_width, model.shared_width))});
+                                      sharding.padded_mlp(model.widest_mlp())});
   const int attended = dimensions.most(
       [&](const Mixer& mixer) { return HeadSplit(mixer, sharding.ranks).query_heads_of(0).count * mixer.value_size; });
   dimensions.joined_share = std::max({attended, expert_channels / sharding.ranks, dimensions.tp_mlp_width});
@@ -20,8 +20,7 @@ void size_joins(const ModelSpec& model, const Sharding& sharding, Dimensions& di
 // No graph is larger than its layout's token budget, so the budgets cover padding too.
 Dimensions dimensions_of(const ModelSpec& model, const Sharding& sharding, const Capacity& capacity) {
   const auto mlp_width = [&](Layout layout) {
-    return capacity.runs(layout) ? sharding.mlp_intermediate(std::max(model.dense_width, model.shared_width), layout)
-                                 : 0;
+    return capacity.runs(layout) ? sharding.mlp_intermediate(model.widest_mlp(), layout) : 0;
   };
   Dimensions dimensions{.ranks = sharding.ranks,
                         .hidden = model.hidden,

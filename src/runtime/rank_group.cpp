@@ -119,6 +119,9 @@ void RankGroup::launch(std::shared_ptr<const StepPlan> plan) {
   const auto slot = static_cast<int>(state.launched % kMaxStepsInFlight);
   auto& [step, ticket] = state.in_flight[slot];
   step.shape = shape_of(*plan, capacity());
+  if (capacity().has_draft_layer) {
+    step.passes = draft_passes_of(*plan, capacity());
+  }
   step.wants_top = std::ranges::any_of(
       plan->logits_rows, [](const LogitsRow& logits_row) { return logits_row.sampling.top_logprobs > 0; });
   if (!plan->listings.empty()) {

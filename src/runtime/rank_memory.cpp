@@ -194,7 +194,7 @@ void RankGroup::restore_weights() {
   state.restore_parts(true);
   all_or_none(state.network, [&, &memory = deployment().memory] {
     if (state.kept_weights.empty()) {
-      upload_rope_frequencies(*state.backend, deployment());
+      upload_tables(*state.backend, deployment());
       state.threads.run([&](int rank) { state.swapper(rank).upload_slots(state.slots); });
       return;
     }

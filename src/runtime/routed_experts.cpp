@@ -18,13 +18,13 @@ void unpack_routed_experts(const ModelSpec& model, const StepPlan& plan, const S
   place_segments(plan.segments, rank, shape.ep[rank], ep_rows);
 
   const std::size_t per_layer = model.experts_per_token;
-  const std::size_t per_row = per_layer * model.layers;
+  const std::size_t per_row = per_layer * model.own_layers();
   ExpertId* target = routed_experts.data();
   for (std::size_t i = 0; i < plan.segments.size(); target += per_row * plan.segments[i++].length) {
     if (plan.segments[i].owner != rank) {
       continue;
     }
-    for (int layer = 0; layer < model.layers; ++layer) {
+    for (int layer = 0; layer < model.own_layers(); ++layer) {
       if (!model.has_experts(layer)) {
         continue;
       }

@@ -55,8 +55,12 @@ void log_deployment(const Deployment& deployment, const DeploymentOptions& optio
   spdlog::info("Up to {} requests run at once, each of up to {} tokens", capacity.slots, capacity.max_request_tokens);
   if (capacity.max_drafts > 0) {
     spdlog::info("Speculative decoding runs up to {} drafts for a request in a step", capacity.max_drafts);
+  } else if (const std::string& fault = deployment.model.draft.fault; !fault.empty()) {
+    spdlog::warn("There is no speculative decoding, for lack of the model's layer for multi-token prediction: {}",
+                 fault);
   } else if (options.drafting.method == DraftMethod::kLacking) {
-    spdlog::warn("There is no speculative decoding by that method, which changes only the speed; ngram is supported");
+    spdlog::warn(
+        "There is no speculative decoding by that method, which changes only the speed; use ngram, mtp or eagle3");
   }
   if (!options.max_model_len && capacity.max_request_tokens < deployment.model.max_positions) {
     spdlog::warn("--max-model-len shrinks from the model's {} to {}, the longest request that the KV cache can hold",
@@ -66,16 +70,24 @@ void log_deployment(const Deployment& deployment, const DeploymentOptions& optio
 
 }  // namespace
 
-void upload_rope_frequencies(Backend& backend, const Deployment& deployment) {
+void upload_tables(Backend& backend, const Deployment& deployment) {
   const MemoryMap& memory = deployment.memory;
   std::vector<float> frequencies(memory.cache.groups().size() * (kMaxHeadSize / 2));
   for (int layer = 0; layer < deployment.model.layers; ++layer) {
     std::ranges::copy(rope_frequencies(deployment.model.mixer(layer).rope),
                       &frequencies[(rope_offset(memory, layer) - memory.rope_frequencies) / sizeof(float)]);
   }
+  const std::vector<TokenId>& scored = deployment.model.draft.tokens;
+  std::vector<std::int32_t> columns(
+      scored.empty() ? 0 : deployment.sharding.ranks * deployment.sharding.vocabulary_shard, -1);
+  for (int column = 0; column < std::ssize(scored); ++column) {
+    columns[scored[column]] = column;
+  }
   for (int rank = backend.local_ranks().first; rank < backend.local_ranks().end(); ++rank) {
     Device& device = backend.device(rank);
     device.upload(&device.arena()[memory.rope_frequencies], frequencies.data(), frequencies.size() * sizeof(float));
+    device.upload_in_pieces(&device.arena()[memory.draft_columns], columns.data(),
+                            columns.size() * sizeof(std::int32_t));
     device.wait();
   }
 }
@@ -109,7 +121,7 @@ Deployment start_backend(Backend& backend, const ModelSpec& model, const Deploym
   Deployment deployment = fit_to_memory(backend, model, options);
   log_deployment(deployment, options);
   backend.start(dimensions_of(model, deployment.sharding, deployment.capacity), part_ends(deployment.memory));
-  upload_rope_frequencies(backend, deployment);
+  upload_tables(backend, deployment);
   return deployment;
 }
 

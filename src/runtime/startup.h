@@ -15,6 +15,6 @@ Deployment fit_to_memory(const MemoryLimits& limits, const ModelSpec& model, con
 Deployment start_backend(Backend& backend, const ModelSpec& model, const DeploymentOptions& options);
 
 // They lie among the weights, but are in no checkpoint.
-void upload_rope_frequencies(Backend& backend, const Deployment& deployment);
+void upload_tables(Backend& backend, const Deployment& deployment);
 
 }  // namespace moebius

@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "layout/dealing.h"
+#include "layout/draft_passes.h"
 #include "layout/spans.h"
 
 namespace moebius {
@@ -21,18 +22,23 @@ bool spans_pay(const Backend& backend, const Deployment& deployment) {
 StepGraphs::StepGraphs(const RankContext& context, const Forward& forward, bool with_spans, bool deals)
     : capacity_(context.deployment.capacity), deals_(deals) {
   for (const Layout layout : kLayouts) {
-    OfLayout& own = layouts_.emplace_back(OfLayout{.layout = layout, .sizes = graph_sizes(capacity_, layout)});
-    for (const int size : own.sizes) {
-      own.steps.push_back(
-          context.device.capture([&forward, shape = whole_shape(layout, size)] { forward.run(shape); }));
+    OfLayout& own = layouts_.emplace_back(OfLayout{.layout = layout});
+    Device& device = context.device;
+    for (const bool has_drafts : {false, true}) {
+      Pairs& steps = has_drafts ? own.steps_with_drafts : own.steps;
+      steps.sizes = graph_sizes(capacity_, layout, has_drafts);
+      for (const int size : steps.sizes) {
+        const StepShape shape = whole_shape(layout, size, has_drafts);
+        steps.first.push_back(device.capture([&forward, shape] { forward.run(shape); }));
+        steps.second.push_back(forward.has_ending(shape) ? device.capture([&forward, shape] { forward.end(shape); })
+                                                         : nullptr);
+      }
     }
-    own.draft_sizes = graph_sizes(capacity_, layout, true);
-    for (const int size : own.draft_sizes) {
-      const StepShape shape = graph_shape(capacity_, layout, size, true);
-      own.draft_steps.push_back(context.device.capture([&forward, shape] { forward.run(shape); }));
-      own.commits.push_back(forward.commits_drafts()
-                                ? context.device.capture([&forward, shape] { forward.commit_drafts(shape); })
-                                : nullptr);
+    own.passes.sizes = pass_sizes(capacity_, layout);
+    for (const int size : own.passes.sizes) {
+      const StepShape shape = graph_shape(capacity_, layout, size);
+      own.passes.first.push_back(device.capture([&forward, shape] { forward.run_draft_pass(shape, true); }));
+      own.passes.second.push_back(device.capture([&forward, shape] { forward.run_draft_pass(shape, false); }));
     }
     if (with_spans) {
       own.batches = span_batches(capacity_, layout);
@@ -41,47 +47,42 @@ StepGraphs::StepGraphs(const RankContext& context, const Forward& forward, bool 
       StepShape shape{.tp_layers = tp_layers_of(layout, capacity_.layers)};
       pad_for_spans(shape, capacity_, layout, batch);
       Graphs& spans = own.spans.emplace_back();
-      for (int first = 0; first < capacity_.layers; first += kSpanLayers) {
-        spans.push_back(
-            context.device.capture([&forward, shape, layout, first] { forward.run_span(shape, layout, first); }));
+      for (int first = 0; first < capacity_.own_layers(); first += kSpanLayers) {
+        spans.push_back(device.capture([&forward, shape, layout, first] { forward.run_span(shape, layout, first); }));
       }
     }
   }
 }
 
 StepGraphs::Choice StepGraphs::choose(const StepShape& shape) const {
-  if (shape.has_drafts) {
-    return choose_with_drafts(shape);
-  }
   for (const OfLayout& own : layouts_) {
-    if (const auto index = pick_graph(shape, capacity_, own.layout, own.sizes)) {
-      const StepShape padded = whole_shape(own.layout, own.sizes[*index]);
+    const Pairs& steps = shape.has_drafts ? own.steps_with_drafts : own.steps;
+    if (const auto index = pick_graph(shape, capacity_, own.layout, steps.sizes)) {
+      const StepShape padded = whole_shape(own.layout, steps.sizes[*index], shape.has_drafts);
       if (!deals_ || std::ranges::equal(shape.samples, padded.samples, std::less_equal())) {
-        return {.shape = padded, .whole = own.steps[*index].get()};
+        return {.shape = padded, .whole = steps.first[*index].get(), .ending = steps.second[*index].get()};
       }
     }
   }
-  return choose_spans(shape).value_or(Choice{.shape = shape});
+  return (shape.has_drafts ? std::nullopt : choose_spans(shape)).value_or(Choice{.shape = shape});
 }
 
-StepShape StepGraphs::whole_shape(Layout layout, int size) const {
-  StepShape shape = graph_shape(capacity_, layout, size);
-  if (deals_ && layout == Layout::kTp) {
-    shape.samples = dealt_samples(size, capacity_.ranks);
-  }
-  return shape;
-}
-
-// No span has drafts.
-StepGraphs::Choice StepGraphs::choose_with_drafts(const StepShape& shape) const {
+StepGraphs::Passes StepGraphs::choose_passes(const StepShape& shape) const {
   for (const OfLayout& own : layouts_) {
-    if (const auto index = pick_graph(shape, capacity_, own.layout, own.draft_sizes)) {
-      return {.shape = graph_shape(capacity_, own.layout, own.draft_sizes[*index], true),
-              .whole = own.draft_steps[*index].get(),
-              .commit = own.commits[*index].get()};
+    if (const auto index = pick_graph(shape, capacity_, own.layout, own.passes.sizes)) {
+      return {graph_shape(capacity_, own.layout, own.passes.sizes[*index]), own.passes.first[*index].get(),
+              own.passes.second[*index].get()};
     }
   }
   return {.shape = shape};
+}
+
+StepShape StepGraphs::whole_shape(Layout layout, int size, bool has_drafts) const {
+  StepShape shape = graph_shape(capacity_, layout, size, has_drafts);
+  if (deals_ && layout == Layout::kTp && !has_drafts) {
+    shape.samples = dealt_samples(size, capacity_.ranks);
+  }
+  return shape;
 }
 
 std::optional<StepGraphs::Choice> StepGraphs::choose_spans(const StepShape& shape) const {

@@ -24,7 +24,13 @@ class StepGraphs {
     StepShape shape;  // with its padding
     Graph* whole = nullptr;
     Forward::Spans spans;
-    Graph* commit = nullptr;  // Forward::commit_drafts
+    Graph* ending = nullptr;  // Forward::end
+  };
+  // Of a draft layer.
+  struct Passes {
+    StepShape shape;
+    Graph* first = nullptr;
+    Graph* later = nullptr;
   };
 
   // On the rank's thread, while no rank has work queued. `forward` must outlive this.
@@ -32,23 +38,27 @@ class StepGraphs {
 
   // The choice depends on the step's shape alone, so all ranks make the same one.
   [[nodiscard]] Choice choose(const StepShape& shape) const;
+  [[nodiscard]] Passes choose_passes(const StepShape& shape) const;
 
  private:
   using Graphs = std::vector<std::unique_ptr<Graph>>;
 
+  // Two graphs for each size, of which the second may be null.
+  struct Pairs {
+    std::vector<int> sizes;
+    Graphs first;
+    Graphs second;
+  };
   struct OfLayout {
     Layout layout = Layout::kTp;
-    std::vector<int> sizes;
-    Graphs steps;  // one for each size
-    std::vector<int> draft_sizes;
-    Graphs draft_steps;
-    Graphs commits;  // one for each of those, or null
+    Pairs steps;  // and their endings
+    Pairs steps_with_drafts;
+    Pairs passes;
     std::vector<BatchShape> batches;
     std::vector<Graphs> spans;  // for each batch
   };
 
-  [[nodiscard]] StepShape whole_shape(Layout layout, int size) const;
-  [[nodiscard]] Choice choose_with_drafts(const StepShape& shape) const;
+  [[nodiscard]] StepShape whole_shape(Layout layout, int size, bool has_drafts) const;
   [[nodiscard]] std::optional<Choice> choose_spans(const StepShape& shape) const;
 
   const Capacity& capacity_;

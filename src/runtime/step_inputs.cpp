@@ -5,6 +5,7 @@
 
 #include "base/bump_allocator.h"
 #include "base/error.h"
+#include "layout/draft_passes.h"
 #include "layout/spans.h"
 
 namespace moebius {
@@ -108,6 +109,10 @@ StepInputs allocate_step_inputs(std::byte* base, const StepShape& shape, const C
   inputs.owners = allocator.take<Owner>(shape.logit_rows);
   inputs.sample_count = allocator.take<std::int32_t>(1);
   inputs.samples = allocator.take<SampleRow>(shape.samples[rank]);
+  if (capacity.has_draft_layer) {
+    inputs.next_tokens = allocator.take<std::int32_t>(ends_ep ? own.rows : shape.tp.rows);
+    inputs.ending_slots = allocator.take<std::int32_t>(ends_ep ? own.rows : shape.tp.rows);
+  }
   inputs.bytes = allocator.used_bytes();
   inputs.processor_words = allocator.take<std::uint32_t>(0);
   return inputs;
@@ -130,9 +135,16 @@ DraftInputs allocate_draft_inputs(std::byte* base, const Capacity& capacity) {
   const int most = capacity.max_drafts > 0 ? capacity.slots : 0;
   BumpAllocator allocator(base, kAlignment);
   allocator.reserve(max_step_input_bytes(capacity));
-  return {.runs = allocator.take<DraftRun>(most),
-          .results = allocator.take<Acceptance>(most),
-          .end_bytes = allocator.used_bytes()};
+  DraftInputs inputs{.runs = allocator.take<DraftRun>(most), .results = allocator.take<Acceptance>(most)};
+  for (const Layout layout : kLayouts) {
+    if (const int rows = most_pass_rows(capacity); rows > 0) {
+      inputs.pass_bytes = std::max(
+          inputs.pass_bytes, allocate_step_inputs(nullptr, graph_shape(capacity, layout, rows), capacity, 0).bytes);
+    }
+  }
+  inputs.pass = allocator.take<std::byte>(inputs.pass_bytes);
+  inputs.end_bytes = allocator.used_bytes();
+  return inputs;
 }
 
 StepPacker::StepPacker(const Capacity& capacity, int rank)
@@ -155,6 +167,9 @@ std::size_t StepPacker::pack(const StepPlan& plan, const StepShape& shape, std::
   if (starts_tp && ends_ep) {
     std::fill_n(inputs.kept_rows, shape.ep[rank_].rows, 0);
     pack_kept_rows(plan, inputs);
+  }
+  if (capacity_.has_draft_layer) {
+    pack_next_tokens(plan, shape, inputs);
   }
   return inputs.bytes + (pack_scores(plan, shape, inputs) * sizeof(std::uint32_t));
 }
@@ -198,7 +213,30 @@ void StepPacker::pack_drafts(const StepPlan& plan, const StepShape& shape, std::
     for (int offset = 0; owns && offset <= run.drafts; ++offset) {
       inputs.samples[offset == 0 ? run.sample : run.draft_sample + offset - 1].slot = run.sampled + offset;
     }
+    const std::int32_t last_row = ends_ep ? ep_row : tp_row;
+    for (int offset = 0; capacity_.has_draft_layer && last_row != kNoRow && offset <= run.drafts; ++offset) {
+      inputs.next_tokens[last_row + offset] = last_token_of(run.sampled + offset);
+    }
     runs[index++] = run;
+  }
+}
+
+void StepPacker::pack_next_tokens(const StepPlan& plan, const StepShape& shape, const StepInputs& inputs) const {
+  const bool ends_ep = shape.tp_layers < capacity_.layers;
+  const int rows = ends_ep ? shape.ep[rank_].rows : shape.tp.rows;
+  std::fill_n(inputs.next_tokens, rows, 0);
+  std::fill_n(inputs.ending_slots, rows, -1);
+  for (std::size_t i = 0; i < plan.segments.size(); ++i) {
+    const Segment& segment = plan.segments[i];
+    if (const std::int32_t row = (ends_ep ? ep_first_rows_ : tp_first_rows_)[i]; row != kNoRow) {
+      const int last = row + segment.length - 1;
+      if (!segment.decodes()) {
+        std::copy_n(&plan.tokens[segment.first_token + 1], segment.length - 1, inputs.next_tokens + row);
+      }
+      inputs.next_tokens[last] =
+          segment.next_token == Segment::kLastSampled ? last_token_of(segment.slot) : segment.next_token;
+      inputs.ending_slots[last] = segment.slot;
+    }
   }
 }
 

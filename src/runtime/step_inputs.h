@@ -36,6 +36,11 @@ struct StepInputs {
   std::int32_t* sample_count = nullptr;
   SampleRow* samples = nullptr;
 
+  // If there is a draft layer, for each row of its batch: the token after the row's, as in Embedding::tokens; and the
+  // slot of a segment that the row ends, or else -1.
+  std::int32_t* next_tokens = nullptr;
+  std::int32_t* ending_slots = nullptr;
+
   std::size_t bytes = 0;                     // of all that
   std::uint32_t* processor_words = nullptr;  // last, so that only those in use are copied
 };
@@ -49,6 +54,8 @@ std::size_t max_step_input_bytes(const Capacity& capacity);
 struct DraftInputs {
   DraftRun* runs = nullptr;
   Acceptance* results = nullptr;
+  std::byte* pass = nullptr;  // the StepInputs of a draft layer's passes
+  std::size_t pass_bytes = 0;
   std::size_t end_bytes = 0;  // from `base`
 };
 DraftInputs allocate_draft_inputs(std::byte* base, const Capacity& capacity);
@@ -66,6 +73,7 @@ class StepPacker {
   int pack_words(const StepPlan& plan, std::span<const std::uint32_t> words, std::uint32_t* target) const;
 
  private:
+  void pack_next_tokens(const StepPlan& plan, const StepShape& shape, const StepInputs& inputs) const;
   void pack_kept_rows(const StepPlan& plan, const StepInputs& inputs) const;
   // Returns the number of processor words.
   [[nodiscard]] int pack_scores(const StepPlan& plan, const StepShape& shape, const StepInputs& inputs) const;

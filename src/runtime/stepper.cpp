@@ -43,12 +43,31 @@ void Stepper::prepare(bool graphs) {
   }
 }
 
+void Stepper::begin_verifying(const Step& step, const StepShape& shape, Verifier& verifier) const {
+  const DraftPasses& passes = step.passes;
+  const StepGraphs::Passes chosen =
+      graphs_ && passes.count > 0 ? graphs_->choose_passes(passes.shape) : StepGraphs::Passes{.shape = passes.shape};
+  verifier.upload(shape, static_cast<int>(step.plan->verifications.size()), passes, chosen.shape);
+  for (int pass = 0; pass < passes.count; ++pass) {
+    verifier.guess(pass);
+    if (Graph* graph = pass == 0 ? chosen.first : chosen.later) {
+      graph->launch();
+    } else {
+      forward_.run_draft_pass(chosen.shape, pass == 0);
+    }
+  }
+  if (passes.count > 0) {
+    verifier.guess(passes.count);
+  }
+  verifier.place();
+}
+
 void Stepper::launch(const Step& step) {
   const MemoryMap& memory = context_.deployment.memory;
   Device& device = context_.device;
   Slot& slot = slots_[step.slot];
   slot.launch_start_seconds = now_seconds();
-  const auto [shape, graph, spans, commit] =
+  const auto [shape, graph, spans, ending] =
       graphs_ ? graphs_->choose(step.shape) : StepGraphs::Choice{.shape = step.shape};
   const std::size_t input_bytes = packer_.pack(*step.plan, shape, slot.inputs.data());
   Verifier* verifier = slot.verifier && !step.plan->verifications.empty() ? &*slot.verifier : nullptr;
@@ -60,7 +79,7 @@ void Stepper::launch(const Step& step) {
   slot.pages.write(step.plan->pages);
   device.upload_in_pieces(context_.at(memory.plan), slot.inputs.data(), input_bytes);
   if (verifier != nullptr) {
-    verifier->place(shape, static_cast<int>(step.plan->verifications.size()));
+    begin_verifying(step, shape, *verifier);
   }
   if (graph != nullptr) {
     graph->launch();
@@ -68,7 +87,7 @@ void Stepper::launch(const Step& step) {
     forward_.run(shape, shape.in_spans ? nullptr : slot.inputs.data(), spans);
   }
   slot.shape = shape;
-  slot.commit = commit;
+  slot.ending = ending;
   if (step.plan->late_words == 0) {
     finish(step);
   }
@@ -118,10 +137,10 @@ void Stepper::finish(const Step& step) {
   if (slot.verifier && !step.plan->verifications.empty()) {
     slot.verifier->accept();
   }
-  if (slot.commit != nullptr) {
-    slot.commit->launch();
-  } else if (shape.has_drafts) {
-    forward_.commit_drafts(shape);
+  if (slot.ending != nullptr) {
+    slot.ending->launch();
+  } else if (forward_.has_ending(shape)) {
+    forward_.end(shape, shape.in_spans ? nullptr : slot.inputs.data());
   }
   const int samples = step.shape.samples[context_.rank];
   device.download(slot.results.data(), context_.at(memory.expert_counter), (1 + samples) * sizeof(TokenLogprob));
@@ -129,7 +148,7 @@ void Stepper::finish(const Step& step) {
     device.download(slot.top.data(), context_.at(memory.top), samples * sizeof(TopTokens));
   }
   if (const Deployment& deployment = context_.deployment; deployment.capacity.routed_experts_per_row > 0) {
-    const std::size_t choices = route_offset(deployment.model, shape, context_.rank, deployment.model.layers);
+    const std::size_t choices = route_offset(deployment.model, shape, context_.rank, deployment.model.own_layers());
     device.download_in_pieces(slot.routed_experts.data(), context_.at(memory.routed_experts),
                               choices * sizeof(std::int32_t));
   }

@@ -22,6 +22,7 @@ namespace moebius {
 struct Step {
   std::shared_ptr<const StepPlan> plan;
   StepShape shape;  // with no padding
+  DraftPasses passes;
   bool wants_top = false;
   int slot = 0;    // which of the steps in flight this is
   LateMasks late;  // once it has been closed
@@ -41,7 +42,7 @@ class Stepper {
     HostArray<std::int32_t> late_count;
     HostArray<LogitsProcessors> late_processors;
     StepShape shape;          // that was run
-    Graph* commit = nullptr;  // of its drafts
+    Graph* ending = nullptr;  // see Forward::end()
     double launch_start_seconds = 0.0;
     double launch_end_seconds = 0.0;
     std::unique_ptr<Event> started;
@@ -65,6 +66,8 @@ class Stepper {
   [[nodiscard]] Lister& lister(int slot) { return slots_[slot].lister; }
 
  private:
+  // Gives a step's runs their rows, and before that their drafts if a layer makes them.
+  void begin_verifying(const Step& step, const StepShape& shape, Verifier& verifier) const;
   void upload_unmasked(const Step& step, const StepInputs& on_host, const StepInputs& on_device);
   // Queues what follows the samples.
   void finish(const Step& step);

@@ -6,12 +6,13 @@ Verifier::Verifier(const RankContext& context, Backend& backend)
     : context_(context),
       on_device_(allocate_draft_inputs(context.at(context.deployment.memory.plan), context.deployment.capacity)),
       runs_(backend, context.deployment.capacity.slots),
-      results_(backend, context.deployment.capacity.slots) {}
+      results_(backend, context.deployment.capacity.slots),
+      pass_packer_(context.deployment.capacity, context.rank),
+      pass_inputs_(backend, on_device_.pass_bytes) {}
 
-void Verifier::place(const StepShape& shape, int count) {
-  const MemoryMap& memory = context_.deployment.memory;
-  const StepInputs inputs =
-      allocate_step_inputs(context_.at(memory.plan), shape, context_.deployment.capacity, context_.rank);
+void Verifier::upload(const StepShape& shape, int count, const DraftPasses& passes, const StepShape& pass_shape) {
+  const auto& [model, sharding, capacity, memory] = context_.deployment;
+  const StepInputs inputs = allocate_step_inputs(context_.at(memory.plan), shape, capacity, context_.rank);
   verifying_ = {
       .runs = on_device_.runs,
       .results = on_device_.results,
@@ -20,12 +21,44 @@ void Verifier::place(const StepShape& shape, int count) {
       .tokens = inputs.tokens,
       .samples = inputs.samples,
       .last_tokens = context_.at<TokenId>(memory.last_tokens),
-      .next_positions = context_.at<std::int32_t>(memory.next_positions)};
+      .next_positions = context_.at<std::int32_t>(memory.next_positions),
+      .ending_slots = inputs.ending_slots,
+      .last_batch = shape.tp_layers < capacity.layers ? 1 : 0};
+  if (passes.count > 0) {
+    upload_passes(passes, pass_shape);
+  }
   context_.device.upload_in_pieces(on_device_.runs, runs_.data(), count * sizeof(DraftRun));
-  context_.device.ops().place_drafts(verifying_);
 }
 
-void Verifier::accept() {
+// Each pass leaves its token where the run's first row will, and the next pass finds it there.
+void Verifier::upload_passes(const DraftPasses& passes, const StepShape& shape) {
+  const Capacity& capacity = context_.deployment.capacity;
+  const std::size_t bytes = pass_packer_.pack(passes.plan, shape, pass_inputs_.data());
+  const StepInputs on_host = allocate_step_inputs(pass_inputs_.data(), shape, capacity, context_.rank);
+  const bool is_tp = shape.tp_layers > 0;
+  int segment = 0;
+  int samples = 0;
+  for (DraftRun& run : std::span(runs_.data(), verifying_.count)) {
+    if (run.drafts == 0) {
+      continue;
+    }
+    if (passes.plan.segments[segment].owner == context_.rank) {
+      run.pass_sample = samples++;
+      on_host.samples[run.pass_sample].slot = run.sampled;
+    }
+    run.pass_row = is_tp ? segment : run.pass_sample;
+    if (run.pass_row >= 0) {
+      on_host.tokens[run.pass_row] = last_token_of(run.sampled);
+    }
+    ++segment;
+  }
+  const StepInputs inputs = allocate_step_inputs(on_device_.pass, shape, capacity, context_.rank);
+  verifying_.pass_positions = (is_tp ? inputs.tp : inputs.ep).positions;
+  verifying_.pass_samples = inputs.samples;
+  context_.device.upload_in_pieces(on_device_.pass, pass_inputs_.data(), bytes);
+}
+
+void Verifier::accept() const {
   context_.device.ops().accept_drafts(verifying_);
   context_.device.download(results_.data(), on_device_.results, verifying_.count * sizeof(Acceptance));
 }

@@ -45,6 +45,9 @@ const T* start_of(const RankContext& context, Role role, int layer) {
 
 Norm norm(const RankContext& context, Role role, int layer) {
   const ModelSpec& model = context.deployment.model;
+  if (model.is_eagle(layer)) {
+    return {.weight = start_of(context, role, layer), .epsilon = model.draft.norm_epsilon};
+  }
   return {.weight = start_of(context, role, layer),
           .epsilon = model.norm_epsilon,
           .offset = tensor_kind(role).purpose == Purpose::kPlainNorm ? 0.0F : model.norm_offset};
@@ -65,10 +68,7 @@ class LayerView {
   }
 
   [[nodiscard]] LayerWeights weights() const {
-    LayerWeights weights{.mixer = mixer(),
-                         .expert_norm = norm_of(Role::kExpertNorm),
-                         .next_norm = layer_ + 1 < model_.layers ? norm(context_, Role::kAttentionNorm, layer_ + 1)
-                                                                 : norm(context_, Role::kFinalNorm, 0)};
+    LayerWeights weights{.mixer = mixer(), .expert_norm = norm_of(Role::kExpertNorm), .next_norm = next_norm()};
     if (model_.has_experts(layer_)) {
       weights.router = {.weights = matrix(Role::kRouter),
                         .routing = model_.routing,
@@ -92,6 +92,13 @@ class LayerView {
  private:
   [[nodiscard]] Matrix matrix(Role role) const { return view(context_, role, layer_, layout_); }
   [[nodiscard]] Norm norm_of(Role role) const { return norm(context_, role, layer_); }
+  [[nodiscard]] Norm next_norm() const {
+    if (layer_ == model_.own_layers()) {
+      return norm_of(Role::kDraftFinalNorm);
+    }
+    return layer_ + 1 < model_.own_layers() ? norm(context_, Role::kAttentionNorm, layer_ + 1)
+                                            : norm(context_, Role::kFinalNorm, 0);
+  }
   // transformers gives these a fixed epsilon, whatever the config says.
   [[nodiscard]] Norm latent_norm_of(Role role) const { return {.weight = norm_of(role).weight, .epsilon = 1e-6F}; }
   [[nodiscard]] const float* floats(Role role) const { return start_of<float>(context_, role, layer_); }
@@ -240,6 +247,21 @@ std::vector<LayerWeights> view_layers(const RankContext& context, Layout layout)
   return layers;
 }
 
+DraftWeights view_draft_layer(const RankContext& context) {
+  const ModelSpec& model = context.deployment.model;
+  const int layer = model.own_layers();
+  if (layer == model.layers) {
+    return {};
+  }
+  const Layout held = held_layout(context.deployment.capacity);
+  return {
+      .input = view(context, Role::kDraftInput, layer, held),
+      .embedding_norm = norm(context, model.is_eagle(layer) ? Role::kAttentionNorm : Role::kDraftEmbeddingNorm, layer),
+      .hidden_norm = norm(context, Role::kDraftHiddenNorm, layer),
+      .first_norm = norm(context, Role::kAttentionNorm, layer),
+      .head = view(context, Role::kDraftHead, layer, held)};
+}
+
 }  // namespace
 
 Weights view_weights(const RankContext& context) {
@@ -248,7 +270,8 @@ Weights view_weights(const RankContext& context) {
           .first_norm = norm(context, Role::kAttentionNorm, 0),
           .tp_layers = view_layers(context, Layout::kTp),
           .ep_layers = view_layers(context, Layout::kEp),
-          .head = view(context, head, 0, held_layout(context.deployment.capacity))};
+          .head = view(context, head, 0, held_layout(context.deployment.capacity)),
+          .draft = view_draft_layer(context)};
 }
 
 }  // namespace moebius

@@ -25,12 +25,22 @@ struct LayerWeights {
   std::vector<std::unique_ptr<Join>> joins;  // that the others point to
 };
 
+// What a draft layer has besides its LayerWeights, whose next_norm is its own last.
+struct DraftWeights {
+  Matrix input;
+  Norm embedding_norm;
+  Norm hidden_norm;
+  Norm first_norm;  // MTP's, of what `input` makes
+  Matrix head;      // EAGLE-3's, whole
+};
+
 struct Weights {
   const Bf16* embedding = nullptr;
   Norm first_norm;
   std::vector<LayerWeights> tp_layers;  // empty for a layout that is never run
   std::vector<LayerWeights> ep_layers;
   Matrix head;
+  DraftWeights draft;
 };
 
 Weights view_weights(const RankContext& context);

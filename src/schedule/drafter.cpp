@@ -27,11 +27,23 @@ class RandomDrafter final : public Drafter {
   int vocabulary_;
 };
 
+// It only claims the drafts, which the ranks then make. See layout/draft_passes.h.
+class LayerDrafter final : public Drafter {
+ public:
+  int extend(RequestId /*id*/, std::span<const TokenId> /*tokens*/, int count, Guess& guess) override {
+    guess.count = count;
+    return 0;
+  }
+};
+
 }  // namespace
 
-std::unique_ptr<Drafter> make_drafter(const DraftOptions& options, int vocabulary) {
-  if (options.max_drafts() == 0) {
+std::unique_ptr<Drafter> make_drafter(const DraftOptions& options, const Capacity& capacity, int vocabulary) {
+  if (capacity.max_drafts == 0) {
     return nullptr;
+  }
+  if (capacity.has_draft_layer) {
+    return std::make_unique<LayerDrafter>();
   }
   if (options.method == DraftMethod::kRandom) {
     return std::make_unique<RandomDrafter>(vocabulary);

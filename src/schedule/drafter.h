@@ -6,6 +6,7 @@
 #include <span>
 
 #include "base/drafts.h"
+#include "layout/capacity.h"
 #include "layout/draft_options.h"
 #include "schedule/request.h"
 
@@ -27,7 +28,7 @@ class Drafter {
 };
 
 // Null if there are to be no drafts.
-std::unique_ptr<Drafter> make_drafter(const DraftOptions& options, int vocabulary);
+std::unique_ptr<Drafter> make_drafter(const DraftOptions& options, const Capacity& capacity, int vocabulary);
 
 // It finds the last tokens earlier in the request, or in other replies to its prompt, and guesses what followed there.
 // Longer n-grams are tried first.

@@ -12,6 +12,7 @@
 #include <span>
 #include <string>
 #include <unordered_map>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -62,6 +63,8 @@ class Scheduler {
   Scheduler(const Capacity& capacity, Layout layout, bool prefix_cache = true);
   // Call it first if the capacity has drafts. Unless it `adapts`, every draft runs that has room.
   void speculate(std::unique_ptr<Drafter> drafter, bool adapts);
+  // Returns whether that is a change.
+  bool suspend_drafts(bool suspends) { return std::exchange(suspends_drafts_, suspends) != suspends; }
 
   // Ids must rise: they are the order of service within a priority. A request that asks for nothing ends here.
   void add(RequestId id, Request request, std::vector<Output>& outputs);
@@ -232,6 +235,7 @@ class Scheduler {
   std::unique_ptr<Drafter> drafter_;
   std::unique_ptr<DraftPolicy> draft_policy_;
   DraftCounts draft_counts_;
+  bool suspends_drafts_ = false;
 
   std::vector<Admitted> last_admitted_;
   std::uint64_t turns_ = 0;

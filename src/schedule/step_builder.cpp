@@ -55,6 +55,10 @@ void StepBuilder::add(Sequence& sequence, int rows, bool awaits_routed_experts) 
     check(rows == 1 && position == sequence.scored, "Unseen token: only a decode reads the token last sampled");
   }
 
+  if (end < std::ssize(sequence.tokens)) {
+    segment.next_token = sequence.tokens[end];
+  }
+
   for (; sequence.scored < end; ++sequence.scored) {
     LogitsRow& logits_row =
         plan.logits_rows.emplace_back(index, sequence.scored - position, std::nullopt, sequence.sampling);

@@ -129,7 +129,7 @@ TEST(ForeignFlags, EachReasonToIgnoreGetsOneLine) {
   EXPECT_THAT(serve({"--speculative-token-map", "a", "--block-size", "16", "--attention-backend", "fa3",
                      "--speculative-token-map", "b", "--enable-mtp"})
                   .warnings(),
-              ElementsAre(StartsWith("ignoring --speculative-token-map, --enable-mtp: no draft model"),
+              ElementsAre(StartsWith("ignoring --speculative-token-map, --enable-mtp: Moebius makes and"),
                           StartsWith("ignoring --attention-backend: ")));
 }
 

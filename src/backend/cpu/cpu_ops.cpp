@@ -42,18 +42,6 @@ void CpuOps::logits(const Bf16* inputs, int rows, const Matrix& head, float scal
   });
 }
 
-void CpuOps::place_drafts(const Verifying& verifying) {
-  for (int run = 0; run < verifying.count; ++run) {
-    verifying.place(run);
-  }
-}
-
-void CpuOps::accept_drafts(const Verifying& verifying) {
-  for (int run = 0; run < verifying.count; ++run) {
-    verifying.accept(run);
-  }
-}
-
 void CpuOps::write_table(std::int32_t* table, const TableWrite* writes, int count) {
   for (const TableWrite& write : std::span(writes, count)) {
     table[write.index] = write.value;

@@ -29,6 +29,10 @@ class CpuOps final : public Ops {
   void select_indices(const std::int32_t* from, const std::int32_t* rows, int count, int width,
                       std::int32_t* to) override;
   void logits(const Bf16* inputs, int rows, const Matrix& head, float scale, float* logits) override;
+  void scatter_rows(const Hidden& from, const std::int32_t* rows, const Hidden& to) override;
+  void copy_rows(const RowCopy& copy) override;
+  void spread_logits(const LogitSpread& spread) override;
+  void guess_drafts(const Verifying& verifying, int pass) override;
   void place_drafts(const Verifying& verifying) override;
   void accept_drafts(const Verifying& verifying) override;
   void write_table(std::int32_t* table, const TableWrite* writes, int count) override;

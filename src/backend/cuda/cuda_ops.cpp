@@ -53,6 +53,26 @@ class CudaOps final : public Ops {
     return run_delta_rule(linears_, inputs, weights, states, batch);
   }
 
+  void scatter_rows(const Hidden& from, const std::int32_t* rows, const Hidden& to) override {
+    memory_.check_own({from.residual, from.normed, rows, to.residual, to.normed});
+    cuda::scatter_rows(queue_, from, rows, to, dimensions_.hidden);
+  }
+
+  void copy_rows(const RowCopy& copy) override {
+    memory_.check_own({copy.from, copy.from_residual, copy.norm.weight, copy.to, copy.to_residual});
+    cuda::copy_rows(queue_, copy, dimensions_.hidden);
+  }
+
+  void spread_logits(const LogitSpread& spread) override {
+    memory_.check_own({spread.scores, spread.columns, spread.logits});
+    cuda::spread_logits(queue_, spread, dimensions_.vocabulary_shard);
+  }
+
+  void guess_drafts(const Verifying& verifying, int pass) override {
+    memory_.check_own({verifying.runs, verifying.last_tokens, verifying.pass_positions, verifying.pass_samples});
+    cuda::guess_drafts(queue_, verifying, pass);
+  }
+
   void place_drafts(const Verifying& verifying) override {
     memory_.check_own({verifying.runs, verifying.results, verifying.tokens, verifying.samples, verifying.last_tokens,
                        verifying.next_positions});

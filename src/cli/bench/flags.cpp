@@ -69,8 +69,12 @@ void add_step_flags(CLI::App& command, BenchStepOptions& options) {
   command.add_option("--mixed", options.arriving_tokens, "Also decode each batch while a prompt arrives in every step")
       ->type_name("TOKENS")
       ->check(at_least(1));
-  command.add_option("--drafts", options.drafts, "Verify so many random drafts with each decode")
+  command
+      .add_option("--drafts", options.drafts,
+                  "Verify so many drafts with each decode: random ones, or those of a draft layer")
       ->check(CLI::Range(1, kMaxDrafts));
+  add_launch_flag(command, "--speculative-algorithm", options.launch);
+  add_launch_flag(command, "--speculative-draft-model-path", options.launch);
   command.add_flag("--masked", options.masked,
                    "Also decode each batch with a mask for every token, as under a grammar");
   const auto choose = [&options](const std::string& word) {

@@ -17,8 +17,10 @@ LaunchOptions fit_to_cases(const BenchStepOptions& options, const std::vector<La
   deployment.first_layout = layouts[0];
   deployment.switching = std::ranges::count(layouts, layouts[0]) < std::ssize(layouts);
   deployment.gathers = deployment.gathers.value_or(false);
-  if (options.drafts > 0) {
-    deployment.drafting = {.method = DraftMethod::kRandom, .drafts = options.drafts, .adapts = false};
+  if (DraftOptions& drafting = deployment.drafting; options.drafts > 0 || drafting.method != DraftMethod::kNone) {
+    drafting.method = drafting.method == DraftMethod::kNone ? DraftMethod::kRandom : drafting.method;
+    drafting.drafts = options.drafts > 0 ? std::optional(options.drafts) : std::nullopt;
+    drafting.adapts = false;
     launch.engine.prefix_cache = false;  // drafts stop short of each snapshot
   }
   int most = 1;

@@ -167,7 +167,7 @@ void RequestBuilder::count_against_limits(const Request& request, int samples) {
     // A choice that does not fit the context is about to be refused for that.
     const std::size_t reply_tokens = request.max_tokens > room ? 0 : request.max_tokens.value_or(room);
     const std::size_t routed_experts_per_row =
-        request.wants_routed_experts ? model_.spec.layers * model_.spec.experts_per_token : 0;
+        request.wants_routed_experts ? model_.spec.own_layers() * model_.spec.experts_per_token : 0;
     prompt_logprobs_ += request.prompt_logprobs ? prompt_size * samples * entries : 0;
     held_tokens_ += delivery == Delivery::kStream && !options_.holds_streams ? 0 : reply_tokens * samples * entries;
     routed_experts_ += (prompt_size + reply_tokens) * samples * routed_experts_per_row;

@@ -217,7 +217,7 @@ class SglangFormat final : public ReplyFormat {
   // The engine may have run on past a stop string, and then has more rows than the reply.
   void write_routed_experts(JsonWriter& json, const Choice& choice, std::span<const ExpertId> routes) const {
     if (!routes.empty()) {
-      const std::size_t row = std::size_t{1} * model_.spec.layers * model_.spec.experts_per_token;
+      const std::size_t row = std::size_t{1} * model_.spec.own_layers() * model_.spec.experts_per_token;
       routes = routes.first(std::min(routes.size(), (choice.prompt->tokens.size() + choice.tokens - 1) * row));
       routes = routes.subspan(std::min(routes.size(), choice.prompt->routed_experts_from * row));
       const std::vector<std::int32_t> wide(routes.begin(), routes.end());

@@ -12,6 +12,7 @@ Family deepseek_v3() {
     model.mixers = {read_latent(config, model)};
     read_deepseek_experts(config, model);
   };
+  family.mtp = Family::Mtp::kFurtherLayer;
   return family;
 }
 

@@ -15,6 +15,7 @@ Family deepseek_v32() {
     model.mixers = {read_sparse_latent(config, model, /*interleaved_indexer=*/false)};
     read_deepseek_experts(config, model);
   };
+  family.mtp = Family::Mtp::kFurtherLayer;
   return family;
 }
 

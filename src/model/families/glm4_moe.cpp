@@ -14,6 +14,7 @@ Family glm4_moe() {
         config, model, {.norms = norms, .qkv_bias = config.flag("attention_bias"), .rope = {.partial = true}})};
     read_deepseek_experts(config, model);
   };
+  family.mtp = Family::Mtp::kFurtherLayer;
   return family;
 }
 

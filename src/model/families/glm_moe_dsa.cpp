@@ -35,6 +35,7 @@ Family glm_moe_dsa() {
     assign_mixers(model, read_indexer_sharing(config, model), {full, shared});
     read_deepseek_experts(config, model);
   };
+  family.mtp = Family::Mtp::kFurtherLayer;
   return family;
 }
 

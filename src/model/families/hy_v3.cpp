@@ -24,6 +24,8 @@ Family hy_v3() {
                   {"mlp.gate.weight", {Role::kRouter}},
                   {"mlp.e_score_correction_bias", {Role::kChoiceBias}}};
   family.shared_experts = {"mlp.shared_mlp.", "mlp.shared_experts."};
+  family.mtp = Family::Mtp::kFurtherLayer;
+  family.mtp_final_norm = "final_layernorm.weight";
   return family;
 }
 

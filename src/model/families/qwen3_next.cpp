@@ -34,6 +34,7 @@ Family qwen3_next() {
                    Holder::Turn::kKeyHead},
                   {"linear_attn.in_proj_ba.weight", {Role::kDeltaBeta, Role::kDeltaDecay}, Holder::Turn::kKeyHead}};
   family.shared_experts = {"mlp.shared_expert."};
+  family.mtp = Family::Mtp::kOwnModule;
   return family;
 }
 

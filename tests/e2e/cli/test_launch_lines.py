@@ -70,4 +70,4 @@ def test_published_line(entry, tiny_checkpoint, tmp_path, monkeypatch):
         assert server.post("/v1/chat/completions", request)["usage"]["completion_tokens"] == 4
         assert len(server.get("/stats")["kv_share_by_rank"]) == entry.get("ranks", 2)
         assert not server.get("/layout")["pinned"]
-        assert server.log.count("no speculative decoding by that method") == ("--speculative" in entry["line"])
+        assert server.log.count("no speculative decoding") == ("--speculative" in entry["line"])

@@ -1,11 +1,11 @@
 """Drafts change no reply, with either engine's flags, in one process or several."""
 
 import json
-import re
 
 import pytest
 from launching import MPIEXEC, Processes
 from serving import Server, run
+from speculation import draft_counters
 
 # Two tokens, and so much noise that rounding flips none. About half of all drafts are right.
 TOSSES = {"prompt": [1, 2, 3], "max_tokens": 60, "n": 3, "seed": 5, "temperature": 100, "top_k": 2}
@@ -19,16 +19,10 @@ def tosses(server, **changes):
     return [choice["token_ids"] for choice in server.post("/v1/completions", TOSSES | changes)["choices"]]
 
 
-def counters(server):
-    text = server.exchange("GET", "/metrics")[1].decode()
-    found = re.findall(r'^vllm:spec_decode_num_(\w+)_total{[^}]*?(?:position="(\d+)")?} (\S+)$', text, re.MULTILINE)
-    return {name + position: float(value) for name, position, value in found}
-
-
 @pytest.fixture(scope="module")
 def expected(dummy_model):
     with Server(*dummy_model, *FLAGS) as server:
-        assert counters(server) == {}
+        assert draft_counters(server) == {}
         return [tosses(server), tosses(server, frequency_penalty=1), tosses(server, min_tokens=20, stop_token_ids=[9])]
 
 
@@ -51,7 +45,7 @@ def test_replies_are_the_same_and_drafts_are_counted(dummy_model, expected, star
             assert tosses(server) == expected[0]
             assert tosses(server, frequency_penalty=1) == expected[1]
             assert tosses(server, min_tokens=20, stop_token_ids=[9]) == expected[2]
-        counts = counters(server)
+        counts = draft_counters(server)
     by_position = [counts.pop(f"accepted_tokens_per_pos{position}") for position in range(3)]
     assert set(counts) == {"drafts", "draft_tokens", "accepted_tokens"}
     assert 0 < sum(by_position) == counts["accepted_tokens"] < counts["draft_tokens"] <= 3 * counts["drafts"]

@@ -13,6 +13,12 @@ __global__ __launch_bounds__(kThreads) void verifying_kernel(const __grid_consta
   }
 }
 
+__global__ __launch_bounds__(kThreads) void guess_kernel(const __grid_constant__ Verifying verifying, int pass) {
+  if (const int run = (blockIdx.x * kThreads) + threadIdx.x; run < verifying.count) {
+    verifying.guess(run, pass);
+  }
+}
+
 // The grid is [decode row][some of its keys and values]. It leaves the projections as they are, since decode attention
 // turns them again.
 template <typename H, KvFormat kFormat>
@@ -48,6 +54,10 @@ Launch thread_for_each_run(const Verifying& verifying) {
 }
 
 }  // namespace
+
+void guess_drafts(Queue& queue, const Verifying& verifying, int pass) {
+  launch<guess_kernel>(queue, thread_for_each_run(verifying), verifying, pass);
+}
 
 void place_drafts(Queue& queue, const Verifying& verifying) {
   launch<verifying_kernel<false>>(queue, thread_for_each_run(verifying), verifying);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backend/cuda/queue.h"
+#include "device/draft_operands.h"
 #include "device/verifying.h"
 
 namespace moebius::cuda {
@@ -9,8 +10,13 @@ namespace moebius::cuda {
 struct Attention;
 struct DeltaRule;
 
+void guess_drafts(Queue& queue, const Verifying& verifying, int pass);
 void place_drafts(Queue& queue, const Verifying& verifying);
 void accept_drafts(Queue& queue, const Verifying& verifying);
+
+void scatter_rows(Queue& queue, const Hidden& from, const std::int32_t* rows, const Hidden& to, int hidden);
+void copy_rows(Queue& queue, const RowCopy& copy, int hidden);
+void spread_logits(Queue& queue, const LogitSpread& spread, int shard);
 
 // Before attend(): caches the keys and values that drafts see of their own step, so that each can run as a decode.
 void cache_before_drafts(Queue& queue, const Attention& attention);

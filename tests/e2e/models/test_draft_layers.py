@@ -1,0 +1,82 @@
+"""A draft layer drafts what its maker's arithmetic does. The weights are random, so the two agree only by their shared
+noise; but then the drafts that are accepted show which were made."""
+
+import functools
+import json
+import random
+
+import pytest
+from checkpoints import write_checkpoint
+from draft_layers import Eagle3, Mtp, gumbel_winner
+from serving import Server, run
+from speculation import draft_counters
+
+FLAGS = ["--device", "cpu", "--kv-cache-tokens", 2048, "--max-num-batched-tokens", 16, "--no-speculative-adaptive"]
+TEMPERATURE = 2
+DRAFTERS = {
+    "mtp-glm4_moe": lambda folder: Mtp(folder, "glm4_moe"),
+    "mtp-deepseek_v3": lambda folder: Mtp(folder, "deepseek_v3"),
+    "mtp-qwen3_next": lambda folder: Mtp(folder, "qwen3_next"),
+    "specforge-qwen3_moe": lambda folder: Eagle3(folder, "qwen3_moe", speculators=False),
+    "speculators-gpt_oss": lambda folder: Eagle3(folder, "gpt_oss", speculators=True),
+}
+
+
+def complete(server, prompt, seed):
+    """The reply, and how many drafts were accepted at each depth."""
+    before = draft_counters(server)
+    body = {"prompt": prompt, "max_tokens": 24, "temperature": TEMPERATURE, "top_k": -1, "seed": seed}
+    reply = server.post("/v1/completions", body | {"ignore_eos": True, "return_token_ids": True})
+    after = draft_counters(server)
+    names = [name for name in after if "per_pos" in name]
+    return reply["choices"][0]["token_ids"], [after[name] - before[name] for name in names]
+
+
+@pytest.mark.parametrize("name", DRAFTERS)
+def test_drafts_are_those_of_the_reference(name, tmp_path):
+    drafter = DRAFTERS[name](tmp_path)
+    found, expected = [], []
+    with Server(drafter.folder, *FLAGS, *drafter.flags, "--no-enable-prefix-caching") as server:
+        for seed in range(8):
+            server.post("/layout", {"layout": ["tp", "ep"][seed % 2]})
+            prompt = random.Random(seed).choices(range(500), k=3 + 5 * seed)
+            reply, accepted = complete(server, prompt, seed)
+            sample = functools.partial(gumbel_winner, temperature=TEMPERATURE, seed=seed)
+            found.append(accepted)
+            expected.append(drafter.accepted_by_depth(prompt + reply, len(prompt), 3, sample))
+    assert sum(counts[1] for counts in expected) >= 4
+    assert sum(map(list.__eq__, found, expected)) >= 6, "rounding may change a draft, but seldom does"
+
+
+def test_a_layer_that_is_missing_or_released_only_turns_drafts_off(tmp_path):
+    drafter = Mtp(tmp_path, "glm4_moe")
+    plain = write_checkpoint(tmp_path / "plain", "glm4_moe", num_nextn_predict_layers=1)
+    with Server(plain, *FLAGS, *drafter.flags) as server:
+        assert server.log.count("no tensor model.layers.3.") == 1
+        assert complete(server, [1, 2, 3], 0)[1] == []
+    with Server(drafter.folder, *FLAGS, *drafter.flags) as server:
+        drafted = complete(server, [1, 2, 3], 0)
+        server.post("/release_memory_occupation", {})
+        server.post("/resume_memory_occupation", {})
+        server.post("/update_weights_from_disk", {"model_path": str(plain)})
+        assert complete(server, [1, 2, 3], 0)[1] == [0, 0, 0] != drafted[1]
+        server.post("/update_weights_from_disk", {"model_path": str(drafter.folder)})
+        assert complete(server, [1, 2, 3], 0) == drafted
+        assert server.log.count("that the draft layer lacks") == 1
+
+
+def test_a_head_that_does_not_fit_is_refused(tmp_path):
+    drafter = Eagle3(tmp_path, "qwen3_moe", speculators=False)
+    path = tmp_path / "head" / "config.json"
+    config = json.loads(path.read_text())
+    for changes, cause in [
+        ({"hidden_size": 256}, "hidden_size"),
+        ({"num_key_value_heads": 1}, "num_key_value_heads"),
+        ({"draft_vocab_size": 64}, "tensor d2t must have 64"),
+        ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 1, 3]}}, "must name three of the model's 3 layers"),
+        ({"norm_before_fc": True}, "norm_before_fc"),
+    ]:
+        path.write_text(json.dumps(config | changes))
+        result = run("serve", drafter.folder, *FLAGS, *drafter.flags, "--port", 0)
+        assert result.returncode != 0
+        assert "for the EAGLE-3 head in" in result.stderr and cause in result.stderr, result.stderr
