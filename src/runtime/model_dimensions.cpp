@@ -8,8 +8,8 @@ namespace {
 void size_joins(const ModelSpec& model, const Sharding& sharding, Dimensions& dimensions) {
   const int expert_channels = model.experts_per_token * sharding.expert_width;
   dimensions.hidden_slice = sharding.hidden_slice;
-  dimensions.joined_width = std::max({dimensions.most(&Mixer::output_width), expert_channels,
-                                      sharding.padded_mlp(model.widest_mlp())});
+  dimensions.joined_width =
+      std::max({dimensions.most(&Mixer::output_width), expert_channels, sharding.padded_mlp(model.widest_mlp())});
   const int attended = dimensions.most(
       [&](const Mixer& mixer) { return HeadSplit(mixer, sharding.ranks).query_heads_of(0).count * mixer.value_size; });
   dimensions.joined_share = std::max({attended, expert_channels / sharding.ranks, dimensions.tp_mlp_width});

@@ -39,9 +39,9 @@ Choices take_choices(BumpAllocator& allocator, int rows, int per_row) {
 }
 
 std::vector<Scratch> take_scratch(BumpAllocator& allocator, const Dimensions& dimensions, int threads) {
-  const int longest_input = std::max({kMostStackedRows * dimensions.hidden, kLatentSize, dimensions.most(&Mixer::query_rank),
-                                      dimensions.most(&Mixer::output_width), mlp_width(dimensions),
-                                      dimensions.expert_width, dimensions.joined_width});
+  const int longest_input = std::max({kMostStackedRows * dimensions.hidden, kLatentSize,
+                                      dimensions.most(&Mixer::query_rank), dimensions.most(&Mixer::output_width),
+                                      mlp_width(dimensions), dimensions.expert_width, dimensions.joined_width});
   std::vector<Scratch> scratch(threads);
   for (Scratch& own : scratch) {
     own.inputs = allocator.take<float>(kBlockRows, longest_input + kRowPadding);
