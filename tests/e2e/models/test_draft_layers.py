@@ -65,6 +65,17 @@ def test_a_layer_that_is_missing_or_released_only_turns_drafts_off(tmp_path):
         assert server.log.count("that the draft layer lacks") == 1
 
 
+def test_a_bench_times_the_passes(tmp_path):
+    drafter = Mtp(tmp_path, "glm4_moe")
+    flags = ["--device", "cpu", "--decode", "2x20", "--steps", 4, "--tflops", 1e-6, "--drafts", 2, "--json"]
+    verified, drafted = (
+        json.loads(run("bench", "step", drafter.folder, *flags, *method).stdout)["cases"][0]
+        for method in [[], ["--speculative-algorithm", "mtp"]]
+    )
+    assert drafted["drafts"] == verified["drafts"] == 2
+    assert drafted["floor_seconds"] > 1.2 * verified["floor_seconds"]
+
+
 def test_a_head_that_does_not_fit_is_refused(tmp_path):
     drafter = Eagle3(tmp_path, "qwen3_moe", speculators=False)
     path = tmp_path / "head" / "config.json"
