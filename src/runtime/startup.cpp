@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <vector>
 
-#include "base/error.h"
 #include "layout/kv_moves.h"
 #include "model/quantized/names.h"
 #include "runtime/model_dimensions.h"
@@ -98,12 +97,6 @@ Transfer transfer_for(const MemoryLimits& limits, const DeploymentOptions& optio
 }
 
 Deployment fit_to_memory(const MemoryLimits& limits, const ModelSpec& model, const DeploymentOptions& options) {
-  if (model.exact && options.drafting.max_drafts() > 0 && !limits.uses_host_memory() &&
-      std::ranges::count(model.mixers, Mixer::Kind::kDelta, &Mixer::kind) > 0) {
-    throw Error(
-        "on GPUs, --enable-deterministic-inference cannot verify drafts through the gated delta rule; "
-        "turn speculative decoding off");
-  }
   const auto reserved = [&](const Sharding& sharding, const Capacity& capacity) {
     return Reserved{
         .workspace_bytes = limits.workspace_bytes(dimensions_of(model, sharding, capacity)),

@@ -67,10 +67,8 @@ int differences_in_a_crowd(std::unique_ptr<Backend> backend, const ExactCase& ex
   options.runtime.deployment.max_num_seqs = 5;
   options.runtime.deployment.kv_format = exact_case.kv_format;
   options.runtime.deployment.gathers = below(2) == 0;
-  if (backend->uses_host_memory() || exact_case.model.mixers[0].kind != Mixer::Kind::kDelta) {
-    options.runtime.deployment.drafting = {
-        .method = DraftMethod::kLookup, .drafts = 3, .shortest_lookup = 1, .adapts = false};
-  }
+  options.runtime.deployment.drafting = {
+      .method = DraftMethod::kLookup, .drafts = 3, .shortest_lookup = 1, .adapts = false};
   options.switch_mode = below(4) == 0 ? SwitchMode::kPaused : SwitchMode::kRolling;
   Engine engine(std::move(backend), exact_case.model, options);
 
@@ -134,8 +132,8 @@ TEST_P(Exact, PlainAttentionOnAnyRanks) {
 }
 
 TEST_P(Exact, BiasesSharedExpertsAndAnFp8Cache) { expect_same_bits(biased_case(), {8}); }
-TEST_P(Exact, WindowsSinksAndExpertBiases) { expect_same_bits(window_case(), {4}); }
-TEST_P(Exact, TheDeltaRuleAndGatedHeads) { expect_same_bits(delta_case(), {2}); }
+TEST_P(Exact, WindowsSinksAndExpertBiases) { EXPECT_GT(expect_same_bits(window_case(), {4}).accepted_drafts, 0); }
+TEST_P(Exact, TheDeltaRuleAndGatedHeads) { EXPECT_GT(expect_same_bits(delta_case(), {2}).accepted_drafts, 0); }
 TEST_P(Exact, LatentAttention) { expect_same_bits(latent_case(false), {4}); }
 TEST_P(Exact, SparseAttention) { expect_same_bits(latent_case(true), {2}); }
 TEST_P(Exact, EveryFormat) { expect_same_bits(quantized_case(), {4}); }

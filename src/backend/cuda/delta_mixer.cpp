@@ -111,8 +111,7 @@ Branch run_delta_rule(const Linears& linears, const Bf16* inputs, const DeltaWei
   DeltaRule rule = describe_delta_rule(linears, weights, states, batch);
   project_delta(linears, inputs, weights, rule);
   if (linears.memory().dimensions.exact) {
-    check(!batch.has_drafts, "exact mode's delta rule takes no drafts");
-    exact::apply_delta_rule(linears.queue(), rule);
+    exact::apply_delta_rule(linears.queue(), rule, weights.draft_inputs);
     return linears.project_output(all_columns(weights.join, rule.buffers.outputs, batch.rows), batch.rows,
                                   weights.output, {});
   }

@@ -1,8 +1,10 @@
 // The delta rule for decode rows that have drafts. A block holds one head's matrix in registers, as in decode.cu, and
 // takes it through a request's rows. It stores the state after the first, which is no draft, and keeps the others'
-// inputs. Committing takes that state through the drafts that were accepted, by the same arithmetic.
+// inputs. Committing takes that state through the drafts that were accepted, by the same arithmetic. Exact mode takes
+// chunks through it too, so that every token meets that arithmetic.
 #include "backend/cuda/kernels/delta/head.cuh"
 #include "backend/cuda/kernels/drafts.h"
+#include "backend/cuda/kernels/exact/mixers.h"
 
 namespace moebius::cuda::delta {
 namespace {
@@ -54,27 +56,38 @@ struct HeldMatrix {
   }
 };
 
+// Of a decode row with its drafts, or, after those, of a chunk. None for padding and for a draft.
+__device__ Range rows_of_request(const Batch& batch, int index) {
+  if (index >= batch.decode_rows) {
+    const Chunk chunk = batch.chunks[index - batch.decode_rows];
+    return {chunk.first_row, chunk.rows};
+  }
+  int end = index + 1;
+  while (is_draft(batch, end)) {
+    ++end;
+  }
+  return {index, batch.positions[index] == kPadding || is_draft(batch, index) ? 0 : end - index};
+}
+
 template <bool kCommits>
 __global__ __launch_bounds__(kSquares * 32) void drafts_kernel(const __grid_constant__ DeltaRule rule,
                                                                DraftInputs* all_drafts) {
   __shared__ __align__(16) SharedToken token;
   release_next_kernel();
   const Batch& batch = rule.batch;
-  const int first_row = blockIdx.x / rule.value_heads;
   const int head = blockIdx.x % rule.value_heads;
-  int end = first_row + 1;
-  while (is_draft(batch, end)) {
-    ++end;
-  }
+  const Range rows = rows_of_request(batch, blockIdx.x / rule.value_heads);
+  const int first_row = rows.first;
   const int begin = first_row + (kCommits ? 1 : 0);
-  if (batch.positions[first_row] == kPadding || is_draft(batch, first_row) || begin == end) {
+  const int end = rows.end();
+  if (begin >= end) {
     if (blockIdx.x == 0) {
       await_inputs();
     }
     return;
   }
-  State* written = state_of(rule, batch.written_states[first_row], head);
-  const State* read = kCommits ? written : read_state(rule, first_row, head);
+  const State* read =
+      kCommits ? state_of(rule, batch.written_states[first_row], head) : read_state(rule, first_row, head);
 
   // Half a warp takes each convolution, and the third warp all else. Halves with nothing to do repeat their neighbour.
   const int warp = warp_index();
@@ -97,17 +110,23 @@ __global__ __launch_bounds__(kSquares * 32) void drafts_kernel(const __grid_cons
       matrix.squares[column] = read->matrix.load(warp, column);
     }
   }
+  const auto input_of = [&](int row) {
+    return !kCommits && warp <= 2 && row < end
+               ? load_vector(row_of(projected(rule, part, head), row, rule.stride), vector)
+               : uint4{};
+  };
   await_inputs();
 
+  uint4 next = input_of(begin);
 #pragma unroll 1
   for (int row = begin; row < end; ++row) {
     DraftInputs& draft = row_of(all_drafts, row, rule.value_heads)[head];
-    const bool keeps = !kCommits && row > first_row;
-    const bool stores = row == (kCommits ? end - 1 : first_row);
-    if (kCommits ? part < kGate : warp <= 2) {
-      inputs[kPastInputs] = kCommits ? draft.projected[part][vector]
-                                     : load_vector(row_of(projected(rule, part, head), row, rule.stride), vector);
-    }
+    const bool keeps = !kCommits && row > first_row && row < batch.decode_rows;
+    const int state = batch.written_states[kCommits ? first_row : row];
+    const bool stores = kCommits ? row == end - 1 : !keeps && state >= 0;
+    State* written = state_of(rule, state, head);
+    inputs[kPastInputs] = kCommits && part < kGate ? draft.projected[part][vector] : next;
+    next = input_of(row + 1);
     if (part < kGate) {
       const Floats convolved = normed(rule, part,
                                       convolution.apply({Floats::of(inputs[0]), Floats::of(inputs[1]),
@@ -163,9 +182,9 @@ __global__ __launch_bounds__(kSquares * 32) void drafts_kernel(const __grid_cons
 }
 
 template <bool kCommits>
-void run(Queue& queue, const DeltaRule& rule, std::byte* draft_inputs) {
-  launch<drafts_kernel<kCommits>>(queue, {dim3(rule.batch.decode_rows * rule.value_heads), kSquares * 32}, rule,
-                                  reinterpret_cast<DraftInputs*>(draft_inputs));
+void run(Queue& queue, const DeltaRule& rule, std::byte* draft_inputs, int chunks = 0) {
+  launch<drafts_kernel<kCommits>>(queue, {dim3((rule.batch.decode_rows + chunks) * rule.value_heads), kSquares * 32},
+                                  rule, reinterpret_cast<DraftInputs*>(draft_inputs));
 }
 
 }  // namespace
@@ -175,6 +194,10 @@ namespace moebius::cuda {
 
 void decode_delta_drafts(Queue& queue, const DeltaRule& rule, std::byte* draft_inputs) {
   delta::run<false>(queue, rule, draft_inputs);
+}
+
+void exact::apply_delta_rule(Queue& queue, const DeltaRule& rule, std::byte* draft_inputs) {
+  delta::run<false>(queue, rule, draft_inputs, rule.batch.chunk_count);
 }
 
 void commit_delta_drafts(Queue& queue, const DeltaRule& rule, std::byte* draft_inputs) {

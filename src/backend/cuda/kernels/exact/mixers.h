@@ -26,6 +26,6 @@ inline Partials partials_of(const RankMemory& memory) {
 void attend(Queue& queue, const Attention& attention, const Partials& partials);
 void attend_absorbed(Queue& queue, const latent::Layer& layer, Range rows, const AbsorbedBuffers& buffers,
                      const Partials& partials);
-void apply_delta_rule(Queue& queue, const DeltaRule& rule);
+void apply_delta_rule(Queue& queue, const DeltaRule& rule, std::byte* draft_inputs);
 
 }  // namespace moebius::cuda::exact
