@@ -57,13 +57,14 @@ Request noisy_request(std::uint64_t seed, int prompt_tokens, int max_tokens) {
 
 class DraftLayers : public BackendTest {
  protected:
-  void expect_sound(const char* members, DraftMethod method, bool exact = false) {
+  static void expect_sound(const char* members, DraftMethod method, bool exact = false) {
     const auto kind = method == DraftMethod::kMtp ? DraftLayer::Kind::kMtp : DraftLayer::Kind::kEagle3;
     const ModelSpec model = ModelFolder().read(members, kind, exact);
     EngineOptions options = pinned_to(Layout::kTp, 1024, 32);
     options.runtime.deployment.max_num_seqs = 4;
     options.runtime.graphs = !has_links();
-    Engine plain(make_cpu_backend({.ranks = 1}), ModelFolder().read(members, DraftLayer::Kind::kNone, exact), options);
+    Engine plain(exact ? make_backend({.ranks = 1}) : make_cpu_backend({.ranks = 1}),
+                 ModelFolder().read(members, DraftLayer::Kind::kNone, exact), options);
     options.runtime.deployment.drafting = {.method = method, .adapts = false};
     Engine reference(make_cpu_backend({.ranks = 1}), model, options);
     Engine engine(make_backend({.ranks = 2}), model, options);
@@ -102,7 +103,9 @@ class DraftLayers : public BackendTest {
     EXPECT_GE(engine.status().switches - before.switches, 2);
     EXPECT_GE(engine.status().drafting.accepted - before.drafting.accepted, 30);
     for (std::size_t index = 0; const Reply& expected : run_together(plain, Layout::kTp, requests)) {
-      EXPECT_EQ(replies[index++].tokens, expected.tokens);
+      const Reply& reply = replies[index++];
+      EXPECT_EQ(reply.tokens, expected.tokens);
+      EXPECT_TRUE(!engine.model().exact || reply.logprobs == expected.logprobs);
     }
   }
 };
