@@ -110,19 +110,23 @@ class DraftLayers : public BackendTest {
   }
 };
 
-TEST_P(DraftLayers, MtpWithAttention) { expect_sound(kAttention, DraftMethod::kMtp); }
-
 TEST_P(DraftLayers, MtpAfterTheDeltaRule) { expect_sound(kDeltaRule, DraftMethod::kMtp); }
 
 TEST_P(DraftLayers, MtpWithSparseLatentAttention) { expect_sound(kSparseLatent, DraftMethod::kMtp); }
 
 TEST_P(DraftLayers, Eagle3AfterWindows) { expect_sound(kWindows, DraftMethod::kEagle3); }
 
-TEST_P(DraftLayers, MtpInExactMode) { expect_sound(kDeltaRule, DraftMethod::kMtp, true); }
+TEST_P(DraftLayers, MtpInExactMode) { expect_sound(kAttention, DraftMethod::kMtp, true); }
 
 TEST_P(DraftLayers, Eagle3InExactMode) { expect_sound(kWindows, DraftMethod::kEagle3, true); }
 
-MOEBIUS_ON_EVERY_TRANSPORT(DraftLayers);
+MOEBIUS_ON_EVERY_BACKEND(DraftLayers);
+
+using DraftLayerExchanges = DraftLayers;
+
+TEST_P(DraftLayerExchanges, MtpWithAttention) { expect_sound(kAttention, DraftMethod::kMtp); }
+
+MOEBIUS_ON_EVERY_TRANSPORT(DraftLayerExchanges);
 
 }  // namespace
 }  // namespace moebius

@@ -41,7 +41,7 @@ def rms_norm(rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
 
 def keep_last_layer(model: Any) -> Callable[[torch.Tensor], torch.Tensor]:
     """Returns that layer and the final norm, as a function of a sequence's rows."""
-    body = model.float().model
+    body = model.float().requires_grad_(False).model
     for layer in body.layers[:-1]:
         layer.forward = lambda hidden_states, *_, **__: hidden_states
     return lambda rows: body(inputs_embeds=rows[None], use_cache=False).last_hidden_state[0]
@@ -65,7 +65,6 @@ class Drafter:
         embedded: torch.Tensor = self.target.model.embed_tokens(torch.tensor(tokens))
         return embedded
 
-    @torch.no_grad()
     def accepted_by_depth(self, tokens: list[int], prompt: int, drafts: int, sample: Callable[..., int]) -> list[int]:
         """Of a lone request with these tokens, planned as the scheduler does with two steps in flight."""
         features = self.features(tokens)
@@ -95,7 +94,7 @@ class Mtp(Drafter):
     def __init__(self, folder: Path, family: str) -> None:
         self.folder = write_checkpoint(folder / "model", family)
         self.flags = ["--speculative-config", '{"method": "mtp"}']
-        self.target = make_model(family).float()
+        self.target = make_model(family).float().requires_grad_(False)
         config = self.target.config
         hidden, layers = config.hidden_size, config.num_hidden_layers
         is_qwen = family.startswith("qwen")
@@ -138,7 +137,7 @@ class Eagle3(Drafter):
     def __init__(self, folder: Path, family: str, *, speculators: bool) -> None:
         self.folder = write_checkpoint(folder / "model", family)
         self.flags = ["--speculative-algorithm", "EAGLE3", "--speculative-draft-model-path", folder / "head"]
-        self.target = make_model(family).float()
+        self.target = make_model(family).float().requires_grad_(False)
         self.norms_residual = speculators
         hidden, vocabulary = self.target.config.hidden_size, self.target.config.vocab_size
         kv_heads = TINY[family]["num_key_value_heads"]

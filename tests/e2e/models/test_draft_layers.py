@@ -67,7 +67,8 @@ def test_a_layer_that_is_missing_or_released_only_turns_drafts_off(tmp_path):
 
 def test_a_bench_times_the_passes(tmp_path):
     drafter = Mtp(tmp_path, "glm4_moe")
-    flags = ["--device", "cpu", "--decode", "2x20", "--steps", 4, "--tflops", 1e-6, "--drafts", 2, "--json"]
+    flags = ["--device", "cpu", "--decode", "2x20", "--steps", 4, "--drafts", 2, "--json"]
+    flags += ["--tflops", 1e-6, "--read-gbps", 10, "--kv-cache-tokens", 1024]
     verified, drafted = (
         json.loads(run("bench", "step", drafter.folder, *flags, *method).stdout)["cases"][0]
         for method in [[], ["--speculative-algorithm", "mtp"]]
