@@ -112,8 +112,10 @@ Engine::Loop::Outcome Engine::Loop::commit_trainers_update() {
 // A trainer may have other work to do between its last bucket and the end of its pause.
 void Engine::Loop::end_silent_update() {
   const std::set written(open_update_->written.begin(), open_update_->written.end());
-  const auto is_written = [&](const Tensor& tensor) { return written.contains(key_of(tensor)); };
-  if (open_update_->is_implicit && std::ranges::all_of(list_tensors(model_), is_written)) {
+  const auto is_awaited = [&](const Tensor& tensor) {
+    return tensor.layer < model_.own_layers() && !written.contains(key_of(tensor));
+  };
+  if (open_update_->is_implicit && std::ranges::none_of(list_tensors(model_), is_awaited)) {
     std::ignore = commit_trainers_update();
   } else {
     abandon(std::format("its trainer was silent for {:g} s", options_.update_timeout_seconds));
