@@ -5,10 +5,12 @@
 #include <format>
 #include <span>
 #include <utility>
+#include <vector>
 
 #include "base/clock.h"
 #include "base/error.h"
 #include "engine/loop.h"
+#include "model/weight_names.h"
 
 namespace moebius {
 namespace {
@@ -90,8 +92,11 @@ void Engine::Loop::note_availability() {
   }
   status_.damaged = lost > 0 && (loss_.by_update || !asleep);
   if (status_.damaged) {
-    status_.unavailable_reason =
-        std::format("it lacks {} of its tensors since {}; update the weights", lost, loss_.cause);
+    const std::vector<Tensor> all = list_tensors(model_);
+    const auto first =
+        std::ranges::find_if(all, [&](const Tensor& one) { return lost_tensors_.contains(key_of(one)); });
+    status_.unavailable_reason = std::format("it lacks {} of its tensors, such as {}, since {}; update the weights",
+                                             lost, weight_names(model_, *first).front().name, loss_.cause);
   } else {
     status_.unavailable_reason = asleep ? std::optional<std::string>("its memory has been released") : std::nullopt;
   }

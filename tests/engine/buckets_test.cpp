@@ -126,7 +126,7 @@ TEST_P(Buckets, ATrainerThatDivergesOrFallsSilentLosesWhatItWroteUntilTheNextUpd
 
   EXPECT_EQ(trainer.call({.begins = true, .buckets = {trainer.bucket(2, "lm_head")}}), "");
   EXPECT_EQ(start(engine, seeded_request(1, 4, 1)).get().finish, Finish::kFailed);  // held until the deadline
-  EXPECT_THAT(engine.status().unavailable_reason.value_or(""), testing::HasSubstr("lacks 1 of its tensors"));
+  EXPECT_THAT(engine.status().unavailable_reason.value_or(""), testing::HasSubstr("1 of its tensors, such as lm_head"));
   EXPECT_THAT(trainer.call({.commits = true}), testing::HasSubstr("timed out"));
   EXPECT_EQ(trainer.call({.begins = true, .buckets = {trainer.bucket(2, "norm")}}), "");
   EXPECT_EQ(update(engine, "mended", 1).get(), "");
